@@ -110,10 +110,8 @@ def measure(case: Case, device: Device, dtype: str) -> dict[str, Any]:
         allowed = max(TOLERANCE * np.linalg.norm(exact), 2 * np.linalg.norm(peer - exact))
         if not np.linalg.norm(got - exact) <= allowed:
             raise SystemExit(f"{case} does not agree with PyTorch")
-    peer_run, steps = (
-        graphed(step) if where == "cuda" else repeated(step, lambda: None),
-        steps_in_a_round(run),
-    )
+    peer_run = graphed(step) if where == "cuda" else repeated(step, lambda: None)
+    steps = steps_in_a_round(run, 0.01 if where == "cuda" else 0.5)
     times = in_turns({"us": (run, steps), "pytorch_us": (peer_run, steps)})
     row = {"op": case.op, "shapes": case.shapes[:-1], **dict(case.attrs)}
     return row | times | {"ratio": times["pytorch_us"] / times["us"]}

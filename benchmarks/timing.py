@@ -27,8 +27,12 @@ def _one_round(run: Runner, steps: int) -> float:
 
 
 def _settle() -> None:
-    """The last contestant's worker threads may still be spinning."""
-    time.sleep(0.5)
+    """Waits up to half a second for the last contestant's worker threads to stop spinning."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
 
 
 def microseconds(run: Runner, steps: int) -> float:
@@ -47,10 +51,9 @@ def in_turns(contestants: Mapping[str, tuple[Runner, int]]) -> dict[str, float]:
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def steps_in_a_round(run: Runner) -> int:
-    """About half a second's worth."""
+def steps_in_a_round(run: Runner, seconds: float = 0.5) -> int:
     steps = 1
     run(steps)
-    while (each_us := _one_round(run, steps)) * steps < 20_000:
+    while (each_us := _one_round(run, steps)) * steps < seconds * 40_000:
         steps *= 4
-    return max(round(500_000 / each_us), 1)
+    return max(round(seconds * 1e6 / each_us), 1)
