@@ -1,28 +1,29 @@
 """A logical wgpu device, with its failures turned into DeviceErrors."""
 
-from collections.abc import Callable
+import threading
 from typing import Any
 
 from ...ir.errors import DeviceError
 from .adapters import Adapter
 from .native import ffi, lib, require_owner, text
-from .shield import Shield, T
+from .shield import Shield
 
 
 class Connection:
     """wgpu reports a failure through a callback and hands back an invalid object.
 
-    Submitting work that holds such an object is fatal, so `check` follows whatever makes one.
+    Submitting work that holds such an object is fatal, so `check` follows whatever makes one, on the same
+    thread.
     """
 
     def __init__(self, adapter: Adapter) -> None:
         self.name = adapter.name
         self.lost = ""
-        self._failures: list[tuple[int, str]] = []
+        self._failures: dict[int, list[tuple[int, str]]] = {}
         answers: list[tuple[Any, str]] = []
 
         def on_error(_device: Any, kind: int, message: Any, *_: Any) -> None:
-            self._failures.append((kind, text(message)))
+            self._failures.setdefault(threading.get_ident(), []).append((kind, text(message)))
 
         def on_loss(_device: Any, _reason: int, message: Any, *_: Any) -> None:
             self.lost = self.lost or text(message) or "no reason given"
@@ -51,20 +52,13 @@ class Connection:
         if not self.device:
             raise DeviceError(f"{self.name} could not be opened: {_one_line(message)}")
         self.queue = lib.wgpuDeviceGetQueue(self.device)
-        self._shield = Shield()
-
-    def shielded(self, doing: str, job: Callable[[], T]) -> T:
-        """Runs a job that submits, polls or maps."""
-        self.check(doing)
-        result = self._shield.call(job)
-        self.check(doing)
-        return result
+        self.shield = Shield()
 
     def check(self, doing: str) -> None:
         require_owner()
-        if self._shield.aborted:
+        if self.shield.aborted:
             self.lost = self.lost or "wgpu gave up on it, and wrote why to standard error"
-        failures, self._failures = self._failures, []
+        failures = self._failures.pop(threading.get_ident(), ())
         for _, message in failures:
             if "device is lost" in message.lower():
                 self.lost = self.lost or message

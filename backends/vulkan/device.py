@@ -1,58 +1,36 @@
-"""The queue of a Vulkan or Metal device."""
+"""A Vulkan or Metal device: its memory, and the work gathered for its next submission."""
 
 import atexit
 import contextlib
 import functools
-import itertools
 import os
 import threading
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from wgpu import BufferUsage, MapMode
+from wgpu import BufferUsage
 
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ...ir.plan import KernelCode
 from ..runtime import Call, Device, Memory, Stamps
 from .adapters import Adapter
+from .commands import Command, Copy, Snapshot
 from .connection import Connection
 from .grid import fold
 from .native import ffi, lib, owned, require_owner
 from .pipelines import Pipelines
+from .submitter import STAGED_BYTES, Submitter
 from .timestamps import Timestamps
-
-# A pipeline, a bind group, and the grid's x and z.
-Command = tuple[Any, Any, int, int]
-
-
-@dataclass(eq=False)
-class Copy:
-    """From the start of `source`. It learns the number of the submission that takes it."""
-
-    source: Any
-    target: Any
-    nbytes: int
-    offset: int = 0
-    submission: int = 0
-
-
-# Submissions the host may be ahead by. It then waits for the older half, while the rest keep the device busy.
-IN_FLIGHT = 32
 
 # A submission costs the host as much as dozens of dispatches. So work that is asked for soon after one is
 # gathered into the next, and so are the small reads and writes between.
 GATHER_SECONDS = 1e-3
 GATHER_COMMANDS = 512
 GATHER_WRITE_BYTES = 2**20
-
-# wgpu holds a copy of written data until its submission ends. Past this much, the host waits for it.
-STAGED_BYTES = 256 * 2**20
 
 # Neither API tells wgpu how much memory a card has.
 ASSUMED_CARD_BYTES = 4 * 2**30
@@ -74,16 +52,12 @@ class WgpuDevice(Device):
         self.spec = spec
         self._connection = Connection(adapter)
         self._pipelines = Pipelines(self._connection)
+        self._submitter = Submitter(self._connection)
         self._lock = threading.RLock()
         self._gathered: list[Command | Copy] = []
         self._submitted_at = 0.0
-        self._in_flight: deque[tuple[int, int]] = deque()
         self._staged = 0
         self._allocated = 0
-        self._map_statuses: list[int] = []
-        self._on_mapped = ffi.callback(
-            "WGPUBufferMapCallback", lambda status, *_: self._map_statuses.append(status)
-        )
         atexit.register(self._drain)
 
     def allocate(self, nbytes: int) -> Memory:
@@ -117,8 +91,11 @@ class WgpuDevice(Device):
             small = data.nbytes <= GATHER_WRITE_BYTES and len(self._gathered) < GATHER_COMMANDS
             if (self._gathered and not small) or self._staged > STAGED_BYTES // 4:
                 self._submit()
-            # wgpu puts a write ahead of the next submission, so behind gathered work it needs a stop.
-            stop = self._gathered and self._buffer(data.nbytes, BufferUsage.COPY_SRC | BufferUsage.COPY_DST)
+            if not small:
+                self._submitter.catch_up()
+            # wgpu puts a write ahead of the next submission, so behind unsubmitted work it needs a stop.
+            behind = self._gathered or self._submitter.busy
+            stop = behind and self._buffer(data.nbytes, BufferUsage.COPY_SRC | BufferUsage.COPY_DST)
             first = (stop, 0) if stop else (memory.handle, offset)
             source = ffi.from_buffer(np.ascontiguousarray(data))
             lib.wgpuQueueWriteBuffer(self._connection.queue, *first, source, data.nbytes)
@@ -136,9 +113,9 @@ class WgpuDevice(Device):
         self._gather([copy])
         return functools.partial(self._fetch, copy)
 
-    def _snapshot(self, source: Any, nbytes: int) -> Copy:
+    def _snapshot(self, source: Any, nbytes: int) -> Snapshot:
         with self._lock:
-            return Copy(source, self._buffer(nbytes, BufferUsage.MAP_READ | BufferUsage.COPY_DST), nbytes)
+            return Snapshot(source, self._buffer(nbytes, BufferUsage.MAP_READ | BufferUsage.COPY_DST), nbytes)
 
     def load(self, binaries: Sequence[bytes], kernels: Sequence[KernelCode]) -> list[Any]:
         require_owner()
@@ -180,17 +157,17 @@ class WgpuDevice(Device):
             self._connection.check("finish its work")
             if self._gathered or self._staged:
                 self._submit()
-            if self._in_flight:
-                self._connection.shielded("finish its work", lambda: self._wait_for(self._in_flight[-1][0]))
+            self._submitter.finish()
 
     def _forget(self, nbytes: int) -> None:
         self._allocated -= nbytes
 
     def _drain(self) -> None:
         """A driver that is unloaded in the middle of a kernel can crash the exit."""
-        self._gathered = []
         with contextlib.suppress(DeviceError):
-            self.wait()
+            require_owner()
+            with self._lock:
+                self._submitter.finish()
 
     def _buffer(self, nbytes: int, usage: int) -> Any:
         require_owner()
@@ -210,83 +187,13 @@ class WgpuDevice(Device):
 
     def _submit(self, more: Callable[[Any], None] | None = None) -> None:
         """Hands over the gathered commands and then `more`. An interrupted encoding loses nothing."""
-        connection = self._connection
-        connection.check("run its work")
-        encoder = lib.wgpuDeviceCreateCommandEncoder(connection.device, ffi.NULL)
-        try:
-            _encode(encoder, self._gathered)
-            if more:
-                more(encoder)
-            finished = owned(lib.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
-        finally:
-            lib.wgpuCommandEncoderRelease(encoder)
-        copies, self._gathered = [each for each in self._gathered if type(each) is Copy], []
-        wrote, self._staged = self._staged, 0
+        encoder = self._submitter.encode(self._gathered, more)
+        commands, wrote, self._gathered, self._staged = self._gathered, self._staged, [], 0
+        self._submitter.submit(encoder, commands, wrote)
+        self._submitted_at = time.perf_counter()
 
-        def submit() -> None:
-            submission = lib.wgpuQueueSubmitForIndex(connection.queue, 1, [finished])
-            for copy in copies:
-                copy.submission = submission
-            self._in_flight.append((submission, wrote))
-            if len(self._in_flight) >= IN_FLIGHT or (
-                wrote and sum(n for _, n in self._in_flight) > STAGED_BYTES
-            ):
-                self._wait_for(self._in_flight[(len(self._in_flight) - 1) // 2][0])
-            self._submitted_at = time.perf_counter()
-
-        connection.shielded("run its work", submit)
-
-    def _wait_for(self, submission: int) -> None:
-        lib.wgpuDevicePoll(self._connection.device, True, [submission])
-        while self._in_flight and self._in_flight[0][0] <= submission:
-            self._in_flight.popleft()
-
-    def _fetch(self, copy: Copy) -> np.ndarray:
-        snapshot, nbytes = copy.target, copy.nbytes
-
-        def fetch() -> np.ndarray:
-            self._map_statuses.clear()
-            size = lib.wgpuBufferGetSize(snapshot)
-            callback = {"mode": lib.WGPUCallbackMode_AllowSpontaneous, "callback": self._on_mapped}
-            request = ffi.new("WGPUBufferMapCallbackInfo *", callback)
-            lib.wgpuBufferMapAsync(snapshot, MapMode.READ, 0, size, request[0])
-            self._wait_for(copy.submission)
-            self._connection.check("read memory")
-            if self._map_statuses[-1:] != [lib.WGPUMapAsyncStatus_Success]:
-                raise DeviceError(f"{self.spec.name} could not map {nbytes:,} bytes for reading")
-            mapped = lib.wgpuBufferGetConstMappedRange(snapshot, 0, size)
-            data = np.frombuffer(ffi.buffer(mapped, nbytes), "uint8").copy()
-            lib.wgpuBufferUnmap(snapshot)
-            return data
-
+    def _fetch(self, snapshot: Snapshot) -> np.ndarray:
         with self._lock:
-            if not copy.submission:
+            if not snapshot.sent:
                 self._submit()
-            return self._connection.shielded("read memory", fetch)
-
-
-def _encode(encoder: Any, commands: list[Command | Copy]) -> None:
-    for kind, run in itertools.groupby(commands, type):
-        (_encode_copies if kind is Copy else _encode_dispatches)(encoder, run)
-
-
-def _encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
-    for copy in copies:
-        lib.wgpuCommandEncoderCopyBufferToBuffer(
-            encoder, copy.source, 0, copy.target, copy.offset, copy.nbytes
-        )
-
-
-def _encode_dispatches(encoder: Any, commands: Iterable[Any]) -> None:
-    set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
-    dispatch, null, current = lib.wgpuComputePassEncoderDispatchWorkgroups, ffi.NULL, None
-    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
-    try:
-        for pipeline, group, width, depth in commands:
-            if pipeline is not current:
-                set_pipeline(compute, current := pipeline)
-            set_group(compute, 0, group, 0, null)
-            dispatch(compute, width, 1, depth)
-        lib.wgpuComputePassEncoderEnd(compute)
-    finally:
-        lib.wgpuComputePassEncoderRelease(compute)
+            return self._submitter.read(snapshot)

@@ -55,7 +55,6 @@ class Pipelines:
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             jobs = {key: pool.submit(self._compile, *key, layout) for key, layout in missing.items()}
         ready.update({key: job.result() for key, job in jobs.items()})
-        self._connection.check("compile a kernel")
         self._loaded.update(ready)
         return [ready[key] for key in keys]
 
@@ -107,4 +106,6 @@ class Pipelines:
             device, ffi.new("WGPUComputePipelineDescriptor *", descriptor)
         )
         lib.wgpuShaderModuleRelease(module)
-        return Pipeline(owned(pipeline, lib.wgpuComputePipelineRelease))
+        pipeline = owned(pipeline, lib.wgpuComputePipelineRelease)
+        self._connection.check("compile a kernel")
+        return Pipeline(pipeline)

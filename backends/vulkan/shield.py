@@ -12,9 +12,9 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from concurrent.futures import Future
 
-T = TypeVar("T")
+Job = Callable[[], None]
 
 # Room for any system's struct sigaction, which is only saved and put back.
 _previous_action = ctypes.create_string_buffer(512)
@@ -35,59 +35,58 @@ def _on_abort(number: int) -> None:
         _libc().sigaction(number, _previous_action, None)
         signal.raise_signal(number)
         return
-    shield.aborted = True
-    shield._finish(None, None)
-    threading.Event().wait()
+    shield._give_up()
 
 
 class Shield:
-    """For one caller at a time."""
+    """Runs jobs in order. Once `aborted` is set, they end at once without having run."""
 
     def __init__(self) -> None:
         self.aborted = False
-        self._jobs: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
-        self._done = threading.Event()
-        self._outcome: tuple[Any, BaseException | None] = None, None
+        self._jobs: queue.SimpleQueue[tuple[Job, Future[None]]] = queue.SimpleQueue()
+        self._running: Future[None] = Future()
         threading.Thread(target=self._serve, name="gradkiln-submit", daemon=True).start()
 
-    def call(self, job: Callable[[], T]) -> T:
-        """What the job returns. Once `aborted` is set that is None, and nothing more may be called."""
+    def start(self, job: Job) -> Future[None]:
+        done: Future[None] = Future()
         if sys.platform == "win32":
-            return job()
-        self._done.clear()
-        self._jobs.put(job)
-        try:
-            self._done.wait()
-        except BaseException:
-            # An interrupt must not let later work overtake the job.
-            self._done.wait()
-            raise
-        (result, error), self._outcome = self._outcome, (None, None)
-        if error:
-            raise error
-        return result
+            job()
+            done.set_result(None)
+        else:
+            self._jobs.put((job, done))
+        return done
 
     def _serve(self) -> None:
         while True:
-            self._run(self._jobs.get())
+            self._run(*self._jobs.get())
 
-    def _run(self, job: Callable[[], Any]) -> None:
+    def _run(self, job: Job, done: Future[None]) -> None:
+        self._running = done
         with _lock:
             if not _calling:
                 _libc().sigaction(signal.SIGABRT, None, _previous_action)
                 _libc().signal(signal.SIGABRT, _on_abort)
             _calling[threading.get_ident()] = self
         try:
-            result = job()
+            job()
         except Exception as error:
-            self._finish(None, error)
+            _leave()
+            done.set_exception(error)
         else:
-            self._finish(result, None)
+            _leave()
+            done.set_result(None)
 
-    def _finish(self, result: Any, error: BaseException | None) -> None:
-        with _lock:
-            del _calling[threading.get_ident()]
-            if not _calling:
-                _libc().sigaction(signal.SIGABRT, _previous_action, None)
-        self._outcome = result, error
-        self._done.set()
+    def _give_up(self) -> None:
+        """Never returns, since abort() would then end the process."""
+        self.aborted = True
+        _leave()
+        self._running.set_result(None)
+        while True:
+            self._jobs.get()[1].set_result(None)
+
+
+def _leave() -> None:
+    with _lock:
+        del _calling[threading.get_ident()]
+        if not _calling:
+            _libc().sigaction(signal.SIGABRT, _previous_action, None)

@@ -78,6 +78,33 @@ def test_writes_copies_and_snapshots_keep_their_place_in_the_queue(gpu):
         assert (copied().view("int32")[0], later().view("int32")[0]) == (100 * n + 2, 100 * n + 4)
 
 
+@pytest.mark.parametrize("words", [4096, 2**19])
+def test_writes_and_snapshots_do_not_overtake_submissions_that_are_still_being_checked(gpu, words):
+    (memory, replay), spare = rotation(gpu), gpu.allocate(4 * words)
+    snapshots = []
+    for n in range(12):
+        gpu.write(memory, np.full(4096, 1000 * n, "int32"))
+        gpu.write(spare, np.full(words, n, "int32"))
+        snapshots.append([gpu.read_later(spare)])
+        # Exactly as many commands as are gathered, for some n, so that the next write finds none.
+        for _ in range(250 + n):
+            replay()
+        snapshots[-1] += [gpu.read_later(memory)] * (n % 2)
+    for n, (written, *counted) in enumerate(snapshots):
+        assert (written().view("int32") == n).all()
+        assert all(each().view("int32")[0] == 1002 * n + 500 for each in counted)
+
+
+def test_a_long_submission_that_is_refused_is_reported_by_a_later_call(gpu):
+    memory, replay = rotation(gpu)
+    with pytest.raises(DeviceError, match="refused to run"), gpu._lock:
+        gpu._gathered += replay.args[0] * 40
+        gpu.copy(gpu.allocate(4), memory)
+        gpu.wait()
+    replay()
+    assert gpu.read(memory).view("int32")[0] == 2
+
+
 def test_a_replay_outlives_its_memory_and_new_memory_is_zero(gpu):
     gc.collect()
     before = gpu.free_bytes()
@@ -215,23 +242,23 @@ def test_a_fork_full_memory_and_a_lost_device_are_errors_and_not_aborts(gpu):
 PANIC = """
 import os, sys
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.vulkan import device
+from gradkiln.backends.vulkan import submitter
 from gradkiln.ir.errors import DeviceError
 
 gpu = open_device("vulkan")
 memory = gpu.allocate(16)
 gpu.read(memory)
-submit = device.lib.wgpuQueueSubmitForIndex
+submit = submitter.lib.wgpuQueueSubmitForIndex
 
 class Failing:
-    def __getattr__(self, name, lib=device.lib):
+    def __getattr__(self, name, lib=submitter.lib):
         return getattr(lib, name)
 
     def wgpuQueueSubmitForIndex(self, *arguments):
         submit(*arguments)
         return submit(*arguments)
 
-device.lib = Failing()
+submitter.lib = Failing()
 for action in (lambda: gpu.read(memory), gpu.wait):
     try:
         action()
