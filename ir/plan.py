@@ -19,6 +19,24 @@ class Buffer:
     offset: int = 0
 
 
+class TensorMap(NamedTuple):
+    """An operand as Hopper's copy engine (TMA) sees it: an array of halves, with its innermost axis first.
+
+    The engine brings one `box` at a time to shared memory, in the 128-byte swizzle, with zeros for what lies
+    outside `shape`.
+
+    parameter  which parameter of the code is this map, in place of its operand's address
+    offset     from the operand's start to the array's, in bytes
+    strides    in bytes, of all axes but the first, which is contiguous
+    """
+
+    parameter: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class KernelCode:
     """One launch, compiled.
@@ -35,6 +53,11 @@ class KernelCode:
     threads: int
     arguments: tuple[int, ...]
     dynamic_shared_bytes: int = 0
+    tensor_maps: tuple[TensorMap, ...] = ()
+
+    def __post_init__(self) -> None:
+        # JSON keeps only their fields.
+        object.__setattr__(self, "tensor_maps", tuple(map(TensorMap._make, self.tensor_maps)))
 
 
 NO_KERNEL = -1

@@ -14,7 +14,7 @@ from ...ir.device import DeviceSpec
 from ...ir.errors import CompileError, DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
-from ..gpu.block import THREADS, Schedule
+from ..gpu.block import Schedule
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
 from ..tir.writer import Expr, Writer, integer
@@ -25,6 +25,7 @@ _PREAMBLE = r"""
 typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned long long Stamp;
+struct __align__(64) CUtensorMap { unsigned long long opaque[16]; };
 
 __device__ __forceinline__ uint narrow_bfloat16(float x) {
 #if __CUDA_ARCH__ >= 800
@@ -146,7 +147,10 @@ def _generate(
     with _source_only():
         module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: made.function}), target)
     source = module.inspect_source("cuda")
-    return _with_stamps(source[source.rindex('extern "C" __global__') :]), made
+    source = source[source.rindex('extern "C" __global__') :]
+    if made.cluster_blocks > 1:
+        source = source.replace(" void ", f" void __cluster_dims__({made.cluster_blocks}) ", 1)
+    return _with_stamps(source), made
 
 
 def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:
@@ -173,7 +177,7 @@ def compile_launches(
                 name = f"{launch[0].name}_{number}"
                 source, made = _generate(launch, spec, name, schedules[number] if schedules else None)
                 sources.append(source)
-                shape = made.blocks, THREADS, made.arguments, made.dynamic_shared_bytes
+                shape = made.blocks, made.threads, made.arguments, made.dynamic_shared_bytes, made.tensor_maps
                 kernels.append(KernelCode(name, len(programs), *shape))
             programs.append(pool.submit(nvrtc.compile_cubin, _program("".join(sources)), arch))
         return [program.result() for program in programs], kernels

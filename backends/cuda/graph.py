@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ...ir.plan import dependencies
+from ...ir.plan import TensorMap, dependencies
 from ..runtime import Call
 from .driver import Context, checked
 
@@ -51,11 +51,33 @@ def _edge(overlap: bool) -> Any:
     return edge
 
 
+def _encode(map: TensorMap, address: int) -> Any:
+    return checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(map.shape),
+            address + map.offset,
+            [cu.cuuint64_t(size) for size in map.shape],
+            [cu.cuuint64_t(stride) for stride in map.strides],
+            [cu.cuuint32_t(size) for size in map.box],
+            [cu.cuuint32_t(1)] * len(map.shape),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
 def _add_kernel(graph: Any, call: Call, stamps: int) -> Any:
     pointers = np.array(
         [*(region.memory.handle + region.offset for region in call.regions), stamps], "uint64"
     )
     addresses = pointers.ctypes.data + 8 * np.arange(len(pointers), dtype="uint64")
+    # They must outlive the call that adds the node, which copies them.
+    maps = {each.parameter: _encode(each, int(pointers[each.parameter])) for each in call.code.tensor_maps}
+    for parameter, encoded in maps.items():
+        addresses[parameter] = encoded.getPtr()
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     node.func, node.kernelParams = call.function.handle, addresses.ctypes.data
     node.gridDimX, node.gridDimY, node.gridDimZ = call.code.blocks, 1, 1

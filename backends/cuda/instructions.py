@@ -41,6 +41,53 @@ _FIXED = {
     "commit_products": """void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }""",
+    "warp_number": """int warp_number() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }""",
+    "sync_warp": """void sync_warp() { __syncwarp(); }""",
+    "is_elected": """int is_elected() {
+  int chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}""",
+    "init_barrier": """void init_barrier(uint barrier, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(count) : "memory");
+}""",
+    "publish_barriers": """void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}""",
+    "await_phase": """void await_phase(uint barrier, int parity) {
+  uint done;
+  do asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+    "selp.u32 %0, 1, 0, p; }" : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  while (!done);
+}""",
+    "arrive": """void arrive(uint barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}""",
+    "arrive_in_block": """void arrive_in_block(uint barrier, int block) {
+  asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1;"
+    "mbarrier.arrive.shared::cluster.b64 _, [far]; }" :: "r"(barrier), "r"(block) : "memory");
+}""",
+    "expect_bytes": """void expect_bytes(uint barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+    :: "r"(barrier), "r"(bytes) : "memory");
+}""",
+    "sync_cluster": """void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}""",
+    "prefetch_map": """void prefetch_map(unsigned long long map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(map));
+}""",
+    "prefetch_line": """void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(from));
+}""",
+    "store_matrices": """void store_matrices(uint to, uint a, uint b, uint c, uint d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+    :: "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}""",
+    "load_chunk": """void load_chunk(uint* r, uint from) {
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+    : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(from) : "memory");
+}""",
     "pin": """void pin(float* x) { asm volatile("" : "+f"(*x) :: "memory"); }""",
 }
 
@@ -79,15 +126,30 @@ def _mma(dtype: str) -> str:
 
 
 def _wgmma(dtype: str, width: str, turned_a: str, turned_b: str) -> str:
-    """A descriptor's upper word is constant: 1024 bytes for 8 rows, and the 128-byte swizzle."""
+    """A descriptor's upper word is constant: 1024 bytes for 8 rows, and the 128-byte swizzle.
+
+    Where `add` is zero, the products replace the sums.
+    """
     type, count = _PTX_TYPES[dtype], int(width) // 2
     shape, turns = ("k8", "") if dtype == "tf32" else ("k16", f", {turned_a}, {turned_b}")
-    return f"""void NAME(float* c, uint a, uint b) {{
-  asm volatile("{{ .reg .pred add; .reg .b64 a, b; setp.eq.u32 add, 1, 1;"
+    return f"""void NAME(float* c, uint a, uint b, int add = 1) {{
+  asm volatile("{{ .reg .pred add; .reg .b64 a, b; setp.ne.s32 add, %{count + 2}, 0;"
     "mov.b64 a, {{%{count}, 0x40000040}}; mov.b64 b, {{%{count + 1}, 0x40000040}};"
     "wgmma.mma_async.sync.aligned.m64n{width}{shape}.f32.{type}.{type} "
     "{{{",".join(f"%{i}" for i in range(count))}}}, a, b, add, 1, 1{turns}; }}"
-    : {", ".join(f'"+f"(c[{i}])' for i in range(count))} : "r"(a), "r"(b) : "memory");
+    : {", ".join(f'"+f"(c[{i}])' for i in range(count))} : "r"(a), "r"(b), "r"(add) : "memory");
+}}"""
+
+
+def _copy_box(rank: str, blocks: str) -> str:
+    """TMA, to the same place in each of a cluster's first `blocks` blocks; with 1, to this block."""
+    axes = range(int(rank))
+    how, mask = (".multicast::cluster", f", {2 ** int(blocks) - 1}") if blocks != "1" else ("", "")
+    corner = ", ".join(f"int x{i}" for i in axes)
+    return f"""void NAME(uint to, unsigned long long map, uint barrier, {corner}) {{
+  asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{how} "
+    "[%0], [%1, {{{",".join(f"%{3 + i}" for i in axes)}}}], [%2]{mask};"
+    :: "r"(to), "l"(map), "r"(barrier), {", ".join(f'"r"(x{i})' for i in axes)} : "memory");
 }}"""
 
 
@@ -98,6 +160,7 @@ _FAMILIES = {
     "load_matrices": _load_matrices,
     "mma": _mma,
     "wgmma": _wgmma,
+    "copy_box": _copy_box,
 }
 _PREFIX = "ptx_"
 

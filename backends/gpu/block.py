@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tvm import tirx
 
 from ...ir.kernel import Kernel
+from ...ir.plan import TensorMap
 from ...ir.types import FLOATS, HALVES
 from ..tir.evaluator import Evaluator, Operands, Store
 from ..tir.index import Guard, Index
 from ..tir.scalar import Math
 from ..tir.writer import Array, Expr, Writer, integer
 
-# One size for every template, so that any kernels can share a launch.
+# One size for every template but a SoloSchedule, so that any kernels can share a launch.
 THREADS = 256
 
 
@@ -24,6 +25,10 @@ class Block:
 
     `reserve_dynamic(nbytes, resident)` asks for CUDA's dynamic shared memory, and for so few registers that
     this many blocks fit a multiprocessor.
+
+    `tensor_map(map)` gives a map's address. Its `parameter` is the number of the kernel's operand.
+
+    `await_inputs()` is for a SoloSchedule, which calls it once, in all threads, before it touches an operand.
     """
 
     writer: Writer
@@ -33,6 +38,8 @@ class Block:
     thread: Index
     shared: Callable[[int, str], Array]
     reserve_dynamic: Callable[[int, int], None]
+    tensor_map: Callable[[TensorMap], Expr]
+    await_inputs: Callable[[], None]
 
     def barrier(self) -> None:
         """Every thread of the block must reach it."""
@@ -45,6 +52,17 @@ class Schedule(Protocol):
     def blocks(self, kernel: Kernel) -> int: ...
 
     def emit(self, kernel: Kernel, block: Block) -> None: ...
+
+
+@runtime_checkable
+class SoloSchedule(Schedule, Protocol):
+    """One that never shares a launch. It sets its block's size, and how many blocks make a CUDA cluster."""
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def cluster_blocks(self) -> int: ...
 
 
 def pack(values: Sequence[Expr]) -> Expr:

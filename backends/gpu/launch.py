@@ -10,14 +10,16 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
+from ...ir.errors import CompileError
 from ...ir.kernel import Launch
+from ...ir.plan import TensorMap
 from ...ir.types import HALVES, STORAGE, ceil_div
 from ..space import template_for
 from ..tir.evaluator import Evaluator
 from ..tir.index import Index, within
 from ..tir.scalar import Math
-from ..tir.writer import Array, Writer, integer
-from .block import THREADS, Block, QuadOperands, Schedule, SingleOperands
+from ..tir.writer import Array, Expr, Writer, integer
+from .block import THREADS, Block, QuadOperands, Schedule, SingleOperands, SoloSchedule
 
 # Where buffers hold only words, how the name starts of one that is written a half at a time.
 LONE_HALVES = "halves"
@@ -33,6 +35,9 @@ class DeviceFunction:
     shared_bytes: int
     iterations: int
     dynamic_shared_bytes: int
+    threads: int
+    cluster_blocks: int
+    tensor_maps: tuple[TensorMap, ...]
 
 
 def device_function(
@@ -72,30 +77,36 @@ class _Draft:
     ) -> None:
         self.writer, self.operands = Writer(), [type for kernel in launch for type in kernel.operands]
         self.parameters: dict[tuple[int, int], tuple[Any, Array]] = {}
+        self.maps: dict[TensorMap, Any] = {}
+        solo = next((each for each in schedules if isinstance(each, SoloSchedule)), None)
+        if solo and len(launch) > 1:
+            raise CompileError(f"{solo} cannot share a launch")
+        self.threads, self.cluster_blocks = (solo.threads, solo.cluster_blocks) if solo else (THREADS, 1)
         self.shared_sizes, self.outgrew_shared = shared_sizes, False
         self.dynamic: dict[int, int] = {}
         self.shared_arrays: dict[tuple[str, int], Array] = {}
         counts = [schedule.blocks(kernel) for kernel, schedule in zip(launch, schedules, strict=True)]
         self.blocks, self.iterations = sum(counts), 0
         self.block_var, self.thread_var = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
-        number, thread = Index.variable(self.block_var, self.blocks), Index.variable(self.thread_var, THREADS)
-        if preamble:
-            preamble(self.writer, self.blocks)
+        number = Index.variable(self.block_var, self.blocks)
+        thread = Index.variable(self.thread_var, self.threads)
+        begin = functools.partial(preamble, self.writer, self.blocks) if preamble else lambda: None
+        if not solo:
+            begin()
         first_blocks = itertools.accumulate(counts, initial=0)
         first_operands = itertools.accumulate((len(kernel.operands) for kernel in launch), initial=0)
         for kernel, schedule, count in zip(launch, schedules, counts, strict=True):
             own, guard = within(number - next(first_blocks), count)
             scalar, before = math(self.writer), self.writer.iterations
             scalar.coarse = all(type.dtype in HALVES for type in kernel.operands[kernel.inputs :])
-            view = functools.partial(self._view, scalar.words_only, next(first_operands))
+            first = next(first_operands)
+            view = functools.partial(self._view, scalar.words_only, first)
             access = QuadOperands if quads else SingleOperands
             evaluator = Evaluator(kernel, access(self.writer, scalar, kernel, view))
             shared = functools.partial(self._shared, Counter())
+            services = shared, self.dynamic.__setitem__, functools.partial(self._tensor_map, first), begin
             with self.writer.when(guard):
-                schedule.emit(
-                    kernel,
-                    Block(self.writer, scalar, evaluator, own, thread, shared, self.dynamic.__setitem__),
-                )
+                schedule.emit(kernel, Block(self.writer, scalar, evaluator, own, thread, *services))
             self.iterations = max(self.iterations, self.writer.iterations - before)
 
     def _view(self, words_only: bool, first: int, operand: int, lanes: int) -> Array:
@@ -104,12 +115,18 @@ class _Draft:
             type = self.operands[key[0]]
             stem, dtype = "operand", STORAGE[type.dtype].name + ("x4" if lanes == 4 else "")
             if type.dtype in HALVES and lanes > 1:
-                dtype = "uint32x2" if lanes == 4 else "uint32"
+                dtype = "uint32" + f"x{lanes // 2}" * (lanes > 2)
             elif type.dtype in HALVES and words_only:
                 stem, dtype = LONE_HALVES, "uint32"
             pointer = tirx.Var(self.writer.name(stem), ir.PointerType(ir.PrimType(dtype), "global"))
             self.parameters[key] = pointer, self.writer.view(pointer, ceil_div(type.size, lanes), dtype)
         return self.parameters[key][1]
+
+    def _tensor_map(self, first: int, map: TensorMap) -> Expr:
+        key = map._replace(parameter=first + map.parameter)
+        if key not in self.maps:
+            self.maps[key] = tirx.Var(self.writer.name("map"), ir.PointerType(tirx.TensorMapType()))
+        return tirx.address_of(self.maps[key])
 
     def _shared(self, taken: Counter[str], size: int, dtype: str) -> Array:
         key = dtype, taken[dtype]
@@ -123,7 +140,7 @@ class _Draft:
 
     def finish(self, name: str, target: Any) -> DeviceFunction:
         body = self.writer.body()
-        axes = {"threadIdx.x": (self.thread_var, THREADS), "blockIdx.x": (self.block_var, self.blocks)}
+        axes = {"threadIdx.x": (self.thread_var, self.threads), "blockIdx.x": (self.block_var, self.blocks)}
         for tag, (var, extent) in axes.items():
             axis = tirx.IterVar(ir.Range(integer(0), integer(extent)), var, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", integer(extent), body)
@@ -137,11 +154,18 @@ class _Draft:
         if self.dynamic:
             attrs["tirx.launch_bounds_min_blocks_per_sm"] = min(self.dynamic.values())
         keys = sorted(self.parameters)
-        function = tirx.PrimFunc([self.parameters[key][0] for key in keys], body).with_attr(attrs)
+        parameters = [*(self.parameters[key][0] for key in keys), *self.maps.values()]
         shared_bytes = sum(
             n * (16 if dtype.endswith("x4") else 4) for (dtype, _), n in self.shared_sizes.items()
         )
-        arguments = tuple(operand for operand, _ in keys)
         return DeviceFunction(
-            function, self.blocks, arguments, shared_bytes, self.iterations, max(self.dynamic, default=0)
+            tirx.PrimFunc(parameters, body).with_attr(attrs),
+            self.blocks,
+            (*(operand for operand, _ in keys), *(each.parameter for each in self.maps)),
+            shared_bytes,
+            self.iterations,
+            max(self.dynamic, default=0),
+            self.threads,
+            self.cluster_blocks,
+            tuple(each._replace(parameter=n) for n, each in enumerate(self.maps, len(keys))),
         )

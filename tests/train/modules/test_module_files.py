@@ -62,7 +62,7 @@ def test_the_first_format_runs_on_vulkan(need):
     [
         (ExecutionPlan, "buffers arenas constants binaries kernels dispatches", "tuning"),
         (Buffer, "type slot arena offset", ""),
-        (KernelCode, "name binary blocks threads arguments dynamic_shared_bytes", ""),
+        (KernelCode, "name binary blocks threads arguments dynamic_shared_bytes", "tensor_maps"),
         (Dispatch, "kernel operands writes", "label origins operators nbytes flops collective"),
     ],
 )
