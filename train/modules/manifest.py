@@ -1,8 +1,8 @@
-"""Version 1 of a module's manifest. Every field is spelt out, so that no change elsewhere can alter it.
+"""A module's manifest. Every field is spelt out, so that no change elsewhere can alter it.
 
 A reader skips fields that it does not know, so one may be added only if a module runs rightly without it.
-Any other change, to the fields or to how a runtime calls a kernel, makes a new version, with a decoder of its
-own beside this one. Reading raises ValueError for what is malformed.
+Any other change, to the fields or to how a runtime calls a kernel, makes a new version. Version 2 adds
+`tensor_maps`, and is written only where a kernel has any. Reading raises ValueError for what is malformed.
 """
 
 import math
@@ -10,14 +10,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
+from ...ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode, TensorMap
 from ...ir.types import TensorType
 from .contents import Contents, IdRange, Port, Target, Variant, Weight, port_slots
 
 FORMAT = "gradkiln-module"
-VERSION = 1
+VERSION = 2
 
 MOST_AXES = 64
+MOST_MAP_AXES = 5
 MOST_ELEMENTS = 2**31 - 1
 
 _COUNT, _POSITIVE, _WORD = range(2**48), range(1, 2**31), range(-(2**31), 2**31)
@@ -28,6 +29,13 @@ _PORT = {
     "dtype": re.compile("float32|int32|bool"),
     "shape": [(_POSITIVE, str)],
     "batch_axis": (_COUNT, None),
+}
+_TENSOR_MAP = {
+    "parameter": _COUNT,
+    "offset": _COUNT,
+    "shape": [_POSITIVE],
+    "strides": [_COUNT],
+    "box": [range(1, 257)],
 }
 _PLAN = {
     "arenas": [_COUNT],
@@ -42,6 +50,7 @@ _PLAN = {
             "threads": _POSITIVE,
             "arguments": [_COUNT],
             "dynamic_shared_bytes": _COUNT,
+            "tensor_maps": [_TENSOR_MAP],
         }
     ],
     "dispatches": [{"kernel": _COUNT, "operands": [_COUNT], "writes": [_COUNT]}],
@@ -77,6 +86,8 @@ _MANIFEST = {
     "unused_inputs": [str],
     "unused_weights": [str],
 }
+# What a field is where an earlier version lacks it.
+_DEFAULTS: dict[str, Any] = {"tensor_maps": []}
 
 
 def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -91,9 +102,10 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
             "plan": _encode_plan(each.plan, store),
         }
 
+    has_maps = any(code.tensor_maps for plan in contents.plans for code in plan.kernels)
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if has_maps else 1,
         "target": contents.target._asdict(),
         "precision": contents.precision,
         "inputs": [port._asdict() for port in contents.inputs],
@@ -130,6 +142,7 @@ def _encode_plan(plan: ExecutionPlan, store: Callable[[bytes], str]) -> dict[str
                 "arguments": code.arguments,
                 "dynamic_shared_bytes": code.dynamic_shared_bytes,
             }
+            | ({"tensor_maps": [each._asdict() for each in code.tensor_maps]} if code.tensor_maps else {})
             for code in plan.kernels
         ],
         "dispatches": [
@@ -171,7 +184,10 @@ def _decode_plan(plan: dict[str, Any], load: Callable[[str], bytes]) -> Executio
         arenas=plan["arenas"],
         constants={each["buffer"]: load(each["data"]) for each in plan["constants"]},
         binaries=tuple(map(load, plan["binaries"])),
-        kernels=tuple(KernelCode(**code) for code in plan["kernels"]),
+        kernels=tuple(
+            KernelCode(**code | {"tensor_maps": tuple(TensorMap(**each) for each in code["tensor_maps"])})
+            for code in plan["kernels"]
+        ),
         dispatches=tuple(Dispatch(**each, label="") for each in plan["dispatches"]),
     )
 
@@ -179,7 +195,9 @@ def _decode_plan(plan: dict[str, Any], load: Callable[[str], bytes]) -> Executio
 def _read(value: Any, form: Any, where: str) -> Any:
     """`value` with just the fields of `form`, and with tuples for lists."""
     if isinstance(form, dict) and isinstance(value, dict):
-        return {name: _read(value.get(name, ...), part, name) for name, part in form.items()}
+        return {
+            name: _read(value.get(name, _DEFAULTS.get(name, ...)), part, name) for name, part in form.items()
+        }
     if isinstance(form, list) and isinstance(value, list):
         return tuple([_read(each, form[0], where) for each in value])
     if not _fits(value, form):
@@ -256,3 +274,15 @@ def _check_plan(plan: ExecutionPlan, slots: Mapping[str, int]) -> None:
             and all(argument < len(dispatch.operands) for argument in arguments),
             "a dispatch has an operand that does not exist",
         )
+        for each in plan.kernels[dispatch.kernel].tensor_maps:
+            _require(each.parameter < len(arguments), "a tensor map has no operand")
+            _check_tensor_map(each, plan.buffers[dispatch.operands[arguments[each.parameter]]])
+
+
+def _check_tensor_map(map: TensorMap, buffer: Buffer) -> None:
+    rank = len(map.shape)
+    _require(
+        2 <= rank <= MOST_MAP_AXES and len(map.box) == rank == len(map.strides) + 1,
+        "a tensor map is malformed",
+    )
+    _require(map.offset < buffer.type.nbytes, "a tensor map lies outside its buffer")

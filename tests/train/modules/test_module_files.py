@@ -23,7 +23,7 @@ import gradkiln as gk
 from gradkiln.backends.cpu import host
 from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.ir.device import DeviceSpec
-from gradkiln.ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
+from gradkiln.ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode, TensorMap
 from gradkiln.train.modules import archive
 from gradkiln.train.modules.archive import read_module
 from gradkiln.train.modules.routes import find_route
@@ -62,13 +62,32 @@ def test_the_first_format_runs_on_vulkan(need):
     [
         (ExecutionPlan, "buffers arenas constants binaries kernels dispatches", "tuning"),
         (Buffer, "type slot arena offset", ""),
-        (KernelCode, "name binary blocks threads arguments dynamic_shared_bytes", "tensor_maps"),
+        (KernelCode, "name binary blocks threads arguments dynamic_shared_bytes tensor_maps", ""),
         (Dispatch, "kernel operands writes", "label origins operators nbytes flops collective"),
     ],
 )
 def test_no_new_field_of_a_plan_is_dropped_unseen(kind, stored, left_out):
     """If running needs the new field, the manifest needs it too, and a new version."""
     assert {field.name for field in dataclasses.fields(kind)} == {*stored.split(), *left_out.split()}
+
+
+def test_only_tensor_maps_make_the_second_version(tmp_path):
+    contents, values = read_module(KEPT)
+
+    def written(*maps):
+        kernels = tuple(dataclasses.replace(code, tensor_maps=maps) for code in contents.folding.kernels)
+        changed = dataclasses.replace(
+            contents, folding=dataclasses.replace(contents.folding, kernels=kernels)
+        )
+        archive.write_module(tmp_path / "m", changed, values)
+        assert read_module(tmp_path / "m")[0] == changed
+        return manifest_of(tmp_path / "m")["version"]
+
+    map = TensorMap(1, 16, (8, 4), (16,), (8, 2))
+    assert (written(), written(map)) == (1, 2)
+    for change in ({"parameter": 9}, {"offset": 2**20}, {"strides": ()}, {"box": (8, 0)}):
+        with pytest.raises(gk.DataError, match=r"tensor map|'box'"):
+            written(map._replace(**change))
 
 
 def test_a_field_from_a_later_writer_is_skipped(tmp_path):
@@ -113,8 +132,8 @@ def test_what_is_no_module_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
-    newer = rewritten(KEPT, tmp_path / "m", {"format": "gradkiln-module", "version": 2}, {"novel/0": b""})
-    with pytest.raises(gk.DataError, match=r"format version 2.*upgrade"):
+    newer = rewritten(KEPT, tmp_path / "m", {"format": "gradkiln-module", "version": 3}, {"novel/0": b""})
+    with pytest.raises(gk.DataError, match=r"format version 3.*upgrade"):
         gk.load(newer)
 
 
