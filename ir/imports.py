@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 _hiding = threading.RLock()
 
@@ -49,3 +50,9 @@ def import_ffi() -> None:
 def import_compiler() -> None:
     import_ffi()
     _import_without("tvm.relax", "torch")
+
+
+def import_egglog() -> None:
+    """On a thread, because it keeps the frames that import it, and so every local of their callers."""
+    with uninterrupted(), ThreadPoolExecutor(1) as pool:
+        pool.submit(importlib.import_module, "egglog").result()

@@ -8,7 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from egglog import bindings
+from ...ir.imports import import_egglog
+
+import_egglog()
+from egglog import bindings  # noqa: E402
 
 Facts = Mapping[str, Sequence[tuple[Any, ...]]]
 

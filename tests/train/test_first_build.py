@@ -1,7 +1,8 @@
-"""Ctrl-C in the first build of a process, as in a notebook."""
+"""The first build of a process, which imports the compiler."""
 
 import subprocess
 import sys
+from pathlib import Path
 
 from support_train import Twin, close, samples
 
@@ -40,3 +41,21 @@ def test_an_interrupt_while_the_compiler_is_imported_leaves_it_usable(any_device
     stopped, loss = done.stdout.split()
     assert int(stopped) >= 3
     close(float(loss), Twin().step(samples()))
+
+
+CLOSING = """
+import gc, sys
+import gradkiln as gk
+from gradkiln.backends.runtime import Memory
+from support_train import regression, samples
+
+with gk.build_session(regression(), device=sys.argv[1]) as session:
+    session.step(samples())
+gc.collect()
+print(sum(type(each) is Memory for each in gc.get_objects()))
+"""
+
+
+def test_the_first_session_is_freed_like_any_other(any_device):
+    command, here = [sys.executable, "-c", CLOSING, any_device], Path(__file__).parents[1]
+    assert subprocess.run(command, cwd=here, check=True, capture_output=True, text=True).stdout == "0\n"
