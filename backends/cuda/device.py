@@ -14,6 +14,9 @@ from .driver import Context, attribute, checked
 from .graph import STAMP_BYTES, Replay
 from .staging import CHUNK_BYTES, StagingPool
 
+# The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB, which a pool does not.
+_POOLED_BYTES = range(2**20 + 1, 2**26)
+
 
 class _Module:
     def __init__(self, context: Context, cubin: bytes) -> None:
@@ -40,19 +43,26 @@ class CudaDevice(Device):
         self.spec, self._context = spec, Context(index)
         self._stream, self._staging = self._context.stream, StagingPool(self._context)
         self._overlap = int(spec.arch.removeprefix("sm_")) >= 90
+        self._has_pool = attribute(self._context.device, "MEMORY_POOLS_SUPPORTED")
 
     def allocate(self, nbytes: int) -> Memory:
+        pooled = self._has_pool and nbytes in _POOLED_BYTES
         with self._context:
-            result = cu.cuMemAlloc(max(nbytes, 1))
+            result = cu.cuMemAllocAsync(nbytes, self._stream) if pooled else cu.cuMemAlloc(max(nbytes, 1))
             if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 free = self.free_bytes()
                 raise DeviceError(
                     f"{self.spec.name} is out of memory: {nbytes:,} bytes needed, {free:,} free"
                 )
             memory = Memory(int(checked(result)), nbytes)
-            self._context.release_with(memory, cu.cuMemFree, memory.handle)
+            self._context.release_with(memory, self._free_pooled if pooled else cu.cuMemFree, memory.handle)
             checked(cu.cuMemsetD8Async(memory.handle, 0, nbytes, self._stream))
         return memory
+
+    def _free_pooled(self, address: int) -> None:
+        """A pool gives its unused memory back to the system when its stream is waited for."""
+        cu.cuMemFreeAsync(address, self._stream)
+        cu.cuStreamSynchronize(self._stream)
 
     def free_bytes(self) -> int:
         with self._context:
