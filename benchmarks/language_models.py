@@ -1,14 +1,18 @@
-"""Times a bf16 training step of the built-in transformers beside PyTorch's best, on CUDA."""
+"""Checks a step of the built-in transformers against PyTorch, then times it beside PyTorch's best."""
 
 import argparse
+import gc
+import itertools
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from agreement import STEPS, TOLERANCE
 from peers import graphed
-from timing import microseconds, repeated
+from timing import in_turns, mebibytes_released, repeated, steps_in_a_round
 from torch.nn import functional
 
 import gradkiln as gk
@@ -16,7 +20,7 @@ from gradkiln.train.workloads import WORKLOADS
 
 NAMES = ("smollm2-short", "chargpt", "smollm2-long")
 HEAD_SIZE = 64
-STEPS = 10
+LARGE_RATE = 0.1
 
 Arrays = dict[str, np.ndarray]
 Weights = dict[str, torch.Tensor]
@@ -79,69 +83,113 @@ class Peer:
         angles = np.tile(np.outer(np.arange(self.ids.shape[1]), rates), 2)
         self.turns = torch.tensor(np.stack([np.cos(angles), np.sin(angles)]), device=device).float()
 
-    def loss(self, narrow: bool = True) -> torch.Tensor:
+    def loss(self, narrow: bool) -> torch.Tensor:
         with torch.autocast(self.ids.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
             return loss_of(self.weights, self.ids, self.labels, self.turns)
 
-    def gradients(self, narrow: bool) -> Arrays:
-        found = torch.autograd.grad(self.loss(narrow), list(self.weights.values()))
-        return {name: x.cpu().numpy() for name, x in zip(self.weights, found, strict=True)}
+    def trained(self, narrow: bool) -> tuple[Arrays, Arrays]:
+        """The first gradients, and each weight's change over a few large SGD steps, which are then undone."""
+        start, gradients = {name: x.detach().clone() for name, x in self.weights.items()}, Arrays()
+        for _ in range(STEPS):
+            found = torch.autograd.grad(self.loss(narrow), list(self.weights.values()))
+            gradients = gradients or {name: x.cpu().numpy() for name, x in zip(start, found, strict=True)}
+            for x, gradient in zip(self.weights.values(), found, strict=True):
+                x.data -= LARGE_RATE * gradient
+        changes = {name: (x.data - start[name]).cpu().numpy() for name, x in self.weights.items()}
+        for name, x in self.weights.items():
+            x.data.copy_(start[name])
+        return gradients, changes
 
 
-def error_ratio(session: gk.Session, peer: Peer) -> float:
-    """Our distance from the f32 gradient over autocast's, for the parameter where that is worst."""
+def read(session: gk.Session, reader: Callable[[str], np.ndarray]) -> Arrays:
+    return merged({name: reader(name) for name in session.param_names()})
+
+
+def trained(session: gk.Session, batch: Arrays) -> tuple[Arrays, Arrays]:
+    start = read(session, session.read_param)
+    for name, ids in batch.items():
+        session.set_input(name, ids)
     session.backward()
-    ours = merged({name: session.read_param_grad(name) for name in session.param_names()})
-    exact, theirs = peer.gradients(narrow=False), peer.gradients(narrow=True)
-    return float(
-        np.max([np.linalg.norm(ours[n] - x) / np.linalg.norm(theirs[n] - x) for n, x in exact.items()])
-    )
+    gradients = read(session, session.read_param_grad)
+    for _ in range(STEPS):
+        session.step()
+    return gradients, {name: x - start[name] for name, x in read(session, session.read_param).items()}
 
 
-def measure(name: str) -> dict[str, Any]:
-    graph, start = WORKLOADS[name].graph(), time.perf_counter()
-    session = gk.build_session(graph, device="cuda", precision="bf16", optimizer=WORKLOADS[name].optimizer)
-    row: dict[str, Any] = {"workload": name, "device": torch.cuda.get_device_name()}
-    row |= {"build_s": time.perf_counter() - start, "mib": session.memory_summary().total >> 20}
-    weights, rng = (
-        merged({each: session.read_param(each) for each in session.param_names()}),
-        np.random.default_rng(0),
-    )
-    vocabulary = len(next(iter(weights.values())))
+def errors(ours: tuple[Arrays, Arrays], peer: Peer, narrow: bool) -> list[float]:
+    """Our distance from PyTorch in f32 over the one allowed, for the worst gradient and the worst change."""
+    exact = peer.trained(narrow=False)
+    theirs = peer.trained(narrow=True) if narrow else exact
+    norm = np.linalg.norm
+    return [
+        float(np.max([norm(a[n] - x) / max(TOLERANCE * norm(x), 2 * norm(b[n] - x)) for n, x in c.items()]))
+        for a, b, c in zip(ours, theirs, exact, strict=True)
+    ]
+
+
+def prepared(name: str) -> tuple[gk.Graph, Arrays]:
+    graph = WORKLOADS[name].graph()
+    vocabulary, rng = next(iter(graph.parameters.values())).shape[0], np.random.default_rng(0)
     batch = {each: rng.integers(0, vocabulary, tensor.shape) for each, tensor in graph.inputs.items()}
-    for each, ids in batch.items():
-        session.set_input(each, ids)
-    peer = Peer(weights, batch, "cuda")
-    row["error_ratio"] = error_ratio(session, peer)
+    return graph, batch
+
+
+def check(name: str, device: str, precision: str) -> dict[str, Any]:
+    graph, batch = prepared(name)
+    optimizer = gk.Optimizer.sgd(LARGE_RATE)
+    with gk.build_session(graph, device=device, precision=precision, optimizer=optimizer) as session:
+        peer = Peer(read(session, session.read_param), batch, "cuda")
+        gradient, change = errors(trained(session, batch), peer, precision == "bf16")
+    row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
+    if not (gradient <= 1 and change <= 1):
+        raise SystemExit(f"{name} does not agree with PyTorch: {row}")
+    return row
+
+
+def steps(name: str, device: str, precision: str) -> dict[str, Any]:
+    (graph, batch), start = prepared(name), time.perf_counter()
+    session = gk.build_session(graph, device=device, precision=precision, optimizer=WORKLOADS[name].optimizer)
+    row: dict[str, Any] = {"build_s": time.perf_counter() - start}
+    peer = Peer(read(session, session.read_param), batch, "cuda")
+    session.step(batch)
 
     torch.compiler.reset()
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     optimizer = torch.optim.AdamW(peer.weights.values(), 1e-4, fused=True, capturable=True)
     compiled, start = torch.compile(peer.loss), time.perf_counter()
 
     def step() -> None:
         optimizer.zero_grad()
-        compiled().backward()
+        compiled(precision == "bf16").backward()
         optimizer.step()
 
-    theirs = graphed(step)
+    ours, theirs = repeated(session.step, session.wait), graphed(step)
+    row["pytorch_compile_s"] = time.perf_counter() - start
+    count = steps_in_a_round(ours, 0.1)
+    row |= in_turns({"step_us": (ours, count), "pytorch_best_us": (theirs, count)})
     row |= {
-        "pytorch_compile_s": time.perf_counter() - start,
+        "ratio": row["pytorch_best_us"] / row["step_us"],
+        "predicted_mib": session.memory_summary().total >> 20,
+        "mib": mebibytes_released(session.close, lambda: torch.cuda.mem_get_info()[0]),
         "pytorch_mib": torch.cuda.max_memory_allocated() >> 20,
     }
-    row["step_us"] = microseconds(repeated(session.step, session.wait), STEPS)
-    row["pytorch_best_us"] = microseconds(theirs, STEPS)
-    return row | {"ratio": row["pytorch_best_us"] / row["step_us"]}
+    return row
+
+
+SECTIONS = {section.__name__: section for section in (check, steps)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=NAMES, default=NAMES)
-    for name in parser.parse_args().workload:
-        row = measure(name)
-        print(json.dumps(row), flush=True)
-        if not row["error_ratio"] <= 2:
-            raise SystemExit(f"{name} does not agree with PyTorch, so its times mean nothing")
+    parser.add_argument("--device", choices=("cuda", "vulkan"), default="cuda")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    args = parser.parse_args()
+    for name, section in itertools.product(args.workload, args.only):
+        row = SECTIONS[section](name, args.device, args.precision)
+        print(json.dumps({"workload": name, "card": torch.cuda.get_device_name()} | row), flush=True)
 
 
 if __name__ == "__main__":

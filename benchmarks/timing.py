@@ -1,5 +1,6 @@
-"""How every figure is timed."""
+"""How every figure is measured."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -57,3 +58,12 @@ def steps_in_a_round(run: Runner, seconds: float = 0.5) -> int:
     while (each_us := _one_round(run, steps)) * steps < seconds * 40_000:
         steps *= 4
     return max(round(seconds * 1e6 / each_us), 1)
+
+
+def mebibytes_released(close: Callable[[], Any], free_bytes: Callable[[], int]) -> int:
+    """What the driver says that closing gave back. Nothing else may be using the card."""
+    gc.collect()
+    before = free_bytes()
+    close()
+    gc.collect()
+    return free_bytes() - before >> 20
