@@ -60,8 +60,24 @@ class Call(NamedTuple):
 # Given a device, a collective operator, and the tensors that it sends and receives, a function that does it.
 Exchanger = Callable[["Device", str, Sequence[Region], Sequence[Region]], Callable[[], None]]
 
-# The code of a call whose `function` the host runs, between the device's kernels. No device can record one.
+# The code of a call whose `function` the host runs, between the device's kernels.
 HOST_STEP = KernelCode("host step", NO_KERNEL, 0, 0, ())
+
+
+@dataclass(frozen=True)
+class QueuedStep:
+    """The function of a host step that only queues work for the device. A device can record no other.
+
+    queue  takes the stream to queue it on, or None for the device's own
+    turns  decides with the other ranks when it is recorded; see train/distributed/turns.py
+    """
+
+    queue: Callable[[Any], None]
+    turns: Any
+
+    def __call__(self) -> None:
+        self.queue(None)
+
 
 # Called once, it waits for a timed run. Row n is call n's start and end, in int64 nanoseconds.
 Stamps = Callable[[], np.ndarray]

@@ -8,6 +8,7 @@ from ..ir.spread import BATCH_WEIGHT, PRESENT, SLOTS
 from .batch_weight import weighted
 from .buckets import GRADIENTS, Buckets, last_first, shard_places
 from .context import PassContext
+from .sharding import padded
 
 
 def all_reduce(module: Any, context: PassContext) -> Any:
@@ -50,8 +51,10 @@ def all_reduce(module: Any, context: PassContext) -> Any:
         slot = slots.gradient(name)
         b.origin = results[slot].origin
         part = weighted(results[slot], weight)
-        summed = (
-            b.emit("reduce_scatter", part, ranks=spread.ranks, **places[name][0]) if places else total(part)
-        )
+        if places:
+            part = padded(b, part, spread.ranks)
+            summed = b.emit("reduce_scatter", part, ranks=spread.ranks, **places[name][0])
+        else:
+            summed = total(part)
         results[slot] = summed * share if share else summed
     return b.finish(results)

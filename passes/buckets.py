@@ -40,11 +40,13 @@ def last_first(spread: Spread) -> list[tuple[str, TensorType]]:
 def shard_places(spread: Spread) -> dict[str, tuple[dict[str, int], dict[str, int]]]:
     """For each parameter, the places of its gradient and of its updated shard.
 
-    Once the ranks have summed a gradient, only its start is in use, so the updated shard goes behind that.
+    The summed shard goes behind the gradient, since NCCL cannot write over what it still has to send. The
+    updated shard then takes the gradient's place.
     """
     buckets, places = Buckets(GRADIENTS, first=1 << 19), {}
     for name, type in last_first(spread):
         shard = shard_type(type, spread.ranks).nbytes
-        place = buckets.place(max(type.nbytes, aligned(shard) + shard))
-        places[name] = place, place | {"round": WEIGHTS, "offset": place["offset"] + aligned(shard)}
+        whole = aligned(shard * spread.ranks)
+        place = buckets.place(whole + shard)
+        places[name] = place | {"result_offset": place["offset"] + whole}, place | {"round": WEIGHTS}
     return places

@@ -5,6 +5,14 @@ from ..ir.spread import RANK, SLOTS, Spread, shard_type
 from .buckets import CHECKS, Buckets, shard_places
 
 
+def padded(b: Builder, x: Value, ranks: int) -> Value:
+    """Its elements, followed by as many zeros as make them divide among the ranks."""
+    size = shard_type(x.type, ranks).size * ranks
+    if size == x.type.size:
+        return x
+    return b.emit("place", b.reshape(x, (x.type.size,)), starts=(0,), steps=(1,), shape=(size,), fill=0.0)
+
+
 class Sharding:
     def __init__(self, b: Builder, spread: Spread) -> None:
         self._b, self._spread = b, spread
@@ -13,16 +21,17 @@ class Sharding:
     def own(self, x: Value) -> Value:
         """This rank's shard of a tensor that every rank has whole."""
         b, ranks = self._b, self._spread.ranks
-        flat, size = b.reshape(x, (x.type.size,)), shard_type(x.type, ranks).size
-        if size * ranks > x.type.size:
-            flat = b.emit("place", flat, starts=(0,), steps=(1,), shape=(size * ranks,), fill=0.0)
-        return b.emit("take", b.reshape(flat, (ranks, size)), b.slot(RANK, SLOTS[RANK]), axis=0)
+        rows = b.reshape(padded(b, x, ranks), (ranks, shard_type(x.type, ranks).size))
+        return b.emit("take", rows, b.slot(RANK, SLOTS[RANK]), axis=0)
 
     def whole(self, name: str, shard: Value) -> Value:
         """The parameter, from every rank's updated shard."""
-        return self._b.emit(
-            "all_gather", shard, shape=self._spread.trained[name].shape, **self._places[name][1]
-        )
+        b, type, place = self._b, self._spread.trained[name], self._places[name][1]
+        size = shard.type.size * self._spread.ranks
+        if size == type.size:
+            return b.emit("all_gather", shard, shape=type.shape, **place)
+        gathered = b.emit("all_gather", shard, shape=(size,), **place)
+        return b.reshape(b.emit("slice", gathered, starts=(0,), steps=(1,), shape=(type.size,)), type.shape)
 
     def total(self, x: Value) -> Value:
         """The sum over the ranks of a number that each found in its shards."""

@@ -87,8 +87,9 @@ class _Tasks:
         for task, members in exchanges.items():
             task.inputs = [tensors[member.args[0]] for member in members]
             for member, sent, received in zip(members, task.inputs, task.outputs, strict=True):
-                sent.bucket = member.attrs["bucket"], member.attrs["offset"]
-                received.bucket = None if task.collective == "all_gather" else sent.bucket
+                bucket, offset = sent.bucket = member.attrs["bucket"], member.attrs["offset"]
+                if task.collective != "all_gather":
+                    received.bucket = bucket, member.attrs.get("result_offset", offset)
         for slot, value in program.results.items():
             tensor = tensors[value]
             if tensor.writer:

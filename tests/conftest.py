@@ -37,7 +37,7 @@ def any_device():
     return _need(BACKENDS[0])
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def need():
     """`need("vulkan")` skips the test, with the reason, where that device is missing."""
     return _need

@@ -1,16 +1,24 @@
-"""A sharded fit that is cut short. As a script: `support_rank_failures.py FOLDER CACHE EVENT RANK STEP`."""
+"""A sharded fit that is cut short. As a script: `support_rank_failures.py FOLDER CACHE EVENT RANK STEP`.
 
+A further argument, `cpu` or `cuda:0`, has NCCL carry the gradients there. The event then happens just after
+the ranks have met for the step, so that the others are waiting inside NCCL.
+"""
+
+import contextlib
+import itertools
 import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
+import support_nccl
 from support_learner import At
 from support_ranks import BATCH, Labelled, model, samples
 
 import gradkiln as gk
-from gradkiln.train.distributed import job
+from gradkiln.train.distributed import job, turns
 
 SAMPLES, EPOCHS = 41 * BATCH, 4
 
@@ -45,22 +53,44 @@ EVENTS = {
     "raise": _fail,
     "exit": sys.exit,
     "await": _await_signal,
+    "network": lambda: time.sleep(600),
 }
 
 
 def _happen(event):
     """MPICH leaves its shared memory behind when a job fails, so the rank first unlinks its own."""
     maps = Path("/proc/self/maps")
-    if event in ("kill", "raise", "exit") and maps.exists():
+    if event in ("kill", "raise", "exit", "network") and maps.exists():
         for name in re.findall(r"/dev/shm/mpich_shm_\w+", maps.read_text()):
             Path(name).unlink(missing_ok=True)
     EVENTS[event]()
 
 
+def _inside_nccl(folder, cache, event, step, device):
+    steps, is_repeated = itertools.count(1), turns.Turns.is_repeated
+
+    def after_meeting(*arguments):
+        if next(steps) == step:
+            if event == "network":
+                library.error = 6
+            _happen(event)
+        return is_repeated(*arguments)
+
+    turns.Turns.is_repeated = after_meeting
+    with support_nccl.cpu_as_card() if device == "cpu" else contextlib.nullcontext() as library:
+        if not library:
+            support_nccl.disguise_as_machines()
+        with contextlib.suppress(ValueError):
+            fit(folder, cache, BATCH, devices=[device] * 2)
+
+
 if __name__ == "__main__":
-    folder, cache, event, rank, step = sys.argv[1:]
+    folder, cache, event, rank, step, *device = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     here = job.current().rank == int(rank)
     if here and step == "0":
         _happen(event)
-    fit(folder, cache, BATCH, [At(int(step), lambda: _happen(event))] if here else [], ["cpu", "cpu"])
+    if device:
+        _inside_nccl(folder, cache, event, int(step) * here, *device)
+    else:
+        fit(folder, cache, BATCH, [At(int(step), lambda: _happen(event))] if here else [], ["cpu", "cpu"])

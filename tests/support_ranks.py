@@ -1,6 +1,7 @@
 """Runs that must come out the same on several ranks as in one process at so many times the batch size.
 
 As a script, under mpiexec: `support_ranks.py FOLDER DEVICE NAME...` writes each rank's results there.
+The device `nccl` is one CUDA card that each rank takes for its own.
 """
 
 import logging
@@ -11,6 +12,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import support_nccl
 
 import gradkiln as gk
 from gradkiln.passes import buckets
@@ -216,6 +218,14 @@ def process(batch, device, folder):
     return {"compiled": COMPILED, "threads": os.environ["GRADKILN_THREADS"], "children": [forked, started]}
 
 
+def stood_in(batch, device, folder):
+    """The trainer and the sharded fit again, with NCCL's calls checked and carried out on the CPU."""
+    with support_nccl.cpu_as_card() as library:
+        found = {f"trainer {name}": each for name, each in trainer(batch, device, folder).items()}
+        found["streams"] = library.streams[:]
+        return found | {f"fit {name}": each for name, each in fit(batch, device, folder).items()}
+
+
 def _note_compiles():
     once = plans.compiled_once
 
@@ -235,6 +245,9 @@ if __name__ == "__main__":
     buckets.BUCKET_BYTES = 1024
     results, devices, *names = sys.argv[1:]
     own = devices.split(",")[job.current().rank % len(devices.split(","))]
+    if own == "nccl":
+        own = "cuda:0"
+        support_nccl.disguise_as_machines()
     for name in names:
         np.savez(
             Path(results, f"{name}-{job.current().rank}.npz"),

@@ -63,6 +63,7 @@ class Engine:
         self.output_names = list(graph_info.output_names(self.graph))
         self.output_tensors = graph_info.output_tensors(self.graph)
         self.all_outputs = tuple(range(len(self.output_tensors)))
+        self.exchanger = state.ranks.exchanger
         self.main_kind = RUN if self.loss is None else STEP
         self.checker = InputChecker(self.graph)
         self.half_copies = HalfCopies(compiler, state)
@@ -214,7 +215,7 @@ class Engine:
                     )
                 memory[slots.gradient(name)] = self.gradients[name]
         parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
-        replay = replay_of(self.device, bind(self.device, plan, memory, self.state.ranks.exchanger))
+        replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
         written = self.half_copies.written_by(plan)
         return Bound(
             entry, plan, replay, outputs, parameters, slots.FAULT in used, False, inputs, statistics, written

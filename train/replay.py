@@ -1,11 +1,12 @@
 """Handing a device many short steps at once."""
 
+import functools
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 
-from ..backends.runtime import HOST_STEP, Call, Device
+from ..backends.runtime import HOST_STEP, Call, Device, QueuedStep
 from . import trace
 
 # A recording takes longer to make the more steps it holds, and gains little beyond this many.
@@ -67,11 +68,27 @@ class HostedReplay(Replay):
                     part.function()
 
 
+class JointReplay(HostedReplay):
+    """A step whose host steps can be recorded with the rest, but only by all the ranks together."""
+
+    def __init__(self, device: Device, calls: Sequence[Call]) -> None:
+        super().__init__(device, calls)
+        steps = list(filter(_is_host_step, calls))
+        self._seat = steps[0].function.turns.seat(steps)
+
+    def run(self, steps: int = 1, name: str = "step") -> None:
+        in_parts = functools.partial(super().run, 1, name)
+        for _ in range(steps):
+            self._seat.run(in_parts, None if trace.current else lambda: self._device.record(self.calls))
+
+
 def _is_host_step(call: Call) -> bool:
     return call.code is HOST_STEP
 
 
 def replay_of(device: Device, calls: Sequence[Call]) -> Replay:
+    if any(isinstance(call.function, QueuedStep) for call in calls):
+        return JointReplay(device, calls)
     return (HostedReplay if any(map(_is_host_step, calls)) else Replay)(device, calls)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from ...ir.plan import TensorMap, dependencies
-from ..runtime import Call
+from ..runtime import HOST_STEP, Call
+from .capture import capture_steps
 from .driver import Context, checked
 
 STAMP_BYTES = 16
@@ -26,9 +27,12 @@ class Replay:
             graph = checked(cu.cuGraphCreate(0))
             try:
                 nodes = [
-                    _add_kernel(graph, call, stamps and stamps + n * STAMP_BYTES)
+                    None
+                    if call.code is HOST_STEP
+                    else _add_kernel(graph, call, stamps and stamps + n * STAMP_BYTES)
                     for n, call in enumerate(calls)
                 ]
+                edges = capture_steps(graph, calls, nodes, edges)
                 if edges:
                     sources, targets = ([nodes[edge[end]] for edge in edges] for end in (0, 1))
                     kinds = [_edge(overlap)] * len(edges)

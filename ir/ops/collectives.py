@@ -1,7 +1,8 @@
 """Operators that every rank of a job runs together. Each becomes a part of a host step of the plan.
 
 Those of one `round` and `bucket` are one exchange, and exchanges happen in that order on every rank. A bucket
-is a block of memory, in which the operand lies at `offset` bytes. A sum replaces the start of its operand.
+is a block of memory, in which the operand lies at `offset` bytes. A whole sum replaces its operand, and a
+shard of one goes to `result_offset`. What is sharded has a size that the ranks divide.
 """
 
 from typing import Any, NoReturn

@@ -48,7 +48,7 @@ def exchanges(plan):
     ("sharded", "order"),
     [
         (False, ["all_reduce"] * 2),
-        (True, ["all_reduce", *["reduce_scatter"] * 2, "all_reduce", *["all_gather"] * 2]),
+        (True, ["all_reduce", *["reduce_scatter"] * 3, "all_reduce", *["all_gather"] * 3]),
     ],
 )
 def test_exchanges_are_the_same_whatever_the_batch_the_device_and_the_passes(sharded, order):

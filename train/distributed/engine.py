@@ -17,6 +17,7 @@ from ..ports import Ports
 from ..replay import Replay
 from ..state import State
 from .agreement import describe_graph, describe_state
+from .transport import choose_exchanger
 
 log = logging.getLogger("gradkiln")
 
@@ -32,14 +33,8 @@ class RankEngine(Engine):
         ranks = state.ranks
         ranks.agree("building a Session", lambda: describe_graph(compiler, state) | describe_state(state))
         names = ranks.collect("building a Session", name_of(self.device))
-        through = ", through the host's memory" * any(name != "cpu" for name in names)
-        through += "; NCCL is not used" * any(name.startswith("cuda") for name in names)
-        log.info(
-            "%d ranks on %s sum their gradients over MPI%s",
-            ranks.size,
-            ", ".join(dict.fromkeys(names)),
-            through,
-        )
+        self.exchanger, how = choose_exchanger(ranks, self.device, names)
+        log.info("%d ranks on %s sum their gradients %s", ranks.size, ", ".join(dict.fromkeys(names)), how)
 
     def align(self) -> None:
         """Checks that the ranks update alike, and gives them the leader's values of edited parameters."""

@@ -47,11 +47,7 @@ class Exchanges:
     ) -> None:
         table, own = self._stage(received)
         for region, columns in zip(sent, _columns(received), strict=True):
-            rows, tensor = table[:, columns], _part(bucket, region)
-            full, rest = divmod(tensor.size, rows.shape[1])
-            rows[:full] = tensor[: tensor.size - rest].reshape(full, rows.shape[1])
-            rows[full:] = 0
-            rows[full : full + 1, :rest] = tensor[tensor.size - rest :]
+            table[:, columns] = _part(bucket, region).reshape(len(table), -1)
         self._world.Reduce_scatter_block(table, own)
         for region, columns in zip(received, _columns(received), strict=True):
             device.write(region.memory, own[columns], region.offset)
@@ -63,7 +59,7 @@ class Exchanges:
         np.concatenate([_part(bucket, region) for region in sent], out=own)
         self._world.Allgather(own, table)
         for region, columns in zip(received, _columns(sent), strict=True):
-            device.write(region.memory, table[:, columns].ravel()[: region.nbytes // 4], region.offset)
+            device.write(region.memory, table[:, columns].ravel(), region.offset)
 
     def _stage(self, shards: Sequence[Region]) -> tuple[np.ndarray, np.ndarray]:
         """A row for each rank's shards of all the tensors, and one more."""

@@ -15,6 +15,7 @@ import stat
 import sys
 import tempfile
 import termios
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ _LONGEST_SLEEP = 0.02
 _GRACE_SECONDS = 2.0
 # How long a rank waits for the leader to do something that the leader may never have been asked to do.
 _BEHIND_SECONDS = 600.0
+_WATCH_SECONDS = 0.1
 
 
 class MpiRanks(Ranks):
@@ -49,8 +51,11 @@ class MpiRanks(Ranks):
         self._world = MPI.COMM_WORLD.Dup()
         self.rank, self.size, self._process = self._world.rank, self._world.size, os.getpid()
         self._sent, self._received = np.zeros(1, _PURPOSE), np.zeros(self.size, _PURPOSE)
-        self._apart, self._meetings = False, 0
+        self._apart, self._unfinished, self._meetings = False, "", 0
         self._notes: list[Any] = []
+        self._finishers: list[Callable[[], None]] = []
+        self._watchers: list[threading.Thread] = []
+        self._leaving = threading.Event()
         self.exchanger = Exchanges(self._world, self.meet)
         atexit.register(self._leave)
 
@@ -89,6 +94,29 @@ class MpiRanks(Ranks):
                 "every rank must make the same calls"
             )
         self._apart, self._meetings = False, self._meetings + 1
+
+    @contextlib.contextmanager
+    def committed(self, what: str) -> Iterator[None]:
+        self._apart, self._unfinished = True, what
+        yield
+        self._apart, self._unfinished = False, ""
+
+    def watch(self, check: Callable[[], None], finish: Callable[[], None]) -> None:
+        self._finishers.append(finish)
+        self._watchers.append(threading.Thread(target=self._watch, args=[check], daemon=True))
+        self._watchers[-1].start()
+
+    def _watch(self, check: Callable[[], None]) -> None:
+        """The main thread may be waiting for a device that will never finish."""
+        may_call_mpi = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        while not self._leaving.wait(_WATCH_SECONDS):
+            try:
+                check()
+            except GradkilnError as error:
+                self._abort(f"rank {self.rank}: {error}")
+            if may_call_mpi and not MPI.Is_finalized():
+                # An MPI library may hold back this rank's part of a meeting until it is called again.
+                self._world.Iprobe()
 
     def collect(self, what: str, value: Any) -> list[Any]:
         self.meet(what)
@@ -149,12 +177,16 @@ class MpiRanks(Ranks):
             return
         failed = getattr(sys, "last_value", None) is not None
         if self._apart:
-            self._abort()
+            self._abort(self._unfinished and f"rank {self.rank} has failed {self._unfinished}")
         try:
+            for finish in self._finishers:
+                finish()
             self._attend(_ENDING, patience=_GRACE_SECONDS if failed else float("inf"))
-        except (TrainingError, KeyboardInterrupt) as error:
-            print(f"gradkiln: ending the job: {str(error) or 'interrupted'}", file=sys.stderr)
-            self._abort()
+        except (GradkilnError, KeyboardInterrupt) as error:
+            self._abort(str(error) or "interrupted")
+        self._leaving.set()
+        for watcher in self._watchers:
+            watcher.join()
         # MPI complains of messages that are left over.
         list(self._read_notes())
         self._remove_folder()
@@ -163,7 +195,9 @@ class MpiRanks(Ranks):
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _abort(self) -> NoReturn:
+    def _abort(self, reason: str = "") -> NoReturn:
+        if reason:
+            print(f"gradkiln: ending the job: {reason}", file=sys.stderr)
         self._remove_folder()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -1,5 +1,6 @@
 """The processes that train together. This class is a process on its own; MpiRanks is one of several."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +37,16 @@ class Ranks:
     def meet(self, what: str, number: int = 0) -> list[int]:
         """Waits for all the ranks, and gives each one's number."""
         return [number]
+
+    def committed(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """For work that the others will wait for outside any meeting. An error in it parts the ranks."""
+        return contextlib.nullcontext()
+
+    def watch(self, check: Callable[[], None], finish: Callable[[], None]) -> None:
+        """For work on a device that the others depend on. A GradkilnError from either function ends the job.
+
+        `check` is called several times a second, from another thread, and `finish` before the process ends.
+        """
 
     def collect(self, what: str, value: Any) -> list[Any]:
         """Each rank's value, which must be fit for JSON."""

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import support_nccl
 import support_rank_failures as script
 from safetensors.numpy import load_file
 from support_launch import command, launch
@@ -42,8 +43,13 @@ def own_temporary_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("failures")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("failures")
+
+
+@pytest.fixture(scope="module")
+def runs(root, need):
+    need("cpu")
     folder, cache, found = root / "fit", root / "plans", {}
     for event, rank, step in [
         ("kill", 1, 8),
@@ -113,3 +119,20 @@ def test_a_rank_that_ends_before_it_builds_anything_ends_the_job(runs, tmp_path)
     done = launch(script.__file__, tmp_path, runs.root / "plans", "exit", 1, 0)
     assert done.returncode not in (0, 124, 137)
     assert "rank 0 is building a Session, but rank 1 is at the end" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("device", "event", "message"),
+    [
+        ("cpu", "network", "ending the job: rank 1: NCCL failed: remote process exited"),
+        ("cpu", "raise", "rank 1 has failed in a step"),
+        ("cuda:0", "raise", "rank 1 has failed in a step"),
+        ("cuda:0", "kill", ""),
+    ],
+)
+def test_the_job_ends_while_a_rank_waits_inside_nccl(need, root, tmp_path, device, event, message):
+    """The script catches what is raised, and would end as if all were well."""
+    need("cpu") if device == "cpu" else support_nccl.needed(need)
+    done = launch(script.__file__, tmp_path, root / f"plans{device.removeprefix('cpu')}", event, 1, 8, device)
+    assert done.returncode not in (0, 124) and message in done.stderr
+    assert latest(tmp_path) == 5

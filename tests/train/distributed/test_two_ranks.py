@@ -1,10 +1,13 @@
 """One launch of two ranks runs everything in support_ranks.py. GRADKILN_TEST_RANKS asks for more."""
 
+import itertools
 import os
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import support_nccl
 import support_ranks
 from support_launch import launch
 from support_ranks import BATCH, samples
@@ -13,25 +16,29 @@ from gradkiln.backends.cpu.host import thread_count
 from gradkiln.frontend.graph_info import initial_value
 
 RANKS = int(os.environ.get("GRADKILN_TEST_RANKS", "2"))
-DEVICES = os.environ.get("GRADKILN_TEST_RANK_DEVICES", "cpu")
+SETUPS = os.environ.get("GRADKILN_TEST_RANK_DEVICES", "cpu cuda:0 nccl").split()
 RUNS = ["trainer", "own_loop", "summed", "gradients", "fit", "apart", "overflow", "refusals", "process"]
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
+@pytest.fixture(scope="module", params=SETUPS)
+def job(request, need, tmp_path_factory):
+    devices = request.param
+    first = support_nccl.needed(need) if devices == "nccl" else need(re.split("[:,]", devices)[0])
+    runs = RUNS + ["stood_in"] * (devices == "cpu")
     folder = tmp_path_factory.mktemp("ranks")
     environment = {name: value for name, value in os.environ.items() if name != "GRADKILN_THREADS"}
-    done = launch(support_ranks.__file__, folder, DEVICES, *RUNS, ranks=RANKS, env=environment)
+    done = launch(support_ranks.__file__, folder, devices, *runs, ranks=RANKS, env=environment)
     assert done.returncode == 0, done.stderr
-    results = {name: [dict(np.load(folder / f"{name}-{n}.npz")) for n in range(RANKS)] for name in RUNS}
-    return SimpleNamespace(folder=folder, log=done.stdout, **results)
+    results = {name: [dict(np.load(folder / f"{name}-{n}.npz")) for n in range(RANKS)] for name in runs}
+    return SimpleNamespace(devices=devices, first=first, folder=folder, log=done.stdout, **results)
 
 
-def assert_all_have(results, expected):
+def assert_all_have(job, run, expected):
+    results = getattr(job, run)
     for result in results:
         for name, value in expected.items():
             np.testing.assert_allclose(result[name], value, rtol=1e-5, atol=1e-6, err_msg=name)
-            if "," not in DEVICES:
+            if "," not in job.devices:
                 np.testing.assert_array_equal(result[name], results[0][name])
 
 
@@ -80,20 +87,20 @@ def test_a_trainer_gives_the_weights_of_one_process_though_data_and_labels_divid
     twin = Twin()
     losses, epochs = twin.train(samples(51, ignored=0.3), 2, 0.3, momentum=0.5, seed=2)
     assert_all_have(
-        job.trainer, twin.weights | {"losses": losses, "epochs": epochs, "batches": len(losses) / 2}
+        job, "trainer", twin.weights | {"losses": losses, "epochs": epochs, "batches": len(losses) / 2}
     )
 
 
 def test_a_loop_over_a_loader_weights_each_term_of_the_loss_as_one_process_does(job):
     twin = Twin("terms")
     losses, _ = twin.train(samples(36, seed=1), 1, 0.3)
-    assert_all_have(job.own_loop, twin.weights | {"losses": losses})
+    assert_all_have(job, "own_loop", twin.weights | {"losses": losses})
 
 
 def test_a_sum_adds_up_beside_other_terms_and_a_fixed_batch_size_drops_what_fills_no_step(job):
     twin = Twin("sum")
     _, epochs = twin.train(samples(53), 2, 0.02, drop=True)
-    assert_all_have(job.summed, twin.weights | {"epochs": epochs})
+    assert_all_have(job, "summed", twin.weights | {"epochs": epochs})
 
 
 def test_adam_gets_the_combined_batchs_gradients_when_one_rank_has_no_labels(job):
@@ -105,13 +112,13 @@ def test_adam_gets_the_combined_batchs_gradients_when_one_rank_has_no_labels(job
         expected[f"gradient {name}"] = gradient
         expected[f"gradkiln/state:first_moment:{name}"] = 0.1 * gradient
         expected[name] = twin.weights[name] - 0.01 * gradient / (abs(gradient) + 1e-8)
-    assert_all_have(job.gradients, expected)
+    assert_all_have(job, "gradients", expected)
 
 
 def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
-    alone = support_ranks.fit(BATCH * RANKS, "cpu", tmp_path)
+    alone = support_ranks.fit(BATCH * RANKS, job.first, tmp_path)
     assert 1 < len(alone["history"]) < 9, "it should stop early"
-    assert_all_have(job.fit, alone)
+    assert_all_have(job, "fit", alone)
     written = {path.name for path in (job.folder / "fit").iterdir()}
     assert written == {path.name for path in tmp_path.iterdir()}
     assert len(list((job.folder / "fit" / "tensorboard").iterdir())) == 1
@@ -120,11 +127,13 @@ def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
 def test_ranks_start_from_the_leaders_weights_and_average_running_statistics(job):
     batches = np.array([each["x"] for each in job.apart])
     mean, variance = batches.mean((0, 1)), batches.var(1, ddof=1).mean(0)
-    assert_all_have(job.apart, {"head.bias": 1.0, "mean": 0.75 + mean / 4, "variance": 0.75 + variance / 4})
+    assert_all_have(
+        job, "apart", {"head.bias": 1.0, "mean": 0.75 + mean / 4, "variance": 0.75 + variance / 4}
+    )
 
 
 def test_what_is_set_on_some_ranks_alone_never_parts_their_models(job):
-    assert_all_have(job.apart, {"edited": 7.0})
+    assert_all_have(job, "apart", {"edited": 7.0})
     assert all("0.0) on rank 0, but Optimizer('sgd', 0.5) on" in str(each["refusal"]) for each in job.apart)
 
 
@@ -144,11 +153,11 @@ def test_the_leader_may_save_alone_and_the_others_wait_for_a_save_that_they_join
 
 
 def test_an_overflow_on_one_rank_skips_the_update_on_all(job):
-    assert_all_have(job.overflow, {"w0": -0.01, "w1": -0.01, "w2": -0.02, "scale": 2048})
+    assert_all_have(job, "overflow", {"w0": -0.01, "w1": -0.01, "w2": -0.02, "scale": 2048})
 
 
 def test_sharding_divides_the_optimizers_memory(job):
-    assert_all_have(job.overflow, {"bytes": [2 * 4 * (4096 + 1), 2 * 4 * (-(-4096 // RANKS) + 1)]})
+    assert_all_have(job, "overflow", {"bytes": [2 * 4 * (4096 + 1), 2 * 4 * (-(-4096 // RANKS) + 1)]})
 
 
 @pytest.mark.parametrize(
@@ -175,10 +184,26 @@ def test_the_leader_alone_logs_and_the_cores_are_split(job, monkeypatch):
 
 
 def test_a_process_that_a_rank_forks_or_starts_is_alone(job):
-    assert_all_have(job.process, {"children": [1, 1]})
+    assert_all_have(job, "process", {"children": [1, 1]})
 
 
-@pytest.mark.skipif("," in DEVICES, reason="each kind of device needs plans of its own")
+def test_the_log_names_what_carries_the_gradients(job):
+    how = {"cpu": "over MPI\n", "cuda:0": "since some share a card\n", "nccl": "over NCCL 2."}
+    assert how.get(job.devices, "over ") in job.log
+
+
+def test_nccl_gets_matching_calls_from_graphs_that_were_captured_together(job):
+    """The stand-in checks each call. In an epoch's last step, rank 0 alone has another plan."""
+    if job.devices != "cpu":
+        pytest.skip("the stand-in works on the host's memory")
+    expected = {f"{run} {name}": x for run in ("trainer", "fit") for name, x in getattr(job, run)[0].items()}
+    assert_all_have(job, "stood_in", expected)
+    captures = [stream for stream, _ in itertools.groupby(job.stood_in[0]["streams"])]
+    assert captures == [0, 1, 0, 1, 2]
+
+
 def test_each_plan_is_compiled_once(job):
+    if "," in job.devices:
+        pytest.skip("each kind of device needs plans of its own")
     plans = [plan for each in job.process for plan in each["compiled"].tolist()]
     assert len(plans) == len(set(plans)) > 10

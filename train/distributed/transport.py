@@ -1,0 +1,59 @@
+"""What carries the ranks' exchanges: NCCL where each has a CUDA card to itself, and otherwise MPI."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+from ...backends.cuda import nccl
+from ...backends.runtime import Device, Exchanger, QueuedStep, Region
+from ...ir.errors import DeviceError, InputError
+from .ranks import Ranks
+from .turns import Turns
+
+SWITCH = "GRADKILN_NCCL"
+
+_CHOOSING = "choosing how to exchange gradients"
+_THROUGH_HOST = "over MPI, through the host's memory"
+
+
+def choose_exchanger(ranks: Ranks, device: Device, names: Sequence[str]) -> tuple[Exchanger | None, str]:
+    """The same choice on every rank, and its description. `names` are the ranks' devices."""
+    if not all(name.startswith("cuda") for name in names):
+        return ranks.exchanger, "over MPI" if set(names) == {"cpu"} else _THROUGH_HOST
+    own = os.environ.get(SWITCH, "").strip().lower(), nccl.card_of(device)
+    switches, cards = zip(*ranks.collect(_CHOOSING, own), strict=True)
+    if wrong := set(switches) - {"", "off"}:
+        raise InputError(f"{SWITCH} can only be 'off', but is {min(wrong)!r}")
+    if any(switches):
+        return ranks.exchanger, f"{_THROUGH_HOST}, since {SWITCH} is off"
+    if len(set(cards)) < len(cards):
+        return ranks.exchanger, f"{_THROUGH_HOST}, since some share a card"
+    return _connect(ranks, device, cards), f"over NCCL {nccl.version()}"
+
+
+@functools.cache
+def _connect(ranks: Ranks, device: Device, cards: tuple[str, ...]) -> Exchanger:
+    """Sessions on the same `cards` share it."""
+    remedy = f"To go through MPI and the host's memory instead, set {SWITCH}=off"
+    try:
+        own = {"version": nccl.version(), "id": nccl.unique_id().hex() if ranks.leads else ""}
+    except DeviceError as error:
+        own = {"problem": f"on rank {ranks.rank}, {error}. {remedy}"}
+    answers = ranks.collect(_CHOOSING, own)
+    if problems := [each["problem"] for each in answers if "problem" in each]:
+        raise DeviceError(problems[0])
+    ranks.agree(_CHOOSING, lambda: {"NCCL's version": own["version"]})
+    try:
+        with ranks.committed("to start NCCL"):
+            communicator = nccl.Communicator(device, bytes.fromhex(answers[0]["id"]), ranks.rank, ranks.size)
+    except DeviceError as error:
+        raise DeviceError(f"{error}. {remedy}") from None
+    ranks.watch(communicator.check, device.wait)
+    turns = Turns(ranks)
+
+    def exchanger(
+        _: Device, collective: str, sent: Sequence[Region], received: Sequence[Region]
+    ) -> Callable[[], None]:
+        return QueuedStep(functools.partial(communicator.queue, collective, sent, received), turns)
+
+    return exchanger
