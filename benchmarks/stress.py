@@ -9,8 +9,11 @@ import dataclasses
 import gc
 import multiprocessing
 import os
+import re
 import resource
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -24,6 +27,7 @@ import numpy as np
 from workloads import Mlp
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Memory
 
 SMALL = Mlp((17, 33, 5), batch=8, classifies=True, large_rate=0.1)
@@ -41,6 +45,15 @@ class Usage(NamedTuple):
     device: int
     files: int
     threads: int
+    card: int
+
+
+def _on_card() -> int:
+    """The bytes that NVIDIA's driver counts for this process: graphs, code and its own pools too."""
+    tool = shutil.which("nvidia-smi")
+    report = subprocess.run([tool, "-q", "-d", "PIDS"], capture_output=True, text=True).stdout if tool else ""
+    found = re.findall(rf"Process ID\s*: {os.getpid()}\n.*?Used GPU Memory\s*: (\S+)", report, re.DOTALL)
+    return sum(int(mebibytes) << 20 for mebibytes in found if mebibytes.isdecimal())
 
 
 def usage() -> Usage:
@@ -49,7 +62,8 @@ def usage() -> Usage:
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    return Usage(host, device, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")))
+    files, threads = (len(os.listdir(f"/proc/self/{each}")) for each in ("fd", "task"))
+    return Usage(host, device, files, threads, _on_card())
 
 
 def stays_flat(what: str, rounds: int, work: Callable[[int], Any]) -> Result:
@@ -64,6 +78,8 @@ def stays_flat(what: str, rounds: int, work: Callable[[int], Any]) -> Result:
         f"{what}: host {before.host / 1e6:.1f} to {after.host / 1e6:.1f} MB, "
         f"device {before.device:,} to {after.device:,} bytes, "
         f"files {before.files} to {after.files}, threads {before.threads} to {after.threads}"
+        + f", on the card {before.card >> 20} to {after.card >> 20} MiB"
+        * bool(after.card)
     )
 
 
@@ -161,6 +177,19 @@ def interrupts(device: str, folder: Path) -> Result:
     )
 
 
+def memory(device: str, folder: Path) -> Result:
+    """The size is one that no device has, so nothing is filled."""
+    expected, wanted, message = losses(device), 2**39, "it was granted"
+    try:
+        open_device(device).allocate(wanted)
+    except gk.GradkilnError as error:
+        message = str(error)
+    same = losses(device) == expected
+    return same and f"{wanted:,} bytes" in message, (
+        f"{message}; the next Session gives {'the same' if same else 'other'} losses"
+    )
+
+
 def _epoch_cost(device: str, cache: Path, samples: int) -> tuple[float, int]:
     """CPU seconds, and the peak of memory above what the process held before the data."""
     model = Mlp((784, 16, 10), batch=100, classifies=True, large_rate=0.1)
@@ -185,7 +214,8 @@ def data(device: str, folder: Path) -> Result:
 
 
 CHECKS = {
-    check.__name__: check for check in (steps, epochs, sessions, builds, threads, processes, interrupts, data)
+    check.__name__: check
+    for check in (steps, epochs, sessions, builds, threads, processes, interrupts, memory, data)
 }
 
 

@@ -9,9 +9,11 @@ from ...ir.errors import DeviceError
 from ..runtime import Device, DeviceInfo
 
 _OLDEST_DRIVER = 13000
+# That driver still runs older cards, but NVRTC 13 compiles for none of them.
+_OLDEST_CARD = 75
 
 # The most shared memory that a block can ask for, where that is more than the 99 KiB of other recent cards.
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
 def spec_for(arch: str, name: str = "", cores: int = 132, bytes_per_us: float = 3e6) -> DeviceSpec:
@@ -39,6 +41,11 @@ def _specs() -> list[DeviceSpec]:
         from .driver import attribute, checked, cu
     except ImportError:
         raise DeviceError("cuda-bindings is not installed; install gradkiln's `cuda` extra") from None
+    # A PyTorch for CUDA 12 brings its own version along, whose functions take other arguments.
+    if cu.CUDA_VERSION < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"cuda-bindings is for CUDA {cu.CUDA_VERSION // 1000}; install gradkiln's `cuda` extra"
+        )
     checked(cu.cuInit(0))
     version = checked(cu.cuDriverGetVersion())
     if version < _OLDEST_DRIVER:
@@ -59,9 +66,17 @@ def _specs() -> list[DeviceSpec]:
     return [describe(index) for index in range(checked(cu.cuDeviceGetCount()))]
 
 
+def _info(index: int, spec: DeviceSpec) -> DeviceInfo:
+    level = int(spec.arch.removeprefix("sm_"))
+    if level >= _OLDEST_CARD:
+        return DeviceInfo(f"cuda:{index}", spec)
+    problem = f"{spec.name} has compute capability {level / 10}, and CUDA 13 needs 7.5: try vulkan"
+    return DeviceInfo(f"cuda:{index}", problem=problem)
+
+
 def survey(backend: str) -> list[DeviceInfo]:
     try:
-        found = [DeviceInfo(f"cuda:{index}", spec) for index, spec in enumerate(_specs())]
+        found = [_info(index, spec) for index, spec in enumerate(_specs())]
     except DeviceError as error:
         return [DeviceInfo("cuda", problem=str(error))]
     return found or [DeviceInfo("cuda", problem="the driver sees no GPU")]
@@ -71,7 +86,8 @@ def open_device(backend: str, index: int) -> Device:
     found = survey(backend)
     spec = found[index].spec if index < len(found) else None
     if spec is None:
-        reason = found[0].problem or f"the devices are {', '.join(info.name for info in found)}"
+        problem = found[index if index < len(found) else 0].problem
+        reason = problem or f"the devices are {', '.join(info.name for info in found)}"
         raise DeviceError(f"cuda:{index} is not available: {reason}")
     from .device import CudaDevice
 
