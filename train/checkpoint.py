@@ -13,6 +13,7 @@ import numpy as np
 from ..ir import slots, update_rule
 from ..ir.errors import DataError, InputError
 from ..ir.precision import SCALE, SKIPPED, STREAK
+from ..ir.rounding import from_memory
 from ..ir.types import TensorType, show
 from .arrays import check_values, from_bytes, listed, real_number, to_storage, whole_number
 from .distributed.shards import read_moments, write_moment
@@ -180,7 +181,7 @@ def read(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+            tensors = _tensors(file, path)
         header = header_of(metadata, path)
     except OSError as error:
         raise DataError(f"cannot read the checkpoint {path}: {error}") from None
@@ -201,6 +202,26 @@ def read(path: Path) -> Checkpoint:
                 f"the checkpoint {path} is damaged: {listed(changed)} does not match its checksum"
             )
     return Checkpoint(tensors, header)
+
+
+def _tensors(file: Any, path: Path) -> dict[str, np.ndarray]:
+    """The library gives only the types that NumPy has. bfloat16 becomes float32."""
+    import safetensors
+
+    dtypes = {name: file.get_slice(name).get_dtype() for name in list(file.keys())}
+    for name, dtype in dtypes.items():
+        if dtype.startswith(("F4", "F6_", "F8_")):
+            raise DataError(f"{name!r} in {path} is {dtype}: save it with at least 16 bits")
+    raw = dict(safetensors.deserialize(path.read_bytes())) if "BF16" in dtypes.values() else {}
+
+    def widened(stored: dict[str, Any]) -> np.ndarray:
+        bits = np.frombuffer(stored["data"], "<u2")
+        return from_memory(bits, bits.size, "bfloat16").reshape(stored["shape"])
+
+    return {
+        name: widened(raw[name]) if dtype == "BF16" else file.get_tensor(name)
+        for name, dtype in dtypes.items()
+    }
 
 
 def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:

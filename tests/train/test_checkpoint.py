@@ -7,6 +7,7 @@ import safetensors.numpy
 from support_train import assert_same, parameters, regression, samples, start_values
 
 import gradkiln as gk
+from gradkiln.train import checkpoint
 
 
 def noisy():
@@ -86,3 +87,15 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(build, any_device, tmp_p
     with pytest.raises(gk.DataError, match="No space"):
         session.save_checkpoint(path)
     assert path.read_bytes() == good and list(tmp_path.iterdir()) == [path]
+
+
+def test_bfloat16_weights_need_no_numpy_extension_and_eight_bit_floats_are_refused_by_name(tmp_path):
+    def stored(dtype, data):
+        header = json.dumps({"w": {"dtype": dtype, "shape": [1, 2], "data_offsets": [0, len(data)]}}).encode()
+        (tmp_path / dtype).write_bytes(len(header).to_bytes(8, "little") + header + data)
+        return tmp_path / dtype
+
+    (array,) = checkpoint.read(stored("BF16", b"\xc0\x3f\x00\xc0")).tensors.values()
+    assert array.dtype == "float32" and array.tolist() == [[1.5, -2]]
+    with pytest.raises(gk.DataError, match=r"'w' in .* is F8_E4M3: save it with at least 16 bits"):
+        checkpoint.read(stored("F8_E4M3", b"ab"))
