@@ -121,7 +121,7 @@ def _session():
     weights = [random.normal(0, WIDTH**-0.5, (WIDTH, WIDTH)) for _ in range(LAYERS)]
     for n, weight in enumerate(weights):
         h = g.tanh(h @ g.parameter(f"w{n}", weight.shape, init=weight))
-    g.set_outputs([g.sum(h * h) / 128])
+    g.set_outputs([g.sum(h * h) / 100])
     return gk.build_session(g, device="cuda", optimizer=gk.Optimizer.sgd(RATE)), weights
 
 
@@ -132,8 +132,8 @@ def test_nccl_runs_inside_the_captured_step(doubling):
         session.step({"x": layers[0]})
         for weight in weights:
             layers.append(np.tanh(layers[-1] @ weight))
-        assert session.read_loss() == pytest.approx(2 * np.sum(layers[-1] ** 2) / 128, rel=1e-5)
-        back = 2 * 2 * layers[-1] / 128
+        assert session.read_loss() == pytest.approx(2 * np.sum(layers[-1] ** 2) / 100, rel=1e-5)
+        back = 2 * 2 * layers[-1] / 100
         for n in reversed(range(LAYERS)):
             inner = back * (1 - layers[n + 1] ** 2)
             back = inner @ weights[n].T

@@ -121,7 +121,7 @@ def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
     assert_all_have(job, "fit", alone)
     written = {path.name for path in (job.folder / "fit").iterdir()}
     assert written == {path.name for path in tmp_path.iterdir()}
-    assert len(list((job.folder / "fit" / "tensorboard").iterdir())) == 1
+    assert len(list(job.folder.glob("fit/tensorboard/*"))) == len(list(tmp_path.glob("tensorboard/*")))
 
 
 def test_ranks_start_from_the_leaders_weights_and_average_running_statistics(job):
