@@ -3,8 +3,10 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 # Runs that many steps, and returns when the device has finished them.
 Runner = Callable[[int], None]
@@ -58,6 +60,12 @@ def steps_in_a_round(run: Runner, seconds: float = 0.5) -> int:
     while (each_us := _one_round(run, steps)) * steps < seconds * 40_000:
         steps *= 4
     return max(round(seconds * 1e6 / each_us), 1)
+
+
+def dispatch_microseconds(recordings: Sequence[Callable[[], Callable[[], np.ndarray]]]) -> np.ndarray:
+    """The median of each of a device's timed recordings, by its own clock, over rounds of them all."""
+    rounds = [[np.ptp(read()) for read in [run() for run in recordings]] for _ in range(ROUNDS + 1)]
+    return np.median(rounds[1:], axis=0) / 1e3
 
 
 def mebibytes_released(close: Callable[[], Any], free_bytes: Callable[[], int]) -> int:
