@@ -59,11 +59,16 @@ def place_casts(module: Any, context: PassContext) -> Any:
     copies: dict[Value, Value] = {}
     # The values whose half is at hand, with no rounding of their own.
     halves: dict[Value, Value] = {}
+    weights = {value for slot, value in program.results.items() if slot in copied}
+    new_copies: dict[Value, Value] = {}
     for value in program.values:
         if value.op == "cast" and value.dtype == dtype and value.args[0] in halves:
             copies[value] = halves[value.args[0]]
             continue
         copies[value] = b.copy(value, copies)
+        if value in weights:
+            # Right behind it, since fusion looks only so far ahead.
+            new_copies[value] = narrowed(b, copies[value], dtype)
         if value.op == "slot" and value.attrs["slot"] in copied:
             halves[value] = b.slot(copied[value.attrs["slot"]], TensorType(value.shape, dtype))
         elif value.op == "cast" and value.args[0].dtype == dtype and value.dtype == "float32":
@@ -77,9 +82,7 @@ def place_casts(module: Any, context: PassContext) -> Any:
                 args = (given.get(arg) or copies[arg] for arg in value.args)
                 halves[value] = b.emit(value.op, *args, **value.attrs)
     results = {slot: copies[value] for slot, value in program.results.items()}
-    for slot in [slot for slot in results if slot in copied]:
-        b.origin = results[slot].origin
-        results[copied[slot]] = narrowed(b, results[slot], dtype)
+    results |= {copied[slot]: new_copies[value] for slot, value in program.results.items() if slot in copied}
     return b.finish(results)
 
 

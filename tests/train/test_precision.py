@@ -130,24 +130,29 @@ def test_check_passes(any_device, precision):
     assert report, report
 
 
-def test_what_a_large_step_stores():
-    g = language_model(5000, 32, 256)
+def compiled(g, name, **terms):
+    precision = precision_for(g, name, True, None)[0]
+    context = PassContext(spec_for("sm_90"), UpdateRule("adamw", **terms), precision=precision)
+    lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
+    module = run_passes(lowered, context)
+    return read(module), sum(make_plan(module, context, lambda _: ([], [])).arenas)
 
-    def compiled(name):
-        precision = precision_for(g, name, True, None)[0]
-        context = PassContext(spec_for("sm_90"), UpdateRule("adamw"), precision=precision)
-        lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
-        module = run_passes(lowered, context)
-        return read(module), sum(make_plan(module, context, lambda _: ([], [])).arenas)
 
-    (half, half_bytes), (tf32, full_bytes) = compiled("bf16"), compiled("tf32")
-    assert half_bytes < 0.6 * full_bytes
-    assert {value.dtype for value in half.values if value.type.size == 32 * 256 * 5000} == {"bfloat16"}
+@pytest.mark.parametrize(("name", "clip"), [("bf16", False), ("bf16", True), ("fp16", False)])
+def test_the_kernel_that_updates_a_weight_writes_its_half_copy(name, clip):
+    half, _ = compiled(language_model(5000, 32, 256), name, clip=clip)
     copies = {slot: value for slot, value in half.results.items() if slot.startswith("half:")}
     assert len(copies) == 7
     for slot, copy in copies.items():
         weight = half.results[slot.replace("half:", "parameter:")]
         assert (copy.attrs["kernel"], copy.args) == (weight.attrs["kernel"], weight.args)
+
+
+def test_what_a_large_step_stores():
+    g = language_model(5000, 32, 256)
+    (half, half_bytes), (tf32, full_bytes) = compiled(g, "bf16"), compiled(g, "tf32")
+    assert half_bytes < 0.6 * full_bytes
+    assert {value.dtype for value in half.values if value.type.size == 32 * 256 * 5000} == {"bfloat16"}
     for program, narrow in (
         (half, lambda x: x.type.dtype == "bfloat16"),
         (tf32, lambda x: x.op == "round_tf32"),
