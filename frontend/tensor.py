@@ -1,16 +1,32 @@
 """Tensor: one value of a Graph."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..ir.errors import GraphError
 from ..ir.types import Origin, TensorType
-from .sizes import Dims
+from .sizes import Dims, Size
 
 if TYPE_CHECKING:
     from .graph import Graph
 
 # A Tensor, a Python number, a named size, or an array, which becomes a constant.
 Operand = Any
+
+# What to write for the methods of PyTorch's tensors that a Graph has under another name, or needs not.
+_IN_PLACE_OF = {
+    **dict.fromkeys(["view", "flatten", "squeeze"], "g.reshape(x, shape)"),
+    **dict.fromkeys(["permute", "transpose", "T"], "g.transpose(x, axes)"),
+    **dict.fromkeys(["float", "long", "to", "astype"], "g.cast(x, dtype)"),
+    **dict.fromkeys(["size", "dim", "ndim"], "x.shape"),
+    **dict.fromkeys(["item", "numpy"], "session.run to get values"),
+    "unsqueeze": "x[:, None]",
+    "expand": "g.broadcast_to(x, shape)",
+    "masked_fill": "g.where(mask, value, x)",
+    "clamp": "g.clip(x, min, max)",
+    "detach": "g.stop_gradient(x)",
+    "backward": "session.step or session.backward",
+}
 
 
 class Identity:
@@ -32,7 +48,7 @@ class Identity:
 
 
 class Tensor:
-    """A value that is not computed yet. It takes `+ - * / ** @ < >`, unary minus, slicing and numbers.
+    """A value that is not computed yet. It takes Python's operators, indexing, unpacking and numbers.
 
     It never changes once made. `_op` is a primitive of the operator table or one of the nodes that
     lowering resolves; `_operator` is the Graph method that the user called.
@@ -42,7 +58,6 @@ class Tensor:
 
     # Makes NumPy hand `array * tensor` over to the reflected methods.
     __array_ufunc__ = None
-    __iter__ = None
 
     def __init__(
         self, graph: "Graph", op: str, args: tuple["Tensor", ...], attrs: dict[str, Any], type: TensorType
@@ -105,6 +120,23 @@ class Tensor:
     def __gt__(self, other: Operand) -> "Tensor":
         return self._graph.greater(self, other)
 
+    def __le__(self, other: Operand) -> "Tensor":
+        return self._graph._less_equal(self, other)
+
+    def __ge__(self, other: Operand) -> "Tensor":
+        return self._graph._greater_equal(self, other)
+
+    def __and__(self, other: Operand) -> "Tensor":
+        return self._graph._and(self, other)
+
+    def __or__(self, other: Operand) -> "Tensor":
+        return self._graph._or(self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Tensor":
+        return self._graph._not(self)
+
     def __eq__(self, other: object) -> Any:
         return Identity(self is other)
 
@@ -116,8 +148,29 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return self._graph.neg(self)
 
+    def __abs__(self) -> "Tensor":
+        return self._graph.abs(self)
+
     def __getitem__(self, index: Any) -> "Tensor":
         return self._graph._slice(self, index)
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        if not self.shape or isinstance(self.shape[0], Size):
+            raise GraphError(f"unpacking a Tensor needs a first axis of fixed size, but got {self._type}")
+        return (self[row] for row in range(self.shape[0]))
+
+    def __contains__(self, other: object) -> NoReturn:
+        """Python would otherwise compare with each row, and always say no."""
+        raise GraphError("a Tensor has no values for `in` to search; compare elements with g.equal")
+
+    # Hidden from mypy, which would take every misspelt attribute for a good one.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = _IN_PLACE_OF.get(name)
+            if advice is None and not name.startswith("_") and hasattr(self._graph, name):
+                advice = f"g.{name}(x, ...)"
+            raise AttributeError(f"a Tensor has no attribute {name!r}" + f"; use {advice}" * bool(advice))
 
     def __bool__(self) -> NoReturn:
         raise GraphError("a Tensor has no value while the graph is built; choose with g.where(cond, a, b)")

@@ -108,6 +108,8 @@ def _pointwise(r, a, b, c):
     yield _syntax("whole powers", lambda x: x**0 + x**1 + x**2 + x**3 + x**4 + x**5, r(b, c) * r.flags(b, c))
     yield _syntax("other powers", lambda x: x**0.5 + x**-0.5 + x**-1 + x**1.7 + 2**x, r.between(0.3, 2, b, c))
     yield _syntax("int arithmetic", lambda i, j: -i * j + 3 - j, r.ids(-9, 9, b, c), r.ids(-9, 9, c))
+    yield _syntax("logic", lambda x, y: ~(x >= y) | ((x <= 1) & (abs(y) > 0)), r.tied(b, c), r.tied(c))
+    yield _syntax("unpacking", lambda x: (lambda p, q, s: p * q - s)(*x), r(3, b, c))
     yield _syntax("rank 0", lambda x, y: x * y + x, r(), r())
 
 

@@ -14,24 +14,8 @@ from .refusals import refuse_unless
 _WHOLE = 2.0**23
 
 
-def negation(g: Graph, x: Tensor) -> Tensor:
-    return g._emit("not", x)
-
-
-def both(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    return g._emit("and", a, b)
-
-
-def either(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    return g._emit("or", a, b)
-
-
 def differ(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    return negation(g, g.equal(a, b))
-
-
-def at_most(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    return either(g, g.less(a, b), g.equal(a, b))
+    return ~g.equal(a, b)
 
 
 def reversed_order(x: Tensor) -> Tensor:
@@ -60,7 +44,7 @@ def nearest(g: Graph, x: Tensor) -> Tensor:
     """Ties go to the even neighbour."""
     below = floor(g, x)
     odd = differ(g, floor(g, below * 0.5) * 2.0, below)
-    up = either(g, x - below > 0.5, both(g, g.equal(x - below, 0.5), odd))
+    up = (x - below > 0.5) | (g.equal(x - below, 0.5) & odd)
     return g.where(up, below + 1.0, below)
 
 
@@ -76,7 +60,7 @@ def quotient(g: Graph, a: Tensor, b: Tensor) -> Tensor:
 
 def floor_quotient(g: Graph, a: Tensor, b: Tensor) -> Tensor:
     towards_zero = quotient(g, a, b)
-    above = both(g, differ(g, a < 0, b < 0), differ(g, towards_zero * b, a))
+    above = differ(g, a < 0, b < 0) & differ(g, towards_zero * b, a)
     return g.where(above, towards_zero - 1, towards_zero)
 
 
@@ -109,7 +93,7 @@ def power(g: Graph, x: Tensor, exponent: Tensor) -> Tensor:
     for _ in range(max(fixed.bit_length(), 1) if isinstance(fixed, int) else 31):
         half = g._emit("quotient", left, g.scalar(2, "int32"))
         result, square, left = g.where(left > half * 2, result * square, result), square * square, half
-    return g.where(both(g, exponent < 0, g.abs(x) > 1), 0, result)
+    return g.where((exponent < 0) & (g.abs(x) > 1), 0, result)
 
 
 def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:

@@ -31,22 +31,6 @@ def _with_heads(g: Graph, x: Tensor, lead: tuple[int, ...], spread: bool) -> Ten
     return g.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
 
 
-def _unfused(
-    g: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
-) -> Tensor:
-    batch, heads, queries, _ = q.shape
-    groups, keys = k.shape[1:3]
-    scores = g.matmul_bt(g.reshape(q * scale, (batch, groups, -1, q.shape[3])), k)
-    scores = g.reshape(scores, (batch, heads, queries, keys))
-    if mask is not None:
-        scores = g.where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + mask
-    if causal:
-        scores = g.where(g._iota(keys) > g._iota(queries, 1), -math.inf, scores)
-    blind = g.equal(g.max(scores, -1, True), -math.inf)
-    weights = g.dropout(g.where(blind, 0.0, g.softmax(g.where(blind, 0.0, scores))), dropout)
-    return g.reshape(g.reshape(weights, (batch, groups, -1, keys)) @ v, (batch, heads, queries, v.shape[3]))
-
-
 def attend(
     g: Graph,
     q: Tensor,
@@ -68,11 +52,7 @@ def attend(
         mask = _with_heads(g, g.equal(mask, 0.0) if hides else mask, lead, False)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if mask is not None and mask.dtype != "bool":
-        result = _unfused(g, q, k, v, mask, causal, scale, dropout)
+        result = g._unfused_attention(q, k, v, mask, causal, scale, dropout)
     else:
-        result = g.attention(q, k, v, causal=causal, mask=mask, scale=scale)
-        if dropout:
-            result = g._node(
-                "by_mode", (_unfused(g, q, k, v, mask, causal, scale, dropout), result), result._type
-            )
+        result = g.attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
     return g.reshape(result, (*lead, *result.shape[1:])[-rank:])

@@ -60,7 +60,7 @@ def _clip(n: Node) -> Tensor:
 def _is_inf(n: Node) -> Tensor:
     g, x = n.g, n.tensor(0)
     wanted = g.where(x > 0.0, n.attrs.get("detect_positive", 1), g.scalar(n.attrs.get("detect_negative", 1)))
-    return arithmetic.both(g, g.equal(g.abs(x), math.inf), wanted > 0.0)
+    return g.equal(g.abs(x), math.inf) & (wanted > 0.0)
 
 
 def _log_softmax(n: Node) -> Tensor:

@@ -10,7 +10,7 @@ from ..arguments import as_axes
 from ..graph import Graph
 from ..tensor import Tensor
 from . import arithmetic, indexing, windows
-from .arithmetic import at_most, both, differ, either, floor, floor_quotient, negation, quotient
+from .arithmetic import differ, floor, floor_quotient, quotient
 from .refusals import UnsupportedError, refuse_unless
 from .values import vector_of
 
@@ -123,7 +123,7 @@ def _like(value: float) -> Rule:
     return lambda g, attrs, x: g.broadcast_to(g.scalar(value, x.dtype), x.shape)
 
 
-_LOGIC: dict[str, Rule] = {"and": both, "or": either, "xor": differ, "not": negation}
+_LOGIC: dict[str, Rule] = {"and": Graph._and, "or": Graph._or, "xor": differ, "not": Graph._not}
 _SAME_NAME = (
     "abs add cos equal erf exp greater less log matmul maximum minimum rsqrt sigmoid sin sqrt tanh where"
 )
@@ -151,8 +151,8 @@ RULES: dict[str, Rule] = {
     "isnan": lambda g, attrs, x: differ(g, x, x),
     "isinf": lambda g, attrs, x: g.equal(g.abs(g.cast(x, "float32")), math.inf),
     "not_equal": _plain(differ),
-    "less_equal": _plain(at_most),
-    "greater_equal": lambda g, attrs, a, b: at_most(g, b, a),
+    "less_equal": _plain(Graph._less_equal),
+    "greater_equal": _plain(Graph._greater_equal),
     **{
         f"{kind}_{name}": _logical(function)
         for kind in ("logical", "bitwise")

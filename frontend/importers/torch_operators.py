@@ -77,7 +77,7 @@ def _clamp(c: Call) -> Tensor:
 def _hardtanh(c: Call) -> Tensor:
     """Unlike a clamp, it has no gradient at its bounds."""
     g, x, low, high = c.g, c.x, c.tensor("min_val", c.dtype), c.tensor("max_val", c.dtype)
-    return g.where(arithmetic.at_most(g, x, low), low, g.where(arithmetic.at_most(g, high, x), high, x))
+    return g.where(x <= low, low, g.where(x >= high, high, x))
 
 
 def _reduction(reduce: Callable[..., Tensor]) -> Converter:
@@ -147,7 +147,7 @@ def _slice_scatter(c: Call) -> Tensor:
     source, size, step = c.tensor("src", c.dtype), x.shape[axis], c["step"]
     offsets = g._iota(size) - _start(c, size)
     rows = g._emit("quotient", g.maximum(offsets, 0), g.scalar(step, "int32"))
-    inside = arithmetic.both(g, g.equal(rows * step, offsets), rows < source.shape[axis])
+    inside = g.equal(rows * step, offsets) & (rows < source.shape[axis])
     inside = g.reshape(inside, (size, *(1 for _ in x.shape[axis + 1 :])))
     return g.where(inside, g._emit("take", source, rows, axis=axis), x)
 

@@ -16,7 +16,9 @@ from .leaves import Leaves
 
 class Pointwise(Leaves):
     def _pair(self, op: str, a: Operand, b: Operand) -> Tensor:
-        return self._emit(op, *self._alike(a, b))
+        a, b = self._alike(a, b)
+        need(a.dtype == b.dtype, "operands of one dtype (convert with g.cast)", a, b)
+        return self._emit(op, a, b)
 
     @operator
     def add(self, a: Operand, b: Operand) -> Tensor:
@@ -185,6 +187,27 @@ class Pointwise(Leaves):
         if a.dtype == b.dtype == "bool":
             a, b = self.cast(a, "int32"), self.cast(b, "int32")
         return self._emit("equal", a, b)
+
+    @operator
+    def _less_equal(self, a: Operand, b: Operand) -> Tensor:
+        """Not the opposite of `greater`, which would hold for a NaN."""
+        return self.less(a, b) | self.equal(a, b)
+
+    @operator
+    def _greater_equal(self, a: Operand, b: Operand) -> Tensor:
+        return self.greater(a, b) | self.equal(a, b)
+
+    @operator
+    def _and(self, a: Operand, b: Operand) -> Tensor:
+        return self._pair("and", a, b)
+
+    @operator
+    def _or(self, a: Operand, b: Operand) -> Tensor:
+        return self._pair("or", a, b)
+
+    @operator
+    def _not(self, x: Tensor) -> Tensor:
+        return self._emit("not", x)
 
     @operator
     def where(self, cond: Operand, a: Operand, b: Operand) -> Tensor:

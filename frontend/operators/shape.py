@@ -87,6 +87,8 @@ class Shaping(Pointwise):
     @operator
     def _slice(self, x: Tensor, index: Any) -> Tensor:
         if isinstance(index, Tensor | list) or getattr(index, "ndim", 0) > 0:
+            index = self._tensor(index, "int32")
+            need(index.dtype != "bool", "integers (choose by a mask with g.where)", index)
             return self.take(x, index, 0)
         parts = list(index) if isinstance(index, tuple) else [index]
         dots = [n for n, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
@@ -116,7 +118,7 @@ class Shaping(Pointwise):
 
     @operator
     def slice(self, x: Operand, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> Tensor:
-        """`start:stop:step` along one axis. `x[...]` also takes ints, None and an ellipsis."""
+        """`start:stop:step` along one axis. `x[...]` also takes ints, None and an ellipsis, or ids alone."""
         x = self._tensor(x)
         return self._slice(
             x, (builtins.slice(None),) * as_axis(axis, x) + (builtins.slice(start, stop, step),)

@@ -45,7 +45,15 @@ SHAPE_ERRORS = {
         np.arange(2) == i(g, 2)
     ),
     "add of float32[65536, 1] and float32[65536]: the shape": lambda g: f(g, 2**16, 1) + f(g, 2**16),
-    "mul needs only float32 or only int32, but got float32[2] and int32[2]": lambda g: f(g, 2) * i(g, 2),
+    "mul needs operands of one dtype (convert with g.cast), but got float32[2] and int32[2]": lambda g: (
+        f(g, 2) * i(g, 2)
+    ),
+    "and needs only bool, but got int32[2] and int32[2]": lambda g: i(g, 2) & i(g, 2),
+    "not needs only bool, but got float32[2]": lambda g: ~f(g, 2),
+    "slice needs integers (choose by a mask with g.where), but got bool[2]": lambda g: f(g, 2)[f(g, 2) > 0],
+    "attention needs dropout to be a finite number from 0 to 1": lambda g: g.attention(
+        *[f(g, 1, 1, 2, 2)] * 3, dropout=2
+    ),
     "mul needs a number that fits its int32 tensor": lambda g: i(g, 2) * 0.5,
     "mul needs a number that fits float32": lambda g: f(g, 2) * 1e40,
     "gelu needs float32 (convert with g.cast), but got int32[2]": lambda g: g.gelu(i(g, 2)),
@@ -159,6 +167,21 @@ def test_a_malformed_graph():
     g.set_outputs([x])
     with pytest.raises(GradientError, match="the loss must be one float32 number"):
         run_slots(g, {"x": [1, 2]}, wrt=["w"])
+
+
+def test_the_habits_of_eager_tensors_are_answered_with_what_to_write():
+    g = Graph()
+    x = f(g, "batch", 3)
+    for name, advice in {"view": "g.reshape", "mean": "g.mean", "item": "session.run"}.items():
+        with pytest.raises(AttributeError, match=f"no attribute '{name}'; use {advice}"):
+            getattr(x, name)
+    with pytest.raises(AttributeError, match=r"no attribute 'cuda'$"):
+        x.cuda()
+    for tensor in (x, g.sum(x)):
+        with pytest.raises(GraphError, match="first axis of fixed size"):
+            list(tensor)
+    with pytest.raises(GraphError, match="no values for `in`"):
+        assert 0 in x[0]
 
 
 def test_bad_initializers():

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from support_operator_cases import Draw
-from support_operators import evaluate, run_slots
+from support_operator_cases import Draw, attention_oracle
+from support_operators import assert_close, evaluate, run_slots, torch_gradients
 
 from gradkiln.frontend.graph import Graph
 from gradkiln.ir import slots
@@ -49,6 +49,32 @@ def test_dropout(p):
     assert np.allclose(y[y != 0] * (1 - p), 1)
     assert (trained[slots.gradient("x")] == y).all()
     assert (evaluated[slots.output(1)] == 1).all() and slots.DRAWS not in evaluated
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 4}, {"causal": True, "offset": 3}])
+def test_attention_drops_weights_in_training(options):
+    """The values hold an identity matrix, so the result shows which weights were kept."""
+    torch = pytest.importorskip("torch")
+    g, r = Graph(), Draw("dropped weights")
+    values = np.concatenate([np.tile(np.eye(13, dtype="float32"), (3, 2, 1, 1)), r(3, 2, 13, 4)], -1)
+    arrays, incoming, mask = (r(3, 4, 11, 5), r(3, 2, 13, 5), values), r(3, 4, 11, 17), r.flags(3, 1, 11, 13)
+    mask[0, 0, 0] = False
+    q, k, v = (g.parameter(name, array.shape, array) for name, array in zip("qkv", arrays, strict=True))
+    y = g.attention(q, k, v, mask=mask, dropout=0.25, **options)
+    g.set_outputs([g.sum(y * incoming), y])
+    trained, evaluated = run_slots(g, wrt=["q", "k", "v"]), run_slots(g, training=False)
+
+    q, k, v = leaves = [torch.tensor(array).double().requires_grad_() for array in arrays]
+    whole = attention_oracle(torch, q, k, v, torch.tensor(mask), **options)
+    assert_close(evaluated[slots.output(1)], whole.detach(), 1e-6, "evaluation")
+    weights = attention_oracle(torch, q, k, v[..., :13].detach(), torch.tensor(mask), **options)
+    kept = torch.tensor(trained[slots.output(1)][..., :13] != 0)
+    assert kept[weights > 0].double().mean().item() == pytest.approx(0.75, abs=0.06)
+    expected = (weights * kept / 0.75) @ v.repeat_interleave(2, 1)
+    assert_close(trained[slots.output(1)], expected.detach(), 1e-6, "training")
+    gradients = torch_gradients(torch, (expected * torch.tensor(incoming)).sum(), leaves)
+    for name, gradient in zip("qkv", gradients, strict=True):
+        assert_close(trained[slots.gradient(name)], gradient.detach(), 1e-6, name)
 
 
 def running_statistics(g, channels):

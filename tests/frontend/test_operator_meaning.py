@@ -99,6 +99,13 @@ def test_only_attentions_backward_and_operators_with_no_floats_lack_a_rule():
     assert without == leaves | not_float | attention | collectives
 
 
+def test_no_comparison_holds_for_a_nan():
+    g = Graph()
+    x = g.constant(np.array([np.nan, 0, 1, 2], "float32"))
+    at_most, at_least, both = evaluate(g, [x <= 1, np.ones(4) <= x, np.array([1, 1, 1, 0], bool) & (x >= 1)])
+    assert (at_most.tolist(), at_least.tolist(), both.tolist()) == ([0, 1, 1, 0], [0, 0, 1, 1], [0, 0, 1, 0])
+
+
 def test_nan_stays_visible():
     g = Graph()
     x = g.constant(np.array([[[[1, np.nan], [3, 2]]]], "float32"))
