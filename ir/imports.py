@@ -5,6 +5,7 @@ It imports them wherever they are installed, only to convert their objects, whic
 
 import contextlib
 import importlib
+import logging
 import signal
 import sys
 import threading
@@ -54,5 +55,8 @@ def import_compiler() -> None:
 
 def import_egglog() -> None:
     """On a thread, because it keeps the frames that import it, and so every local of their callers."""
+    # It logs thousands of lines for a build at INFO, the level that shows gradkiln's own progress.
+    if (logger := logging.getLogger("egglog")).level == logging.NOTSET:
+        logger.setLevel(logging.WARNING)
     with uninterrupted(), ThreadPoolExecutor(1) as pool:
         pool.submit(importlib.import_module, "egglog").result()

@@ -89,6 +89,13 @@ def listed(names: Collection[Any]) -> str:
     return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
 
 
+def type_name(value: Any) -> str:
+    """With its package, which tells PyTorch's DataLoader from ours."""
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package in ("builtins", "__main__") else f"{kind.__name__} from {package}"
+
+
 def check_name(name: Any, known: Collection[str], kind: str) -> None:
     if not isinstance(name, str) or name not in known:
         close = difflib.get_close_matches(str(name), list(known), 1)

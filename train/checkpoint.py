@@ -194,6 +194,12 @@ def read(path: Path) -> Checkpoint:
         AttributeError,
         RecursionError,
     ) as error:
+        with path.open("rb") as start:
+            if start.read(4) == b"PK\x03\x04":
+                raise DataError(
+                    f"the checkpoint {path} is not safetensors but a zip archive, as torch.save writes; "
+                    "save weights with safetensors.torch.save_file"
+                ) from None
         raise DataError(f"the checkpoint {path} is damaged or is not safetensors: {error}") from None
     if header:
         changed = [name for name, array in tensors.items() if header.checksums.get(name) != _checksum(array)]

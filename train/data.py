@@ -2,15 +2,15 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ..ir.errors import DataError
+from ..ir.errors import DataError, InputError
 from ..ir.types import ceil_div, show
-from .arrays import as_array, whole_number
+from .arrays import as_array, type_name, whole_number
 from .distributed import job
 
 Batch = dict[str, np.ndarray]
@@ -268,7 +268,13 @@ def made_ahead(
 
 
 def _samples(value: Any, size: int | None, what: str) -> np.ndarray:
-    array = as_array(value, what)
+    try:
+        array = as_array(value, what)
+    except InputError as error:
+        if isinstance(value, Sequence) or hasattr(value, "shape") or not hasattr(value, "__getitem__"):
+            raise
+        advice = "DataLoader.from_dataset takes a data set"
+        raise InputError(f"{what} must be an array, but got {type_name(value)}; {advice}") from error
     if array.ndim == 0:
         raise DataError(f"{what} needs an axis of samples, but is one number")
     if size is None:

@@ -16,7 +16,8 @@ from .arrays import check_name, listed, real_number
 def check_graph(graph: Any) -> Graph:
     """A copy that later edits of the graph do not touch."""
     if not isinstance(graph, Graph):
-        raise InputError(f"a Graph is needed, but got {type(graph).__name__}")
+        advice = "; gk.from_torch makes one from a PyTorch module" * hasattr(graph, "state_dict")
+        raise InputError(f"a Graph is needed, but got {type(graph).__name__}{advice}")
     graph_info.output_tensors(graph)
     return graph_info.snapshot(graph)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..ir.errors import InputError
-from .arrays import real_number, whole_number
+from .arrays import real_number, type_name, whole_number
 from .callbacks import EpochStats, MetricCallback, TrainHistory
 from .data import DataLoader
 from .distributed.agreement import describe_loader
@@ -110,7 +110,7 @@ class Trainer:
 
     def _run(self, loader: DataLoader, epochs: Sequence[int]) -> list[EpochStats]:
         if not isinstance(loader, DataLoader):
-            raise InputError(f"training needs a DataLoader, but got {type(loader).__name__}")
+            raise InputError(f"training needs a gk.DataLoader, but got {type_name(loader)}")
         self._configure()
         if not epochs:
             return []

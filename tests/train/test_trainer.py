@@ -193,7 +193,7 @@ def test_each_config_field_changes_the_run(build, any_device, caplog):
         (gk.DataLoader(np.zeros((22, 6)), np.zeros((22, 3)), batch_size=4), r"\[4, 6\].*\[4, 5\]"),
         (gk.DataLoader(np.zeros((22, 5)), batch_size=4), "no value for the input 'labels'"),
         (gk.DataLoader({"y": np.zeros((22, 5))}, batch_size=4), "unknown input 'y'"),
-        ([samples()], "needs a DataLoader"),
+        ([samples()], "needs a gk.DataLoader"),
     ],
 )
 def test_a_loader_that_does_not_fit_is_refused_and_the_session_trains_on(build, any_device, loader, message):

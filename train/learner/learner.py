@@ -12,7 +12,7 @@ from ...frontend.graph import Graph
 from ...ir.errors import InputError
 from ...ir.types import ceil_div
 from .. import checkpoint
-from ..arrays import whole_number
+from ..arrays import type_name, whole_number
 from ..build import build_engine
 from ..data import DataLoader
 from ..distributed import job, shards
@@ -188,7 +188,7 @@ class Learner:
             return data
         if batch is None or not isinstance(data, MnistDataset | Mapping | tuple | np.ndarray):
             arrays = "" if batch is None else ", a dict of arrays or (data, labels)"
-            raise InputError(f"fit needs a DataLoader{arrays}, but got {type(data).__name__}")
+            raise InputError(f"fit needs a gk.DataLoader{arrays}, but got {type_name(data)}")
         if isinstance(data, MnistDataset):
             loader = data.loader(1, shuffle=shuffle, seed=seed)
         else:

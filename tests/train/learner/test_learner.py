@@ -239,7 +239,7 @@ def test_refusals(any_device):
         "train metric 'los' .did you mean 'loss'": lambda b: built(b.early_stopping("los")).fit(loader),
         "no validation data": lambda b: built(b.early_stopping(split="valid")).fit(loader),
         "unknown input 'y'": lambda b: built(b.metric_valid_numeric(gk.AccuracyMetric(target="y"))),
-        "needs a DataLoader": lambda b: built(b).fit(blobs(16)),
+        "needs a gk.DataLoader": lambda b: built(b).fit(blobs(16)),
         "leaves none": lambda b: built(b.validation_split(0.99)).fit(loader),
         "6 samples are left": lambda b: built(b.validation_split(0.6)).fit(loader),
     }
