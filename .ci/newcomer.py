@@ -1,9 +1,9 @@
 """What an installed gradkiln must do outside its checkout, with no C compiler: train, cache, tune, export."""
 
+import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +18,11 @@ def model() -> gk.Graph:
     return g
 
 
+def command(*arguments: str) -> dict:
+    done = subprocess.run(["gradkiln", *arguments, "--json"], check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
 def main() -> None:
     assert "site-packages" in gk.__file__ and not any(map(shutil.which, ["cc", "gcc", "clang"]))
     points = np.random.default_rng(0).normal(size=(4096, 20))
@@ -30,12 +35,16 @@ def main() -> None:
     assert gk.build_session_cached(model(), "plans", **options).from_cache
 
     gk.export(session, "model.gkm", outputs=["logits"])
-    (scores,) = gk.load("model.gkm").run({"x": points})
-    assert np.mean(scores.argmax(axis=1) == classes) > 0.95
+    np.save("points.npy", points)
+    command("run", "model.gkm", "points.npy", "-o", "scores.npy")
+    assert np.mean(np.load("scores.npy").argmax(axis=1) == classes) > 0.95
 
-    command = [Path(sys.executable).with_name("gradkiln"), "tune", f"{__file__}:model", "--device", "cpu"]
-    subprocess.run([*command, "--budget", "20s", "--tuning", "records.jsonl"], check=True)
-    print(f"Python {sys.version.split()[0]}: trained, cached, exported and tuned")
+    report = command(
+        "tune", "train.py:model", "--device", "cpu", "--budget", "20s", "--tuning", "records.jsonl"
+    )
+    assert report["trials"] and not report["failures"], report
+    gk.build_session(model(), device="cpu", tuning="records.jsonl").close()
+    print(f"Python {sys.version.split()[0]}: trained, cached, exported and tuned ({report['trials']} trials)")
 
 
 if __name__ == "__main__":
