@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,9 @@ from .timestamps import Timestamps
 GATHER_SECONDS = 1e-3
 GATHER_COMMANDS = 512
 GATHER_WRITE_BYTES = 2**20
+
+# One thread copies more slowly than the bus does, so several share a large write.
+PIECE_BYTES = 4 * 2**20
 
 # Neither API tells wgpu how much memory a card has.
 ASSUMED_CARD_BYTES = 4 * 2**30
@@ -96,13 +100,23 @@ class WgpuDevice(Device):
             # wgpu puts a write ahead of the next submission, so behind unsubmitted work it needs a stop.
             behind = self._gathered or self._submitter.busy
             stop = behind and self._buffer(data.nbytes, BufferUsage.COPY_SRC | BufferUsage.COPY_DST)
-            first = (stop, 0) if stop else (memory.handle, offset)
-            source = ffi.from_buffer(np.ascontiguousarray(data))
-            lib.wgpuQueueWriteBuffer(self._connection.queue, *first, source, data.nbytes)
-            self._connection.check(f"write {data.nbytes:,} bytes")
+            target, start = (stop, 0) if stop else (memory.handle, offset)
+            self._stage(target, start, np.ascontiguousarray(data).reshape(-1).view("uint8"))
             self._staged += data.nbytes
             if stop:
                 self._gathered.append(Copy(stop, memory.handle, data.nbytes, offset))
+
+    def _stage(self, target: Any, offset: int, data: np.ndarray) -> None:
+        def piece(start: int) -> None:
+            part = data[start : start + PIECE_BYTES]
+            queue = self._connection.queue
+            lib.wgpuQueueWriteBuffer(queue, target, offset + start, ffi.from_buffer(part), part.size)
+            self._connection.check(f"write {data.size:,} bytes")
+
+        if data.size <= PIECE_BYTES:
+            return piece(0)
+        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+            list(pool.map(piece, range(0, data.size, PIECE_BYTES)))
 
     def copy(self, target: Memory, source: Memory) -> None:
         if target is not source:

@@ -95,6 +95,13 @@ def test_writes_and_snapshots_do_not_overtake_submissions_that_are_still_being_c
         assert all(each().view("int32")[0] == 1002 * n + 500 for each in counted)
 
 
+def test_a_large_write_arrives_whole_at_its_offset(gpu):
+    data = np.arange(2**22 + 5, dtype="int32")
+    memory = gpu.allocate(data.nbytes + 12)
+    gpu.write(memory, data, 8)
+    np.testing.assert_array_equal(gpu.read(memory).view("int32"), np.pad(data, (2, 1)))
+
+
 def test_a_long_submission_that_is_refused_is_reported_by_a_later_call(gpu):
     memory, replay = rotation(gpu)
     with pytest.raises(DeviceError, match="refused to run"), gpu._lock:
