@@ -23,6 +23,8 @@ def template_for(kernel: Kernel, spec: DeviceSpec) -> ModuleType:
     special = None
     if spec.tensor_cores and kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
         special = importlib.import_module(f".cuda.{module}", __package__)
+    elif spec.backend == "cuda" and kernel.kind is Kind.REDUCE:
+        special = importlib.import_module(".cuda.matrix_vector", __package__)
     elif spec.backend == "cpu" and kernel.kind is Kind.CONTRACTION:
         special = importlib.import_module(".cpu.thin", __package__)
     if special and special.accepts(kernel, spec):

@@ -20,6 +20,7 @@ from .egraph.engine import collector_paused
 from .fuse import fuse, unfused
 from .precision import place_casts, precision, round_tf32
 from .recompute import recompute
+from .repeat import repeat_reductions
 from .rewrite import rewrite
 from .split import split_reductions
 from .update import update
@@ -62,6 +63,7 @@ PASSES = (
     Pass("update", update, Stage.DIFFERENTIATED),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
+    Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
     Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
     Pass("fuse", _then_tf32(fuse), Stage.FUSED, instead=_then_tf32(unfused)),
 )

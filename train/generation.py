@@ -1,5 +1,6 @@
 """Generator: text from a language model, through a cache of keys and values."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
@@ -70,7 +71,10 @@ class Generator:
         self._seeds = np.random.default_rng(keywords.get("seed", 0))
 
     def _build(self, graph: Graph) -> Session:
-        return Session(build_engine(graph, self._keywords, training=False), self._keywords.get("share"))
+        engine = build_engine(graph, self._keywords, training=False)
+        # A step is one chain of short kernels, in which sharing a launch is quicker than branching.
+        engine.compiler.spec = dataclasses.replace(engine.compiler.spec, branches=False)
+        return Session(engine, self._keywords.get("share"))
 
     def generate(
         self,

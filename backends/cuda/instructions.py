@@ -88,6 +88,11 @@ _FIXED = {
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(from) : "memory");
 }""",
+    "release_dependents": """void release_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}""",
     "pin": """void pin(float* x) { asm volatile("" : "+f"(*x) :: "memory"); }""",
 }
 

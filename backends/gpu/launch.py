@@ -92,6 +92,7 @@ class _Draft:
         thread = Index.variable(self.thread_var, self.threads)
         begin = functools.partial(preamble, self.writer, self.blocks) if preamble else lambda: None
         if not solo:
+            self._before_wait(launch, schedules, counts, number, thread)
             begin()
         first_blocks = itertools.accumulate(counts, initial=0)
         first_operands = itertools.accumulate((len(kernel.operands) for kernel in launch), initial=0)
@@ -108,6 +109,18 @@ class _Draft:
             with self.writer.when(guard):
                 schedule.emit(kernel, Block(self.writer, scalar, evaluator, own, thread, *services))
             self.iterations = max(self.iterations, self.writer.iterations - before)
+
+    def _before_wait(
+        self, launch: Launch, schedules: Sequence[Schedule], counts: list[int], number: Index, thread: Index
+    ) -> None:
+        """What a template may do while the kernels that it depends on still run."""
+        first = 0
+        for kernel, schedule, count in zip(launch, schedules, counts, strict=True):
+            if early := getattr(schedule, "before_wait", None):
+                own, guard = within(number, count)
+                with self.writer.when(guard):
+                    early(kernel, self.writer, own, thread, functools.partial(self._view, False, first, lanes=1))
+            number, first = number - count, first + len(kernel.operands)
 
     def _view(self, words_only: bool, first: int, operand: int, lanes: int) -> Array:
         key = first + operand, lanes

@@ -33,10 +33,10 @@ class RowReduction:
         return ceil_div(Reduction(kernel).rows, THREADS // self.team)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
-        _Emitter(self, kernel, block).emit()
+        RowEmitter(self, kernel, block).emit()
 
 
-class _Emitter:
+class RowEmitter:
     def __init__(self, settings: RowReduction, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block, self.view = settings, kernel, block, Reduction(kernel)
         self.rows = THREADS // settings.team

@@ -125,17 +125,27 @@ class _Step:
         return self._rope_rows[key]
 
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> Tensor:
-        keys, values = self._cached(k), self._cached(v)
+        """Values are kept with their positions last, so that one token's sums all run along memory."""
+        g, turn = self.g, (0, 1, 3, 2)
+        v = g.transpose(v, turn)
+        (old_keys, keys), (old_values, values) = self._cached(k, 2), self._cached(v, 3)
         if self._length == 1:
-            return one_token.attention(self.g, q, keys, values, self.position, window, scale)
-        return self.g.attention(q, keys, values, True, window or None, scale=scale, offset=self.position)
+            mixed = one_token.attention(g, q, (old_keys, k), (old_values, v), self.position, window, scale)
+        else:
+            values = g.transpose(values, turn)
+            mixed = g.attention(q, keys, values, True, window or None, scale=scale, offset=self.position)
+        for cache, filled in self.caches[-2:]:
+            mixed = g._write_state(mixed, cache, filled)
+        return mixed
 
-    def _cached(self, x: Tensor) -> Tensor:
-        """As `kv_cache`, but later rows become zeros: an earlier text's NaN would get past their mask."""
+    def _cached(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """A new cache, before and after `x` is put in. As `kv_cache`, but later rows become zeros.
+
+        An earlier text's NaN would get past their mask.
+        """
         g = self.g
         rows = g._iota(self._capacity) - self.position
-        new = g._emit("take", x, rows, axis=2)
+        new = g._emit("take", x, rows, axis=axis)
         cache = g.parameter(f"generation/cache.{len(self.caches)}", new.shape, 0.0, trainable=False)
-        filled = g.where(rows[:, None] < 0, cache, new)
-        self.caches.append((cache, filled))
-        return g._write_state(filled, cache, filled)
+        self.caches.append((cache, g.where((rows[:, None] if axis == 2 else rows) < 0, cache, new)))
+        return self.caches[-1]

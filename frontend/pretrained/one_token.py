@@ -28,14 +28,25 @@ def row_product(g: Graph, x: Tensor, weight: Tensor, transposed: bool, dtype: st
 
 
 def attention(
-    g: Graph, q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int, scale: float
+    g: Graph,
+    q: Tensor,
+    keys: tuple[Tensor, Tensor],
+    values: tuple[Tensor, Tensor],
+    position: Tensor,
+    window: int,
+    scale: float,
 ) -> Tensor:
-    """Causal attention of one query for each head."""
-    batch, kv_heads, keys, dim = k.shape
-    scores = g.sum(g.reshape(q, (batch, kv_heads, -1, 1, dim)) * k[:, :, None], -1) * scale
-    behind = position - g._iota(keys)
-    scores = g.where(behind < 0, -math.inf, scores)
+    """Causal attention of one query for each head. The values are [batch, heads, dim, positions].
+
+    Keys and values come as the cache and this token's own, so that nothing waits for the cache to be written.
+    """
+    batch, kv_heads, capacity, dim = keys[0].shape
+    q, behind = g.reshape(q, (batch, kv_heads, -1, 1, dim)), position - g._iota(capacity)
+    earlier, own = (g.sum(q * k[:, :, None], -1) * scale for k in keys)
+    scores = g.where(behind > 0, earlier, g.where(behind < 0, -math.inf, own))
     if window:
         scores = g.where(behind < window, scores, -math.inf)
-    mixed = g.sum(g.softmax(scores)[..., None] * v[:, :, None], -2)
-    return g.reshape(mixed, (batch, -1, 1, v.shape[3]))
+    powers = g.exp(g._shifted(scores, -1))
+    weights = powers * g.recip(g.sum(powers, -1, True))
+    mixed = g.sum(weights[:, :, :, None] * g.where(behind > 0, *values)[:, :, None], -1)
+    return g.reshape(mixed, (batch, -1, 1, mixed.shape[-1]))
