@@ -63,7 +63,9 @@ PASSES = (
     Pass("update", update, Stage.DIFFERENTIATED),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
-    Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
+    Pass(
+        "repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"
+    ),
     Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
     Pass("fuse", _then_tf32(fuse), Stage.FUSED, instead=_then_tf32(unfused)),
 )

@@ -77,7 +77,9 @@ class _Sweep:
         return views
 
     def pays(self, spec: DeviceSpec) -> bool:
-        along_rows = (value for value, shape in self.repeated if shape[-1] > 1 and value.kind is Kind.POINTWISE)
+        along_rows = (
+            value for value, shape in self.repeated if shape[-1] > 1 and value.kind is Kind.POINTWISE
+        )
         flops = sum(OPS[value.op].flops for value in along_rows) * self.total.args[0].type.size
         return bool(self.repeated) and flops / spec.flops_per_us < spec.launch_us
 

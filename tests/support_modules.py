@@ -12,6 +12,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.cpu import host
+from gradkiln.backends.devices import survey
 
 # Never export it again: it stands for the modules that users have. It was built for cpu:x86-64 at batch 1 and
 # 4096, from the graph that `kept_outputs` spells out.
@@ -21,7 +22,8 @@ KEPT_VULKAN = KEPT.with_name("version-1-vulkan.gkm")
 KEPT_WEIGHTS = {"w": np.sin(np.arange(80.0)).reshape(5, 16), "table": np.cos(np.arange(35.0)).reshape(7, 5)}
 
 runs_kept = pytest.mark.skipif(
-    "x86-64" not in host.instruction_sets() or sys.platform != "linux", reason="it is for x86-64 Linux"
+    "x86-64" not in host.instruction_sets() or sys.platform != "linux" or not survey("cpu")[0].spec,
+    reason="it is for the CPU back end on x86-64 Linux",
 )
 
 # All that the smallest environment has besides the standard library.

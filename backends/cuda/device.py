@@ -36,14 +36,25 @@ class _Function(NamedTuple):
     module: _Module
 
 
+class Rows(NamedTuple):
+    """Runs of bytes, each `pitch` after the one before."""
+
+    address: int
+    pitch: int
+
+
 class CudaDevice(Device):
     burst = 256
 
     def __init__(self, index: int, spec: DeviceSpec) -> None:
-        self.spec, self._context = spec, Context(index)
+        self.spec, self.index, self._context = spec, index, Context(index)
         self._stream, self._staging = self._context.stream, StagingPool(self._context)
         self._overlap = int(spec.arch.removeprefix("sm_")) >= 90
         self._has_pool = attribute(self._context.device, "MEMORY_POOLS_SUPPORTED")
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
 
     def allocate(self, nbytes: int) -> Memory:
         pooled = self._has_pool and nbytes in _POOLED_BYTES
@@ -84,6 +95,18 @@ class CudaDevice(Device):
         with self._context:
             checked(cu.cuMemcpyDtoDAsync(target.handle, source.handle, source.nbytes, self._stream))
 
+    def copy_rows(self, target: Rows, source: Rows, nbytes: int, count: int) -> None:
+        """`count` runs of `nbytes` each."""
+        with self._context:
+            if count == 1:
+                checked(cu.cuMemcpyDtoDAsync(target.address, source.address, nbytes, self._stream))
+                return
+            copy = cu.CUDA_MEMCPY2D()
+            copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+            (copy.dstDevice, copy.dstPitch), (copy.srcDevice, copy.srcPitch) = target, source
+            copy.WidthInBytes, copy.Height = nbytes, count
+            checked(cu.cuMemcpy2DAsync(copy, self._stream))
+
     def read_later(self, memory: Memory) -> Callable[[], np.ndarray]:
         nbytes = memory.nbytes
         with self._context:
@@ -112,7 +135,7 @@ class CudaDevice(Device):
             modules = [_Module(self._context, cubin) for cubin in binaries]
             return [modules[kernel.binary].function(kernel) for kernel in kernels]
 
-    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+    def record(self, calls: Sequence[Call]) -> Replay:
         return Replay(self._context, calls, self._overlap)
 
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
@@ -145,3 +168,8 @@ class CudaDevice(Device):
     def wait(self) -> None:
         with self._context:
             checked(cu.cuStreamSynchronize(self._stream))
+
+    def wait_for_all(self) -> None:
+        """Also for the streams of the other libraries that share the card's context."""
+        with self._context:
+            checked(cu.cuCtxSynchronize())

@@ -1,6 +1,7 @@
 """A sequence of calls as one CUDA graph, in which only real dependencies order the kernels."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,15 @@ class Replay:
                     sources, targets = ([nodes[edge[end]] for edge in edges] for end in (0, 1))
                     kinds = [_edge(overlap)] * len(edges)
                     checked(cu.cuGraphAddDependencies(graph, sources, targets, kinds, len(edges)))
-                self._executable = checked(cu.cuGraphInstantiate(graph, 0))
+                self._executable, self._nodes = checked(cu.cuGraphInstantiate(graph, 0)), nodes
             finally:
-                cu.cuGraphDestroy(graph)
+                context.release_with(self, cu.cuGraphDestroy, graph)
             context.release_with(self, cu.cuGraphExecDestroy, self._executable)
+
+    def move(self, number: int, call: Call) -> None:
+        """From the next run on, one call works on other memory. That must need no other order."""
+        with self._context, _kernel_node(call, 0) as node:
+            checked(cu.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[number], node))
 
     def __call__(self) -> None:
         with self._context:
@@ -74,6 +80,12 @@ def _encode(map: TensorMap, address: int) -> Any:
 
 
 def _add_kernel(graph: Any, call: Call, stamps: int) -> Any:
+    with _kernel_node(call, stamps) as node:
+        return checked(cu.cuGraphAddKernelNode(graph, None, 0, node))
+
+
+@contextlib.contextmanager
+def _kernel_node(call: Call, stamps: int) -> Iterator[Any]:
     pointers = np.array(
         [*(region.memory.handle + region.offset for region in call.regions), stamps], "uint64"
     )
@@ -87,4 +99,4 @@ def _add_kernel(graph: Any, call: Call, stamps: int) -> Any:
     node.gridDimX, node.gridDimY, node.gridDimZ = call.code.blocks, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = call.code.threads, 1, 1
     node.sharedMemBytes = call.code.dynamic_shared_bytes
-    return checked(cu.cuGraphAddKernelNode(graph, None, 0, node))
+    yield node

@@ -1,8 +1,8 @@
 """The template for a matrix times a vector, written as sums along the matrix's rows.
 
-Such a kernel reads each weight once and is over in a microsecond or two, so its time is mostly waiting: for the
-kernel before it, for memory, and at barriers. It therefore has its operands brought into the L2 cache while
-the kernel before it still runs, starts all of a row's loads before it uses any, and adds up within a warp.
+Such a kernel reads each weight once and is over in a microsecond or two, so its time is mostly waiting: for
+the kernel before it, for memory, and at barriers. So it has its operands brought into the L2 cache while the
+kernel before it still runs, starts all of a row's loads before it uses any, and adds up within a warp.
 """
 
 from collections.abc import Callable
@@ -68,7 +68,11 @@ class _Emitter(RowEmitter):
             if n in self.kernel.anchors or (sources[n] and node.type.shape == domain.shape):
                 for arg in (arg for arg in node.args if not sources[arg]):
                     same = nodes[arg].type.size == domain.size
-                    at = position if same else broadcast_position(position, domain.shape, nodes[arg].type.shape)
+                    at = (
+                        position
+                        if same
+                        else broadcast_position(position, domain.shape, nodes[arg].type.shape)
+                    )
                     self.block.evaluator.value(arg, at, guard)
 
     def _combine(self, stage: int, partial: dict[int, Expr]) -> dict[int, Expr]:

@@ -119,7 +119,9 @@ class _Draft:
             if early := getattr(schedule, "before_wait", None):
                 own, guard = within(number, count)
                 with self.writer.when(guard):
-                    early(kernel, self.writer, own, thread, functools.partial(self._view, False, first, lanes=1))
+                    early(
+                        kernel, self.writer, own, thread, functools.partial(self._view, False, first, lanes=1)
+                    )
             number, first = number - count, first + len(kernel.operands)
 
     def _view(self, words_only: bool, first: int, operand: int, lanes: int) -> Array:

@@ -4,12 +4,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from ...backends.runtime import Device, Memory, bind
+from ...backends.runtime import Call, Device, Memory, bind
 from ...frontend.core import range_problem
+from ...ir import dlpack
 from ...ir.errors import InputError
 from ...ir.types import STORAGE, Shape
 from ..arrays import as_array, check_name, check_values, listed, to_storage
@@ -34,6 +35,9 @@ from .routes import Route, find_route
 from .signature import output_indices
 from .targets import device_for
 from .weights import Weights, fitted
+
+if TYPE_CHECKING:
+    from .cuda_tensors import TensorRunner
 
 _MOST_ROUTES = 1024
 
@@ -65,6 +69,7 @@ def _lock_of(device: Device) -> "threading.RLock":
 class _Bound(NamedTuple):
     """A variant on its memory."""
 
+    calls: list[Call]
     launch: Callable[[], None]
     inputs: list[Memory]
     outputs: list[tuple[Memory, Shape, np.dtype, bool]]
@@ -78,7 +83,10 @@ class Module:
         self._contents, self._device, self._lock = contents, device, _lock_of(device)
         self._names = [str(port.name) for port in contents.inputs]
         # The dtype in which an array needs no conversion. A bool is stored as a word, so it has none.
-        self._plain = [None if port.dtype == "bool" else STORAGE[port.dtype] for port in contents.inputs]
+        plain = (None if port.dtype == "bool" else STORAGE[port.dtype] for port in contents.inputs)
+        self._ports = list(zip(self._names, contents.inputs, plain, strict=True))
+        self._is_cuda = contents.target.backend == "cuda"
+        self._tensors: TensorRunner | None = None
         self._routes: dict[tuple[Shape, ...], Route] = {}
         self._bound: dict[int, _Bound] = {}
         self._closed = False
@@ -124,29 +132,58 @@ class Module:
 
     def run(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[int | str] | None = None
-    ) -> list[np.ndarray]:
-        """All the outputs, or those chosen by name or index."""
-        arrays = self._arrays({} if inputs is None else inputs)
-        shapes = tuple([array.shape for array in arrays])
-        route = self._routes.get(shapes) or self._route(shapes)
-        number = route.pieces[0][0]
-        for limits in self._contents.variants[number].ids:
-            if problem := range_problem(arrays[limits.input], *limits[1:]):
-                raise InputError(f"input {self._names[limits.input]!r}: {problem}")
-        chosen = None if outputs is None else output_indices(self.outputs, outputs)
-        with self._lock:
-            results = self._run_once(number, arrays) if route.exact else self._run_in_pieces(route, arrays)
-        return results if chosen is None else [results[index] for index in chosen]
+    ) -> list[Any]:
+        """All the outputs, or those chosen by name or index.
 
-    def _arrays(self, inputs: Mapping[str, Any]) -> Values:
+        They are NumPy arrays, unless a CUDA module is given a CUDA tensor. Then they stay on the GPU.
+        """
+        inputs = {} if inputs is None else inputs
         if type(inputs) is not dict or list(inputs) != self._names:
             self._check_names(inputs)
-        arrays = []
-        for name, port, plain in zip(self._names, self._contents.inputs, self._plain, strict=False):
-            value = inputs[name]
-            ready = type(value) is np.ndarray and value.dtype is plain and value.flags.c_contiguous
-            arrays.append(value if ready else _converted(value, port))
-        return arrays
+        chosen = None if outputs is None else output_indices(self.outputs, outputs)
+        if self._is_cuda and any(_is_on_cuda(inputs[name]) for name in self._names):
+            results: list[Any] = self._run_on_tensors(inputs)
+        else:
+            arrays = []
+            for name, port, plain in self._ports:
+                value = inputs[name]
+                ready = type(value) is np.ndarray and value.dtype is plain and value.flags.c_contiguous
+                arrays.append(value if ready else _converted(value, port))
+            route = self._checked_route(arrays, np.asarray)
+            with self._lock:
+                number = route.pieces[0][0]
+                results = (
+                    self._run_once(number, arrays) if route.exact else self._run_in_pieces(route, arrays)
+                )
+        return results if chosen is None else [results[index] for index in chosen]
+
+    def _run_on_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
+        from .cuda_tensors import TensorRunner
+
+        def bound(number: int) -> tuple[list[Call], list[Memory]]:
+            found = self._bound.get(number) or self._bind(number)
+            return found.calls, [*found.inputs, *(memory for memory, *_ in found.outputs)]
+
+        with self._lock:
+            self._check_open()
+            runner = self._tensors = self._tensors or TensorRunner(self._contents, cast(Any, self._device))
+            arrays = [
+                (runner.borrow if _is_on_cuda(inputs[name]) else _converted)(inputs[name], port)
+                for name, port, _ in self._ports
+            ]
+            route = self._checked_route(arrays, runner.read)
+            results = runner.run(route, arrays, bound)
+            if self._bound[route.pieces[0][0]].may_fault:
+                self._check_fault()
+        return results
+
+    def _checked_route(self, arrays: Sequence[Any], on_host: Callable[[Any], np.ndarray]) -> Route:
+        shapes = tuple([array.shape for array in arrays])
+        route = self._routes.get(shapes) or self._route(shapes)
+        for limits in self._contents.variants[route.pieces[0][0]].ids:
+            if problem := range_problem(on_host(arrays[limits.input]), *limits[1:]):
+                raise InputError(f"input {self._names[limits.input]!r}: {problem}")
+        return route
 
     def _check_names(self, inputs: Any) -> None:
         if not hasattr(inputs, "items"):
@@ -174,13 +211,15 @@ class Module:
             for n, (port, shape) in enumerate(zip(self._contents.outputs, variant.outputs, strict=True))
         ]
         inputs = [memory[slot(INPUT, n)] for n in range(len(variant.inputs))]
-        launch = device.record(bind(device, variant.plan, memory))
-        self._bound[number] = _Bound(launch, inputs, outputs, FAULT in slots_used(variant.plan))
+        calls = bind(device, variant.plan, memory)
+        self._bound[number] = _Bound(
+            calls, device.record(calls), inputs, outputs, FAULT in slots_used(variant.plan)
+        )
         return self._bound[number]
 
     def _run_once(self, number: int, arrays: Values) -> Values:
         device = self._device
-        launch, inputs, outputs, may_fault = self._bound.get(number) or self._bind(number)
+        _, launch, inputs, outputs, may_fault = self._bound.get(number) or self._bind(number)
         for memory, array in zip(inputs, arrays, strict=False):
             device.write(memory, array)
         launch()
@@ -226,13 +265,17 @@ class Module:
     def close(self) -> None:
         """Frees the device memory."""
         with self._lock:
-            self._closed, self._bound, self._memory = True, {}, {}
+            self._closed, self._bound, self._memory, self._tensors = True, {}, {}, None
 
     def __enter__(self) -> "Module":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_on_cuda(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA
 
 
 def _converted(value: Any, port: Port) -> np.ndarray:
