@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", type=Path, metavar="PATH", required=True, help="the file to write")
     add("--weights", type=Path, metavar="FILE", help="safetensors or .npz (default: the initial values)")
     add("--target", metavar="T", help="a device, cuda:sm_89 or cpu:x86-64-v3 (default: as in a build)")
-    add("--format", choices=FORMATS, default="module", help="so is a CPU library with a C header")
+    add("--format", choices=FORMATS, default="module", help="so is a shared library with a C header")
     add("--precision", choices=OPERAND_TYPES, default="fp32", help="default: fp32")
     add("--outputs", nargs="+", metavar="NAME", help="names or indices (default: all; a workload's scores)")
     add("--size", action="append", default=[], metavar="NAME=N,N", help="values to build for; may repeat")

@@ -3,6 +3,8 @@
  *   gradkiln export mnist --weights weights.safetensors --target cpu --format so -o build/libmodel.so
  *   cc examples/classify.c -Ibuild -Lbuild -lmodel -Wl,-rpath,'$ORIGIN' -o build/classify
  *   build/classify < images.f32
+ *
+ * With --target cuda, the same program runs on the GPU.
  */
 #include <stdio.h>
 #include <stdlib.h>

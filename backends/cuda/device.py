@@ -12,6 +12,7 @@ from ...ir.plan import KernelCode
 from ..runtime import Call, Ceilings, Device, Memory, Stamps
 from .driver import Context, attribute, checked
 from .graph import STAMP_BYTES, Replay
+from .runtime import overlaps_launches
 from .staging import CHUNK_BYTES, StagingPool
 
 # The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB, which a pool does not.
@@ -49,7 +50,7 @@ class CudaDevice(Device):
     def __init__(self, index: int, spec: DeviceSpec) -> None:
         self.spec, self.index, self._context = spec, index, Context(index)
         self._stream, self._staging = self._context.stream, StagingPool(self._context)
-        self._overlap = int(spec.arch.removeprefix("sm_")) >= 90
+        self._overlap = overlaps_launches(spec.arch)
         self._has_pool = attribute(self._context.device, "MEMORY_POOLS_SUPPORTED")
 
     @property

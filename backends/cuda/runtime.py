@@ -8,12 +8,17 @@ from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ..runtime import Device, DeviceInfo
 
-_OLDEST_DRIVER = 13000
+OLDEST_DRIVER = 13000
 # That driver still runs older cards, but NVRTC 13 compiles for none of them.
 _OLDEST_CARD = 75
 
 # The most shared memory that a block can ask for, where that is more than the 99 KiB of other recent cards.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+
+
+def overlaps_launches(arch: str) -> bool:
+    """Whether a kernel can be launched before those that it depends on have finished."""
+    return int(arch.removeprefix("sm_")) >= 90
 
 
 def spec_for(arch: str, name: str = "", cores: int = 132, bytes_per_us: float = 3e6) -> DeviceSpec:
@@ -42,13 +47,13 @@ def _specs() -> list[DeviceSpec]:
     except ImportError:
         raise DeviceError("cuda-bindings is not installed; install gradkiln's `cuda` extra") from None
     # A PyTorch for CUDA 12 brings its own version along, whose functions take other arguments.
-    if cu.CUDA_VERSION < _OLDEST_DRIVER:
+    if cu.CUDA_VERSION < OLDEST_DRIVER:
         raise DeviceError(
             f"cuda-bindings is for CUDA {cu.CUDA_VERSION // 1000}; install gradkiln's `cuda` extra"
         )
     checked(cu.cuInit(0))
     version = checked(cu.cuDriverGetVersion())
-    if version < _OLDEST_DRIVER:
+    if version < OLDEST_DRIVER:
         raise DeviceError(
             f"the driver is for CUDA {version // 1000}; install version 580 or later, for CUDA 13"
         )

@@ -14,7 +14,8 @@ $first_words for $target. The library holds the code and the weights.
  *
 $listing
  *
- * Arrays are dense and row-major, of float or int32_t. A bool is an int32_t of 0 or 1. Names are UTF-8.
+ * Arrays lie in the host's memory, dense and row-major, of float or int32_t. A bool is an int32_t of 0 or 1.
+ * Names are UTF-8.
  */
 #ifndef ${NAME}_H_
 #define ${NAME}_H_
@@ -35,13 +36,15 @@ typedef enum {
   ${NAME}_SIZES_NOT_BUILT,
   ${NAME}_OUT_OF_RANGE,
   ${NAME}_UNKNOWN_WEIGHT,
-  ${NAME}_WRONG_COUNT
+  ${NAME}_WRONG_COUNT,
+  ${NAME}_NO_DRIVER,
+  ${NAME}_DEVICE_FAILED
 } ${name}_status;
 
 /* One thread at a time may use a model. Models are independent of each other. */
 typedef struct ${name}_model ${name}_model;
 
-/* `threads` counts the caller, and is from 1 to $most_threads. */
+/* `threads` counts the caller, and is from 1 to $most_threads. A library for a GPU starts none. */
 ${name}_status ${name}_open(${name}_model **model, int threads);
 void ${name}_close(${name}_model *model);
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...ir.plan import ExecutionPlan
+from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.types import Shape
 from .c_header import literal
-from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, port_slots, slot
+from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, port_slots, slot, slots_used
 from .routes import RUN_COST
+
+# Of the data, in bytes: enough for any vector, and for a cubin.
+ALIGNMENT = 128
 
 # A block is one allocation. A model has those of the lasting slots, and each plan its ports and arenas.
 TYPES = """\
@@ -17,7 +20,7 @@ typedef struct { Place place; int64_t from, bytes; } Constant;
 typedef struct { int64_t kernel, blocks, first_operand; } Dispatch;
 typedef struct { int64_t outer, inner; int batched; } Extent;  /* outer x rows x inner elements */
 typedef struct { int64_t input, low, high; int ignores; int64_t ignore; } IdRange;
-typedef struct { const char *name; int64_t from, count; int state; } Weight;
+typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
 typedef struct {
   const int64_t *sizes, *block_bytes;
   const Extent *ports;
@@ -31,23 +34,29 @@ typedef struct {
 
 
 class Tables:
-    """`text` refers to `data`, a run of arrays that are each aligned, and to `kernels` by their numbers."""
+    """`text` refers to `data`, a run of arrays that are each aligned, and to `kernels` by their order.
 
-    def __init__(self, contents: Contents, values: Values, alignment: int) -> None:
+    `kernels` has the code and the binary of each symbol. `plans` is in the order of the C array.
+    """
+
+    def __init__(self, contents: Contents, values: Values) -> None:
         self.data: list[Any] = []
         self.nbytes = 0
-        self.kernels: dict[str, int] = {}
-        self._alignment = alignment
+        self.kernels: dict[str, tuple[KernelCode, bytes]] = {}
+        self.plans: list[ExecutionPlan] = []
+        self._numbers: dict[str, int] = {}
         self._constants: dict[bytes, int] = {}
         self._lines: list[str] = []
         lasting = contents.lasting_slots()
         self._blocks = {name: n for n, name in enumerate(lasting)}
         sizes = list(contents.variants[0].sizes)
+        used = set().union(*(slots_used(variant.plan) for variant in contents.variants))
         numbers = {
             "LASTING": len(lasting),
             "SEED": self._blocks[SEED],
             "DRAWS": self._blocks[DRAWS],
             "FAULT": self._blocks[FAULT],
+            "MAY_FAULT": int(FAULT in used),
             "FIRST_WEIGHT": self._blocks.get(slot(WEIGHT, 0), 0),
             "WEIGHTS": len(contents.weights),
             "VARIANTS": len(contents.variants),
@@ -56,17 +65,16 @@ class Tables:
             "FIRST_SEED": contents.seed,
             "FIRST_DRAWS": contents.draws,
         }
-        self._lines.append(f"enum {{ {', '.join(f'{name} = {value}' for name, value in numbers.items())} }};")
-        self._array("int64_t", "lasting_bytes", lasting.values())
-        weights = zip(contents.weights, values, strict=True)
-        self._array(
-            "Weight",
-            "weights",
-            ((literal(w.name), self._store(value.data), value.size, int(w.state)) for w, value in weights),
-        )
-        self._array("char *const", "size_names", map(literal, sizes))
+        self.declare(f"enum {{ {', '.join(f'{name} = {value}' for name, value in numbers.items())} }};")
+        self.array("int64_t", "lasting_bytes", lasting.values())
+        weights = [
+            (literal(w.name), self.store(value.data), value.size, int(w.state), int(slot(WEIGHT, n) in used))
+            for n, (w, value) in enumerate(zip(contents.weights, values, strict=True))
+        ]
+        self.array("Weight", "weights", weights)
+        self.array("char *const", "size_names", map(literal, sizes))
         for side, ports in (("input", contents.inputs), ("output", contents.outputs)):
-            self._array("char *const", f"{side}_names", (literal(port.name or "") for port in ports))
+            self.array("char *const", f"{side}_names", (literal(port.name or "") for port in ports))
         # The largest batch first, and the folding plan last.
         variants = sorted(contents.variants, key=lambda variant: -variant.sizes.get(contents.batch or "", 0))
         plans = []
@@ -80,8 +88,14 @@ class Tables:
                 self._plan(n, variant.plan, port_slots(variant), variant.sizes.values(), extents, ids)
             )
         plans.append(self._plan(len(variants), contents.folding, {}, [], [], []))
-        self._array("Plan", "plans", plans)
-        self.text = "\n".join(self._lines)
+        self.array("Plan", "plans", plans)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+    def declare(self, text: str) -> None:
+        self._lines.append(text)
 
     def _plan(
         self,
@@ -92,6 +106,7 @@ class Tables:
         extents: list[tuple[int, ...]],
         ids: list[Any],
     ) -> tuple[Any, ...]:
+        self.plans.append(plan)
         blocks = self._blocks | {name: n for n, name in enumerate(ports, len(self._blocks))}
         places = [
             (len(blocks) + b.arena if b.slot is None else blocks[b.slot], b.offset) for b in plan.buffers
@@ -99,34 +114,34 @@ class Tables:
         constants = []
         for index, data in plan.constants.items():
             if data not in self._constants:
-                self._constants[data] = self._store(memoryview(data))
+                self._constants[data] = self.store(memoryview(data))
             constants.append((places[index], self._constants[data], len(data)))
         dispatches, operands = [], list[tuple[int, int]]()
         for dispatch in plan.dispatches:
             code = plan.kernels[dispatch.kernel]
-            dispatches.append(
-                (self.kernels.setdefault(code.name, len(self.kernels)), code.blocks, len(operands))
-            )
+            self.kernels[code.name] = code, plan.binaries[code.binary]
+            kernel = self._numbers.setdefault(code.name, len(self._numbers))
+            dispatches.append((kernel, code.blocks, len(operands)))
             operands += (places[dispatch.operands[argument]] for argument in code.arguments)
         block_bytes = [*ports.values(), *plan.arenas]
         return (
-            self._array("int64_t", f"sizes_{number}", sizes),
-            self._array("int64_t", f"block_bytes_{number}", block_bytes),
-            self._array("Extent", f"ports_{number}", extents),
-            self._array("IdRange", f"ids_{number}", ids),
-            self._array("Constant", f"constants_{number}", constants),
-            self._array("Dispatch", f"dispatches_{number}", dispatches),
-            self._array("Place", f"operands_{number}", operands),
+            self.array("int64_t", f"sizes_{number}", sizes),
+            self.array("int64_t", f"block_bytes_{number}", block_bytes),
+            self.array("Extent", f"ports_{number}", extents),
+            self.array("IdRange", f"ids_{number}", ids),
+            self.array("Constant", f"constants_{number}", constants),
+            self.array("Dispatch", f"dispatches_{number}", dispatches),
+            self.array("Place", f"operands_{number}", operands),
             *map(len, (block_bytes, ids, constants, dispatches, operands)),
         )
 
-    def _store(self, data: memoryview) -> int:
-        start, padding = self.nbytes, -data.nbytes % self._alignment
+    def store(self, data: memoryview) -> int:
+        start, padding = self.nbytes, -data.nbytes % ALIGNMENT
         self.data += [data, bytes(padding)]
         self.nbytes += data.nbytes + padding
         return start
 
-    def _array(self, type: str, name: str, rows: Iterable[Any]) -> str:
+    def array(self, type: str, name: str, rows: Iterable[Any]) -> str:
         """C has no empty arrays, so each has one more element, of zeros."""
         items = [_initializer(row) for row in rows]
         self._lines.append(f"static const {type} {name}[{len(items) + 1}] = {{{', '.join(items) or '0'}}};")

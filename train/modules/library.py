@@ -1,4 +1,4 @@
-"""A module as a shared library and a C header. Another back end would add a runtime beside `c_cpu`."""
+"""A module as a shared library and a C header."""
 
 import os
 import platform
@@ -9,13 +9,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ...backends.cpu import host, pool
+from ...backends.cpu import host
 from ...backends.cpu.binary import unpack
 from ...ir.device import DeviceSpec
 from ...ir.errors import DataError, DeviceError, InputError
 from ..arrays import listed
 from ..files import replacing
-from . import c_cpu
+from . import c_cpu, c_cuda, c_model
 from .c_header import FIRST_WORDS, header
 from .c_tables import Tables
 from .contents import Contents, Values
@@ -23,6 +23,7 @@ from .contents import Contents, Values
 # Code reaches the data with 32-bit offsets.
 MOST_DATA_BYTES = 2**31 - 2**27
 
+_BACK_ENDS = {"cpu": c_cpu.back_end, "cuda": c_cuda.back_end}
 _FUNCTIONS = (
     "open close run input_elements output_elements size_name input_name output_name set_weight message"
 )
@@ -30,9 +31,9 @@ _FUNCTIONS = (
 
 def check_library(path: Path, spec: DeviceSpec) -> None:
     """Refuses what could not be made, before anything is compiled."""
-    if spec.backend != "cpu":
+    if spec.backend not in _BACK_ENDS:
         raise InputError(
-            f"a shared library can be made only for the CPU, not for {spec.backend}: "
+            f"a shared library can be made only for the CPU and CUDA, not for {spec.backend}: "
             "export a module, and run it with gk.load"
         )
     if platform.system() != "Linux":
@@ -92,7 +93,8 @@ def _compiler() -> list[str]:
 
 
 def write_library(path: Path, contents: Contents, values: Values) -> None:
-    name, tables = prefix(path), Tables(contents, values, pool.LAYOUT["line"])
+    name, tables = prefix(path), Tables(contents, values)
+    back_end = _BACK_ENDS[contents.target.backend](tables, contents.target.arch)
     if tables.nbytes > MOST_DATA_BYTES:
         raise InputError(
             f"a shared library holds at most {MOST_DATA_BYTES:,} bytes of weights, "
@@ -103,7 +105,7 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
     declarations = header(contents, name, host.MAX_THREADS)
     try:
         with tempfile.TemporaryDirectory(prefix="gradkiln-") as folder:
-            built = _link(Path(folder), contents, tables, name, declarations)
+            built = _link(Path(folder), contents, tables, back_end, name, declarations)
             with (
                 replacing(header_path(path)) as file,
                 replacing(path) as library,
@@ -116,16 +118,20 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
         raise DataError(f"cannot write the library {path}: {reason}") from None
 
 
-def _link(folder: Path, contents: Contents, tables: Tables, name: str, declarations: str) -> Path:
+def _link(
+    folder: Path, contents: Contents, tables: Tables, back_end: str, name: str, declarations: str
+) -> Path:
     """No file name that the compiler sees comes from the user."""
-    binaries = dict.fromkeys(binary for plan in contents.plans for binary in plan.binaries)
+    # Cubins are among the data.
+    linked = contents.plans if contents.target.backend == "cpu" else []
+    binaries = dict.fromkeys(binary for plan in linked for binary in plan.binaries)
     objects = {
         f"{n}.o": data for n, data in enumerate(data for binary in binaries for data in unpack(binary))
     }
     exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
     texts = {
         "model.h": declarations,
-        "model.c": c_cpu.source(tables, name, contents.target.arch, "model.h", "data.bin"),
+        "model.c": c_model.source(tables, back_end, name, contents.target.arch, "model.h", "data.bin"),
         "exports.map": f"{{ global: {exported} local: *; }};\n",
     }
     for file, data in (objects | {file: text.encode() for file, text in texts.items()}).items():
@@ -136,7 +142,16 @@ def _link(folder: Path, contents: Contents, tables: Tables, name: str, declarati
     linking = "-Wl,--version-script=exports.map,--no-undefined,-z,nodelete,-z,noexecstack"
     program, *options = _compiler()
     command = [os.path.abspath(shutil.which(program) or program), *options, "-std=gnu11", "-O2", "-fPIC"]
-    command += ["-shared", "-pthread", linking, "-o", "model.so", "model.c", *objects, "-lm"]
+    command += [
+        "-shared",
+        "-pthread",
+        linking,
+        "-o",
+        "model.so",
+        "model.c",
+        *objects,
+        "-lm" if linked else "-ldl",
+    ]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode or not (folder / "model.so").is_file():
         raise DeviceError(

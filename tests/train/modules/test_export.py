@@ -178,8 +178,6 @@ def test_a_module_is_built_for_a_gpu_that_is_not_there(any_device, tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
     with gk.build_inference_session(classifier(), device=any_device) as session:
         gk.export(session, tmp_path / "m", ["logits"], {"batch": 3}, target="cuda:sm_89")
-        with pytest.raises(gk.InputError, match="only for the CPU, not for cuda"):
-            gk.export(session, tmp_path / "m.so", target="cuda:sm_89", format="so")
     contents, _ = read_module(tmp_path / "m")
     assert str(contents.target) == "cuda:sm_89"
     for plan in contents.plans:

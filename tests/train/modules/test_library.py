@@ -1,4 +1,5 @@
 import ctypes
+import ctypes.util
 import os
 import shutil
 import subprocess
@@ -10,9 +11,12 @@ import pytest
 from support_modules import KEPT, forks_amid_runs, runs_kept
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 from gradkiln.cli import main
+from gradkiln.ir.device import DeviceSpec
 from gradkiln.train.modules.archive import read_module
-from gradkiln.train.modules.library import header_path, prefix, write_library
+from gradkiln.train.modules.c_cuda import DRIVER
+from gradkiln.train.modules.library import check_library, header_path, prefix, write_library
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "classify.c"
 HOSTILE = '"; */ ??/ \\\n#error %s $name é名\U0001f600'
@@ -31,40 +35,127 @@ def run():
     assert library.kept_run(mine.model, rows, pointers(x, ids), pointers(y)) == 0
     assert y[0].all() and np.allclose(y[::997], y[0])
 """
+# A driver whose memory is the host's and whose kernels do nothing. At exit it counts what was not freed.
+FALSE_DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#define SET(name) atoi(getenv(#name))
+static int held, made;
+__attribute__((destructor)) static void count(void) { fprintf(stderr, "%d held", held); }
+static int take(void **at, size_t bytes) {
+  return made++ < SET(ALLOCATIONS) ? held++, *at = malloc(bytes), 0 : 2;
+}
+static int drop(void *at) { return held--, free(at), 0; }
+int cuDriverGetVersion(int *n) { return *n = SET(VERSION), 0; }
+int cuDeviceGetCount(int *n) { return *n = SET(CARDS), 0; }
+int cuDeviceGetAttribute(int *n, int which) { return *n = which == 75 ? 9 : SET(MINOR), 0; }
+int cuDevicePrimaryCtxRetain(void) { return held++, 0; }
+int cuDevicePrimaryCtxRelease_v2(void) { return held--, 0; }
+int cuCtxPushCurrent_v2(void) { return held++, 0; }
+int cuCtxPopCurrent_v2(void) { return held--, 0; }
+int cuMemAlloc_v2(void **at, size_t bytes) { return take(at, bytes); }
+int cuMemFree_v2(void *at) { return drop(at); }
+int cuMemAllocHost_v2(void **at, size_t bytes) { return take(at, bytes); }
+int cuMemFreeHost(void *at) { return drop(at); }
+int cuModuleLoadData(void **at, void *cubin) { return memcmp(cubin, "\\177ELF", 4) ? 200 : take(at, 1); }
+int cuModuleUnload(void *at) { return drop(at); }
+int cuGraphInstantiateWithFlags(void **at) { return take(at, 1); }
+int cuGraphExecDestroy(void *at) { return drop(at); }
+int cuGraphLaunch(void) { return SET(LAUNCH); }
+int cuMemsetD8Async(void *at, char byte, size_t n) { return memset(at, byte, n), 0; }
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t n) { return memcpy(to, from, n), 0; }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t n) { return memcpy(to, from, n), 0; }
+"""
+FINDS_DRIVER = {
+    name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
+}
 OK, BAD_ARGUMENT, _, _, SIZES_NOT_BUILT, OUT_OF_RANGE, UNKNOWN_WEIGHT, WRONG_COUNT = range(8)
 
 
 @pytest.fixture
-def cc(need):
+def cc():
     if sys.platform != "linux" or not shutil.which("cc"):
         (pytest.fail if "cc" in os.environ.get("GRADKILN_TEST_REQUIRE", "") else pytest.skip)("no C compiler")
-    need("cpu")
     return ["cc", "-Wall", "-Wextra", "-Werror", "-pedantic", "-std=c11"]
 
 
-def test_the_c_example_classifies_as_numpy_does(cc, tmp_path):
+@pytest.fixture(params=["cpu", "cuda"])
+def target(request, need):
+    return need(request.param)
+
+
+def built_example(cc, folder, options):
+    assert main(["export", "mnist", *options.split(), "--format", "so", "-o", f"{folder}/libmodel.so"]) == 0
+    linking = ["-I.", "-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]
+    subprocess.run([*cc, EXAMPLE, *linking, "-o", "classify"], cwd=folder, check=True)
+    needed = subprocess.run(["ldd", folder / "libmodel.so"], capture_output=True, text=True).stdout
+    names = [Path(line.split()[0]).name for line in needed.splitlines()]
+    assert all(
+        name.startswith(("linux-vdso", "ld-", "libc.", "libm.", "libdl.", "libpthread")) for name in names
+    )
+    return folder / "classify"
+
+
+def test_the_c_example_classifies_as_numpy_does(cc, target, tmp_path):
     random = np.random.default_rng(0)
     shapes = {"mlp.0.weight": (784, 128), "mlp.0.bias": 128, "mlp.1.weight": (128, 10), "mlp.1.bias": 10}
     weights = {name: random.standard_normal(shape) for name, shape in shapes.items()}
     np.savez(tmp_path / "w.npz", **weights)
-    options = f"--target cpu --format so --weights {tmp_path}/w.npz -o {tmp_path}/libmodel.so"
-    assert main(["export", "mnist", *options.split()]) == 0
-    linking = ["-I.", "-L.", "-lmodel", "-Wl,-rpath,$ORIGIN"]
-    subprocess.run([*cc, EXAMPLE, *linking, "-o", "classify"], cwd=tmp_path, check=True)
+    classify = built_example(cc, tmp_path, f"--target {target} --weights {tmp_path}/w.npz")
     x = random.standard_normal((137, 784), "float32")
-    done = subprocess.run(tmp_path / "classify", input=x.tobytes(), capture_output=True, env={}, check=True)
+    done = subprocess.run(classify, input=x.tobytes(), capture_output=True, env=FINDS_DRIVER, check=True)
     w1, b1, w2, b2 = weights.values()
     assert list(map(int, done.stdout.split())) == list((np.maximum(x @ w1 + b1, 0) @ w2 + b2).argmax(1))
-    needed = subprocess.run(["ldd", tmp_path / "libmodel.so"], capture_output=True, text=True).stdout
-    names = [Path(line.split()[0]).name for line in needed.splitlines()]
-    assert all(name.startswith(("linux-vdso", "ld-", "libc.", "libm.", "libpthread")) for name in names)
+
+
+def test_a_cuda_library_says_what_is_wrong_with_the_driver_and_frees_all(cc, tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    classify = built_example(cc, tmp_path, "--target cuda:sm_90 --precision bf16")
+    others = "".join(f"int {name}() {{ return 0; }}\n" for name in DRIVER if f" {name}(" not in FALSE_DRIVER)
+    (tmp_path / "driver.c").write_text(FALSE_DRIVER + others)
+    subprocess.run(["cc", "-shared", "-fPIC", "driver.c", "-o", "libcuda.so.1"], cwd=tmp_path, check=True)
+
+    def outcome(**changes):
+        settings = {"VERSION": 13000, "CARDS": 1, "MINOR": 0, "ALLOCATIONS": 99, "LAUNCH": 0} | changes
+        variables = {name: str(value) for name, value in settings.items()} | {"LD_LIBRARY_PATH": tmp_path}
+        done = subprocess.run(
+            classify, input="\0" * 4 * 784 * 40, capture_output=True, text=True, env=variables
+        )
+        assert done.returncode == ("classify:" in done.stderr)
+        return done.stderr
+
+    assert outcome() == "0 held"
+    assert all("no NVIDIA driver" in outcome(**change) for change in ({"VERSION": 12080}, {"CARDS": 0}))
+    assert "is for sm_90, which no processor here runs" in outcome(MINOR=1)
+    assert outcome(LAUNCH=719).endswith("driver failed\n0 held")
+    assert all(
+        outcome(ALLOCATIONS=count).endswith("no more memory or threads\n0 held") for count in range(12)
+    )
+    if not ctypes.util.find_library("cuda") and not FINDS_DRIVER:
+        assert b"no NVIDIA driver" in subprocess.run(classify, capture_output=True, env={}).stderr
+
+
+def test_what_is_for_another_card_is_refused_on_this_one(cc, need, tmp_path):
+    other = "sm_86" if open_device(need("cuda")).spec.arch == "sm_89" else "sm_89"
+    classify = built_example(cc, tmp_path, f"--target cuda:{other}")
+    done = subprocess.run(classify, input="", capture_output=True, text=True, env=FINDS_DRIVER)
+    assert done.returncode == 1 and f"is for {other}, which no processor here runs" in done.stderr
+    assert main(["export", "mnist", "--target", f"cuda:{other}", "-o", f"{tmp_path}/m"]) == 0
+    with pytest.raises(gk.DeviceError, match=rf"is for cuda:{other}, but .* is sm_\d+: export it again"):
+        gk.load(tmp_path / "m")
+
+
+def test_vulkan_has_no_library(tmp_path):
+    with pytest.raises(gk.InputError, match="only for the CPU and CUDA, not for vulkan"):
+        check_library(tmp_path / "libm.so", DeviceSpec("vulkan", "any", "discrete", 16, 1.0, 1e6, 1e7))
 
 
 def pointers(arrays):
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
-def test_a_library_serves_sizes_and_weights_under_any_names(cc, tmp_path):
+def test_a_library_serves_sizes_and_weights_under_any_names(cc, target, tmp_path):
     g, random = gk.Graph(), np.random.default_rng(0)
     batch, w, table = f"n{HOSTILE}", random.normal(size=(3, 5)), random.normal(size=(9, 3))
     x, ids = g.input(HOSTILE, ["seq", batch, 5]), g.input("ids", [batch], dtype="int32")
@@ -72,7 +163,7 @@ def test_a_library_serves_sizes_and_weights_under_any_names(cc, tmp_path):
     rows = g.parameter("table", table.shape, init=table)
     y = g.softmax(y, 0) + g.embedding(ids, rows) + g.embedding(ids * 2, rows)
     g.set_outputs({f"y{HOSTILE}": y, "ids": ids + 1})
-    with gk.build_inference_session(g, device="cpu") as session:
+    with gk.build_inference_session(g, device=target) as session:
         gk.export(session, tmp_path / "lib9 'é.so.1", sizes={"seq": [2, 4], batch: [1, 8]}, format="so")
     subprocess.run([*cc, "-fsyntax-only", "-x", "c", tmp_path / "9 'é.h"], check=True)
     library, model = ctypes.CDLL(str(tmp_path / "lib9 'é.so.1")), ctypes.c_void_p()
@@ -141,10 +232,10 @@ def test_a_child_that_is_forked_amid_a_run_can_run(cc, tmp_path):
     forks_amid_runs(RUN_AGAIN, tmp_path / "libkept.so")
 
 
-def test_only_a_header_that_gradkiln_wrote_is_replaced(cc, tmp_path):
+def test_only_a_header_that_gradkiln_wrote_is_replaced(cc, need, tmp_path):
     g = gk.Graph()
     g.set_outputs([g.input("x", [2]) + 1])
-    with gk.build_inference_session(g, device="cpu") as session:
+    with gk.build_inference_session(g, device=need("cpu")) as session:
         for _ in range(2):
             gk.export(session, tmp_path / "libours.so", format="so")
         (tmp_path / "model.h").write_text("int mine;")
