@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
-from timing import ROUNDS, in_turns, repeated
+from timing import ROUNDS, in_turns, repeated, steps_in_a_round
 from workloads import WORKLOADS, Mlp, layer_names
 
 import gradkiln as gk
@@ -22,7 +22,7 @@ from gradkiln.backends.devices import open_device
 from gradkiln.frontend import graph_info
 
 TOLERANCE = 1e-4
-ROUND_SECONDS = 0.2
+ROUND_SECONDS = 0.5
 FIRST_ANSWER = """
 import sys, time, numpy, gradkiln
 gradkiln.load(sys.argv[1]).run({"x": numpy.load(sys.argv[2])})
@@ -115,11 +115,9 @@ def compare(module: Any, peer: Any, inputs: dict[str, np.ndarray]) -> str:
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     if ours.shape != theirs.shape or not error <= TOLERANCE:
         raise SystemExit(f"the outputs differ from ONNX Runtime's by {error:.1e} of their norm")
-    start = time.perf_counter()
-    module.run(inputs)
-    steps = max(round(ROUND_SECONDS / (time.perf_counter() - start)), 3)
     calls = {"ours": lambda: module.run(inputs), "theirs": lambda: peer.run(None, inputs)}
-    us = in_turns({name: (repeated(call, lambda: None), steps) for name, call in calls.items()})
+    runners = {name: repeated(call, lambda: None) for name, call in calls.items()}
+    us = in_turns({name: (run, steps_in_a_round(run, ROUND_SECONDS)) for name, run in runners.items()})
     return (
         f"{us['ours']:,.1f} us, ONNX Runtime {us['theirs']:,.1f} us, "
         f"ratio {us['theirs'] / us['ours']:.2f} (outputs agree within {error:.0e})"

@@ -24,6 +24,7 @@ from .routines import Matrix, multiply, panel_vectors, transpose
 
 # A multiple of every vector's width and of every register tile's height.
 STRIP = 48
+DEPTH = 128
 TRANSPOSE_COST = 5
 # Up to so many columns the left operand is used too few times to be worth copying, and likewise the right.
 IN_PLACE_COLUMNS = 512
@@ -60,7 +61,9 @@ def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
             down += 1
         else:
             across += 1
-    return Settings(ceil_div(all_strips, down), ceil_div(all_panels, across) * panel, 128)
+    # A short second block of terms would cost another pass over all the sums.
+    depth = 2 * DEPTH if view.k <= 3 * DEPTH // 2 else DEPTH
+    return Settings(ceil_div(all_strips, down), ceil_div(all_panels, across) * panel, depth)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:

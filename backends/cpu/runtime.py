@@ -115,10 +115,10 @@ class CpuDevice(Device):
         return module
 
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        return _Recording(self, calls) if calls else lambda: None
+        return Recording(self, calls) if calls else lambda: None
 
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
-        return _Recording(self, calls).timed
+        return Recording(self, calls).timed
 
     def _run(self, table: int, stamps: int | None = None) -> None:
         with self._lock:
@@ -132,7 +132,7 @@ class CpuDevice(Device):
             pass
 
 
-class _Recording:
+class Recording:
     """Calls as a table that the pool walks without coming back to Python."""
 
     def __init__(self, device: CpuDevice, calls: Sequence[Call]) -> None:
@@ -150,6 +150,21 @@ class _Recording:
 
     def __call__(self) -> None:
         self._device._run(self._address)
+
+    def mover(self, memory: Memory) -> Callable[[int], None]:
+        """A function that makes later runs use the bytes at some address in place of `memory`."""
+        uses = [
+            (operands.data, n, region.offset)
+            for call, operands in zip(self._calls, self._operands, strict=True)
+            for n, region in enumerate(call.regions)
+            if region.memory is memory
+        ]
+
+        def move(address: int) -> None:
+            for operands, n, offset in uses:
+                operands[n] = address + offset
+
+        return move
 
     def timed(self) -> Stamps:
         """Each call ends where the next starts."""

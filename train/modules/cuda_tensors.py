@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.cuda.device import CudaDevice, Rows
-from ...backends.runtime import Call, Memory
+from ...backends.runtime import Memory
 from ...ir import dlpack
 from ...ir.errors import InputError
 from ...ir.types import STORAGE, Shape
+from .bound import BoundPlan
 from .contents import Contents, Port
 from .cuda_array import CudaArray, OutputPool
 from .routes import Route
@@ -20,8 +21,6 @@ _ALIGNMENT = 16
 _WORD = 4
 
 Input = np.ndarray | dlpack.Borrowed
-# A variant's calls, and its own memory for the inputs and then the outputs.
-Bind = Callable[[int], tuple[Sequence[Call], Sequence[Memory]]]
 
 
 class _Span(NamedTuple):
@@ -37,7 +36,8 @@ class _Span(NamedTuple):
 class _MovingPlan:
     """A recording whose inputs and outputs can be given other addresses."""
 
-    def __init__(self, device: CudaDevice, calls: Sequence[Call], ports: Sequence[Memory]) -> None:
+    def __init__(self, device: CudaDevice, plan: BoundPlan) -> None:
+        calls, ports = plan.calls, plan.inputs + plan.outputs
         self.own = [memory.handle for memory in ports]
         self._calls, self._ports, self._replay = calls, ports, device.record(calls)
         self._users = [
@@ -91,7 +91,7 @@ class TensorRunner:
         nbytes = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
         return np.ndarray(tensor.shape, tensor.dtype, self._device.read(Memory(tensor.address, nbytes)))
 
-    def run(self, route: Route, inputs: Sequence[Input], bind: Bind) -> list[CudaArray]:
+    def run(self, route: Route, inputs: Sequence[Input], bind: Callable[[int], BoundPlan]) -> list[CudaArray]:
         """Returns when the device has finished, so that the caller may change or free the inputs."""
         contents, device = self._contents, self._device
         uploads = [each for each in inputs if isinstance(each, np.ndarray)]
@@ -108,7 +108,7 @@ class TensorRunner:
         try:
             for number, count in route.pieces:
                 if number not in self._plans:
-                    self._plans[number] = _MovingPlan(device, *bind(number))
+                    self._plans[number] = _MovingPlan(device, bind(number))
                 size = contents.variants[number].sizes[contents.batch] if contents.batch else 1
                 for _ in range(count):
                     self._run_piece(self._plans[number], spans, start, size)

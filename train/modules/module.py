@@ -4,11 +4,11 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ...backends.runtime import Call, Device, Memory, bind
+from ...backends.runtime import Device, bind
 from ...frontend.core import range_problem
 from ...ir import dlpack
 from ...ir.errors import InputError
@@ -17,20 +17,8 @@ from ..arrays import as_array, check_name, check_values, listed, to_storage
 from ..files import PathLike, as_path
 from ..state import word
 from .archive import read_module
-from .contents import (
-    DRAWS,
-    FAULT,
-    INPUT,
-    OUTPUT,
-    SEED,
-    WEIGHT,
-    Contents,
-    Port,
-    Values,
-    port_slots,
-    slot,
-    slots_used,
-)
+from .bound import BoundPlan, bound_plan
+from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, slot, slots_used
 from .routes import Route, find_route
 from .signature import output_indices
 from .targets import device_for
@@ -66,16 +54,6 @@ def _lock_of(device: Device) -> "threading.RLock":
     return lock
 
 
-class _Bound(NamedTuple):
-    """A variant on its memory."""
-
-    calls: list[Call]
-    launch: Callable[[], None]
-    inputs: list[Memory]
-    outputs: list[tuple[Memory, Shape, np.dtype, bool]]
-    may_fault: bool
-
-
 class Module:
     """Made by `load`. Calls from several threads run one at a time on each device."""
 
@@ -88,7 +66,7 @@ class Module:
         self._is_cuda = contents.target.backend == "cuda"
         self._tensors: TensorRunner | None = None
         self._routes: dict[tuple[Shape, ...], Route] = {}
-        self._bound: dict[int, _Bound] = {}
+        self._bound: dict[int, BoundPlan] = {}
         self._closed = False
         # A weight that only folding reads has no memory in between.
         kept = {SEED, DRAWS, FAULT}.union(*(slots_used(variant.plan) for variant in contents.variants))
@@ -160,10 +138,6 @@ class Module:
     def _run_on_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
         from .cuda_tensors import TensorRunner
 
-        def bound(number: int) -> tuple[list[Call], list[Memory]]:
-            found = self._bound.get(number) or self._bind(number)
-            return found.calls, [*found.inputs, *(memory for memory, *_ in found.outputs)]
-
         with self._lock:
             self._check_open()
             runner = self._tensors = self._tensors or TensorRunner(self._contents, cast(Any, self._device))
@@ -172,7 +146,7 @@ class Module:
                 for name, port, _ in self._ports
             ]
             route = self._checked_route(arrays, runner.read)
-            results = runner.run(route, arrays, bound)
+            results = runner.run(route, arrays, self._plan)
             if self._bound[route.pieces[0][0]].may_fault:
                 self._check_fault()
         return results
@@ -202,33 +176,17 @@ class Module:
         route = self._routes[shapes] = find_route(self._contents, shapes)
         return route
 
-    def _bind(self, number: int) -> _Bound:
-        self._check_open()
-        device, variant = self._device, self._contents.variants[number]
-        memory = self._memory | {name: device.allocate(n) for name, n in port_slots(variant).items()}
-        outputs = [
-            (memory[slot(OUTPUT, n)], shape, STORAGE[port.dtype], port.dtype == "bool")
-            for n, (port, shape) in enumerate(zip(self._contents.outputs, variant.outputs, strict=True))
-        ]
-        inputs = [memory[slot(INPUT, n)] for n in range(len(variant.inputs))]
-        calls = bind(device, variant.plan, memory)
-        self._bound[number] = _Bound(
-            calls, device.record(calls), inputs, outputs, FAULT in slots_used(variant.plan)
-        )
+    def _plan(self, number: int) -> BoundPlan:
+        if number not in self._bound:
+            self._check_open()
+            self._bound[number] = bound_plan(self._device, self._contents, number, self._memory)
         return self._bound[number]
 
     def _run_once(self, number: int, arrays: Values) -> Values:
-        device = self._device
-        _, launch, inputs, outputs, may_fault = self._bound.get(number) or self._bind(number)
-        for memory, array in zip(inputs, arrays, strict=False):
-            device.write(memory, array)
-        launch()
-        if may_fault:
+        plan = self._bound.get(number) or self._plan(number)
+        results = plan.run(arrays)
+        if plan.may_fault:
             self._check_fault()
-        results = []
-        for memory, shape, dtype, is_bool in outputs:
-            words: np.ndarray = np.ndarray(shape, dtype, device.read(memory))
-            results.append(words.astype(bool) if is_bool else words)
         return results
 
     def _check_fault(self) -> None:
