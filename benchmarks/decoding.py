@@ -24,6 +24,12 @@ import gradkiln as gk
 SIZE = gk.models.SMOLLM2_135M
 CAPACITY = 512
 TOKENS = {"cuda": 256, "cpu": 32}
+# With coordinate descent, the compiler also writes the matrix-vector products itself, and fuses them.
+MODES = {
+    "default": {},
+    "coordinate-descent": {"coordinate_descent_tuning": True},
+    "max-autotune": {"coordinate_descent_tuning": True, "max_autotune": True},
+}
 PROMPT, CHECKED = [5, 1000, 40000], 12
 
 
@@ -85,6 +91,16 @@ class Peer:
         low, high = x.chunk(2, -1)
         return x * self.cosines[self.position] + torch.cat([-high, low], -1) * self.sines[self.position]
 
+    @staticmethod
+    def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        """Heads that share their keys pass as the queries of one head."""
+        if not q.is_cuda:
+            return functional.scaled_dot_product_attention(q, k, v, visible)
+        # For one query, what the compiler makes of these sums is quicker than PyTorch's fused kernels.
+        scores = (q[:, :, :, None].float() * k[:, :, None]).sum(-1) * HEAD_SIZE**-0.5
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return (weights[..., None] * v[:, :, None]).sum(-2).to(q.dtype)
+
     def step(self) -> torch.Tensor:
         x = self.weights["model.embed_tokens.weight"][self.token]
         visible = (torch.arange(CAPACITY, device=x.device) <= self.position).view(1, 1, 1, -1)
@@ -93,9 +109,9 @@ class Peer:
             heads = self._linear(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn.q_proj")
             q, k, v = heads.view(1, -1, 1, HEAD_SIZE).split([SIZE.heads, SIZE.kv_heads, SIZE.kv_heads], 1)
             keys[:, :, self.position], values[:, :, self.position] = self._rotated(k), v
-            # Heads that share their keys pass as the queries of one head, so every fused kernel can serve.
-            q = self._rotated(q).reshape(1, SIZE.kv_heads, -1, HEAD_SIZE)
-            mixed = functional.scaled_dot_product_attention(q, keys, values, visible)
+            mixed = self._attention(
+                self._rotated(q).reshape(1, SIZE.kv_heads, -1, HEAD_SIZE), keys, values, visible
+            )
             x = x + self._linear(mixed.reshape(1, -1), f"{layer}.self_attn.o_proj")
             both = self._linear(self._norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp.gate_proj")
             gate, up = both.chunk(2, -1)
@@ -115,7 +131,7 @@ class Peer:
     def runner(self, mode: str) -> Runner:
         self.position.zero_()
         if self.token.is_cuda:
-            steps = graphed(torch.compile(self.step, mode=mode, fullgraph=True))
+            steps = graphed(torch.compile(self.step, options=MODES[mode], fullgraph=True))
         else:
             steps = repeated(self.step, lambda: None)
 
@@ -151,12 +167,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=list(TOKENS), default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument(
-        "--mode",
-        choices=["default", "max-autotune-no-cudagraphs"],
-        default="default",
-        help="of torch.compile",
-    )
+    parser.add_argument("--mode", choices=list(MODES), default="coordinate-descent", help="of torch.compile")
     args = parser.parse_args()
     print(json.dumps(measure(args.device, args.mode)))
 

@@ -23,7 +23,10 @@ from ..tir.writer import Array, Expr, Writer, dtype_of, integer
 from . import instructions
 
 _WARP, _LANES, _LINE_BYTES = 32, 4, 128
-_MOST_RUNS = 10
+_QUICK_RUNS, _MOST_RUNS = 3, 10
+_LEAST_TEAM = 8
+# Threads on a multiprocessor.
+_RESIDENT = 2048
 # Rows that share a vector, at the least.
 _SHARING = 8
 # A kernel that reads more hides its waiting behind its own blocks.
@@ -118,13 +121,11 @@ def _with_team(view: Reduction, team: int) -> MatrixVector:
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> MatrixVector:
-    """A warp for each row, unless the rows are too short to occupy it or too long for its registers."""
+    """Few loads for each thread while all blocks fit the device at once, and past that as many as can be."""
     view = Reduction(kernel)
     quads = view.length // _LANES
-    team = min(_WARP, next_power_of_two(quads) // 2)
-    while team < THREADS and quads > 6 * team:
-        team *= 2
-    return _with_team(view, team)
+    runs = _QUICK_RUNS if kernel.domain.size <= spec.cores * _RESIDENT * _QUICK_RUNS * _LANES else _MOST_RUNS
+    return _with_team(view, min(max(next_power_of_two(ceil_div(quads, runs)), _LEAST_TEAM), THREADS))
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[MatrixVector]:
