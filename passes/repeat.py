@@ -67,7 +67,11 @@ class _Sweep:
             along = [axis for axis in value.attrs["axes"] if x.shape[axis] > 1]
             is_last = len(along) == 1 and _squeezed(x.shape[along[0] :]) == wide[-1:]
             return [(x, wide)] if is_last and shape[-1] == 1 and wide != self.domain else []
-        if value.kind is not Kind.POINTWISE or _squeezed(value.shape) != _squeezed(shape):
+        if (
+            value.kind is not Kind.POINTWISE
+            or value.op == "barrier"
+            or _squeezed(value.shape) != _squeezed(shape)
+        ):
             return []
         views = []
         for arg in value.args:
@@ -77,10 +81,12 @@ class _Sweep:
         return views
 
     def pays(self, spec: DeviceSpec) -> bool:
-        along_rows = (
-            value for value, shape in self.repeated if shape[-1] > 1 and value.kind is Kind.POINTWISE
+        each = sum(
+            1 if value.kind is Kind.REDUCE else OPS[value.op].flops
+            for value, shape in self.repeated
+            if value.kind is Kind.REDUCE or (value.kind is Kind.POINTWISE and shape[-1] > 1)
         )
-        flops = sum(OPS[value.op].flops for value in along_rows) * self.total.args[0].type.size
+        flops = each * self.total.args[0].type.size
         return bool(self.repeated) and flops / spec.flops_per_us < spec.launch_us
 
     def emit(self, b: Builder, copies: dict[Value, Value]) -> Value:

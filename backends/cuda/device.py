@@ -71,6 +71,13 @@ class CudaDevice(Device):
             checked(cu.cuMemsetD8Async(memory.handle, 0, nbytes, self._stream))
         return memory
 
+    def allocate_to_lend(self, nbytes: int) -> Memory:
+        """It is freed only once the other libraries' streams have finished with it too."""
+        memory = self.allocate(nbytes)
+        # Of an object's finalizers, the last that was added runs first.
+        self._context.release_with(memory, lambda _: cu.cuCtxSynchronize(), None)
+        return memory
+
     def _free_pooled(self, address: int) -> None:
         """A pool gives its unused memory back to the system when its stream is waited for."""
         cu.cuMemFreeAsync(address, self._stream)

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 
 import numpy as np
@@ -13,6 +14,8 @@ from gradkiln.frontend.pretrained.decoding import prompt_graph, token_graph
 from gradkiln.ir import slots
 from gradkiln.ir.layout import StateLayout
 from gradkiln.ir.precision import half_copy
+from gradkiln.passes.pipeline import run_passes
+from gradkiln.passes.planning import dispatch_groups
 from gradkiln.train import options
 from gradkiln.train.compiler import RUN, Compiler, Entry
 
@@ -165,6 +168,19 @@ def test_logits_that_are_not_finite_are_reported_and_leave_no_trace(any_device):
         generator.generate([1], 8)
     session.set_parameter("table.weight", table)
     assert_greedy(g, [1], generator.generate([1], 4), 4)
+
+
+def test_a_layer_of_a_token_takes_six_dispatches_on_cuda(any_device, tmp_path):
+    def dispatches(layers):
+        g = gk.load_pretrained(saved(tmp_path / str(layers), LLAMA | {"num_hidden_layers": layers}))
+        with gk.Generator(g, capacity=64, device=any_device, precision="bf16") as generator:
+            engine = generator._greedy._engine()
+            context = engine.compiler.context()
+            context.spec = dataclasses.replace(spec_for("sm_90"), branches=context.spec.branches)
+            module = engine.compiler.lower(Entry(RUN, (0, 1)), engine.state.layout)
+            return len(dispatch_groups(run_passes(module, context), context))
+
+    assert dispatches(3) - dispatches(2) == 6
 
 
 def test_the_kernels_compile_for_cuda_in_bf16(tmp_path):

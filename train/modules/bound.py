@@ -1,8 +1,8 @@
 """One of a module's plans on its memory, and the way that NumPy arrays get in and out of it."""
 
 import ctypes
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .contents import FAULT, INPUT, OUTPUT, Contents, Values, port_slots, slot, 
 # A smaller input is copied in less time than Python takes to find its address.
 _LEAST_IN_PLACE_BYTES = 8192
 
-_addressof, _from_buffer = ctypes.addressof, ctypes.c_char.from_buffer
+_from_buffer: Callable[[Any], Any] = ctypes.c_char.from_buffer
 
 
 class BoundPlan:
@@ -73,7 +73,7 @@ class HostPlan(BoundPlan):
                 array = own
             if move:
                 # The first way is several times quicker.
-                move(_addressof(_from_buffer(array)) if flags.writeable else array.ctypes.data)
+                move(ctypes.addressof(_from_buffer(array)) if flags.writeable else array.ctypes.data)
         self._launch()
         return [words.astype(dtype) for words, dtype in self._results]
 

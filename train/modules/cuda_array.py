@@ -30,9 +30,8 @@ class CudaArray:
             return np.asarray(self, copy=copy).__dlpack__(max_version=max_version, dl_device=dl_device)
         lent = self
         if copy:
-            lent = CudaArray(
-                self._device, self._device.allocate(self._memory.nbytes), self.shape, self.dtype.name
-            )
+            memory = self._device.allocate_to_lend(self._memory.nbytes)
+            lent = CudaArray(self._device, memory, self.shape, self.dtype.name)
             self._device.copy(lent._memory, self._memory)
             self._device.wait()
         return dlpack.lend(lent, lent._memory.handle, self.shape, self.dtype.name, own, max_version)
@@ -62,7 +61,7 @@ class OutputPool:
         taken = []
         for nbytes in sizes:
             fitting = [n for n, memory in enumerate(spare) if memory.nbytes == nbytes]
-            taken.append(spare.pop(fitting[0]) if fitting else self._device.allocate(nbytes))
+            taken.append(spare.pop(fitting[0]) if fitting else self._device.allocate_to_lend(nbytes))
         self._returned.extend(spare)
         return taken
 

@@ -1,7 +1,6 @@
 """Weights that replace a model's own, and the files of arrays that they and inputs come in."""
 
 import importlib.util
-import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import DataError, InputError
-from ...ir.rounding import from_memory
 from ...ir.types import TensorType
 from .. import checkpoint
 from ..arrays import listed, stored
@@ -21,8 +19,6 @@ from .contents import Weight
 Weights = Mapping[str, Any] | PathLike
 
 _MOST_PROBLEMS = 40
-_MOST_HEADER_BYTES = 10**8
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
@@ -44,30 +40,11 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
                 return arrays
             if start[8:] != b"{":
                 raise DataError(f"{path} is not an .npy, .npz or safetensors file")
-            header = file.read(8 + min(int.from_bytes(start[:8], "little"), _MOST_HEADER_BYTES))
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror or error}") from None
     if importlib.util.find_spec("safetensors") is None:
         raise DataError(f"reading {path} needs one more package: pip install safetensors")
-    return (_with_bfloat16(path) if b'"BF16"' in header else checkpoint.read(path)).weights()
-
-
-def _with_bfloat16(path: Path) -> checkpoint.Checkpoint:
-    """NumPy has no such type, so the library can give only its bytes."""
-    import safetensors
-
-    tensors = {}
-    try:
-        for name, found in safetensors.deserialize(path.read_bytes()):
-            if found["dtype"] not in _FLOATS:
-                raise DataError(
-                    f"{name!r} in {path} is {found['dtype']}, but must be one of {listed(_FLOATS)}"
-                )
-            raw, shape = np.frombuffer(found["data"], "uint8"), found["shape"]
-            tensors[name] = from_memory(raw, math.prod(shape), _FLOATS[found["dtype"]]).reshape(shape)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DataError(f"{path} is damaged: {error}") from None
-    return checkpoint.Checkpoint(tensors)
+    return checkpoint.read(path).weights()
 
 
 def fitted(given: Weights, weights: Sequence[Weight], unused: Collection[str]) -> dict[str, np.ndarray]:

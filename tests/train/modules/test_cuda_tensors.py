@@ -120,13 +120,28 @@ def test_an_output_outlives_later_runs_and_its_module(torch, module):
         module.run({"x": x})
 
 
-def test_cupy_arrays_pass_too(module):
+def test_memory_is_not_freed_under_a_kernel_that_is_yet_to_read_it(torch, module):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        got = torch.from_dlpack(module.run({"x": torch.ones(2**16, 6, device="cuda")})[0])
+        late = got.clone().zero_()
+        module.close()
+        torch.cuda._sleep(50_000_000)
+        late.copy_(got)
+    del got
+    assert stream.query()
+    check(late.cpu(), np.ones((2**16, 6)))
+
+
+def test_cupy_arrays_pass_too(torch, module):
     cupy = pytest.importorskip("cupy")
     x = np.random.default_rng(1).standard_normal((5, 6), "float32")
     with cupy.cuda.Stream(non_blocking=True):
         (got,) = module.run({"x": cupy.asarray(x)})
         check(cupy.from_dlpack(got).get(), x)
     check(np.from_dlpack(got, device="cpu"), x)
+    copied = torch.from_dlpack(got.__dlpack__(copy=True))
+    assert copied.data_ptr() != cupy.from_dlpack(got).data.ptr
+    check(copied.cpu(), x)
 
 
 def test_tensors_that_cannot_be_read_in_place_are_refused(torch, module):

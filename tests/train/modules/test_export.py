@@ -287,3 +287,14 @@ def test_any_layout_is_taken_and_results_are_the_callers():
         np.testing.assert_allclose(np.concatenate(rows), np.tile(want, (50, 1)), atol=2e-5)
     with pytest.raises(gk.InputError, match="closed"):
         module.run(inputs)
+
+
+@runs_kept
+def test_large_inputs_are_read_wherever_they_lie():
+    module, inputs = gk.load(KEPT), kept_inputs(4096)
+    x, want = inputs["x"], kept_outputs(inputs)
+    unaligned = np.frombuffer(bytearray(b"\0" + x.tobytes()), "float32", offset=1)
+    for given in (x.copy(), np.frombuffer(x.tobytes(), "float32"), unaligned, x.reshape(-1)):
+        module.run(inputs | {"x": -x})
+        np.testing.assert_allclose(module.run(inputs | {"x": given})[0], want, atol=2e-5)
+        np.testing.assert_array_equal(given.reshape(x.shape), x)
