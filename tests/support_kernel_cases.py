@@ -236,6 +236,7 @@ def matmul():
     for sizes in [(1, 1, 1), (1, 300, 70), (70, 300, 1), (5, 1, 7), (32, 128, 10), (3, 2053, 5)]:
         yield product("NN", *sizes)
     yield product("NT", 1, 131, 77)
+    yield product("NN", 53, 301, 273)
     yield product("TN", 128, 32, 10)
     yield product("NN", 64, 784, 256)
     yield product("NT", 260, 516, 388)

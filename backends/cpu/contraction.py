@@ -14,9 +14,9 @@ from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..space import nearest_first
 from ..tir.evaluator import before_moves, loads_of
-from ..tir.index import ALWAYS, Index, at_least, flatten, unflatten
+from ..tir.index import ALWAYS, Index, at_least, below, flatten, unflatten
 from ..tir.views import Contraction, Reader
-from .axes import Axis, anywhere
+from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count
 from .host import INSTRUCTION_SETS
 from .products import epilogue, view_of
@@ -25,6 +25,8 @@ from .routines import Matrix, multiply, panel_vectors, transpose
 # A multiple of every vector's width and of every register tile's height.
 STRIP = 48
 DEPTH = 128
+# Vectors of terms, below which adding up their lanes takes longer than it saves.
+LEAST_DOT = 4
 TRANSPOSE_COST = 5
 # Up to so many columns the left operand is used too few times to be worth copying, and likewise the right.
 IN_PLACE_COLUMNS = 512
@@ -119,6 +121,10 @@ def write(f: Frame, settings: Settings) -> None:
     read_a, read_b = (functools.partial(read, f.e, batch) for read in (view.a, view.b))
 
     columns = n_axis.block(column)
+    # The same columns must be left over however the work is cut, or results would depend on the threads.
+    one_end = n_axis.runs == 1 or (n_axis.blocks == 1 and view.n <= panel_vectors(w.isa) * w.lanes)
+    by_dots = one_end and a_along_k and 0 < view.n % w.lanes <= w.lanes // 8 and view.k >= LEAST_DOT * w.lanes
+    whole = columns.size // w.lanes * w.lanes if by_dots else columns.size
     with w.loop(k_axis.blocks) as step:
         terms = k_axis.block(step)
         if stored_b:
@@ -138,10 +144,31 @@ def write(f: Frame, settings: Settings) -> None:
             else:
                 f.fill(a.transposed, terms, rows, lambda k, m, guard: read_a(m, k, guard))
             c = sums._replace(start=sums.at(strip * kept, 0))
-            multiply(c, a, b, rows.size, columns.size, terms.size, add=step)
+            multiply(c, a, b, rows.size, whole, terms.size, add=step)
+            if by_dots:
+                with w.loop(columns.size, start=whole) as j:
+                    _one_column(f, c, a, b, j, rows, terms, step)
             last = at_least(step, k_axis.blocks - 1)
             with w.when(last), rows.walk(vectors=False) as m, columns.walk(vectors=True) as n:
                 finish(batch, m.index, n.index, n.guard, c[m.local, n.local])
+
+
+def _one_column(
+    f: Frame, c: Matrix, a: Matrix, b: Matrix, j: Index, rows: Block, terms: Block, add: Index
+) -> None:
+    """With vectors along the terms, for the few columns that would leave most of a last vector idle."""
+    w, m = f.w, f.math
+    column, total = f.matrix(1, terms.axis.room), w.array(1, f"float32x{w.lanes}")
+    with w.loop(terms.size) as k:
+        column[0, k] = b[k, j]
+    with w.loop(rows.size) as i:
+        total[0] = w.wide(m.real(0))
+        with w.loop((terms.size + w.lanes - 1) // w.lanes) as step:
+            k = step * w.lanes + w.lane
+            inside = below(k, terms.size)
+            left = a.scratch.load(a.at(i, k), inside)
+            total[0] = m.fma(left, column.scratch.load(column.at(0, k), inside), total[0])
+        c[i, j] = m.across("sum", total[0]) + m.select(w.holds(at_least(add, 1)), c[i, j], m.real(0))
 
 
 def _stored(f: Frame, view: Contraction, side: int) -> Matrix | None:
