@@ -36,6 +36,8 @@ _PREFETCHED_BYTES = 16 * 2**20
 @dataclass(frozen=True)
 class MatrixVector(RowReduction):
     def emit(self, kernel: Kernel, block: Block) -> None:
+        # However full the device is, so that the next kernel's prefetches overlap this one's work.
+        instructions.do(block.writer, "release_dependents")
         _Emitter(self, kernel, block).emit()
 
     def before_wait(
@@ -46,7 +48,6 @@ class MatrixVector(RowReduction):
         inputs = {n: kernel.nodes[n].type for n in range(kernel.inputs) if n not in looked_up}
         if sum(type.nbytes for type in inputs.values()) > _PREFETCHED_BYTES:
             return
-        instructions.do(writer, "release_dependents")
         for n, type in inputs.items():
             per_line = _LINE_BYTES // STORAGE[type.dtype].itemsize
             share = ceil_div(type.size, per_line * blocks)
