@@ -95,7 +95,9 @@ class Images(Attention):
     def max_pool_2d(self, x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
         """The largest of each window; `stride` is the window by default. The first gets the gradient."""
         windows = self._windows(x, kernel_size, stride, padding, -math.inf)
-        chosen = self.where(self.equal(*self._first_max(windows, (4, 5))), windows, 0.0)
+        # Kernels move floats in vectors, and can keep small whole numbers as halves.
+        dtype = "float32" if math.prod(windows.shape[4:]) <= 2**24 else "int32"
+        chosen = self.where(self.equal(*self._first_max(windows, (4, 5), dtype)), windows, 0.0)
         largest = self._emit("surrogate", self.max(windows, (4, 5), True), self.sum(chosen, (4, 5), True))
         return self._reshape(largest, windows.shape[:4])
 

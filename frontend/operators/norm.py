@@ -1,7 +1,5 @@
 """Normalisation. `weight` and `bias` are optional everywhere."""
 
-import math
-
 from ...ir.types import Shape, show
 from ..arguments import as_int, as_real, need
 from ..core import operator
@@ -12,16 +10,18 @@ from .reduce import count_along
 
 
 class Norm(Matmul):
-    def _standardised(self, x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-        """`x` at mean 0 and variance 1 over `axes`, with the mean and the variance that it had."""
+    def _moments(self, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean over `axes`, the same with no gradient, and the variance."""
         mean = self.mean(x, axes, True)
-        centred = x - mean
         # The variance is E[(x - c)^2] - (mean - c)^2 for any constant c. Differentiated in that form at
         # c = mean, neither of the two backward sums needs the other, and one sweep makes both.
         fixed = self.stop_gradient(mean)
         squares = self.mean((x - fixed) ** 2, axes, True)
-        variance = self._emit("surrogate", squares, squares - (mean - fixed) ** 2)
-        return centred * self.rsqrt(variance + as_real(eps, "eps", 0)), mean, variance
+        return mean, fixed, self._emit("surrogate", squares, squares - (mean - fixed) ** 2)
+
+    def _standardised(self, x: Tensor, axes: Shape, eps: float) -> Tensor:
+        mean, _, variance = self._moments(x, axes)
+        return (x - mean) * self.rsqrt(variance + as_real(eps, "eps", 0))
 
     def _laid_along(self, given: Operand, x: Tensor, shape: Dims, trailing: int) -> Tensor:
         given = self._float(given)
@@ -46,7 +46,7 @@ class Norm(Matmul):
         """Mean 0 and variance 1 over the last axis, or over as many last axes as `weight` has."""
         x = self._float(x)
         axes = self._feature_axes(x, weight, bias)
-        return self._affine(self._standardised(x, axes, eps)[0], weight, bias, x.shape[axes[0] :])
+        return self._affine(self._standardised(x, axes, eps), weight, bias, x.shape[axes[0] :])
 
     @operator
     def rms_norm(self, x: Operand, weight: Operand = None, eps: float = 2.0**-23) -> Tensor:
@@ -64,8 +64,9 @@ class Norm(Matmul):
         x, groups = self._float(x), as_int(groups, "groups", 1)
         fits = len(x.shape) >= 2 and x.shape[1] % groups == 0
         need(fits, f"[batch, channels, ...] with channels that divide into {groups} groups", x)
-        grouped = self._reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-        normal = self._reshape(self._standardised(grouped, (2,), eps)[0], x.shape)
+        # Channels keep axes of their own, so that they can lie last in memory.
+        grouped = self._reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+        normal = self._reshape(self._standardised(grouped, tuple(range(2, len(grouped.shape))), eps), x.shape)
         return self._affine(normal, weight, bias, x.shape[1:2], len(x.shape) - 2)
 
     def _read_state(self, parameter: Tensor) -> Tensor:
@@ -94,11 +95,16 @@ class Norm(Matmul):
         x, momentum = self._float(x), as_real(momentum, "momentum", 0, 1)
         need(len(x.shape) >= 2, "[batch, channels, ...]", x)
         axes, layout = (0, *range(2, len(x.shape))), (x.shape[1:2], len(x.shape) - 2)
-        normal, mean, variance = self._standardised(x, axes, eps)
+        mean, fixed, variance = self._moments(x, axes)
+        # All else is per channel, so the backward pass needs only two sums over x. The second term is zero
+        # but for its gradient and the bias.
+        scale = self._affine(self.rsqrt(variance + as_real(eps, "eps", 0)), weight, None, *layout)
+        normal = (x - fixed) * scale + self._affine((fixed - mean) * scale, None, bias, *layout)
         if running_mean is not None or running_var is not None:
             running = [self._running(running_mean), self._running(running_var)]
             centre, spread = (self._laid_along(each, x, *layout) for each in running)
-            evaluated = (x - centre) * self.rsqrt(spread + eps)
+            scale = self._affine(self.rsqrt(spread + eps), weight, None, *layout)
+            evaluated = self._affine((x - centre) * scale, None, bias, *layout)
             count = count_along(x, axes)
             unbiased = variance * count / (count - 1)
             for parameter, seen in zip(running, (mean, unbiased), strict=True):
@@ -109,7 +115,7 @@ class Norm(Matmul):
                     normal, count - 1, "needs more than one value per channel in training"
                 )
             normal = self._node("by_mode", (normal, evaluated), x._type)
-        return self._affine(normal, weight, bias, *layout)
+        return normal
 
     def _running(self, statistic: Tensor | None) -> Tensor:
         fits = isinstance(statistic, Tensor) and self._own(statistic)._op == "parameter"

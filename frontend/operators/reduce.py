@@ -69,9 +69,10 @@ class Reduce(Shaping):
         centred = x - self.mean(x, axis, True)
         return self.sum(centred * centred, axis, keepdims) / count
 
-    def _first_max(self, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
+    def _first_max(self, x: Tensor, axes: Shape, dtype: str = "int32") -> tuple[Tensor, Tensor]:
         """Each element's row-major position within `axes`, and that of the first maximum or NaN."""
         positions = self._iota(*(size if n in axes else 1 for n, size in enumerate(x.shape)))
+        positions = self.cast(positions, dtype)
         found = self.equal(x, self.max(x, axes, True))
         if x.dtype == "float32":
             found = self._emit("or", found, self._emit("not", self.equal(x, x)))
