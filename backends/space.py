@@ -22,7 +22,8 @@ def template_for(kernel: Kernel, spec: DeviceSpec) -> ModuleType:
     module = "reduction" if kernel.kind is Kind.REDUCE else kernel.kind.value
     special = None
     if spec.tensor_cores and kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
-        special = importlib.import_module(f".cuda.{module}", __package__)
+        is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
+        special = importlib.import_module(f".cuda.{'convolution' if is_last else module}", __package__)
     elif spec.backend == "cuda" and kernel.kind is Kind.REDUCE:
         special = importlib.import_module(".cuda.matrix_vector", __package__)
     elif spec.backend == "cpu" and kernel.kind is Kind.CONTRACTION:

@@ -11,7 +11,7 @@ from ...ir.ops import OPS, Kind
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Block
 from ..tir.evaluator import Evaluator
-from ..tir.index import NEVER, Guard, Index, unflatten, within
+from ..tir.index import NEVER, Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
 from ..tir.writer import Expr, integer
 from .instructions import address, do
@@ -51,8 +51,13 @@ class TensorContraction:
         sums = self.tile[0] * self.tile[1] // THREADS
         return 2 if sums <= (64 if self.wgmma else 32) and self.shared_bytes <= 110 * 1024 else 1
 
+    @property
+    def cached(self) -> tuple[bool, bool]:
+        """Whether each operand passes through the multiprocessor's own cache."""
+        return False, False
+
     def emit(self, kernel: Kernel, block: Block) -> None:
-        _Emitter(self, kernel, block).emit()
+        TensorEmitter(self, Contraction.of(kernel), block).emit()
 
 
 class _Side:
@@ -64,28 +69,29 @@ class _Side:
         self.view, self.batch, self.start = view, batch, start
         self.read: Reader = view.b if which else view.a
         self.extent = view.n if which else view.m
-        is_matmul = view.kernel.name == "matmul"
-        self.copied = is_copied(view.kernel, view.node.args[which if is_matmul else 1 - which], format)
+        self.copied = is_copied(view.kernel, view.operands[which], format)
         self.along_k = view.runs_along_k(self.read, self.extent)
-        self.turned = is_matmul and not self.along_k and format != "tf32" and self.extent % 8 == 0
+        self.turned = view.has_runs_across and not self.along_k and format != "tf32" and self.extent % 8 == 0
         self.depth = 32 if format == "tf32" else 64
         self.tile = Tile(self.depth, size, format) if self.turned else Tile(size, self.depth, format)
 
-    def fill(self, panels: Panels, offset: Index, trip: Index) -> None:
+    def fill(self, panels: Panels, offset: Index, first: Index, cached: bool) -> None:
         def element(e: Evaluator, row: Index, column: Index, guard: Guard) -> Expr:
             i, k = (column, row) if self.turned else (row, column)
             i, guard = within(self.start + i, self.extent, guard)
-            k, guard = within(trip * self.depth + k, self.view.k, guard)
+            k, guard = within(first + k, self.view.k, guard)
             return self.read(e, self.batch, i, k, guard)
 
-        panels.fill(self.tile, offset, element, self.copied, self.along_k or self.turned)
+        panels.fill(self.tile, offset, element, self.copied, self.along_k or self.turned, cached)
 
 
-class _Emitter:
-    def __init__(self, settings: TensorContraction, kernel: Kernel, block: Block) -> None:
-        self.settings, self.kernel, self.block, self.writer = settings, kernel, block, block.writer
-        self.view = view = Contraction.of(kernel)
-        self.format = _format(kernel) or ""
+class TensorEmitter:
+    # Products of 16 terms in a trip.
+    steps = 4
+
+    def __init__(self, settings: TensorContraction, view: Contraction, block: Block) -> None:
+        self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
+        self.format = _format(view.kernel) or ""
         batches, rows, columns = settings.grid(view)
         # Blocks that run together sweep the smaller operand, so the larger one is read from memory once.
         if view.m >= view.n:
@@ -98,13 +104,14 @@ class _Emitter:
             for i, size in enumerate(settings.tile)
         ]
         self.panels = Panels(block, settings.shared_bytes, settings.resident)
-        self.trips = ceil_div(view.k, self.sides[0].depth)
-        warps = (8, 1) if settings.wgmma else _WARPS
-        self.share = [size // count for size, count in zip(settings.tile, warps, strict=True)]
-        self.corner = [
-            at * size for at, size in zip(unflatten(self.panels.warp, warps), self.share, strict=True)
-        ]
-        self.patches = list(itertools.product(range(0, self.share[0], 16), range(0, self.share[1], 8)))
+        self.trips, self.start_of = view.trips(self.writer, self.batch, self.sides[0].depth)
+        # The tile is shared out among warps, or for wgmma among teams of four that take 64 rows at a time.
+        warps, height = (4, 64) if settings.wgmma else (1, 16)
+        team, self.member = divmod(self.panels.warp, warps)
+        teams = _WARPS if not settings.wgmma else (2, 1) if settings.tile[0] > 64 else (1, 2)
+        self.share = [size // count for size, count in zip(settings.tile, teams, strict=True)]
+        self.corner = [at * size for at, size in zip(unflatten(team, teams), self.share, strict=True)]
+        self.patches = list(itertools.product(range(0, self.share[0], height), range(0, self.share[1], 8)))
         self.sums = self.panels.zeros(4 * len(self.patches))
 
     def emit(self) -> None:
@@ -131,16 +138,20 @@ class _Emitter:
             for i in range(4 * len(self.patches)):
                 do(writer, "pin", address(self.sums, i))
         patches = [
-            (self.corner[0] + m, self.corner[1] + n, [self.sums[4 * number + i] for i in range(4)])
+            (
+                self.corner[0] + self.member * 16 + m,
+                self.corner[1] + n,
+                [self.sums[4 * number + i] for i in range(4)],
+            )
             for number, (m, n) in enumerate(self.patches)
         ]
-        outputs = range(len(self.kernel.outputs))
+        outputs = range(len(self.view.kernel.outputs))
         self.panels.finish(self.settings.tile, patches, self.view.anchor, outputs, self._place)
 
     def _place(self, row: Index, column: Index) -> tuple[Index, Guard]:
         m, guard = within(self.sides[0].start + row, self.view.m)
         n, guard = within(self.sides[1].start + column, self.view.n, guard)
-        return self.view.position(self.batch, m, n), guard
+        return self.view.place(self.batch, m, n, guard)
 
     def _offsets(self, trip: Index) -> tuple[Index, Index]:
         a, b = (side.tile.nbytes for side in self.sides)
@@ -148,12 +159,16 @@ class _Emitter:
         return stage, stage + a
 
     def _fetch(self, trip: Index) -> None:
-        trip, guard = within(trip, self.trips)
+        trip, guard = within(trip, self.trips.hi, below(trip, self.trips))
         if not guard >= NEVER:
             with self.writer.when(guard):
-                for side, offset in zip(self.sides, self._offsets(trip), strict=True):
-                    side.fill(self.panels, offset, trip)
+                self._fill(trip)
         do(self.writer, "commit_copies")
+
+    def _fill(self, trip: Index) -> None:
+        first = self.start_of(trip)
+        for side, offset, cached in zip(self.sides, self._offsets(trip), self.settings.cached, strict=True):
+            side.fill(self.panels, offset, first, cached)
 
     def _multiply(self, trip: Index) -> None:
         (a, b), (at_a, at_b), panels = self.sides, self._offsets(trip), self.panels
@@ -171,14 +186,22 @@ class _Emitter:
                     panels.multiply(self.format, self.sums, 4 * number, lefts[m], rights[n][half : half + 2])
 
     def _start_products(self, trip: Index) -> None:
-        """Each group of four warps takes 64 rows, which are one panel whichever way the tile lies."""
-        at_a, at_b = self._offsets(trip)
-        starts = at_a + self.panels.warp // 4 * 64 * ROW_BYTES, at_b
-        variant = [self.format, self.settings.tile[1], *(int(side.turned) for side in self.sides)]
+        """64 rows or columns take the same bytes whichever way their tile lies."""
+        at_a, at_b = (
+            at + first * ROW_BYTES for at, first in zip(self._offsets(trip), self.corner, strict=True)
+        )
+        variant = [self.format, self.share[1], *(int(side.turned) for side in self.sides)]
         do(self.writer, "begin_products")
-        for step in range(4):
-            descriptors = (self._descriptor(*each, step) for each in zip(self.sides, starts, strict=True))
-            do(self.writer, "wgmma", address(self.sums, 0), *descriptors, variant=variant)
+        for step, m in itertools.product(range(self.steps), range(0, self.share[0], 64)):
+            starts = zip(self.sides, (at_a + m * ROW_BYTES, at_b), strict=True)
+            descriptors = (self._descriptor(side, start, step) for side, start in starts)
+            do(
+                self.writer,
+                "wgmma",
+                address(self.sums, m * self.share[1] // 128),
+                *descriptors,
+                variant=variant,
+            )
         do(self.writer, "commit_products")
 
     def _descriptor(self, side: _Side, start: Index, step: int) -> Expr:

@@ -18,6 +18,9 @@ _FIXED = {
     "copy_async": """void copy_async(uint to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
 }""",
+    "copy_cached": """void copy_cached(uint to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}""",
     "commit_copies": """void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }""",
     "store_chunk": """void store_chunk(uint to, uint a, uint b, uint c, uint d) {
   asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" :: "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");

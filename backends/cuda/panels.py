@@ -16,7 +16,7 @@ from ...ir.kernel import Kernel
 from ...ir.types import HALVES, ceil_div
 from ..gpu.block import THREADS, Block
 from ..tir.evaluator import Evaluator, Operands
-from ..tir.index import ALWAYS, Guard, Index, Integer, within
+from ..tir.index import ALWAYS, Guard, Index, Integer, unflatten, within
 from ..tir.writer import Array, Expr, integer
 from .instructions import address, do, get
 
@@ -91,10 +91,19 @@ class Panels:
         )
         return self.at((panel * tile.rows + row) * ROW_BYTES + offset) + swizzled
 
-    def fill(self, tile: Tile, offset: Integer, element: Element, copied: bool, by_rows: bool = True) -> None:
+    def fill(
+        self,
+        tile: Tile,
+        offset: Integer,
+        element: Element,
+        copied: bool,
+        by_rows: bool = True,
+        cached: bool = False,
+    ) -> None:
         """Starts bringing a tile in. Chunks that lie whole in memory are copied asynchronously.
 
-        The others are computed and stored at once. `by_rows` says that memory runs along the tile's rows.
+        The others are computed and stored at once. `by_rows` says that memory runs along the tile's rows,
+        and `cached` that the block will soon copy the same bytes again.
         """
         if Index.of(offset).hi + tile.nbytes > self._nbytes:
             raise CompileError(f"{tile} does not fit the {self._nbytes} bytes of shared memory reserved")
@@ -102,12 +111,16 @@ class Panels:
         for first in range(0, tile.rows * tile.chunks, THREADS):
             number, guard = within(self.block.thread + first, tile.rows * tile.chunks)
             row, chunk = divmod(number, tile.chunks) if by_rows else divmod(number, tile.rows)[::-1]
+            if by_rows and tile.chunks % 8 == 0:
+                # A thread keeps to few rows, whose places in memory may be dear to find.
+                panel, row, place = unflatten(number, (tile.chunks // 8, tile.rows, 8))
+                chunk = panel * 8 + place
             columns = [chunk * tile.chunk + i for i in range(tile.chunk)]
             target = self._chunk(tile, offset, row, chunk)
             sources = self._sources(element, row, columns) if copied and by_rows else None
             if sources:
                 with self.writer.when(guard):
-                    self._copy(target, sources)
+                    self._copy(target, sources, "copy_cached" if cached else "copy_async")
             else:
                 values = [element(self.block.evaluator, row, column, guard) for column in columns]
                 computed.append((target, guard, values))
@@ -147,7 +160,7 @@ class Panels:
         aligned = all(position % len(columns) == Index() for _, position, _ in lanes[0])
         return lanes[0] if whole and aligned else []
 
-    def _copy(self, target: Expr, sources: list[tuple[int, Index, Guard]]) -> None:
+    def _copy(self, target: Expr, sources: list[tuple[int, Index, Guard]], how: str) -> None:
         writer, array = self.writer, self.block.evaluator.operands.array
         if len(sources) == 1:
             operand, position, guard = sources[0]
@@ -157,7 +170,7 @@ class Panels:
                 index, size = (tirx.Select(writer.holds(guard), each, integer(0)) for each in (index, size))
             do(
                 writer,
-                "copy_async",
+                how,
                 target,
                 tirx.address_of(tirx.BufferLoad(array(operand).buffer, [index])),
                 size,
@@ -165,7 +178,7 @@ class Panels:
             return
         for operand, position, guard in sources:
             with writer.when(guard):
-                do(writer, "copy_async", target, address(array(operand), position), integer(16))
+                do(writer, how, target, address(array(operand), position), integer(16))
         with writer.when(tirx.Not(functools.reduce(tirx.Or, [writer.holds(each[2]) for each in sources]))):
             do(writer, "store_chunk", target, *[integer(0, "uint32")] * 4)
 

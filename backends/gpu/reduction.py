@@ -1,6 +1,5 @@
 """The template for reductions. A block owns whole rows, so later stages can use what earlier ones found."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from ..space import nearest_first
 from ..tir.index import Guard, Index, below, within
 from ..tir.views import Reduction
 from ..tir.writer import Array, Expr
+from . import columns
 from .block import THREADS, Block, next_power_of_two
 
 # How many partial results a thread gathers between two barriers.
@@ -95,11 +95,7 @@ class RowEmitter:
         return {n: writer.let(totals[n][0]) for n in stage}
 
     def _fold(self, n: int, terms: list[Expr]) -> Expr:
-        """In pairs, which is both more accurate and a shorter chain."""
-        combine = functools.partial(self.block.math.combine, self.kernel.nodes[n].op)
-        while len(terms) > 1:
-            terms = [functools.reduce(combine, terms[i : i + 2]) for i in range(0, len(terms), 2)]
-        return self.block.writer.let(terms[0])
+        return self.block.writer.let(self.block.math.combine_all(self.kernel.nodes[n].op, terms))
 
     def _combine(self, stage: int, partial: dict[int, Expr]) -> dict[int, Expr]:
         """Gives every member of a team the result for the whole row."""
@@ -127,7 +123,11 @@ class RowEmitter:
         return self.scratch[key]
 
 
-def default(kernel: Kernel, spec: DeviceSpec) -> RowReduction:
+def default(kernel: Kernel, spec: DeviceSpec) -> RowReduction | columns.ColumnReduction:
+    return columns.default(kernel, spec) if columns.suits(kernel, spec) else _default(kernel, spec)
+
+
+def _default(kernel: Kernel, spec: DeviceSpec) -> RowReduction:
     view = Reduction(kernel)
     lanes = 4 if view.inner and view.length % 4 == 0 else 1
     runs = view.length // lanes
@@ -144,8 +144,8 @@ def default(kernel: Kernel, spec: DeviceSpec) -> RowReduction:
     return RowReduction(team, lanes, per_thread if per_thread * lanes <= 16 else most // min(lanes, 2))
 
 
-def ranked(kernel: Kernel, spec: DeviceSpec) -> list[RowReduction]:
-    view, usual, found = Reduction(kernel), default(kernel, spec), []
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[RowReduction | columns.ColumnReduction]:
+    view, usual, found = Reduction(kernel), _default(kernel, spec), []
     # A much smaller team would be slow, and would lose accuracy in its long running sums.
     teams = [
         1 << n for n in range(THREADS.bit_length()) if usual.team <= 16 << n and 1 << n < 2 * view.length
@@ -154,4 +154,7 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[RowReduction]:
         whole_row = ceil_div(view.length, team * lanes)
         counts = {min(runs, whole_row) for runs in (1, 2, 4, 8, 16, 32)}
         found += [RowReduction(team, lanes, runs) for runs in sorted(counts) if runs * lanes <= 32]
-    return nearest_first(usual, found)
+    return [
+        *(columns.ranked(kernel, spec) if columns.suits(kernel, spec) else ()),
+        *nearest_first(usual, found),
+    ]

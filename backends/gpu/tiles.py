@@ -113,7 +113,7 @@ class _Emitter:
             for i, (read, n) in enumerate([(view.a, view.m), (view.b, view.n)])
         ]
         self.sums = self.writer.array(patch[0] * patch[1])
-        self.trips = ceil_div(view.k, settings.depth)
+        self.trips, self.start_of = view.trips(self.writer, self.batch, settings.depth)
         if settings.shared_quads:
             self.shared = block.shared(settings.shared_quads, "float32x4")
 
@@ -153,7 +153,7 @@ class _Emitter:
 
         with self.writer.loop(self.trips) as trip:
             starts = [
-                trip * self.settings.depth + (self.group + step * self.settings.groups) * 4
+                self.start_of(trip) + (self.group + step * self.settings.groups) * 4
                 for step in range(self.settings.steps)
             ]
             # Every load is under way before the first product waits for one.
@@ -170,12 +170,12 @@ class _Emitter:
                     with self.writer.when(guard):
                         self.shared[cell + side.offset] = registers[i]
             self.block.barrier()
-            if self.trips > 1:
-                self._fetch(carried, (trip + 1) * self.settings.depth)
+            if self.trips.hi > 1:
+                self._fetch(carried, self.start_of(trip + 1))
             with self.writer.loop(self.settings.steps, kind="unrolled") as step:
                 quad = step * self.settings.groups + self.group
                 self._multiply(*(self._staged_fragment(side, quad) for side in self.sides))
-            if self.trips > 1 or self.settings.groups > 1:
+            if self.trips.hi > 1 or self.settings.groups > 1:
                 self.block.barrier()
 
     def _cargo(self, side: _Side) -> list[tuple[Index, list[tuple[Index, Index]], Guard]]:
@@ -235,7 +235,7 @@ class _Emitter:
         m, guard = within(self.sides[0].start + row, self.view.m, guard)
         for lane in range(4):
             n, inside = within(self.sides[1].start + column * 4 + lane, self.view.n, guard)
-            yield self.view.position(self.batch, m, n), inside
+            yield self.view.place(self.batch, m, n, inside)
 
     def _results(self, quads: list[tuple[Index, Index, Guard]]) -> list[list[Expr]]:
         own = [[self.sums[4 * i + lane] for lane in range(4)] for i in range(len(self._patch_quads()))]

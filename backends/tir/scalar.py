@@ -1,5 +1,6 @@
 """Scalar arithmetic, as the operator table's `code` entries ask for it. Each back end adjusts it."""
 
+import functools
 import math
 from typing import Any
 
@@ -215,3 +216,10 @@ class Math:
         if reduction == "sum":
             return tirx.Add(a, b)
         return (self.maximum if reduction == "max" else self.minimum)(self.let(a), self.let(b))
+
+    def combine_all(self, reduction: str, terms: list[Expr]) -> Expr:
+        """In pairs, which is both more accurate and a shorter chain."""
+        combine = functools.partial(self.combine, reduction)
+        while len(terms) > 1:
+            terms = [functools.reduce(combine, terms[i : i + 2]) for i in range(0, len(terms), 2)]
+        return terms[0]

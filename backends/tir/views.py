@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 
 from ...ir.kernel import Kernel
+from ...ir.types import ceil_div
 from .evaluator import Evaluator, merge_axes, stride_along
 from .index import Guard, Index, at_least, below, exact_quotient, flatten, unflatten, within
-from .writer import Expr
+from .writer import Expr, Writer
 
 
 class Reduction:
@@ -14,6 +15,7 @@ class Reduction:
 
     stages       the reductions, in groups that can share a sweep; each needs the results of earlier ones
     inner        whether memory runs along the reduced elements, rather than along the rows
+    run          how many of those lie side by side
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -22,6 +24,7 @@ class Reduction:
         self.length = math.prod(size for size, reduced in self._runs if reduced)
         self.rows = kernel.domain.size // self.length
         self.inner = not self._runs or self._runs[-1][1]
+        self.run = self._runs[-1][0] if self._runs else 1
         depth: dict[int, int] = {}
         for n in kernel.anchors:
             depth[n] = max((depth[other] + 1 for other in kernel.sources[n] - {n}), default=0)
@@ -53,16 +56,23 @@ class Contraction:
     m: int
     n: int
     k: int
+    # Whether runs of neighbours along m or n can be contiguous in memory, as tiles that are turned need.
+    has_runs_across = True
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.anchor = kernel, kernel.anchors[0]
         self.node = kernel.nodes[self.anchor]
         self.left, self.right = self.node.args
+        # The nodes under `a` and `b`.
+        self.operands = self.left, self.right
         self.shapes = [kernel.nodes[arg].type.shape for arg in self.node.args]
 
     @staticmethod
     def of(kernel: Kernel) -> "Contraction":
-        return _CONTRACTIONS[kernel.name](kernel)
+        from .channels_last import CONVOLUTIONS
+
+        is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
+        return (CONVOLUTIONS if is_last else _CONTRACTIONS)[kernel.name](kernel)
 
     def a(self, e: Evaluator, batch: Index, m: Index, k: Index, guard: Guard) -> Expr:
         raise NotImplementedError
@@ -73,6 +83,14 @@ class Contraction:
     def position(self, batch: Index, m: Index, n: Index) -> Index:
         """Where an element lies in the anchor's result."""
         return flatten((batch, m, n), (self.batch, self.m, self.n))
+
+    def place(self, batch: Index, m: Index, n: Index, guard: Guard) -> tuple[Index, Guard]:
+        """`position`, with a guard for the elements that the result lacks."""
+        return self.position(batch, m, n), guard
+
+    def trips(self, writer: Writer, batch: Index, depth: int) -> tuple[Index, Callable[[Index], Index]]:
+        """How many runs of `depth` terms hold all that are not zero, and the k at which each starts."""
+        return Index.of(ceil_div(self.k, depth)), lambda trip: trip * depth
 
     def runs_along_k(self, read: Reader, extent: int) -> bool:
         """Whether the memory under `a` (of extent m) or `b` (of extent n) is closer along k than across."""
@@ -98,8 +116,11 @@ class _Matmul(Contraction):
 class _Convolution(Contraction):
     """Groups are the batch, m runs over a group's channels, and the image is never unfolded in memory."""
 
+    has_runs_across = False
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
+        self.operands = self.right, self.left
         attr = self.node.attr
         self.stride, self.padding, self.dilation = attr["stride"], attr["padding"], attr["dilation"]
         self.groups = self.batch = attr["groups"]

@@ -1,19 +1,22 @@
 """Sums of products: matmul, and convolution with its two gradients. One template serves them all.
 
 The convolutions take `stride`, `padding` and `dilation` as pairs, and `groups`. Both operands may be of
-one half type; the sum and the result are float32 regardless.
+one half type; the sum and the result are float32 regardless. Images are NCHW and weights OIHW, until the
+layout pass gives a convolution `channels_last=1`: then they are NHWC and OHWI.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..errors import ShapeError
-from ..types import FLOATS, Shape, TensorType, show
+from ..types import FLOATS, Shape, TensorType, ceil_div, show
 from .base import Kind, Op, require
 from .halves import narrowed
 from .movement import window_count
+
+TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:
@@ -26,7 +29,7 @@ def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:
 
 
 def _infer_conv(
-    x: TensorType, w: TensorType, stride: Shape, padding: Shape, dilation: Shape, groups: int
+    x: TensorType, w: TensorType, stride: Shape, padding: Shape, dilation: Shape, groups: int, **_: int
 ) -> TensorType:
     fits = len(x.shape) == len(w.shape) == 4 and x.dtype == w.dtype in FLOATS
     require(fits, "conv2d", "a float32 NCHW image and OIHW weights", x, w)
@@ -74,10 +77,16 @@ def _conv_input_grad(
     return result[:, :, padding[0] : padding[0] + size[0], padding[1] : padding[1] + size[1]]
 
 
+def part_length(pixels: int, parts: int) -> int:
+    """The pixels in each part of a channels-last weight gradient: whole trips of a template's main loop."""
+    return pixels if parts == 1 else 64 * ceil_div(pixels, 64 * parts)
+
+
 def _infer_weight_grad(
-    x: TensorType, g: TensorType, window: Shape, groups: int, parts: int, **_: Shape
+    x: TensorType, g: TensorType, window: Shape, groups: int, parts: int, **attrs: Any
 ) -> TensorType:
-    require(x.shape[0] % parts == 0, "conv2d_weight_grad", f"a batch that divides into {parts} parts", x)
+    fits = x.shape[0] % parts == 0 or "channels_last" in attrs
+    require(fits, "conv2d_weight_grad", f"a batch that divides into {parts} parts", x)
     return TensorType((parts * g.shape[1], x.shape[1] // groups, *window))
 
 
@@ -96,6 +105,43 @@ def _conv_weight_grad(
     for tap, pixels in _taps(window, g.shape[2:], stride, dilation):
         result[tap] = np.einsum("pngihw,pngohw->pgoi", image[pixels], grad)
     return result.reshape(-1, *result.shape[3:])
+
+
+def _weight_grad_by_pixels(x: np.ndarray, g: np.ndarray, parts: int, **attrs: Any) -> np.ndarray:
+    area, found = g[0, 0].size, []
+    length = part_length(len(g) * area, parts)
+    part_of = np.arange(len(g) * area).reshape(-1, 1, *g.shape[2:]) // length
+    for part in range(parts):
+        images = slice(min(part * length // area, len(g) - 1), ceil_div((part + 1) * length, area))
+        own = np.where(part_of[images] == part, g[images], 0)
+        found.append(_conv_weight_grad(x[images], own, parts=1, **attrs))
+    return np.concatenate(found)
+
+
+def _convolution(
+    name: str,
+    infer: Callable[..., TensorType],
+    reference: Callable[..., np.ndarray],
+    gradient: Callable[..., Any],
+    reference_if_last: Callable[..., np.ndarray] | None = None,
+) -> Op:
+    """In either layout, from callables that see channels first. Gradients are taken before layout."""
+
+    def moved(x: TensorType, axes: Shape) -> TensorType:
+        return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def infer_either(*operands: TensorType, **attrs: Any) -> TensorType:
+        if "channels_last" not in attrs:
+            return infer(*operands, **attrs)
+        return moved(infer(*(moved(x, TO_FIRST) for x in operands), **attrs), TO_LAST)
+
+    def either(*operands: np.ndarray, channels_last: int = 0, **attrs: Any) -> np.ndarray:
+        if not channels_last:
+            return reference(*operands, **attrs)
+        first = (x.transpose(TO_FIRST) for x in operands)
+        return (reference_if_last or reference)(*first, **attrs).transpose(TO_LAST)
+
+    return Op(name, Kind.CONTRACTION, infer_either, either, gradient)
 
 
 def _matmul_gradient(b: Any, g: Any, y: Any, left: Any, right: Any) -> tuple[Any, Any]:
@@ -135,16 +181,22 @@ def _weight_grad_gradient(
 
 OPS = [
     Op("matmul", Kind.CONTRACTION, _infer_matmul, np.matmul, _matmul_gradient, relax="matmul"),
-    Op("conv2d", Kind.CONTRACTION, _infer_conv, _conv, _conv_gradient),
+    _convolution("conv2d", _infer_conv, _conv, _conv_gradient),
     # (gradient of the result, weights) to the gradient of an image of height and width `size`.
-    Op(
+    _convolution(
         "conv2d_input_grad",
-        Kind.CONTRACTION,
         lambda g, w, size, groups, **_: TensorType((g.shape[0], w.shape[1] * groups, *size)),
         _conv_input_grad,
         _input_grad_gradient,
     ),
     # (image, gradient of the result) to the weights' gradient: one for each of `parts` runs of the
-    # batch, stacked on the first axis, so that a long sum can be spread over a large device.
-    Op("conv2d_weight_grad", Kind.CONTRACTION, _infer_weight_grad, _conv_weight_grad, _weight_grad_gradient),
+    # batch, stacked on the first axis, so that a long sum can be spread over a large device. With
+    # channels last the runs are of `part_length` pixels, and need not end where an image does.
+    _convolution(
+        "conv2d_weight_grad",
+        _infer_weight_grad,
+        _conv_weight_grad,
+        _weight_grad_gradient,
+        _weight_grad_by_pixels,
+    ),
 ]

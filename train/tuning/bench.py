@@ -47,7 +47,7 @@ def products_per_element(kernel: Kernel) -> int:
         return left.shape[-1]
     if node.op == "conv2d_weight_grad":
         return right.size // node.type.shape[0]
-    return right.size // node.type.shape[1]
+    return right.size // node.type.shape[3 if "channels_last" in node.attr else 1]
 
 
 def reference_seconds(kernel: Kernel) -> float:
