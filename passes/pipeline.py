@@ -18,11 +18,14 @@ from .batch_weight import batch_weight
 from .context import PassContext
 from .egraph.engine import collector_paused
 from .fuse import fuse, unfused
+from .half_images import keep_halves, round_images
+from .layout import layout
 from .precision import place_casts, precision, round_tf32
 from .recompute import recompute
 from .repeat import repeat_reductions
 from .rewrite import rewrite
 from .split import split_reductions
+from .split_images import split_images
 from .update import update
 
 Transform = Callable[[Any, PassContext], Any]
@@ -45,6 +48,10 @@ def _then_tf32(first: Transform) -> Transform:
     return lambda module, context: round_tf32(first(module, context), context)
 
 
+def _split(module: Any, context: PassContext) -> Any:
+    return split_reductions(split_images(module, context), context)
+
+
 def _among_ranks(context: PassContext) -> bool:
     return bool(context.spread and context.loss)
 
@@ -55,18 +62,21 @@ def _joins_batches(context: PassContext) -> bool:
 
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=_joins_batches),
+    Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),
     Pass("recompute", recompute, Stage.DIFFERENTIATED, serves=lambda c: c.recompute),
+    Pass("keep_halves", keep_halves, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("all_reduce", all_reduce, Stage.DIFFERENTIATED, serves=_among_ranks),
     # Before the rewrite, so that the optimizer's arithmetic is simplified too.
     Pass("update", update, Stage.DIFFERENTIATED),
+    Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass(
         "repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"
     ),
-    Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
+    Pass("split_reductions", _split, Stage.DIFFERENTIATED),
     Pass("fuse", _then_tf32(fuse), Stage.FUSED, instead=_then_tf32(unfused)),
 )
 

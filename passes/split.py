@@ -60,7 +60,7 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
     if value.op == "matmul":
         *batch, rows, columns = value.shape
         return _contraction_parts(math.prod(batch), rows, columns, value.args[0].shape[-1], value, spec)
-    if value.op == "conv2d_weight_grad" and value.attrs["parts"] == 1:
+    if value.op == "conv2d_weight_grad" and value.attrs["parts"] == 1 and "channels_last" not in value.attrs:
         (images, channels, height, width), groups = value.args[1].shape, value.attrs["groups"]
         columns, length = math.prod(value.shape[1:]), images * height * width
         parts = _contraction_parts(groups, channels // groups, columns, length, value, spec)

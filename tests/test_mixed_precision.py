@@ -32,13 +32,21 @@ def gpt(g, rng):
     return model(g, config)(g.input("x", [16, 9], "int32")), forward, batches
 
 
+def resnet(g, rng):
+    model, config, forward, _ = CASES["resnet"]
+    shape = (24, 3, 35, 29)
+    batch = {"x": rng.standard_normal(shape, "float32"), "labels": rng.integers(0, 7, 24)}
+    return model(g, dataclasses.replace(config, width=24))(g.input("x", shape)), forward, batch
+
+
 def peer_run(forward, weights, batches, dtype):
     """The first gradients, and the change of each weight."""
-    p = {name: torch.tensor(x, requires_grad=True) for name, x in weights.items()}
+    statistics = {name: torch.tensor(x) for name, x in weights.items() if "running" in name}
+    p = {name: torch.tensor(x, requires_grad=True) for name, x in weights.items() if name not in statistics}
     history = []
     for batch in batches:
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            logits = forward(p, torch.tensor(batch["x"])).flatten(0, -2)
+            logits = forward(p | statistics, torch.tensor(batch["x"])).flatten(0, -2)
         loss = torch.nn.functional.cross_entropy(logits.float(), torch.tensor(batch["labels"]).flatten())
         scaled = torch.autograd.grad(loss * PEER_SCALE, list(p.values()))
         history.append({name: x.numpy() / PEER_SCALE for name, x in zip(p, scaled, strict=True)})
@@ -71,3 +79,19 @@ def test_agrees_with_pytorch(device, network, precision):
     for name in (name for name in weights if not name.endswith("k_proj.bias")):
         for got, theirs, wanted in zip(ours, peer, exact, strict=True):
             assert 1e-5 < distance(got[name], wanted[name]) <= 2 * distance(theirs[name], wanted[name]), name
+
+
+def test_a_residual_network_in_bf16_agrees_with_pytorch(device):
+    if device == "vulkan":
+        pytest.skip("a software driver takes too long to compile it")
+    g, rng = gk.Graph(), np.random.default_rng(0)
+    logits, forward, batch = resnet(g, rng)
+    g.set_outputs([g.cross_entropy_loss(logits, g.input("labels", logits.shape[:-1], "int32"))])
+    weights = random_weights(g, rng)
+    with gk.build_session(g, device=device, precision="bf16") as session:
+        for name, values in weights.items():
+            session.set_parameter(name, values)
+        session.backward(batch)
+        exact, peer = (peer_run(forward, weights, [batch], dtype)[0] for dtype in (None, torch.bfloat16))
+        for name, wanted in exact.items():
+            assert distance(session.read_param_grad(name), wanted) <= 2 * distance(peer[name], wanted), name

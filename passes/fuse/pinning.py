@@ -3,13 +3,18 @@
 A maximum is found again by comparing it with its operand, as its gradient and argmax do. Two evaluations of
 that operand may differ in the last bit, where a compiler makes one a fused multiply-add or sums in another
 order, and then no element equals the maximum.
+
+A channels-last convolution loads its operands too, since it reads each element many times and in long runs.
+So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
 """
 
 from collections.abc import Sequence
 
 from ...ir.ops import Kind
 from ...ir.program import Value
+from ...ir.types import HALVES
 
+OFTEN = 1024
 EXTREMES = ("max", "min")
 COMPARISONS = ("equal", "less", "greater")
 REPEATABLE = (*EXTREMES, "maximum", "minimum", "relu", "neg", "abs", "where", "cast", "barrier")
@@ -19,20 +24,43 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
     """The (user, operand) pairs at which the operand must be loaded. `values` is in topological order."""
     extreme: set[Value] = set()
     compared: set[Value] = set()
+    # Values that may differ between evaluations, and the halves of such values, which are the cheaper to pin.
+    unsteady: set[Value] = set()
+    halves: set[Value] = set()
+    reads: set[tuple[Value, Value]] = set()
     for value in values:
+        if _repeats(value) and not unsteady.isdisjoint(_floats(value)):
+            (halves if value.op == "cast" and value.dtype in HALVES else unsteady).add(value)
+        elif not _repeats(value) and value.kind in (Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCE):
+            # The other anchors are evaluated only once.
+            unsteady.add(value)
+        if "channels_last" in value.attrs:
+            reads.update(read for arg in value.args for read in _stored(value, arg))
         if value.op in EXTREMES or (_repeats(value) and not extreme.isdisjoint(_floats(value))):
             extreme.add(value)
         elif value.op in COMPARISONS and len(_floats(value)) == 2 and not extreme.isdisjoint(value.args):
             compared.add(value)
-    reads = set()
+        elif value.kind is Kind.POINTWISE:
+            reads.update((value, arg) for arg in value.args if _is_scattered_table(arg, value))
     for value in reversed(values):
         for arg in _floats(value) if value in compared else ():
-            if _repeats(arg):
+            if _repeats(arg) and arg not in halves:
                 compared.add(arg)
-            # The other anchors are evaluated only once.
-            elif arg.kind in (Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCE):
+            elif arg in unsteady or arg in halves:
                 reads.add((value, arg))
     return reads
+
+
+def _stored(user: Value, operand: Value) -> list[tuple[Value, Value]]:
+    """The read that makes an operand plain memory, if it is not that already."""
+    while operand.op == "reshape":
+        user, operand = operand, operand.args[0]
+    return [(user, operand)] if operand.kind in (Kind.POINTWISE, Kind.MOVEMENT) else []
+
+
+def _is_scattered_table(operand: Value, user: Value) -> bool:
+    moves_last = operand.op == "transpose" and operand.attrs["axes"][-1] != len(operand.shape) - 1
+    return moves_last and user.type.size >= OFTEN * operand.type.size
 
 
 def _repeats(value: Value) -> bool:

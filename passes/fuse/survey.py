@@ -128,6 +128,7 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
         for operand in found.operands[value]:
             users[operand.value].add(value)
     inner: set[Value] = set()
+    unfolded: set[Value] = set()
     for value in reversed(found.order):
         if value.kind not in (Kind.POINTWISE, Kind.MOVEMENT) or value in results or value in found.pinned:
             continue
@@ -142,7 +143,11 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
             together = found.home[value] in (None, found.home[user]) or value.kind is Kind.MOVEMENT
             if user.kind is Kind.REDUCE or (continues and together and user.type.size == value.type.size):
                 inner.add(value)
-        if value in inner or widens or value.op in VIEWS or value in found.scalars:
+            # An image's windows, and their gradient, are several times as large as what they are made of.
+            if user.op == "overlaps" or (user.op == "transpose" and user in unfolded):
+                unfolded.add(value)
+        is_view = value.op in (*VIEWS, "windows", "overlaps") or value in unfolded
+        if value in inner or widens or is_view or value in found.scalars:
             found.transient.add(value)
 
 

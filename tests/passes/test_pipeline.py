@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from support_plans import BRANCHING, SERIAL, execute, plan_of
@@ -71,13 +73,13 @@ def test_a_planned_step_is_right_with_any_passes_off(spec, off, monkeypatch):
 def test_only_optional_passes_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("GRADKILN_DISABLE_PASSES", "rewrite,")
     assert disabled_passes(["fuse"]) == ("fuse", "rewrite")
-    with pytest.raises(InputError, match="cannot switch off 'autodiff': the optional passes are rewrite"):
+    with pytest.raises(InputError, match="cannot switch off 'autodiff': the optional passes are layout"):
         disabled_passes(["autodiff"])
 
 
 def test_a_pass_that_skips_its_work_is_caught(monkeypatch):
-    idle = pipeline.PASSES[2]._replace(run=lambda module, context: module)
-    monkeypatch.setattr(pipeline, "PASSES", (idle, *pipeline.PASSES[3:]))
+    first, *rest = itertools.dropwhile(lambda step: step.name != "autodiff", pipeline.PASSES)
+    monkeypatch.setattr(pipeline, "PASSES", (first._replace(run=lambda module, context: module), *rest))
     with pytest.raises(CompileError, match=r"after autodiff.*test_pipeline.py.*marker"):
         pipeline.run_passes(mlp()[1], PassContext(SERIAL))
 
