@@ -5,6 +5,8 @@ The peer is PyTorch's best where there is a GPU, and PyTorch eager on the CPU.
 
 import argparse
 import functools
+import gc
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -14,13 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import twins
-from agreement import TOLERANCE
+from agreement import STEPS, TOLERANCE
 from peers import graphed
 from timing import Runner, in_turns, repeated, steps_in_a_round
 from torch.nn import functional
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
+
+LARGE_RATE, MOMENTUM = 0.01, 0.9
 
 Arrays = dict[str, np.ndarray]
 
@@ -106,18 +110,25 @@ class Peer:
                 return functional.mse_loss(y, self.labels)
             return functional.cross_entropy(y.flatten(0, -2), self.labels.flatten())
 
-    def gradients(self) -> Arrays:
-        found = torch.autograd.grad(self.loss(), list(self.trained.values()))
-        return {name: x.cpu().numpy() for name, x in zip(self.trained, found, strict=True)}
+    def train(self) -> tuple[Arrays, Arrays]:
+        """The first gradients, and each weight's change over a few large steps of SGD with momentum."""
+        start, gradients = {name: x.detach().clone() for name, x in self.trained.items()}, Arrays()
+        optimizer = torch.optim.SGD(self.trained.values(), LARGE_RATE, momentum=MOMENTUM)
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            self.loss().backward()
+            gradients = gradients or {name: x.grad.cpu().numpy().copy() for name, x in self.trained.items()}
+            optimizer.step()
+        return gradients, {name: (x.detach() - start[name]).cpu().numpy() for name, x in self.trained.items()}
 
-    def runner(self) -> Runner:
+    def runner(self, compiled: bool) -> Runner:
         on_gpu, trained = self.where == "cuda", self.trained.values()
         if self.network.adam:
             optimizer: Any = torch.optim.Adam(trained, 1e-4, fused=True, capturable=on_gpu)
         else:
-            optimizer = torch.optim.SGD(trained, 1e-3, momentum=0.9, fused=True)
+            optimizer = torch.optim.SGD(trained, 1e-3, momentum=MOMENTUM, fused=True)
         torch.compiler.reset()
-        loss = torch.compile(self.loss) if on_gpu else self.loss
+        loss = torch.compile(self.loss) if on_gpu and compiled else self.loss
 
         def step() -> None:
             optimizer.zero_grad()
@@ -127,11 +138,11 @@ class Peer:
         return graphed(step) if on_gpu else repeated(step, lambda: None)
 
 
-def distances(got: Arrays, exact: Arrays) -> np.ndarray:
-    """Of each gradient, but those that are zero in exact arithmetic."""
-    norms = {name: np.linalg.norm(x) for name, x in exact.items()}
+def distances(got: Arrays, exact: Arrays, gradients: Arrays) -> np.ndarray:
+    """For each parameter, but those whose gradients are zero in exact arithmetic."""
+    norms = {name: np.linalg.norm(x) for name, x in gradients.items()}
     kept = (name for name in exact if norms[name] > 1e-9 * max(norms.values()))
-    return np.array([np.linalg.norm(got[name] - exact[name]) / norms[name] for name in kept])
+    return np.array([np.linalg.norm(got[name] - exact[name]) / np.linalg.norm(exact[name]) for name in kept])
 
 
 def rounded_again(weights: Arrays) -> Iterator[Arrays]:
@@ -141,43 +152,81 @@ def rounded_again(weights: Arrays) -> Iterator[Arrays]:
         yield {name: x * (1 + 2**-24 * rng.uniform(-1, 1, x.shape)) for name, x in weights.items()}
 
 
-def measure(name: str, device: str, precision: str, size: int | None) -> dict[str, Any]:
-    network, spec = NETWORKS[name], open_device(device).spec
+def prepared(
+    name: str, args: argparse.Namespace, optimizer: gk.Optimizer
+) -> tuple[gk.Session, Callable[..., Peer]]:
+    """A Session with its batch in place, and what makes a Peer of the same weights and batch."""
+    network, spec = NETWORKS[name], open_device(args.device).spec
     where = "cuda" if spec.backend != "cpu" and torch.cuda.is_available() else "cpu"
     if spec.backend == "cpu":
         torch.set_num_threads(spec.cores)
-    graph = network.graph(size or network.batch)
-    optimizer = gk.Optimizer.adam(1e-4) if network.adam else gk.Optimizer.sgd(1e-3, momentum=0.9)
-    with gk.build_session(graph, device=device, precision=precision, optimizer=optimizer) as session:
-        batch = random_batch(network, graph, size or network.batch)
-        for each, array in batch.items():
-            session.set_input(each, array)
-        row: dict[str, Any] = {"network": name, "batch": len(batch["x"]), "device": spec.name}
-        row["mib"] = session.memory_summary().total >> 20
-        weights = {each: session.read_param(each) for each in session.param_names()}
-        exact = Peer(network, weights, batch, where, torch.float64, narrow=False).gradients()
-        peer = Peer(network, weights, batch, where, torch.float32, narrow=precision == "bf16")
-        session.backward()
-        ours = distances({each: session.read_param_grad(each) for each in exact}, exact).max()
-        theirs = distances(peer.gradients(), exact).max()
-        if ours > TOLERANCE and precision == "fp32":
-            # Among millions of ReLUs some are nearly tied, and one that flips moves all gradients before it.
-            nudged = (
-                Peer(network, each, batch, where, torch.float32, False) for each in rounded_again(weights)
-            )
-            theirs = max(theirs, *(distances(each.gradients(), exact).max() for each in nudged))
-        row |= {"distance": float(ours), "pytorch_distance": float(theirs)}
-        if not ours <= max(TOLERANCE, 2 * theirs):
-            raise SystemExit(f"{name} does not agree with PyTorch: {row}")
+    graph = network.graph(args.batch or network.batch)
+    session = gk.build_session(graph, device=args.device, precision=args.precision, optimizer=optimizer)
+    batch = random_batch(network, graph, args.batch or network.batch)
+    for each, array in batch.items():
+        session.set_input(each, array)
+    return session, functools.partial(Peer, network, batch=batch, where=where)
 
-        if where == "cuda":
+
+def weights_of(session: gk.Session) -> Arrays:
+    return {name: session.read_param(name) for name in session.param_names()}
+
+
+def check(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    """The worst gradient's and the worst change's distance from PyTorch in float64, over the one allowed."""
+    torch.backends.cudnn.benchmark, narrow = False, args.precision == "bf16"
+    session, peer = prepared(name, args, gk.Optimizer.sgd(LARGE_RATE, momentum=MOMENTUM))
+    with session:
+        weights = weights_of(session)
+        exact = peer(weights, dtype=torch.float64, narrow=False).train()
+        session.backward()
+        gradients = {each: session.read_param_grad(each) for each in exact[0]}
+        for _ in range(STEPS):
+            session.step()
+        changes = {each: session.read_param(each) - weights[each] for each in exact[0]}
+
+    def apart(run: tuple[Arrays, Arrays]) -> np.ndarray:
+        return np.array([distances(got, wanted, exact[0]) for got, wanted in zip(run, exact, strict=True)])
+
+    ours, theirs = (
+        apart((gradients, changes)),
+        apart(peer(weights, dtype=torch.float32, narrow=narrow).train()),
+    )
+    if ours.max() > TOLERANCE and not narrow:
+        # Among millions of ReLUs some are nearly tied, and one that flips moves all gradients before it.
+        nudged = [
+            apart(peer(each, dtype=torch.float32, narrow=False).train()) for each in rounded_again(weights)
+        ]
+        theirs = np.max([theirs, *nudged], axis=(0, 2))[:, None]
+    gradient, change = (ours / np.maximum(TOLERANCE, 2 * theirs)).max(1).tolist()
+    row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
+    if not (gradient <= 1 and change <= 1):
+        raise SystemExit(f"{name} does not agree with PyTorch: {row}")
+    return row
+
+
+def steps(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    torch.backends.cudnn.benchmark, adam = True, NETWORKS[name].adam
+    session, make = prepared(
+        name, args, gk.Optimizer.adam(1e-4) if adam else gk.Optimizer.sgd(1e-3, momentum=MOMENTUM)
+    )
+    with session:
+        row: dict[str, Any] = {"mib": session.memory_summary().total >> 20}
+        peer = make(weights_of(session), dtype=torch.float32, narrow=args.precision == "bf16")
+        if peer.where == "cuda":
+            # cuDNN's search for its fastest kernels takes memory that a step does not need.
+            peer.loss().backward()
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
-        step, peer_step = repeated(session.step, session.wait), peer.runner()
-        if where == "cuda":
+        step, peer_step = repeated(session.step, session.wait), peer.runner(not args.eager)
+        if peer.where == "cuda":
             row["pytorch_mib"] = torch.cuda.max_memory_allocated() >> 20
-        steps = steps_in_a_round(step)
-        row |= in_turns({"step_us": (step, steps), "pytorch_us": (peer_step, steps)})
+        count = steps_in_a_round(step, 0.1 if peer.where == "cuda" else 0.5)
+        row |= in_turns({"step_us": (step, count), "pytorch_us": (peer_step, count)})
     return row | {"ratio": row["pytorch_us"] / row["step_us"]}
+
+
+SECTIONS = {section.__name__: section for section in (check, steps)}
 
 
 def main() -> None:
@@ -186,10 +235,19 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--batch", type=int, help="instead of each network's own")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--eager", action="store_true", help="leave torch.compile out of the peer's CUDA graph"
+    )
     args = parser.parse_args()
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    for name in args.network:
-        print(json.dumps(measure(name, args.device, args.precision, args.batch)), flush=True)
+    torch.backends.cudnn.allow_tf32 = False
+    for name, section in itertools.product(args.network, args.only):
+        row = {
+            "network": name,
+            "batch": args.batch or NETWORKS[name].batch,
+            "device": open_device(args.device).spec.name,
+        }
+        print(json.dumps(row | SECTIONS[section](name, args)), flush=True)
 
 
 if __name__ == "__main__":
