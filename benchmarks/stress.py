@@ -34,8 +34,9 @@ SMALL = Mlp((17, 33, 5), batch=8, classifies=True, large_rate=0.1)
 OPTIMIZER = gk.Optimizer.adam(1e-3)
 # What the allocators may drift by.
 SLACK_BYTES = 4e6
-# Ten times the data may cost this many times as much.
+# Ten times the data or the layers may cost this many times as much.
 MOST_RATIO = 13
+DEPTHS = (12, 120)
 
 Result = tuple[bool, str]
 
@@ -84,10 +85,10 @@ def stays_flat(what: str, rounds: int, work: Callable[[int], Any]) -> Result:
 
 
 def build(device: str, cache: Path | None = None, width: int = 33) -> gk.Session:
-    graph = dataclasses.replace(SMALL, sizes=(17, width, 5)).graph()
+    g = dataclasses.replace(SMALL, sizes=(17, width, 5)).graph()
     if cache:
-        return gk.build_session_cached(graph, cache, device=device, optimizer=OPTIMIZER, tuning=False)
-    return gk.build_session(graph, device=device, optimizer=OPTIMIZER, tuning=False)
+        return gk.build_session_cached(g, cache, device=device, optimizer=OPTIMIZER, tuning=False)
+    return gk.build_session(g, device=device, optimizer=OPTIMIZER, tuning=False)
 
 
 def losses(device: str, cache: Path | None = None, width: int = 33, steps: int = 20) -> list[float]:
@@ -121,8 +122,12 @@ def sessions(device: str, folder: Path) -> Result:
 
 
 def builds(device: str, folder: Path) -> Result:
-    """The models repeat, because the cost model remembers its last few thousand distinct kernels."""
-    return stays_flat("48 cold builds of 6 models", 48, lambda n: losses(device, width=20 + n % 6))
+    """The models repeat, because the cost model remembers its last few thousand distinct kernels.
+
+    A build's cyclic garbage waits for a full collection. The first quarter must be long enough to hold one,
+    or the heap's growth to that high-water mark is taken for a leak.
+    """
+    return stays_flat("160 cold builds of 6 models", 160, lambda n: losses(device, width=20 + n % 6))
 
 
 def threads(device: str, folder: Path) -> Result:
@@ -190,6 +195,10 @@ def memory(device: str, folder: Path) -> Result:
     )
 
 
+def _peak_above(before: int) -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+
 def _epoch_cost(device: str, cache: Path, samples: int) -> tuple[float, int]:
     """CPU seconds, and the peak of memory above what the process held before the data."""
     model = Mlp((784, 16, 10), batch=100, classifies=True, large_rate=0.1)
@@ -198,7 +207,7 @@ def _epoch_cost(device: str, cache: Path, samples: int) -> tuple[float, int]:
     data = np.random.default_rng(0).integers(2, size=(samples, 784), dtype="uint8")
     loader, start = gk.DataLoader(data, data[:, 0], batch_size=model.batch), time.process_time()
     gk.Trainer(session, gk.TrainConfig(log_interval=0)).train(loader, 1)
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return time.process_time() - start, _peak_above(before)
 
 
 def data(device: str, folder: Path) -> Result:
@@ -213,9 +222,46 @@ def data(device: str, folder: Path) -> Result:
     )
 
 
+def _graph_cost(device: str, layers: int) -> tuple[float, float, int, int]:
+    """CPU seconds to declare and build, seconds for a step, and the bytes on the host and on the device.
+
+    The layers are wide enough that even the fewer of them overflow a processor's cache.
+    """
+    losses(device)
+    before, start = usage().host, time.process_time()
+    g = gk.Graph()
+    h = g.input("x", [4, 32, 192])
+    for layer in range(layers):
+        h = gk.nn.TransformerBlock(g, f"block{layer}", 192, 4, causal=True, dropout=0.1)(h)
+    g.set_outputs([g.mean(h * h)])
+    session = gk.build_session(g, device=device, optimizer=OPTIMIZER.with_grad_clip(1.0), tuning=False)
+    built, times = time.process_time() - start, []
+    session.set_input("x", np.random.default_rng(0).normal(size=h.shape))
+    # Each timing covers as many layers, so that other load on the machine weighs on both depths alike.
+    repeats = DEPTHS[-1] // layers
+    for _ in range(10):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            session.step()
+        assert np.isfinite(session.read_loss())
+        times.append((time.perf_counter() - start) / repeats)
+    return built, min(times), _peak_above(before), session.memory_summary().total
+
+
+def graph(device: str, folder: Path) -> Result:
+    usual, tenfold = (in_new_process(_graph_cost, device, layers) for layers in DEPTHS)
+    return all(np.divide(tenfold, usual) <= MOST_RATIO), (
+        f"{DEPTHS[0]} and {DEPTHS[1]} transformer layers: "
+        f"builds of {usual[0]:.1f} and {tenfold[0]:.1f} CPU seconds, "
+        f"steps of {usual[1] * 1e3:.1f} and {tenfold[1] * 1e3:.1f} ms, "
+        f"host {usual[2] / 1e6:.0f} and {tenfold[2] / 1e6:.0f} MB, "
+        f"device {usual[3] / 1e6:.0f} and {tenfold[3] / 1e6:.0f} MB"
+    )
+
+
 CHECKS = {
     check.__name__: check
-    for check in (steps, epochs, sessions, builds, threads, processes, interrupts, memory, data)
+    for check in (steps, epochs, sessions, builds, threads, processes, interrupts, memory, data, graph)
 }
 
 
