@@ -24,23 +24,20 @@ from .train.build import (
 )
 from .train.callbacks import EpochStats, LossHistory, MetricCallback, StepMetrics, TrainHistory
 from .train.check import check
+from .train.classification import (
+    AccuracyMetric,
+    F1Metric,
+    PerplexityMetric,
+    PrecisionMetric,
+    RecallMetric,
+    TopKAccuracyMetric,
+)
 from .train.data import DataLoader
 from .train.generation import Generator
 from .train.learner.builder import LearnerBuilder
 from .train.learner.config import TrainingConfig
 from .train.learner.learner import Learner, TrainOutput
-from .train.metrics import (
-    AccuracyMetric,
-    F1Metric,
-    LearningRateMetric,
-    LossMetric,
-    Metric,
-    PerplexityMetric,
-    PrecisionMetric,
-    RecallMetric,
-    ThroughputMetric,
-    TopKAccuracyMetric,
-)
+from .train.metrics import LearningRateMetric, LossMetric, Metric, ThroughputMetric
 from .train.mnist import MnistDataset
 from .train.modules.export import export
 from .train.modules.module import load

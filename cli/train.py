@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..frontend import graph_info
-from ..train import metrics
+from ..train import classification
 from ..train.distributed import job
 from ..train.distributed.relaunch import own_device
 from ..train.learner.config import TrainingConfig
@@ -26,12 +26,12 @@ gradkiln train model.py:make_graph --config train.json --data data.npz --out run
 METRICS = {
     metric().name: metric
     for metric in (
-        metrics.AccuracyMetric,
-        metrics.TopKAccuracyMetric,
-        metrics.PerplexityMetric,
-        metrics.PrecisionMetric,
-        metrics.RecallMetric,
-        metrics.F1Metric,
+        classification.AccuracyMetric,
+        classification.TopKAccuracyMetric,
+        classification.PerplexityMetric,
+        classification.PrecisionMetric,
+        classification.RecallMetric,
+        classification.F1Metric,
     )
 }
 

@@ -26,12 +26,12 @@ from ..frontend import graph_info
 from ..ir import slots
 from ..ir.errors import InputError
 from .arrays import check_name, from_bytes
+from .classification import Classification
 from .distributed.ranks import Ranks
 from .metrics import (
     AnyMetric,
     Batches,
     BuiltIn,
-    Classification,
     LearningRateMetric,
     Metric,
     ThroughputMetric,
