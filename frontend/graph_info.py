@@ -53,12 +53,6 @@ def snapshot(graph: Graph) -> Graph:
     return duplicate
 
 
-def with_outputs(graph: Graph, tensors: Sequence[Tensor]) -> Graph:
-    duplicate = snapshot(graph)
-    duplicate.set_outputs(tensors)
-    return duplicate
-
-
 def output_tensors(graph: Graph) -> list[Tensor]:
     if not graph._outputs:
         raise GraphError("the graph has no outputs; call g.set_outputs([...]) first")

@@ -114,7 +114,6 @@ class Builder:
         self._slots: dict[str, Value] = {}
         self._known: dict[tuple[Any, ...], Value] = {}
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
-        self._tuples: dict[Value, Any] = {}
 
     def slot(self, name: str, type: TensorType) -> Value:
         if name not in self._slots:

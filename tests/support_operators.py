@@ -25,7 +25,9 @@ def run_slots(g, inputs=None, *, training=True, wrt=(), state=None):
 
 
 def evaluate(g, tensors, inputs=None, **options):
-    written = run_slots(graph_info.with_outputs(g, tensors), inputs, **options)
+    g = graph_info.snapshot(g)
+    g.set_outputs(tensors)
+    written = run_slots(g, inputs, **options)
     return [written[slots.output(index)] for index in range(len(tensors))]
 
 

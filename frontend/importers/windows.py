@@ -33,7 +33,7 @@ _POINT = Window(1, 1, 1, 0, 0)
 _UNPADDED = [(0, 0), (0, 0)]
 
 
-def _planar(g: Graph, x: Tensor) -> Tensor:
+def _planar(x: Tensor) -> Tensor:
     refuse_unless(len(x.shape) in (3, 4), "a convolution over more than two axes is not supported")
     return x if len(x.shape) == 4 else x[:, :, None]
 
@@ -43,7 +43,7 @@ def _fields(windows: Sequence[Window]) -> list[tuple[int, ...]]:
 
 
 def convolution(g: Graph, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    image, weights = _planar(g, x), _planar(g, w)
+    image, weights = _planar(x), _planar(w)
     _, stride, dilation, before, after = _fields(windows)
     if before != after:
         image, before = g.pad(image, [*_UNPADDED, *zip(before, after, strict=True)]), (0, 0)
@@ -54,7 +54,7 @@ def convolution(g: Graph, x: Tensor, w: Tensor, windows: Sequence[Window], group
 def transposed_convolution(
     g: Graph, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, extra: Sequence[int]
 ) -> Tensor:
-    image, weights, extra = _planar(g, x), _planar(g, w), [0, *extra][-2:]
+    image, weights, extra = _planar(x), _planar(w), [0, *extra][-2:]
     _, stride, dilation, before, after = _fields(windows)
     if before == after and min(before) >= 0:
         result = g.conv_transpose2d(image, weights, stride, before, extra, groups, dilation)
@@ -80,7 +80,7 @@ def _pooled(g: Graph, x: Tensor, windows: Sequence[Window], largest: bool) -> Te
     """Over an input that is padded already."""
     if len(windows) <= 2 and all(window.dilation == 1 for window in windows):
         size, stride, *_ = _fields(windows)
-        result = (g.max_pool_2d if largest else g.avg_pool_2d)(_planar(g, x), size, stride)
+        result = (g.max_pool_2d if largest else g.avg_pool_2d)(_planar(x), size, stride)
         return result if len(windows) == 2 else result[:, :, 0]
     for axis, window in enumerate(windows, 2):
         starts = range(0, window.reach, window.dilation)

@@ -45,9 +45,6 @@ class Tuned(NamedTuple):
     settings: Mapping[str, str]
 
 
-UNTUNED = Tuned(DEFAULT, {})
-
-
 def device_key(spec: DeviceSpec) -> str:
     return f"{spec.backend}, {spec.name}, {spec.arch}, {spec.cores} cores"
 
