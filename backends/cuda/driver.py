@@ -10,13 +10,27 @@ from ...ir.errors import DeviceError
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 
+# After one of these, every later call fails with it too.
+_STICKY = (
+    "ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION MISALIGNED_ADDRESS LAUNCH_FAILED LAUNCH_TIMEOUT ECC_UNCORRECTABLE"
+)
+_REMEDIES = {
+    **dict.fromkeys(_STICKY.split(), "The card's memory is lost to this process, so start a new one"),
+    "NOT_INITIALIZED": "If this process was forked after CUDA was first used, it cannot use it: "
+    "start workers with multiprocessing's spawn method",
+    "SYSTEM_DRIVER_MISMATCH": "If the driver has just been updated, restart the machine",
+    "DEVICE_UNAVAILABLE": "Another process may hold the card in its exclusive compute mode",
+}
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """What a driver call returned besides its status."""
     status, *values = result
     if status != _SUCCESS:
         text = cu.cuGetErrorString(status)[1]
-        raise DeviceError(f"CUDA failed with {status.name}: {text.decode() if text else 'no details'}")
+        message = f"CUDA failed with {status.name}: {text.decode() if text else 'no details'}"
+        remedy = _REMEDIES.get(status.name.removeprefix("CUDA_ERROR_"))
+        raise DeviceError(f"{message}. {remedy}" if remedy else message)
     return values[0] if len(values) == 1 else values
 
 

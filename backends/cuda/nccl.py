@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import os
 import threading
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
@@ -111,6 +112,8 @@ class Communicator:
         self._library, self._context, self._handle = _library(), device._context, c_void_p()
         # NCCL lets only one thread at a time use it.
         self._lock = threading.Lock()
+        # It would share a captured call's memory with the other cards, which needs an allocator of its own.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         with self._context:
             unique = _UniqueId.from_buffer_copy(identity)
             _checked(self._library.ncclCommInitRank(ctypes.pointer(self._handle), size, unique, rank))

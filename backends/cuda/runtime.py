@@ -91,7 +91,8 @@ def open_device(backend: str, index: int) -> Device:
     found = survey(backend)
     spec = found[index].spec if index < len(found) else None
     if spec is None:
-        problem = found[index if index < len(found) else 0].problem
+        # An entry with no number stands for all the cards.
+        problem = next((info.problem for info in found if info.name in ("cuda", f"cuda:{index}")), "")
         reason = problem or f"the devices are {', '.join(info.name for info in found)}"
         raise DeviceError(f"cuda:{index} is not available: {reason}")
     from .device import CudaDevice
