@@ -4,6 +4,7 @@ A norm before a matrix-vector product, or a softmax before a weighted sum, has t
 with that sum, and on a GPU its own launch takes longer than doing its work again for each row.
 """
 
+import itertools
 from typing import Any
 
 from ..ir.device import DeviceSpec
@@ -100,4 +101,23 @@ class _Sweep:
                 result = args[0] if value.op == "reshape" else b.emit(value.op, *args, **value.attrs)
             made[value, shape] = result
         b.origin = self.total.origin
-        return b.emit("sum", made[self.total.args[0], self.domain], **self.total.attrs)
+        scales = {made[view] for view in made if view[1][-1] == 1 and _inverts(view[0])}
+        terms, scale = _without_scale(made[self.total.args[0], self.domain], set(made.values()), scales)
+        total = b.emit("sum", b.broadcast_to(terms, self.domain), **self.total.attrs)
+        return total * scale if scale else total
+
+
+def _inverts(value: Value) -> bool:
+    return value.op == "rsqrt" or (value.op == "div" and value.args[0].op == "full")
+
+
+def _without_scale(product: Value, repeated: set[Value], scales: set[Value]) -> tuple[Value, Value | None]:
+    """Takes out the factor that normalises a row, so that the sum need not wait for it."""
+    for factor, rest in itertools.permutations(product.args) if product.op == "mul" else ():
+        if factor in scales:
+            return rest, factor
+        if factor in repeated:
+            terms, scale = _without_scale(factor, repeated, scales)
+            if scale:
+                return terms * rest, scale
+    return product, None

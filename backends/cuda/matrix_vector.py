@@ -113,7 +113,7 @@ def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     sizes = (type.size for type in kernel.operands[: kernel.inputs])
     shared = any(size % view.length == 0 and size * _SHARING <= kernel.domain.size for size in sizes)
     last = [kernel.nodes[n] for n in view.stages[-1]]
-    return shared and all(node.op == "sum" and kernel.nodes[node.args[0]].op == "mul" for node in last)
+    return shared and any(node.op == "sum" and kernel.nodes[node.args[0]].op == "mul" for node in last)
 
 
 def _with_team(view: Reduction, team: int) -> MatrixVector:

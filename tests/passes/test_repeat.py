@@ -29,6 +29,10 @@ def softmax_of_each_head(b, v, scores):
     return total(b, b.reshape(powers / total(b, powers), (2, 3, 1, 37)) * v)
 
 
+def reciprocal_between(b, w, x):
+    return total(b, x * (1.0 / total(b, x * x)) * x * w)
+
+
 def module_of(build, *shapes):
     b = Builder()
     return b.finish({"out": build(b, *(b.slot(str(n), TensorType(shape)) for n, shape in enumerate(shapes)))})
@@ -36,7 +40,11 @@ def module_of(build, *shapes):
 
 @pytest.mark.parametrize(
     ("build", "shapes"),
-    [(layer_norm, [(45, 37), (1, 1, 37), (37,)]), (softmax_of_each_head, [(2, 1, 5, 37), (2, 3, 37)])],
+    [
+        (layer_norm, [(45, 37), (1, 1, 37), (37,)]),
+        (softmax_of_each_head, [(2, 1, 5, 37), (2, 3, 37)]),
+        (reciprocal_between, [(9, 37), (37,)]),
+    ],
 )
 def test_what_prepares_a_vector_joins_the_kernel_of_its_product(build, shapes):
     module, rng = module_of(build, *shapes), np.random.default_rng(0)
@@ -64,3 +72,10 @@ def test_what_prepares_a_vector_joins_the_kernel_of_its_product(build, shapes):
 def test_what_is_dear_or_lies_along_other_rows_is_left(build, shapes):
     module = module_of(build, *shapes)
     assert repeat_reductions(module, CONTEXT) is module
+
+
+def test_a_sum_does_not_wait_for_the_factor_that_normalises_it():
+    module = repeat_reductions(module_of(reciprocal_between, (9, 37), (37,)), CONTEXT)
+    (call,) = (value for value in read(fuse(module, CONTEXT)).values if value.op == "fused")
+    kernel = call.attrs["kernel"]
+    assert [kernel.sources[n] for n in kernel.anchors] == [{n} for n in kernel.anchors]
