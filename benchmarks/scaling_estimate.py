@@ -4,6 +4,7 @@ import math
 
 from recompute import SCALES, transformer
 
+from gradkiln.passes.buckets import BUCKET_BYTES
 from gradkiln.train.workloads import WORKLOADS
 
 GPUS_IN_A_MACHINE = 8
@@ -11,38 +12,58 @@ GPUS_IN_A_MACHINE = 8
 # Assumed, in GB/s.
 HOST_COPY = 10  # between one GPU and pageable host memory
 SHARED_MEMORY = 6  # what one rank gets through in an MPI sum within a machine
+NVLINK = 200  # and in NCCL's sum of one bucket
 NETWORK = 25  # of one machine
+# Assumed too.
+BACKWARD_SHARE = 2 / 3
+# What the separate update and the host's wait add to a step among ranks. Measured on chargpt, with one rank.
+AMONG_RANKS_MS = 0.3
 
 CHARGPT, TRANSFORMER = WORKLOADS["chargpt"].graph(), transformer(*SCALES["full"][:4])
 
-# Milliseconds for a step on one H200. Those of a larger batch are taken to grow with it.
+# Milliseconds for a step on one H200.
 STEPS = {
     "chargpt, bf16": (CHARGPT, 4.2),
-    "the same at 16 times the batch": (CHARGPT, 16 * 4.2),
     "the 12-layer transformer of `benchmarks/recompute.py`, f32": (TRANSFORMER, 9.2),
 }
 
 
-def exchange_ms(megabytes: float, gpus: int) -> float:
-    """To the host and back, a ring within each machine and one among them, with nothing overlapped."""
+def rings_ms(megabytes: float, gpus: int, local_rate: float) -> float:
+    """A ring within each machine, and then one among them."""
 
     def ring(members: int) -> float:
         return 2 * (members - 1) / members
 
     local, machines = min(gpus, GPUS_IN_A_MACHINE), math.ceil(gpus / GPUS_IN_A_MACHINE)
-    return megabytes * (2 / HOST_COPY + ring(local) / SHARED_MEMORY + ring(machines) / NETWORK)
+    return megabytes * (ring(local) / local_rate + ring(machines) / NETWORK)
+
+
+def over_mpi(alone: float, megabytes: float, gpus: int) -> float:
+    return alone + 2 * megabytes / HOST_COPY + rings_ms(megabytes, gpus, SHARED_MEMORY)
+
+
+def over_nccl(alone: float, megabytes: float, gpus: int) -> float:
+    """Equal buckets fill at even intervals of the backward pass, and are summed one after another."""
+    count, end = math.ceil(megabytes * 1e6 / BUCKET_BYTES), 0.0
+    for later in reversed(range(count)):
+        filled = alone * (1 - BACKWARD_SHARE * later / count)
+        end = max(end, filled) + rings_ms(megabytes / count, gpus, NVLINK)
+    return end
 
 
 def main() -> None:
-    print("| model | gradients | step on one GPU | on 8 | speed-up | on 64 | speed-up |")
-    print("| --- " * 7 + "|")
+    print("| model | gradients | step on one GPU | over | on 8 | speed-up | on 64 | speed-up |")
+    print("| --- " * 8 + "|")
     for name, (graph, alone) in STEPS.items():
         megabytes = sum(4 * math.prod(tensor.shape) for tensor in graph.parameters.values()) / 1e6
         cells = [name, f"{megabytes:.0f} MB", f"{alone:.1f} ms"]
-        for gpus in (8, 64):
-            step = alone + exchange_ms(megabytes, gpus)
-            cells += [f"{step:.0f} ms", f"{gpus * alone / step:.1f}"]
-        print(f"| {' | '.join(cells)} |")
+        for carrier, model in {"NCCL": over_nccl, "MPI": over_mpi}.items():
+            cells.append(carrier)
+            for gpus in (8, 64):
+                step = model(alone, megabytes, gpus) + AMONG_RANKS_MS
+                cells += [f"{step:.1f} ms", f"{gpus * alone / step:.1f}"]
+            print(f"| {' | '.join(cells)} |")
+            cells = [""] * 3
 
 
 if __name__ == "__main__":
