@@ -67,10 +67,10 @@ class TensorRunner:
         self._plans: dict[int, _MovingPlan] = {}
         self._pool = OutputPool(device, len(contents.inputs) + 2 * len(contents.outputs))
 
-    def borrow(self, value: Any, port: Port) -> Input:
-        what, index = f"input {port.name!r}", value.__dlpack_device__()[1]
-        if index != self._device.index:
-            raise InputError(f"{what} is on cuda:{index}, but the module is on cuda:{self._device.index}")
+    def borrow(self, value: Any, port: Port, card: int) -> Input:
+        what = f"input {port.name!r}"
+        if card != self._device.index:
+            raise InputError(f"{what} is on cuda:{card}, but the module is on cuda:{self._device.index}")
         try:
             tensor = dlpack.borrow(value, self._device.stream)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:

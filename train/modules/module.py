@@ -119,8 +119,8 @@ class Module:
         if type(inputs) is not dict or list(inputs) != self._names:
             self._check_names(inputs)
         chosen = None if outputs is None else output_indices(self.outputs, outputs)
-        if self._is_cuda and any(_is_on_cuda(inputs[name]) for name in self._names):
-            results: list[Any] = self._run_on_tensors(inputs)
+        if self._is_cuda and (cards := _cards_of(inputs, self._names)):
+            results: list[Any] = self._run_on_tensors(inputs, cards)
         else:
             arrays = []
             for name, port, plain in self._ports:
@@ -135,14 +135,16 @@ class Module:
                 )
         return results if chosen is None else [results[index] for index in chosen]
 
-    def _run_on_tensors(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def _run_on_tensors(self, inputs: Mapping[str, Any], cards: Mapping[str, int]) -> list[Any]:
         from .cuda_tensors import TensorRunner
 
         with self._lock:
             self._check_open()
             runner = self._tensors = self._tensors or TensorRunner(self._contents, cast(Any, self._device))
             arrays = [
-                (runner.borrow if _is_on_cuda(inputs[name]) else _converted)(inputs[name], port)
+                runner.borrow(inputs[name], port, cards[name])
+                if name in cards
+                else _converted(inputs[name], port)
                 for name, port, _ in self._ports
             ]
             route = self._checked_route(arrays, runner.read)
@@ -232,8 +234,12 @@ class Module:
         self.close()
 
 
-def _is_on_cuda(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA
+def _cards_of(inputs: Mapping[str, Any], names: Sequence[str]) -> dict[str, int]:
+    """The number of the GPU of each input that is a CUDA tensor."""
+    places = {
+        name: inputs[name].__dlpack_device__() for name in names if hasattr(inputs[name], "__dlpack_device__")
+    }
+    return {name: card for name, (kind, card) in places.items() if kind == dlpack.CUDA}
 
 
 def _converted(value: Any, port: Port) -> np.ndarray:
