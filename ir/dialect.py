@@ -76,9 +76,14 @@ def span(origin: Origin | None) -> Any:
     return _span(origin) if origin else None
 
 
+@functools.lru_cache(maxsize=4096)
+def _origin(found: Any) -> Origin:
+    return Origin(str(found.source_name.name), found.line)
+
+
 def read_origin(expr: Any) -> Origin | None:
     found = expr.span
-    return None if found is None else Origin(str(found.source_name.name), found.line)
+    return None if found is None else _origin(found)
 
 
 def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None) -> Any:

@@ -5,7 +5,9 @@ owns), and each of its results is written to a slot. A slot that is both is upda
 its readers see the old value.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Union
 
@@ -239,7 +241,22 @@ def _fused_values(kernel: Kernel, args: Sequence[Value], origins: tuple[Origin, 
     ]
 
 
+_decoded: ContextVar[tuple[Any, Program] | None] = ContextVar("decoded", default=None)
+
+
+@contextlib.contextmanager
+def already_read(module: Any, program: Program) -> Iterator[None]:
+    """Inside, `read(module)` gives `program`. Decoding takes longer than most passes' own work."""
+    token = _decoded.set((module, program))
+    try:
+        yield
+    finally:
+        _decoded.reset(token)
+
+
 def read(module: Any) -> Program:
+    if (known := _decoded.get()) and known[0] is module:
+        return known[1]
     values, results = _read_function(module["main"], module)
     return Program(values, dict(zip(map(str, module["main"].attrs["results"]), results, strict=True)))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..ir.errors import InputError
 from ..ir.ops import Kind
 from ..ir.printer import format_program
-from ..ir.program import Program
+from ..ir.program import Program, already_read
 from ..ir.verifier import Stage, verify
 from .all_reduce import all_reduce
 from .autodiff import autodiff
@@ -93,7 +93,8 @@ def run_passes(module: Any, context: PassContext) -> Any:
         if transform is None:
             continue
         started, before = time.perf_counter(), _count(program)
-        result = transform(module, context)
+        with already_read(module, program):
+            result = transform(module, context)
         if result is not module or step.stage is not stage:
             program = verify(result, step.stage, step.name)
         module, stage = result, step.stage

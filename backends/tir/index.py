@@ -31,17 +31,27 @@ class Atom:
         return isinstance(other, Atom) and self.key == other.key
 
 
+def _atom_order(term: tuple[Atom, int]) -> tuple[Any, ...]:
+    return term[0].key
+
+
 class Index:
     """A sum of multiples of atoms, plus a constant. `//` and `%` round down, and take positive integers."""
 
-    __slots__ = ("const", "hi", "key", "lo", "terms")
+    __slots__ = ("_divided", "const", "hi", "key", "lo", "terms")
 
     def __init__(self, terms: Mapping[Atom, int] | None = None, const: int = 0) -> None:
-        self.terms = {atom: c for atom, c in sorted((terms or {}).items(), key=lambda t: t[0].key) if c}
-        self.const = const
-        self.lo = const + sum(c * (atom.lo if c > 0 else atom.hi) for atom, c in self.terms.items())
-        self.hi = const + sum(c * (atom.hi if c > 0 else atom.lo) for atom, c in self.terms.items())
-        self.key = (tuple((atom.key, c) for atom, c in self.terms.items()), const)
+        self.terms: dict[Atom, int] = {}
+        self._divided: dict[int, tuple[Index, Index]] = {}
+        lo = hi = const
+        key = []
+        for atom, c in sorted(terms.items(), key=_atom_order) if terms else ():
+            if c:
+                self.terms[atom] = c
+                key.append((atom.key, c))
+                lo += c * (atom.lo if c > 0 else atom.hi)
+                hi += c * (atom.hi if c > 0 else atom.lo)
+        self.const, self.lo, self.hi, self.key = const, lo, hi, (tuple(key), const)
 
     @staticmethod
     def of(value: Integer) -> "Index":
@@ -61,6 +71,8 @@ class Index:
     def __add__(self, other: Integer) -> "Index":
         if isinstance(other, int):
             return Index(self.terms, self.const + other) if other else self
+        if not self.terms:
+            return other + self.const
         terms = dict(self.terms)
         for atom, c in other.terms.items():
             terms[atom] = terms.get(atom, 0) + c
@@ -69,7 +81,7 @@ class Index:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> "Index":
-        if factor == 1:
+        if factor == 1 or not (self.terms or self.const):
             return self
         return Index({atom: c * factor for atom, c in self.terms.items()}, self.const * factor)
 
@@ -88,6 +100,11 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
+        if divisor not in self._divided:
+            self._divided[divisor] = self._divide(divisor)
+        return self._divided[divisor]
+
+    def _divide(self, divisor: int) -> tuple["Index", "Index"]:
         quotient, rest = self._split(divisor)
         if rest.hi < divisor:
             return quotient, rest

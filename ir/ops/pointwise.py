@@ -1,5 +1,6 @@
 """Pointwise operators. Operands broadcast as in NumPy and share one dtype."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ def _op(
     gives: str | None = None,
     flops: int = 1,
 ) -> Op:
+    @functools.lru_cache(maxsize=256)
     def infer(*operands: TensorType) -> TensorType:
         dtype = operands[0].dtype
         fits = dtype in takes and all(operand.dtype == dtype for operand in operands)
