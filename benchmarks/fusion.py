@@ -13,6 +13,7 @@ from timing import in_turns, repeated, steps_in_a_round
 from tvm_fusion import fuse_ops
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 from gradkiln.passes import pipeline
 
 TVM = "TVM's FuseOps"
@@ -58,7 +59,8 @@ def measure(name: str, device: str, size: int | None) -> dict[str, Any]:
         if not distance <= TOLERANCE:
             raise SystemExit(f"{name} with {way} lies {distance} from the step with neither pass")
     runners = {way: repeated(session.step, session.wait) for way, (session, _) in built.items()}
-    times = in_turns({way: (run, steps_in_a_round(run)) for way, run in runners.items()})
+    seconds = 0.5 if open_device(device).spec.backend == "cpu" else 0.05
+    times = in_turns({way: (run, steps_in_a_round(run, seconds)) for way, run in runners.items()})
     return {"network": name} | {
         way: {
             "step_us": round(times[way], 1),
