@@ -6,6 +6,7 @@ Norms, activations and pooling take as long as their bytes do. They still comput
 from collections import defaultdict
 from typing import Any
 
+from ..ir.ops import Kind
 from ..ir.ops.halves import narrowed, rounded_to
 from ..ir.program import Builder, Program, Value, read
 from .context import PassContext
@@ -29,6 +30,24 @@ def _after_convolutions(program: Program) -> set[Value]:
     return found
 
 
+def _made_by_convolutions(program: Program) -> set[Value]:
+    """Not a float32 image that convolutions only add to, which would lose their small changes if rounded."""
+    found: set[Value] = set()
+    for value in program.values:
+        kept = (arg for arg in value.args if arg not in found and _passes_into(arg, value))
+        if value.op in _MAKE_IMAGES or (not found.isdisjoint(value.args) and next(kept, None) is None):
+            found.add(value)
+    return found
+
+
+def _passes_into(operand: Value, value: Value) -> bool:
+    """Whether the operand's own digits can reach the result, element by element."""
+    is_whole = value.op == "concat" or operand.type.size == value.type.size
+    is_plain = operand.op == "full" or (operand.op == "cast" and operand.args[0].dtype != "float32")
+    is_product = value.kind in (Kind.CONTRACTION, Kind.ATTENTION)
+    return operand.dtype == "float32" and is_whole and not is_plain and not is_product
+
+
 def _is_convolved(value: Value, users: list[Value]) -> bool:
     return any(user.op in _MAKE_IMAGES and user.args[0] is value for user in users)
 
@@ -48,7 +67,7 @@ def round_images(module: Any, context: PassContext) -> Any:
     users = _users(program)
     chosen = {
         value
-        for value in _after_convolutions(program)
+        for value in _made_by_convolutions(program)
         if value.dtype == "float32"
         and (
             (len(users[value]) > 1 and _is_convolved(value, users[value]))

@@ -71,6 +71,17 @@ def test_a_product_rounds_its_operands_but_not_its_weight_gradient(device, preci
     np.testing.assert_allclose(session.read_param_grad("w"), wanted, 1e-6, 1e-6)
 
 
+def test_small_changes_add_up_in_an_image_that_no_convolution_made(any_device):
+    g = gk.Graph()
+    x, one = g.input("x", [1, 2, 2, 2]), g.constant(np.ones((1, 1, 1, 1), "float32"))
+    for _ in range(5):
+        kept, moved = g.split(x, 2, 1)
+        x = g.concat([moved + 0.001 * g.conv2d(moved, one), kept * g.exp(0.001 * g.conv2d(kept, one))], 1)
+    g.set_outputs([g.max_pool_2d(x, 2)])
+    with gk.build_inference_session(g, device=any_device, precision="bf16") as session:
+        np.testing.assert_allclose(session.run({"x": np.ones(8, "float32")})[0], 1.001**5, 2e-5)
+
+
 def test_half_copies_follow_their_weights(any_device, tmp_path):
     session = gk.build_session(product(), device=any_device, precision="bf16", ema_decay=0.5)
     same, other = (
