@@ -3,6 +3,7 @@
 A thread takes four neighbouring columns, so that it moves whole vectors as a pointwise kernel does.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -22,16 +23,17 @@ _FAN_IN = 4
 
 @dataclass(frozen=True)
 class ColumnReduction:
-    """`team` threads share four columns, and in one trip each reads `depth` elements of them.
+    """`team` threads share `quads` runs of four columns, and in one trip each reads `depth` elements of them.
 
     Columns that take a single trip stay in registers from one stage to the next.
     """
 
     team: int
     depth: int
+    quads: int = 1
 
     def blocks(self, kernel: Kernel) -> int:
-        return ceil_div(Reduction(kernel).rows, LANES * THREADS // self.team)
+        return ceil_div(Reduction(kernel).rows, self.quads * LANES * THREADS // self.team)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         _Emitter(self, kernel, block).emit()
@@ -43,8 +45,9 @@ class _Emitter:
         self.writer, self.evaluator = block.writer, block.evaluator
         self.seats = THREADS // settings.team
         self.member, self.seat = divmod(block.thread, self.seats)
-        quad, self.guard = within(block.number * self.seats + self.seat, self.view.rows // LANES)
-        self.columns = [quad * LANES + lane for lane in range(LANES)]
+        width = settings.quads * LANES
+        run, self.guard = within(block.number * self.seats + self.seat, self.view.rows // width)
+        self.columns = [run * width + lane for lane in range(width)]
         self.found: list[dict[int, Expr]] = [{} for _ in self.columns]
         self.scratch: list[Array] = []
 
@@ -54,7 +57,10 @@ class _Emitter:
             evaluator.prefetch(view.row_outputs, column, leader)
         for stage in view.stages:
             for n, partial in self._accumulate(stage).items():
-                for found, total in zip(self.found, self._combine(n, partial), strict=True):
+                totals = [
+                    x for i in range(0, len(partial), LANES) for x in self._combine(n, partial[i : i + LANES])
+                ]
+                for found, total in zip(self.found, totals, strict=True):
                     found[n] = self.writer.let(total)
         for steps in self._sweep() if view.full_outputs else ():
             for _, column in self._each_column():
@@ -88,10 +94,10 @@ class _Emitter:
 
     def _accumulate(self, stage: list[int]) -> dict[int, list[Expr]]:
         writer, math, nodes = self.writer, self.block.math, self.kernel.nodes
-        totals = {n: writer.array(LANES, nodes[n].type.dtype) for n in stage}
+        totals = {n: writer.array(len(self.columns), nodes[n].type.dtype) for n in stage}
         identities = {n: math.identity(nodes[n].op, nodes[n].type.dtype) for n in stage}
         for n in stage:
-            for lane in range(LANES):
+            for lane in range(len(self.columns)):
                 totals[n][lane] = identities[n]
         for steps in self._sweep():
             for lane, column in self._each_column():
@@ -102,7 +108,7 @@ class _Emitter:
                         whole = guard == self.guard
                         terms.append(term if whole else math.select(writer.holds(guard), term, identities[n]))
                     totals[n][lane] = math.combine(nodes[n].op, totals[n][lane], self._fold(n, terms))
-        return {n: [writer.let(totals[n][lane]) for lane in range(LANES)] for n in stage}
+        return {n: [writer.let(totals[n][lane]) for lane in range(len(self.columns))] for n in stage}
 
     def _fold(self, n: int, terms: list[Expr]) -> Expr:
         return self.writer.let(self.block.math.combine_all(self.kernel.nodes[n].op, terms))
@@ -150,8 +156,8 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[ColumnReduction]:
     floats = all(kernel.nodes[n].type.dtype == "float32" for n in kernel.anchors)
     teams = [1 << n for n in range(7 if floats else 1) if usual.team <= 4 << n and 1 << n <= view.length]
     found = (
-        ColumnReduction(team, min(depth, ceil_div(view.length, team)))
-        for team in teams
-        for depth in (2, 4, 8, 16)
+        ColumnReduction(team, min(depth, ceil_div(view.length, team)), quads)
+        for team, depth, quads in itertools.product(teams, (2, 4, 8, 16), (1, 2, 4))
+        if view.run % (quads * LANES) == 0 and (quads == 1 or team == 1)
     )
     return nearest_first(usual, dict.fromkeys(found))

@@ -37,6 +37,6 @@ def default(kernel: Kernel, spec: DeviceSpec) -> Pointwise:
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Pointwise]:
     size = kernel.domain.size
-    found = [Pointwise(lanes, runs) for lanes in (1, 4) for runs in (1, 2, 4, 8) if size % lanes == 0]
+    found = [Pointwise(lanes, runs) for lanes in (1, 4, 8) for runs in (1, 2, 4, 8) if size % lanes == 0]
     useful = (each for each in found if each.runs == 1 or THREADS * each.lanes * each.runs < 2 * size)
     return nearest_first(default(kernel, spec), useful)

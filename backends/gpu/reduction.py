@@ -16,6 +16,7 @@ from .block import THREADS, Block, next_power_of_two
 
 # How many partial results a thread gathers between two barriers.
 _FAN_IN = 16
+_SHORT_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class RowEmitter:
     def __init__(self, settings: RowReduction, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block, self.view = settings, kernel, block, Reduction(kernel)
         self.rows = THREADS // settings.team
-        if self.view.inner:
+        self.along_rows = self.view.inner and not _takes_turns(self.view)
+        if self.along_rows:
             self.seat, self.member = divmod(block.thread, settings.team)
         else:
             self.member, self.seat = divmod(block.thread, self.rows)
@@ -113,7 +115,7 @@ class RowEmitter:
         return partial
 
     def _cell(self, member: Index, width: int) -> Index:
-        return self.seat * (width + 1) + member if self.view.inner else member * self.rows + self.seat
+        return self.seat * (width + 1) + member if self.along_rows else member * self.rows + self.seat
 
     def _scratch(self, stage: int, width: int, ordinal: int, n: int) -> Array:
         """Stages alternate between two sets, so that a barrier always lies between a read and a rewrite."""
@@ -123,12 +125,23 @@ class RowEmitter:
         return self.scratch[key]
 
 
+def _takes_turns(view: Reduction) -> bool:
+    """Whether neighbouring rows alternate in short runs, as the groups of a channels-last image do."""
+    return view.inner and view.run <= _SHORT_RUN and view.run < view.length and view.rows > 1
+
+
 def default(kernel: Kernel, spec: DeviceSpec) -> RowReduction | columns.ColumnReduction:
     return columns.default(kernel, spec) if columns.suits(kernel, spec) else _default(kernel, spec)
 
 
 def _default(kernel: Kernel, spec: DeviceSpec) -> RowReduction:
     view = Reduction(kernel)
+    if _takes_turns(view):
+        # A thread takes whole runs, and enough rows share a block to fill a 32-byte sector with halves.
+        count = view.length // view.run
+        team = min(THREADS // next_power_of_two(ceil_div(16, view.run)), next_power_of_two(count))
+        runs = ceil_div(count, team)
+        return RowReduction(team, view.run, runs if runs * view.run <= 56 else max(32 // view.run, 1))
     lanes = 4 if view.inner and view.length % 4 == 0 else 1
     runs = view.length // lanes
     # Across rows, eight neighbouring threads still fill a 32-byte sector.
@@ -153,7 +166,8 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[RowReduction | columns.Colu
     for team, lanes in itertools.product(teams, {1, usual.lanes}):
         whole_row = ceil_div(view.length, team * lanes)
         counts = {min(runs, whole_row) for runs in (1, 2, 4, 8, 16, 32)}
-        found += [RowReduction(team, lanes, runs) for runs in sorted(counts) if runs * lanes <= 32]
+        most = 64 if _takes_turns(view) else 32
+        found += [RowReduction(team, lanes, runs) for runs in sorted(counts) if runs * lanes <= most]
     return [
         *(columns.ranked(kernel, spec) if columns.suits(kernel, spec) else ()),
         *nearest_first(usual, found),

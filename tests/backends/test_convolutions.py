@@ -10,6 +10,7 @@ from gradkiln.backends.cuda.convolution import TensorConvolution
 from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu.columns import ColumnReduction
+from gradkiln.backends.gpu.reduction import RowReduction
 from gradkiln.backends.gpu.tiles import TiledContraction
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.types import TensorType
@@ -67,9 +68,14 @@ def columns():
         squares = b.emit("sum", (x - mean) * (x - mean), axes=(1,))
         return mean, b.emit("max", x, axes=(1,)), (x - mean) * b.emit("rsqrt", squares)
 
+    def grouped(b, x):
+        return x - b.emit("sum", x, axes=(1, 3))
+
     yield case("in-registers", standardised, (5, 61, 12)), ColumnReduction(32, 2)
     yield case("in-trips", standardised, (3, 45, 100)), ColumnReduction(4, 3)
-    yield case("alone", standardised, (70, 5, 20)), ColumnReduction(1, 5)
+    yield case("alone", standardised, (70, 5, 24)), ColumnReduction(1, 5, 2)
+    yield case("groups", grouped, (3, 37, 5, 4)), RowReduction(16, 4, 2)
+    yield case("odd-groups", grouped, (2, 70, 3, 6)), RowReduction(128, 6, 1)
 
 
 GROUPS = {
