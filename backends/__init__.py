@@ -10,7 +10,7 @@ from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel, Launch
 from ..ir.ops import Kind
 from ..ir.plan import KernelCode
-from .space import settings_space, template_for
+from .space import settings_space
 
 log = logging.getLogger("gradkiln")
 
@@ -18,14 +18,27 @@ PACKAGES = {"cuda": "cuda", "vulkan": "vulkan", "metal": "vulkan", "cpu": "cpu"}
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, chosen: Mapping[str, str] | None = None
+    launches: Sequence[Launch],
+    spec: DeviceSpec,
+    chosen: Mapping[str, str] | None = None,
+    tensor_cores: Counter[str] | None = None,
 ) -> tuple[list[bytes], list[KernelCode]]:
     """Binaries, and the code of each launch. It needs no device.
 
     `chosen` has the text of some kernels' settings, by their `key`. The others get their defaults.
+    For a CUDA card, `tensor_cores` counts each distinct contraction and attention under its instruction, or
+    under the reason why it has none.
     """
     codegen = importlib.import_module(f".{PACKAGES[spec.backend]}.codegen", __name__)
-    return codegen.compile_launches(launches, spec, settings_from(launches, spec, chosen))
+    settings = settings_from(launches, spec, chosen)
+    if tensor_cores is None:
+        return codegen.compile_launches(launches, spec, settings)
+    from .gpu.launch import schedules_for
+
+    settings = [schedules_for(launch, spec, own) for launch, own in zip(launches, settings, strict=True)]
+    code = codegen.compile_launches(launches, spec, settings)
+    tensor_cores.update(_tensor_core_use(launches, spec, settings))
+    return code
 
 
 def settings_from(
@@ -37,16 +50,17 @@ def settings_from(
     return [[settings.get(kernel) for kernel in launch] for launch in launches]
 
 
-def tensor_core_use(launches: Sequence[Launch], spec: DeviceSpec, chosen: Mapping[str, str]) -> Counter[str]:
-    """For a CUDA card, the instruction of each distinct contraction and attention, or why it has none."""
-    kernels = dict.fromkeys(kernel for launch in launches for kernel in launch)
-    used = Counter[str]()
-    for kernel in (each for each in kernels if each.kind in (Kind.CONTRACTION, Kind.ATTENTION)):
-        tuned = settings_space(kernel, spec).get(chosen[kernel.key]) if kernel.key in chosen else None
-        settings = tuned or template_for(kernel, spec).default(kernel, spec)
-        without = "no template for its type or size" if spec.tensor_cores else f"none on {spec.arch}"
-        used[f"{kernel.name} ({getattr(settings, 'instruction', without)})"] += 1
-    return used
+def _tensor_core_use(
+    launches: Sequence[Launch], spec: DeviceSpec, settings: Sequence[Sequence[Any]]
+) -> Counter[str]:
+    without = "no template for its type or size" if spec.tensor_cores else f"none on {spec.arch}"
+    used = dict.fromkeys(
+        (kernel, getattr(each, "instruction", without))
+        for launch, own in zip(launches, settings, strict=True)
+        for kernel, each in zip(launch, own, strict=True)
+        if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION)
+    )
+    return Counter(f"{kernel.name} ({instruction})" for kernel, instruction in used)
 
 
 def _settings(kernel: Kernel, spec: DeviceSpec, text: str) -> Any:

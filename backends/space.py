@@ -20,6 +20,10 @@ _Settings = TypeVar("_Settings")
 
 def template_for(kernel: Kernel, spec: DeviceSpec) -> ModuleType:
     module = "reduction" if kernel.kind is Kind.REDUCE else kernel.kind.value
+    if kernel.name == "matmul" and spec.tensor_cores == "wgmma":
+        both = importlib.import_module(".cuda.matmul", __package__)
+        if both.accepts(kernel, spec):
+            return both
     special = None
     if spec.tensor_cores and kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
         is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
@@ -52,6 +56,10 @@ def coordinates(settings: Any) -> list[float]:
     return [1.5 * n if isinstance(n, bool) else math.log2(n) for n in numbers]
 
 
+def distance(a: Any, b: Any) -> float:
+    """The settings of two templates are as far apart as can be."""
+    return math.dist(coordinates(a), coordinates(b)) if type(a) is type(b) else math.inf
+
+
 def nearest_first(centre: _Settings, others: Iterable[_Settings]) -> list[_Settings]:
-    origin = coordinates(centre)
-    return sorted(others, key=lambda each: math.dist(origin, coordinates(each)))
+    return sorted(others, key=lambda each: distance(centre, each))

@@ -1,13 +1,15 @@
-"""Each distinct matmul, attention and convolution of some built-in workloads, beside PyTorch's.
+"""Each distinct matmul and convolution of some built-in workloads, beside PyTorch's.
 
-On a GPU those are cuBLAS, cuDNN and the attention that PyTorch picks, in a CUDA graph. Each operator
-runs alone, forward and backward, on operands and results that are already of the precision's type.
+On a GPU those are cuBLAS and cuDNN. Operands and results are already of the precision's type. A matmul and
+its two gradients are timed one by one, each in its own layout; a convolution is timed with its gradients.
+On both sides one CUDA graph holds several runs, each of which waits for the one before.
 """
 
 import argparse
+import functools
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +24,8 @@ from gradkiln.backends.runtime import Device, bind
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.halves import narrowed
-from gradkiln.ir.program import Builder, read
-from gradkiln.ir.rounding import from_memory, rounded, to_memory
+from gradkiln.ir.precision import Precision
+from gradkiln.ir.program import Builder, Value, read
 from gradkiln.ir.types import Shape, TensorType
 from gradkiln.passes.context import PassContext
 from gradkiln.train.compiler import compile_module
@@ -31,13 +33,17 @@ from gradkiln.train.replay import Replay
 from gradkiln.train.workloads import WORKLOADS
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+OPERATORS = ("matmul", "conv2d")  # attention.py times the third
+RUNS_IN_A_GRAPH = 64
 IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
-    "matmul": torch.matmul,
+    "matmul": lambda x, y, form: (x.mT if form[0] == "T" else x) @ (y.mT if form[1] == "T" else y),
     "conv2d": functional.conv2d,
     "attention": lambda q, k, v, scale, causal, window: functional.scaled_dot_product_attention(
         q, k, v, scale=scale, is_causal=causal, enable_gqa=True
     ),
 }
+
+Arrays = Sequence[np.ndarray | torch.Tensor]
 
 
 class Case(NamedTuple):
@@ -59,24 +65,50 @@ def cases(workloads: list[str]) -> list[Case]:
     return list(dict.fromkeys(found))
 
 
-def ours(case: Case, arrays: list[np.ndarray], device: Device, dtype: str) -> tuple[Runner, list[np.ndarray]]:
-    """`arrays` are the operands and the result's gradient. Gives the result and the operands' gradients."""
-    types = {f"in{n}": TensorType(shape, dtype) for n, shape in enumerate(case.shapes)}
-    made = {f"out{n}": TensorType(case.shapes[n], dtype) for n in range(-1, len(case.shapes) - 1)}
+def timed_apart(case: Case) -> list[Case]:
+    """A matmul's `form` says which of its operands are stored transposed."""
+    if case.op != "matmul":
+        return [case]
+    x, w, y = case.shapes
+    forms = {"NN": (x, w, y), "NT": (y, w, x), "TN": (x, y, w)}
+    return [Case("matmul", shapes, (("form", form),)) for form, shapes in forms.items()]
+
+
+def _results(b: Builder, case: Case, values: list[Value]) -> tuple[Value, ...]:
+    if case.op == "matmul":
+        rank, form = len(values[0].shape), dict(case.attrs)["form"]
+        axes = (*range(rank - 2), rank - 1, rank - 2)
+        x, y = (
+            b.emit("transpose", z, axes=axes) if side == "T" else z
+            for z, side in zip(values, form, strict=True)
+        )
+        return (x @ y,)
+    *args, g = values
+    y, rule = b.emit(case.op, *args, **dict(case.attrs)), OPS[case.op].gradient
+    assert rule
+    return y, *rule(b, g, y, *args, **dict(case.attrs))
+
+
+def ours(case: Case, arrays: Arrays, device: Device, dtype: str) -> tuple[Runner, list[np.ndarray]]:
+    """`arrays` are the operands and the result's gradient. Gives the result and the operands' gradients.
+
+    A matmul takes and gives no gradients.
+    """
+    types = {f"in{n}": TensorType(tuple(array.shape), dtype) for n, array in enumerate(arrays)}
+    gradients = 0 if case.op == "matmul" else len(arrays) - 1
+    made = {f"out{n}": TensorType(case.shapes[n], dtype) for n in range(-1, gradients)}
 
     def module() -> Any:
         b = Builder()
-        *args, g = (b.slot(name, type) for name, type in types.items())
-        y = b.emit(case.op, *args, **dict(case.attrs))
-        rule = OPS[case.op].gradient
-        assert rule
-        results = y, *rule(b, g, y, *args, **dict(case.attrs))
+        results = _results(b, case, [b.slot(name, type) for name, type in types.items()])
         return b.finish({name: narrowed(b, each, dtype) for name, each in zip(made, results, strict=True)})
 
-    plan = compile_module(module, PassContext(device.spec, disabled=("join",)), case.op)
+    precision = Precision(next(name for name in DTYPES if DTYPES[name] == dtype))
+    plan = compile_module(module, PassContext(device.spec, disabled=("join",), precision=precision), case.op)
     memory = {name: device.allocate(type.nbytes) for name, type in (types | made).items()}
+    element = getattr(torch, dtype)
     for name, array in zip(types, arrays, strict=True):
-        device.write(memory[name], to_memory(array, dtype))
+        device.write(memory[name], torch.as_tensor(array).to(element).cpu().view(torch.uint8).numpy())
     replay = Replay(device, bind(device, plan, memory))
 
     def run(steps: int) -> None:
@@ -84,12 +116,14 @@ def ours(case: Case, arrays: list[np.ndarray], device: Device, dtype: str) -> tu
         device.wait()
 
     run(1)
-    return run, [from_memory(device.read(memory[name]), type.size, dtype) for name, type in made.items()]
+    return run, [torch.from_numpy(device.read(memory[name])).view(element).float().numpy() for name in made]
 
 
-def theirs(case: Case, arrays: list[np.ndarray], where: str, dtype: str) -> Callable[[], list[torch.Tensor]]:
+def theirs(case: Case, arrays: Arrays, where: str, dtype: str) -> Callable[[], list[torch.Tensor]]:
     layout = torch.channels_last if (case.op, where) == ("conv2d", "cuda") else torch.contiguous_format
-    *args, g = (torch.tensor(x).to(where, getattr(torch, dtype), memory_format=layout) for x in arrays)
+    *args, g = (torch.as_tensor(x).to(where).to(getattr(torch, dtype), memory_format=layout) for x in arrays)
+    if case.op == "matmul":
+        return lambda: [IN_TORCH[case.op](*args, g, **dict(case.attrs))]
 
     def step() -> list[torch.Tensor]:
         tracked = [each.detach().requires_grad_() for each in args]
@@ -99,36 +133,46 @@ def theirs(case: Case, arrays: list[np.ndarray], where: str, dtype: str) -> Call
     return step
 
 
-def measure(case: Case, device: Device, dtype: str) -> dict[str, Any]:
+def measure(case: Case, device: Device, dtype: str, seconds: float) -> dict[str, Any]:
     where = "cuda" if device.spec.backend != "cpu" and torch.cuda.is_available() else "cpu"
-    rng = np.random.default_rng(0)
-    arrays = [rounded(rng.standard_normal(shape, "float32"), "bfloat16") for shape in case.shapes]
+    torch.manual_seed(0)
+    shapes = case.shapes[: 2 if case.op == "matmul" else None]
+    arrays = [torch.randn(shape, dtype=torch.bfloat16, device=where) for shape in shapes]
     run, results = ours(case, arrays, device, dtype)
     step = theirs(case, arrays, where, dtype)
     for got, peer, exact in zip(results, step(), theirs(case, arrays, where, "float32")(), strict=True):
-        exact, peer = (each.float().cpu().numpy().ravel() for each in (exact, peer))
-        allowed = max(TOLERANCE * np.linalg.norm(exact), 2 * np.linalg.norm(peer - exact))
-        if not np.linalg.norm(got - exact) <= allowed:
+        allowed = max(TOLERANCE * exact.norm(), 2 * (peer - exact).norm())
+        if not (torch.from_numpy(got).to(where).view(exact.shape) - exact).norm() <= allowed:
             raise SystemExit(f"{case} does not agree with PyTorch")
-    peer_run = graphed(step) if where == "cuda" else repeated(step, lambda: None)
-    steps = steps_in_a_round(run, 0.01 if where == "cuda" else 0.5)
-    times = in_turns({"us": (run, steps), "pytorch_us": (peer_run, steps)})
+    steps = steps_in_a_round(run, seconds)
+    batch = min(steps, RUNS_IN_A_GRAPH)
+    several = functools.partial(repeated(step, lambda: None), batch)
+    peer_run = graphed(several) if where == "cuda" else repeated(several, lambda: None)
+    times = in_turns(
+        {"us": (lambda n: run(n * batch), steps // batch), "pytorch_us": (peer_run, steps // batch)}
+    )
     row = {"op": case.op, "shapes": case.shapes[:-1], **dict(case.attrs)}
-    return row | times | {"ratio": times["pytorch_us"] / times["us"]}
+    return (
+        row | {name: us / batch for name, us in times.items()} | {"ratio": times["pytorch_us"] / times["us"]}
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[2:])
+    parser.add_argument("--operator", nargs="+", choices=OPERATORS, default=OPERATORS)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
+    parser.add_argument("--seconds", type=float, help="of a round of timing; 0.5 on the CPU, and else 0.005")
     args = parser.parse_args()
     device, ratios = open_device(args.device), dict[str, list[float]]()
+    seconds = args.seconds or (0.5 if device.spec.backend == "cpu" else 0.005)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     if device.spec.backend == "cpu":
         torch.set_num_threads(device.spec.cores)
-    for case in cases(args.workload):
-        row = measure(case, device, DTYPES[args.precision])
+    chosen = [whole for whole in cases(args.workload) if whole.op in args.operator]
+    for case in dict.fromkeys(each for whole in chosen for each in timed_apart(whole)):
+        row = measure(case, device, DTYPES[args.precision], seconds)
         ratios.setdefault(case.op, []).append(row["ratio"])
         print(json.dumps(row), flush=True)
     means = {op: statistics.geometric_mean(each) for op, each in ratios.items()}

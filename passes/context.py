@@ -12,7 +12,7 @@ from ..ir.precision import Precision
 from ..ir.spread import Spread
 from ..ir.update_rule import UpdateRule
 
-OPTIONAL_PASSES = ("layout", "rewrite", "repeat_reductions", "split_reductions", "fuse", "join")
+OPTIONAL_PASSES = ("layout", "rewrite", "pad_rows", "repeat_reductions", "split_reductions", "fuse", "join")
 
 
 def disabled_passes(names: Iterable[str] = ()) -> tuple[str, ...]:

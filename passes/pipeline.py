@@ -20,6 +20,7 @@ from .egraph.engine import collector_paused
 from .fuse import fuse, unfused
 from .half_images import keep_halves, round_images
 from .layout import layout
+from .padding import pad_rows
 from .precision import place_casts, precision, round_tf32
 from .recompute import recompute
 from .repeat import repeat_reductions
@@ -60,6 +61,10 @@ def _joins_batches(context: PassContext) -> bool:
     return bool(context.loss and (context.spread or (context.update and context.update.accumulate)))
 
 
+def _has_tensor_halves(context: PassContext) -> bool:
+    return context.precision.is_half and bool(context.spec.tensor_cores)
+
+
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=_joins_batches),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
@@ -73,6 +78,7 @@ PASSES = (
     Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
+    Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass(
         "repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"
     ),

@@ -4,7 +4,10 @@ A block of threads makes a row of a reduction or a tile of a contraction alone. 
 of a large device is idle, and a very long sum can run past a driver's limit on loops.
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from ..ir.device import DeviceSpec
@@ -12,7 +15,7 @@ from ..ir.ops import Kind
 from ..ir.ops.attention import TWINS
 from ..ir.ops.base import with_size
 from ..ir.program import Builder, Value, read
-from ..ir.types import Shape, ceil_div
+from ..ir.types import Shape, TensorType, ceil_div
 from .context import PassContext
 from .cost import on_tensor_cores
 
@@ -21,6 +24,9 @@ THREADS = 256  # in a block
 COLUMNS = 8  # neighbouring results that share a block when the last axis is not reduced
 TILES = (16, 32, 64)
 TENSOR_TILE = 128
+HOPPER_SIDES = (64, 128, 192)  # of a tile
+HOPPER_PRODUCT_US = 3e-7  # on one multiprocessor
+HOPPER_FETCH_US = 2e-5  # of one element of an operand
 DEPTH = 8  # of a contraction's sum, for each iteration of a thread
 LOOPS = 8  # that may share a thread's allowance of iterations in one fused kernel
 BLOCK_BYTES_PER_US = 5e4
@@ -31,7 +37,7 @@ LEAST_GAIN_US = 8.0  # a split costs a launch, and often a fusion too
 SHORTEST_PART = 256
 LONG_PRODUCT = 2048  # a shorter one is shared out among the threads of a small tile instead
 
-_IDENTITY: dict[str, dict[str, float]] = {
+IDENTITY: dict[str, dict[str, float]] = {
     "float32": {"sum": 0.0, "max": -math.inf, "min": math.inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
 }
@@ -59,7 +65,11 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
         return _reduction_parts(value.args[0].shape, value.attrs["axes"], spec)
     if value.op == "matmul":
         *batch, rows, columns = value.shape
-        return _contraction_parts(math.prod(batch), rows, columns, value.args[0].shape[-1], value, spec)
+        length = value.args[0].shape[-1]
+        if spec.tensor_cores == "wgmma" and on_tensor_cores(spec, value.args[0].type):
+            merged = frozenset(size for operand in value.args for size in _merged_sizes(operand))
+            return _persistent_parts(value.type, length, merged, spec)
+        return _contraction_parts(math.prod(batch), rows, columns, length, value, spec)
     if value.op == "conv2d_weight_grad" and value.attrs["parts"] == 1 and "channels_last" not in value.attrs:
         (images, channels, height, width), groups = value.args[1].shape, value.attrs["groups"]
         columns, length = math.prod(value.shape[1:]), images * height * width
@@ -68,7 +78,7 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
     if value.op in TWINS[1] and spec.backend != "cpu" and spec.cores >= MANY_CORES:
         (images, heads, _, _), (_, key_heads, keys, _) = value.args[0].shape, value.shape
         blocks = images * key_heads * ceil_div(keys, TENSOR_TILE)
-        return heads // key_heads if blocks < 2 * spec.cores else 1
+        return heads // key_heads if blocks < spec.cores else 1
     return 1
 
 
@@ -106,6 +116,38 @@ def _reduction_parts(shape: Shape, axes: Shape, spec: DeviceSpec) -> int:
         enough = ceil_div(4 * spec.cores, blocks)
         parts = max(parts, min(enough, length * columns // (16 * THREADS)))
     return parts
+
+
+@functools.lru_cache(maxsize=256)
+def _persistent_parts(product: TensorType, length: int, merged: frozenset[int], spec: DeviceSpec) -> int:
+    """On Hopper one block fills a multiprocessor, so the count that is best leaves few of them idle."""
+    *batch, rows, columns = product.shape
+
+    def microseconds(parts: int) -> float:
+        waves = {
+            (m, n): ceil_div(parts * math.prod(batch) * ceil_div(rows, m) * ceil_div(columns, n), spec.cores)
+            for m, n in itertools.product(HOPPER_SIDES, repeat=2)
+        }
+        each = min(
+            count * max(m * n * HOPPER_PRODUCT_US, (m + n) * HOPPER_FETCH_US)
+            for (m, n), count in waves.items()
+        )
+        partial_sums = 2 * spec.launch_us + 2 * parts * product.nbytes / spec.bytes_per_us
+        return each * length / parts + (parts > 1) * partial_sums
+
+    counts = range(1, min(length // SHORTEST_PART, spec.cores) + 1)
+    # The copy engine follows an operand only if no part straddles two of its sequences.
+    outer = [size for size in merged if length % size == 0]
+    even = [n for n in counts if length % (8 * n) == 0 and all(n % k == 0 or k % n == 0 for k in outer)]
+    return min(even if len(even) > 1 else counts, key=microseconds, default=1)
+
+
+def _merged_sizes(x: Value) -> Iterator[int]:
+    """The first axis of each transposed tensor that `x` is a reshape of."""
+    while x.op in ("reshape", "transpose"):
+        if x.op == "reshape" and x.args[0].op == "transpose":
+            yield x.args[0].shape[0]
+        x = x.args[0]
 
 
 def _contraction_parts(
@@ -167,7 +209,7 @@ def _partial_reduction(b: Builder, value: Value, parts: int) -> tuple[Value, Sha
         axis = inner.pop(0)
         outer.append(axis)
         if x.shape[axis] > parts:
-            x = _cut(b, x, axis, parts, _IDENTITY[x.dtype][value.op])
+            x = _cut(b, x, axis, parts, IDENTITY[x.dtype][value.op])
             inner = [each + 1 for each in (axis, *inner)]
             break
         parts = ceil_div(parts, x.shape[axis])

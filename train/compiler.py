@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..backends import compile_launches, tensor_core_use
+from ..backends import compile_launches
 from ..frontend import graph_info, segments
 from ..frontend.graph import Graph
 from ..frontend.traversal import ordered
@@ -198,17 +198,17 @@ def compile_module(
 
     def generate(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
         used.update((k.key, (settings or {}).get(k.key, "")) for launch in launches for k in launch)
-        chosen, code = {key: text for key, text in used.items() if text}, None
+        chosen = {key: text for key, text in used.items() if text}
+        is_narrow = context.spec.backend == "cuda" and context.precision.name != "fp32"
+        tensor_cores = context.record.tensor_cores if is_narrow else None
         if chosen:
             log.info("tuning records give the settings of %d of %d kernels", len(chosen), len(used))
             try:
-                code = compile_launches(launches, context.spec, chosen)
+                return compile_launches(launches, context.spec, chosen, tensor_cores)
             except DeviceError as error:
                 # Kernels that each fit the device may not fit it in one launch.
                 log.warning("skipping the tuning records for this %s: %s", name, error)
-        if context.spec.backend == "cuda" and context.precision.name != "fp32":
-            context.record.tensor_cores = tensor_core_use(launches, context.spec, chosen if code else {})
-        return code or compile_launches(launches, context.spec)
+        return compile_launches(launches, context.spec, None, tensor_cores)
 
     with progress_bar(f"Compiling {name}", None) as bar, trace.span(f"compile {name}", trace.COMPILE):
         laps, observer = trace.Laps(trace.COMPILE), context.observer

@@ -52,6 +52,24 @@ __device__ __forceinline__ float widen_float16(uint bits) {
   return x;
 }
 
+__device__ __forceinline__ float exp2_or_zero(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float coarse_sigmoidf(float x) {
+  return __fdividef(1.0f, 1.0f + exp2_or_zero(-1.44269504f * x));
+}
+
+// Minimax fits of erf(x) / x and of log2(1 - erf(x)). Each is within 4e-7 of erf, relatively.
+__device__ __forceinline__ float coarse_erff(float x) {
+  float a = fabsf(x), s = x * x;
+  float near = x * (((-0.0243893204f * s + 0.112456296f) * s - 0.376107341f) * s + 1.12837902f);
+  float power = ((-0.00246954938f * a + 0.0270250688f) * a - 0.143506577f) * a - 0.923329927f;
+  float far = 1.0f - exp2_or_zero((power * a - 1.62579206f) * a - 0.000342256671f);
+  return a < 0.5f ? near : copysignf(far, x);
+}
+
 __device__ __forceinline__ Stamp nanoseconds() {
   Stamp now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) : : "memory");
@@ -99,9 +117,10 @@ class CudaMath(Math):
         return self.call("__exp" if self.coarse else "exp", x)
 
     def sigmoid(self, x: Expr) -> Expr:
-        if not self.coarse:
-            return super().sigmoid(x)
-        return self.call("__fdivide", self.real(1), self.real(1) + self.exp(-x))
+        return self.call("coarse_sigmoid", x) if self.coarse else super().sigmoid(x)
+
+    def erf(self, x: Expr) -> Expr:
+        return self.call("coarse_erf" if self.coarse else "erf", x)
 
     def call(self, function: str, *args: Expr) -> Expr:
         """By their C names, since TVM would pick the inexact intrinsic for some."""
@@ -147,10 +166,7 @@ def _generate(
     with _source_only():
         module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: made.function}), target)
     source = module.inspect_source("cuda")
-    source = source[source.rindex('extern "C" __global__') :]
-    if made.cluster_blocks > 1:
-        source = source.replace(" void ", f" void __cluster_dims__({made.cluster_blocks}) ", 1)
-    return _with_stamps(source), made
+    return _with_stamps(source[source.rindex('extern "C" __global__') :]), made
 
 
 def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:

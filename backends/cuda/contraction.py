@@ -233,7 +233,8 @@ def _candidates(spec: DeviceSpec) -> Iterator[TensorContraction]:
             yield settings
 
 
-def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TensorContraction]:
+def estimates(kernel: Kernel, spec: DeviceSpec) -> dict[TensorContraction, float]:
+    """The cycles that each of the settings would take."""
     view = Contraction.of(kernel)
     trips = ceil_div(view.k, 32 if _format(kernel) == "tf32" else 64)
     useful = [each for each in _candidates(spec) if each.stages <= max(trips + 1, 2)]
@@ -241,7 +242,12 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TensorContraction]:
     flops = sum(OPS[n.op].flops for n in kernel.nodes if n.kind is Kind.POINTWISE and n.type.size == size)
     nbytes = sum(type.nbytes for type in kernel.operands if type.size == size) / size
     epilogue = 0.06 + flops / 120 + nbytes / 30
-    return sorted(useful, key=lambda settings: _cycles(settings, view, trips, epilogue, spec))
+    return {settings: _cycles(settings, view, trips, epilogue, spec) for settings in useful}
+
+
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TensorContraction]:
+    cycles = estimates(kernel, spec)
+    return sorted(cycles, key=cycles.__getitem__)
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> TensorContraction:

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ..tir.index import Integer
 from ..tir.writer import Array, Expr, Writer
+from . import attention_ptx
 
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}
 
@@ -20,6 +21,9 @@ _FIXED = {
 }""",
     "copy_cached": """void copy_cached(uint to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}""",
+    "copy_half_chunk": """void copy_half_chunk(uint to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" :: "r"(to), "l"(from) : "memory");
 }""",
     "commit_copies": """void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }""",
     "store_chunk": """void store_chunk(uint to, uint a, uint b, uint c, uint d) {
@@ -66,16 +70,9 @@ _FIXED = {
     "arrive": """void arrive(uint barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
 }""",
-    "arrive_in_block": """void arrive_in_block(uint barrier, int block) {
-  asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1;"
-    "mbarrier.arrive.shared::cluster.b64 _, [far]; }" :: "r"(barrier), "r"(block) : "memory");
-}""",
     "expect_bytes": """void expect_bytes(uint barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
     :: "r"(barrier), "r"(bytes) : "memory");
-}""",
-    "sync_cluster": """void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }""",
     "prefetch_map": """void prefetch_map(unsigned long long map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(map));
@@ -86,10 +83,6 @@ _FIXED = {
     "store_matrices": """void store_matrices(uint to, uint a, uint b, uint c, uint d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
     :: "r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
-}""",
-    "load_chunk": """void load_chunk(uint* r, uint from) {
-  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
-    : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(from) : "memory");
 }""",
     "release_dependents": """void release_dependents() {
 #if __CUDA_ARCH__ >= 900
@@ -113,6 +106,14 @@ def _pack(dtype: str) -> str:
   uint bits;
   asm("cvt.rn.{_PTX_TYPES[dtype]}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}}"""
+
+
+def _load_words(count: str) -> str:
+    words = range(int(count))
+    return f"""void NAME(uint* r, uint from) {{
+  asm volatile("ld.shared.v{count}.b32 {{{",".join(f"%{i}" for i in words)}}}, [%{count}];"
+    : {", ".join(f'"=r"(r[{i}])' for i in words)} : "r"(from) : "memory");
 }}"""
 
 
@@ -149,14 +150,12 @@ def _wgmma(dtype: str, width: str, turned_a: str, turned_b: str) -> str:
 }}"""
 
 
-def _copy_box(rank: str, blocks: str) -> str:
-    """TMA, to the same place in each of a cluster's first `blocks` blocks; with 1, to this block."""
+def _copy_box(rank: str) -> str:
     axes = range(int(rank))
-    how, mask = (".multicast::cluster", f", {2 ** int(blocks) - 1}") if blocks != "1" else ("", "")
     corner = ", ".join(f"int x{i}" for i in axes)
     return f"""void NAME(uint to, unsigned long long map, uint barrier, {corner}) {{
-  asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{how} "
-    "[%0], [%1, {{{",".join(f"%{3 + i}" for i in axes)}}}], [%2]{mask};"
+  asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+    "[%0], [%1, {{{",".join(f"%{3 + i}" for i in axes)}}}], [%2];"
     :: "r"(to), "l"(map), "r"(barrier), {", ".join(f'"r"(x{i})' for i in axes)} : "memory");
 }}"""
 
@@ -165,11 +164,14 @@ _FAMILIES = {
     "await_copies": _await_copies,
     "await_products": _await_products,
     "pack": _pack,
+    "load_words": _load_words,
     "load_matrices": _load_matrices,
     "mma": _mma,
     "wgmma": _wgmma,
     "copy_box": _copy_box,
 }
+_FIXED |= attention_ptx.FIXED
+_FAMILIES |= attention_ptx.FAMILIES
 _PREFIX = "ptx_"
 
 

@@ -23,7 +23,9 @@ def compile_cubin(source: str, arch: str) -> bytes:
         options = [f"--gpu-architecture={arch}".encode()]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
-            raise DeviceError(f"NVRTC cannot compile for {arch}; gradkiln needs sm_75 or later")
+            version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+            known = ", ".join(f"sm_{level}" for level in nvrtc.nvrtcGetSupportedArchs()[1])
+            raise DeviceError(f"NVRTC {version} cannot compile for {arch}; it knows {known}")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)

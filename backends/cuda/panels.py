@@ -14,7 +14,7 @@ from tvm import tirx
 from ...ir.errors import CompileError
 from ...ir.kernel import Kernel
 from ...ir.types import HALVES, ceil_div
-from ..gpu.block import THREADS, Block
+from ..gpu.block import Block
 from ..tir.evaluator import Evaluator, Operands
 from ..tir.index import ALWAYS, Guard, Index, Integer, unflatten, within
 from ..tir.writer import Array, Expr, integer
@@ -73,7 +73,7 @@ class Panels:
 
     def __init__(self, block: Block, nbytes: int, resident: int) -> None:
         block.reserve_dynamic(nbytes + 1024, resident)
-        self._nbytes, self._resident = nbytes, resident
+        self._nbytes, self._resident, self._threads = nbytes, resident, block.thread.hi + 1
         self.block, self.writer = block, block.writer
         self.warp, self.lane = divmod(block.thread, 32)
         self._start = get(self.writer, "uint32", "shared_start")
@@ -108,7 +108,7 @@ class Panels:
         if Index.of(offset).hi + tile.nbytes > self._nbytes:
             raise CompileError(f"{tile} does not fit the {self._nbytes} bytes of shared memory reserved")
         computed = []
-        for first in range(0, tile.rows * tile.chunks, THREADS):
+        for first in range(0, tile.rows * tile.chunks, self._threads):
             number, guard = within(self.block.thread + first, tile.rows * tile.chunks)
             row, chunk = divmod(number, tile.chunks) if by_rows else divmod(number, tile.rows)[::-1]
             if by_rows and tile.chunks % 8 == 0:
@@ -239,7 +239,7 @@ class Panels:
             do(self.writer, "store_pair", self.at(corner), *sums[:2])
             do(self.writer, "store_pair", self.at(corner + 8 * stride), *sums[2:])
         self.block.barrier()
-        runs = rows * columns // 4 // THREADS
+        runs = rows * columns // 4 // self._threads
         # As many loads in flight as the registers allow.
         size = evaluator.kernel.nodes[anchor].type.size
         width = sum(type.size == size for type in evaluator.kernel.operands)
@@ -248,7 +248,7 @@ class Panels:
         )
         with self.writer.loop(runs // together) as trip:
             for run in range(together):
-                row, quad = divmod((trip * together + run) * THREADS + self.block.thread, columns // 4)
+                row, quad = divmod((trip * together + run) * self._threads + self.block.thread, columns // 4)
                 values = self.writer.array(4)
                 do(self.writer, "load_quad", address(values, 0), self.at(row * stride + quad * 16))
                 for lane in range(4):

@@ -56,13 +56,10 @@ class Schedule(Protocol):
 
 @runtime_checkable
 class SoloSchedule(Schedule, Protocol):
-    """One that never shares a launch. It sets its block's size, and how many blocks make a CUDA cluster."""
+    """One that never shares a launch. It sets its block's size, and itself awaits its inputs."""
 
     @property
     def threads(self) -> int: ...
-
-    @property
-    def cluster_blocks(self) -> int: ...
 
 
 def pack(values: Sequence[Expr]) -> Expr:
@@ -81,7 +78,7 @@ class SingleOperands(Operands):
 
     def __init__(self, writer: Writer, math: Math, kernel: Kernel, view: Callable[[int, int], Array]) -> None:
         super().__init__(writer, math, lambda operand: view(operand, 1))
-        self._types, self._view = kernel.operands, view
+        self._types, self.view = kernel.operands, view
 
     def _guarded(self, loaded: Expr, guard: Guard, zero: Expr) -> Expr:
         return self.writer.let(tirx.if_then_else(self.writer.holds(guard), loaded, zero) if guard else loaded)
@@ -92,7 +89,7 @@ class SingleOperands(Operands):
             return super().load(operand, position, guard)
         if self.math.words_only:
             pair, side = divmod(position, 2)
-            word = self._guarded(self._view(operand, 2)[pair], guard, u(0))
+            word = self._guarded(self.view(operand, 2)[pair], guard, u(0))
             bits = (word >> tirx.Cast("uint32", self.writer.index(side * 16))) & u(0xFFFF)
         else:
             bits = self._guarded(tirx.Cast("uint32", self.array(operand)[position]), guard, u(0))
@@ -130,7 +127,7 @@ class QuadOperands(SingleOperands):
             if self._types[operand].dtype in HALVES:
                 return self._load_halves(operand, place[0], guard)
             zeros = pack([self.math.real(0)] * 4)
-            return unpack(self._guarded(self._view(operand, 4)[place[0]], guard, zeros))
+            return unpack(self._guarded(self.view(operand, 4)[place[0]], guard, zeros))
 
         return self.writer.once((self, operand, place[0], guard), load_quad)[place[1]]
 
@@ -149,26 +146,69 @@ class QuadOperands(SingleOperands):
                 if self._types[operand].dtype in HALVES:
                     self._store_halves(operand, quad, values)
                 else:
-                    self._view(operand, 4)[quad] = pack(values)
+                    self.view(operand, 4)[quad] = pack(values)
 
     def _load_halves(self, operand: int, quad: Index, guard: Guard) -> list[Expr]:
         u = self.math.unsigned
         if self.math.words_only:
-            words = [self._guarded(self._view(operand, 2)[quad * 2 + i], guard, u(0)) for i in (0, 1)]
+            words = [self._guarded(self.view(operand, 2)[quad * 2 + i], guard, u(0)) for i in (0, 1)]
         else:
-            both = self._guarded(self._view(operand, 4)[quad], guard, pack([u(0), u(0)]))
+            both = self._guarded(self.view(operand, 4)[quad], guard, pack([u(0), u(0)]))
             words = [tirx.Shuffle([both], [integer(i)]) for i in (0, 1)]
-        halves = (bits for word in words for bits in (word & u(0xFFFF), word >> u(16)))
-        return [self.math.widen(bits, self._types[operand].dtype) for bits in halves]
+        return self.widened(words, self._types[operand].dtype)
+
+    def widened(self, words: Sequence[Expr], dtype: str) -> list[Expr]:
+        u = self.math.unsigned
+        return [self.math.widen(bits, dtype) for word in words for bits in (word & u(0xFFFF), word >> u(16))]
+
+    def _narrowed(self, values: Sequence[Expr], dtype: str) -> list[Expr]:
+        bits = [self.math.narrow(value, dtype) for value in values]
+        pairs = zip(bits[::2], bits[1::2], strict=True)
+        return [self.writer.let(low | (high << self.math.unsigned(16))) for low, high in pairs]
 
     def _store_halves(self, operand: int, quad: Index, values: Sequence[Expr]) -> None:
-        bits = [self.math.narrow(value, self._types[operand].dtype) for value in values]
-        words = [self.writer.let(bits[i] | (bits[i + 1] << self.math.unsigned(16))) for i in (0, 2)]
+        words = self._narrowed(values, self._types[operand].dtype)
         if self.math.words_only:
             for i, word in enumerate(words):
-                self._view(operand, 2)[quad * 2 + i] = word
+                self.view(operand, 2)[quad * 2 + i] = word
         else:
-            self._view(operand, 4)[quad] = pack(words)
+            self.view(operand, 4)[quad] = pack(words)
+
+
+class OctetOperands(QuadOperands):
+    """Moves halves eight at once, for a CUDA template whose threads each take runs of eight."""
+
+    def _octet(self, operand: int, position: Index) -> tuple[Index, int] | None:
+        type = self._types[operand]
+        if type.dtype not in HALVES or type.size % 8 or any(c % 8 for c in position.terms.values()):
+            return None
+        octet, lane = divmod(position, 8)
+        return octet, lane.const
+
+    def load(self, operand: int, position: Index, guard: Guard) -> Expr:
+        place, u = self._octet(operand, position), self.math.unsigned
+        if place is None:
+            return super().load(operand, position, guard)
+
+        def load_octet() -> list[Expr]:
+            words = unpack(self._guarded(self.view(operand, 8)[place[0]], guard, pack([u(0)] * 4)))
+            return self.widened(words, self._types[operand].dtype)
+
+        return self.writer.once((self, "octet", operand, place[0], guard), load_octet)[place[1]]
+
+    def store(self, stores: Sequence[Store]) -> None:
+        groups = defaultdict(list)
+        for store in stores:
+            place = self._octet(store.operand, store.position)
+            groups[store.operand, store.guard, place[0] if place else None].append(store)
+        for (operand, guard, octet), group in groups.items():
+            if octet is None or len(group) != 8:
+                super().store(group)
+                continue
+            values = [store.value for store in sorted(group, key=lambda store: store.position.const)]
+            words = self._narrowed(values, self._types[operand].dtype)
+            with self.writer.when(guard):
+                self.view(operand, 8)[octet] = pack(words)
 
 
 def next_power_of_two(n: int) -> int:

@@ -10,7 +10,6 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
-from ...ir.errors import CompileError
 from ...ir.kernel import Launch
 from ...ir.plan import TensorMap
 from ...ir.types import HALVES, STORAGE, ceil_div
@@ -36,8 +35,23 @@ class DeviceFunction:
     iterations: int
     dynamic_shared_bytes: int
     threads: int
-    cluster_blocks: int
     tensor_maps: tuple[TensorMap, ...]
+
+
+def schedules_for(
+    launch: Launch, spec: DeviceSpec, given: Sequence[Schedule | None] | None
+) -> list[Schedule]:
+    """Those given, or else the defaults. In a shared launch, one that cannot share gives way to the next."""
+    chosen = []
+    for kernel, schedule in itertools.zip_longest(launch, given or ()):
+        template = template_for(kernel, spec)
+        schedule = schedule or template.default(kernel, spec)
+        if len(launch) > 1 and isinstance(schedule, SoloSchedule):
+            schedule = next(
+                each for each in template.ranked(kernel, spec) if not isinstance(each, SoloSchedule)
+            )
+        chosen.append(schedule)
+    return chosen
 
 
 def device_function(
@@ -50,8 +64,7 @@ def device_function(
     schedules: Sequence[Schedule | None] | None = None,
 ) -> DeviceFunction:
     """A function for the target's code generator. `preamble(writer, blocks)` writes its first statements."""
-    given = itertools.zip_longest(launch, schedules or ())
-    chosen = [schedule or template_for(kernel, spec).default(kernel, spec) for kernel, schedule in given]
+    chosen = schedules_for(launch, spec, schedules)
     shared_sizes: dict[tuple[str, int], int] = {}
     quads = True
     while True:
@@ -79,9 +92,7 @@ class _Draft:
         self.parameters: dict[tuple[int, int], tuple[Any, Array]] = {}
         self.maps: dict[TensorMap, Any] = {}
         solo = next((each for each in schedules if isinstance(each, SoloSchedule)), None)
-        if solo and len(launch) > 1:
-            raise CompileError(f"{solo} cannot share a launch")
-        self.threads, self.cluster_blocks = (solo.threads, solo.cluster_blocks) if solo else (THREADS, 1)
+        self.threads = solo.threads if solo else THREADS
         self.shared_sizes, self.outgrew_shared = shared_sizes, False
         self.dynamic: dict[int, int] = {}
         self.shared_arrays: dict[tuple[str, int], Array] = {}
@@ -181,6 +192,5 @@ class _Draft:
             self.iterations,
             max(self.dynamic, default=0),
             self.threads,
-            self.cluster_blocks,
             tuple(each._replace(parameter=n) for n, each in enumerate(self.maps, len(keys))),
         )

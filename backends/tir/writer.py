@@ -98,16 +98,17 @@ class Writer:
 
     @contextmanager
     def loop(self, stop: Integer, start: Integer = 0, kind: str = "serial") -> Iterator[Index]:
-        """range(start, stop), where `kind` may also be "unrolled" or "vectorized"."""
+        """range(start, stop), where `kind` may also be "unrolled", "vectorized", or "rolled" for never."""
         first, count = Index.of(start), Index.of(stop) - start
         if count.lo == count.hi == 1:
             with self.scope(lambda body: body):
                 yield first
             return
         var, extent = tirx.Var(self.name("trip"), "int32"), self.index(count)
+        kind, notes = ("serial", {"disable_unroll": True}) if kind == "rolled" else (kind, None)
         self._scopes[-1].iterations += max(count.hi, 0) + 1 if kind == "serial" else 0
-        how = tirx.ForKind[kind.upper()]
-        with self.scope(lambda body: tirx.For(var, integer(0), extent, how, body), max(count.hi, 0)):
+        head = var, integer(0), extent, tirx.ForKind[kind.upper()]
+        with self.scope(lambda body: tirx.For(*head, body, annotations=notes), max(count.hi, 0)):
             counter = Index.variable(var, max(count.hi, 1))
             last = Index.of(stop).hi - 1
             position = first + counter

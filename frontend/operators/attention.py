@@ -16,6 +16,8 @@ from .norm import Norm
 # The base of the usual frequencies, or a frequency for each pair of lanes.
 Theta = float | tuple[float, ...]
 
+_HEADS_FIRST = 0, 2, 1, 3
+
 
 def frequencies(half: int, theta: Theta) -> np.ndarray:
     return np.array(theta) if isinstance(theta, tuple) else theta ** (-np.arange(half) / half)
@@ -115,8 +117,13 @@ class Attention(Norm):
             positions = self.cast(self._iota(length, 1, 1) + self._position(offset), "float32")
             angles = positions * frequencies(half, theta)
             cosines, sines = self.cos(angles), self.sin(angles) * [[-1.0], [1.0]]
+        # Heads that were just split off lie side by side. Turned in that order, they share a row of angles.
+        side_by_side = x._op == "transpose" and x._attrs["axes"] == _HEADS_FIRST
+        if side_by_side:
+            x, cosines, sines = self.transpose(x, _HEADS_FIRST), cosines[:, None], sines[:, None]
         halves = self._reshape(x, (*x.shape[:-1], 2, half))
-        return self._reshape(halves * cosines + halves[..., ::-1, :] * sines, x.shape)
+        turned = self._reshape(halves * cosines + halves[..., ::-1, :] * sines, x.shape)
+        return self.transpose(turned, _HEADS_FIRST) if side_by_side else turned
 
     @operator
     def kv_cache(self, name: str, x: Operand, position: Operand, capacity: int) -> Tensor:

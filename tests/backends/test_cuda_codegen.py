@@ -24,7 +24,7 @@ def test_cards_without_overlapped_launches_compile():
 
 
 def test_compiler_failures_say_why():
-    with pytest.raises(DeviceError, match="sm_75 or later"):
+    with pytest.raises(DeviceError, match="cannot compile for sm_35; it knows sm_75, sm_80"):
         nvrtc.compile_cubin("", "sm_35")
     with pytest.raises(CompileError, match="nonsense"):
         nvrtc.compile_cubin("nonsense x;", "sm_90")

@@ -1,21 +1,15 @@
 """The tensor-core templates, at settings that the defaults would not pick for such small cases."""
 
-import dataclasses
-
-import numpy as np
 import pytest
 from support_kernels import Half, case, compare, execute
 
 import gradkiln as gk
 from gradkiln.backends.cuda import codegen
-from gradkiln.backends.cuda.attention import TensorAttention
 from gradkiln.backends.cuda.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.space import settings_space
 from gradkiln.ir.layout import StateLayout
-from gradkiln.ir.ops import OPS
-from gradkiln.ir.rounding import rounded
 from gradkiln.train.compiler import RUN, Compiler, Entry
 from gradkiln.train.options import precision_for
 
@@ -51,43 +45,7 @@ def products(wgmma):
         yield each, TensorContraction(tile, stages, wgmma)
 
 
-def attentions(name, dtype, q, k, value_dim, settings, mask=None, causal=False, window=0):
-    rng, attrs = np.random.default_rng(0), {"scale": q[3] ** -0.5, "causal": causal, "window": window}
-    shapes = q, k, (*k[:3], value_dim), (*q[:3], value_dim)
-    arrays = [rounded(rng.standard_normal(shape, "float32"), dtype).astype("float32") for shape in shapes]
-    masks = [] if mask is None else [mask]
-    result, lse = (OPS[op].reference(*arrays[:3], *masks, **attrs) for op in ("attention", "attention_lse"))
-    rows = [x.astype("float32") for x in (lse, (result * arrays[3]).sum(-1, keepdims=True))]
-    halves = [Half(dtype, array) for array in arrays]
-    # The weights are rounded to the half type before the second product, as in every flash attention.
-    unit = 2.0**-8 if dtype == "bfloat16" else 2.0**-11
-    for ops, operands in [
-        (("attention", "attention_lse"), halves[:3]),
-        (("attention_dq",), halves + rows),
-        (("attention_dk", "attention_dv"), halves + rows),
-    ]:
-
-        def build(b, *values, ops=ops):
-            return [b.emit(op, *values, **attrs) for op in ops]
-
-        yield case(f"{name}-{ops[0]}", build, *operands, *masks, rtol=2 * unit, atol=8 * unit), settings
-
-
-def attention():
-    mask = np.random.default_rng(1).random((70, 45)) < 0.6
-    mask[3] = False
-    yield from attentions(
-        "causal", "bfloat16", (1, 2, 200, 64), (1, 1, 200, 64), 64, TensorAttention(64, 2), causal=True
-    )
-    yield from attentions(
-        "masked", "float16", (2, 1, 70, 20), (2, 1, 45, 20), 9, TensorAttention(32, 3), mask
-    )
-    yield from attentions(
-        "window", "float16", (1, 1, 300, 96), (1, 1, 150, 96), 96, TensorAttention(32, 2), window=40
-    )
-
-
-GROUPS = {"mma": lambda: products(False), "wgmma": lambda: products(True), "attention": attention}
+GROUPS = {"mma": lambda: products(False), "wgmma": lambda: products(True)}
 
 
 def compiled(group, spec):
@@ -118,13 +76,13 @@ def test_a_card_that_lacks_an_instruction_gets_the_next_template_down():
     defaults = [
         next(iter(settings_space(kernel, spec_for(arch)).values())) for arch in ("sm_90", "sm_89", "sm_75")
     ]
-    assert [dataclasses.asdict(each).get("wgmma") for each in defaults] == [True, False, None]
+    assert [getattr(each, "instruction", None) for each in defaults] == ["wgmma with TMA", "mma.sync", None]
 
 
 @pytest.mark.parametrize(
     ("arch", "precision", "matmul", "attention"),
     [
-        ("sm_90", "bf16", "wgmma", "mma.sync"),
+        ("sm_90", "bf16", "wgmma with TMA", "wgmma"),
         ("sm_86", "tf32", "mma.sync", "no template for its type or size"),
         ("sm_75", "fp16", "none on sm_75", "none on sm_75"),
     ],

@@ -10,7 +10,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ...backends.space import as_text, coordinates, settings_space
+from ...backends.space import as_text, distance, settings_space
 from ...ir.kernel import Kernel
 from ...ir.types import show
 from ...passes.schedule import busy_us
@@ -93,12 +93,8 @@ class Subject:
             return None
         if len(self.issued) < _OPENING or len(self.issued) % 3 == 0:
             return untried[0]
-        best = self._coordinates[(self.faster() or [self.default])[0]]
-        return min(untried, key=lambda text: math.dist(best, self._coordinates[text]))
-
-    @functools.cached_property
-    def _coordinates(self) -> dict[str, list[float]]:
-        return {text: coordinates(settings) for text, settings in self.space.items()}
+        best = self.space[(self.faster() or [self.default])[0]]
+        return min(untried, key=lambda text: distance(best, self.space[text]))
 
 
 class Search:
