@@ -99,8 +99,9 @@ class Kernel:
     def may_overwrite(self, input: int, output: int) -> bool:
         """Whether output number `output` can share its memory with input number `input`.
 
-        It can if each element of the input is read only where the same element of the output is made.
-        Templates promise to do that in one thread, with the loads before the stores.
+        It can if each element of the input is read only where the same element of the output is made, or by
+        a reduction. Templates promise to do that in one thread, with the loads before the stores, and to
+        finish a row's reductions before they store any of it.
         """
         size, target = self.nodes[input].type.size, self.outputs[output]
         made = self.nodes[target].type
@@ -108,7 +109,8 @@ class Kernel:
             return False
         reached = {input}
         for n, node in enumerate(self.nodes):
-            if reached.intersection(node.args):
+            reduces = node.kind is Kind.REDUCE and node.type.size < size
+            if reached.intersection(node.args) and not reduces:
                 if not _keeps_order(node) or node.type.size != size:
                     return False
                 reached.add(n)

@@ -162,8 +162,18 @@ def test_random_programs_in_tiny_arenas(spec, seed):
     assert all(len(dispatch.operands) <= 9 for dispatch in plan.dispatches)
 
 
+def below_the_top(k, x):
+    return x - k.emit("max", x, axes=(1,))
+
+
+def across_the_rows(k, x):
+    return x - k.emit("max", flip(k, x), axes=(1,))
+
+
 @both
-@pytest.mark.parametrize(("body", "buffers"), [(lambda k, x: x * 2, 1), (flip, 2)])
+@pytest.mark.parametrize(
+    ("body", "buffers"), [(lambda k, x: x * 2, 1), (flip, 2), (below_the_top, 1), (across_the_rows, 2)]
+)
 def test_a_chain_reuses_its_memory(spec, body, buffers):
     b = Builder()
     x = b.slot("x", TensorType((8, 8)))

@@ -26,6 +26,8 @@ def reduction():
     yield case("long-columns", one("sum", axes=(0,)), np.full((20000, 3), 0.1, "float32"), atol=0)
     for shape, axes in [((32, 10), (1,)), ((5, 1), (1,)), ((3, 1031), (1,)), ((4, 9, 21), (1,))]:
         yield case(f"softmax-{shape}", softmax(axes), 5 * normal(*shape))
+    for shape, axes in [((37, 10), (1,)), ((3, 20011), (1,)), ((3, 301, 20), (1,)), ((2, 70, 3, 6), (1, 3))]:
+        yield case(f"softmax-in-place-{shape}", softmax(axes), 5 * normal(*shape), overwrites={0: 0})
 
     def norm(axes):
         def build(b, x, weight):
