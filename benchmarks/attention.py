@@ -1,7 +1,7 @@
 """Attention, forward plus backward, at the built-in transformers' sizes, beside PyTorch's fastest back end.
 
-Both sides run in a CUDA graph on bf16 operands. The longest case is also run a little shorter, at a length
-that fits no tile.
+Both sides run on bf16 operands, several times in one CUDA graph. The longest case is also run a little
+shorter, at a length that fits no tile.
 """
 
 import argparse
@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from peers import graphed
-from single_kernels import Case, cases, ours, theirs
-from timing import in_turns, steps_in_a_round
+from single_kernels import Case, cases, ours, side_by_side, theirs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradkiln.backends.devices import open_device
@@ -41,17 +39,13 @@ def measure(case: Case, device: Device) -> dict[str, Any]:
         return np.array([float((got.cuda().view_as(wanted) - wanted).norm()) for got, wanted in pairs])
 
     run, results = ours(case, arrays, device, "bfloat16")
-    runners, peer_errors = {"us": run}, []
-    for name, back_end in BACK_ENDS.items():
-        with sdpa_kernel(back_end):
-            step = theirs(case, arrays, "cuda", "bfloat16")
-            peer_errors.append(errors([each.contiguous() for each in step()]))
-            runners[f"{name}_us"] = graphed(step)
+    step = theirs(case, arrays, "cuda", "bfloat16")
+    peers = {f"{name}_us": sdpa_kernel(back_end)(step) for name, back_end in BACK_ENDS.items()}
+    peer_errors = [errors([each.contiguous() for each in peer()]) for peer in peers.values()]
     error_ratio = float(np.max(errors([torch.tensor(each) for each in results]) / np.min(peer_errors, 0)))
     if not error_ratio <= 2:
         raise SystemExit(f"{case} is {error_ratio:.3g} times as far from f32 as PyTorch is")
-    steps = steps_in_a_round(run, 0.01)
-    times = in_turns({name: (each, steps) for name, each in runners.items()})
+    times = side_by_side(run, peers, "cuda", 0.01)
     row = {"device": device.spec.name, "shapes": case.shapes[:2], "error_ratio": error_ratio, **times}
     fastest = min(times[f"{name}_us"] for name in BACK_ENDS)
     return row | {"tflops": flops(case) / times["us"] / 1e6, "ratio": fastest / times["us"]}

@@ -9,7 +9,7 @@ import argparse
 import functools
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +133,20 @@ def theirs(case: Case, arrays: Arrays, where: str, dtype: str) -> Callable[[], l
     return step
 
 
+def side_by_side(
+    run: Runner, peers: Mapping[str, Callable[[], Any]], where: str, seconds: float
+) -> dict[str, float]:
+    """The microseconds of one run of ours, under "us", and of each peer's."""
+    steps = steps_in_a_round(run, seconds)
+    batch = min(steps, RUNS_IN_A_GRAPH)
+    runners: dict[str, Runner] = {"us": lambda count: run(count * batch)}
+    for name, step in peers.items():
+        several = functools.partial(repeated(step, lambda: None), batch)
+        runners[name] = graphed(several) if where == "cuda" else repeated(several, lambda: None)
+    times = in_turns({name: (each, steps // batch) for name, each in runners.items()})
+    return {name: us / batch for name, us in times.items()}
+
+
 def measure(case: Case, device: Device, dtype: str, seconds: float) -> dict[str, Any]:
     where = "cuda" if device.spec.backend != "cpu" and torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
@@ -144,17 +158,9 @@ def measure(case: Case, device: Device, dtype: str, seconds: float) -> dict[str,
         allowed = max(TOLERANCE * exact.norm(), 2 * (peer - exact).norm())
         if not (torch.from_numpy(got).to(where).view(exact.shape) - exact).norm() <= allowed:
             raise SystemExit(f"{case} does not agree with PyTorch")
-    steps = steps_in_a_round(run, seconds)
-    batch = min(steps, RUNS_IN_A_GRAPH)
-    several = functools.partial(repeated(step, lambda: None), batch)
-    peer_run = graphed(several) if where == "cuda" else repeated(several, lambda: None)
-    times = in_turns(
-        {"us": (lambda n: run(n * batch), steps // batch), "pytorch_us": (peer_run, steps // batch)}
-    )
+    times = side_by_side(run, {"pytorch_us": step}, where, seconds)
     row = {"op": case.op, "shapes": case.shapes[:-1], **dict(case.attrs)}
-    return (
-        row | {name: us / batch for name, us in times.items()} | {"ratio": times["pytorch_us"] / times["us"]}
-    )
+    return row | times | {"ratio": times["pytorch_us"] / times["us"]}
 
 
 def main() -> None:
