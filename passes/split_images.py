@@ -85,10 +85,11 @@ def _gradient_parts(value: Value, spec: DeviceSpec) -> int:
 
 
 def _deviation(total: Value) -> tuple[Value, ...] | None:
-    """(x, centre), if this is a sum of the squares of x less one centre for each channel."""
+    """(x, centre), if this is a sum of the squares of a float x less one centre for each channel."""
     square = total.args[0]
     if (
         total.op != "sum"
+        or total.dtype != "float32"
         or square.op != "mul"
         or square.args[0] is not square.args[1]
         or square.args[0].op != "sub"

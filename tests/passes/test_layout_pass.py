@@ -133,6 +133,18 @@ def test_a_weight_gradient_is_split_over_pixels_however_few_the_images():
     assert [value.attrs["parts"] for value in read(split).values if "parts" in value.attrs] == [8]
 
 
+def test_squared_distances_of_integers_are_split_exactly():
+    b, pixels = Builder(), (0, 1, 2)
+    x = b.slot("x", TensorType((8, 64, 64, 4), "int32"))
+    apart = x - b.emit("max", x, axes=pixels)
+    module = b.finish(
+        {"sum": b.emit("sum", x, axes=pixels), "far": b.emit("sum", apart * apart, axes=pixels)}
+    )
+    given = np.random.default_rng(0).integers(9, size=x.shape, dtype="int32")
+    got = reference.run(split_images(module, PassContext(CARD)), {"x": given})
+    np.testing.assert_array_equal(got["far"], ((given - 8) ** 2).sum(pixels, keepdims=True))
+
+
 def test_one_pass_statistics_survive_a_large_mean(device):
     x = np.random.default_rng(0).standard_normal((16, 8, 36, 30), "float32") + np.float32(3000)
     g = gk.Graph()
