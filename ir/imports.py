@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+
+from .workers import Workers
 
 _hiding = threading.RLock()
 
@@ -58,5 +59,5 @@ def import_egglog() -> None:
     # It logs thousands of lines for a build at INFO, the level that shows gradkiln's own progress.
     if (logger := logging.getLogger("egglog")).level == logging.NOTSET:
         logger.setLevel(logging.WARNING)
-    with uninterrupted(), ThreadPoolExecutor(1) as pool:
+    with uninterrupted(), Workers(1) as pool:
         pool.submit(importlib.import_module, "egglog").result()

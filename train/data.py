@@ -3,13 +3,14 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..ir.errors import DataError, InputError
 from ..ir.types import ceil_div, show
+from ..ir.workers import Workers
 from .arrays import as_array, type_name, whole_number
 from .distributed import job
 
@@ -254,7 +255,7 @@ def made_ahead(
     make: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
     """`map(make, items)`, with each thread one item ahead of the caller, who gets any exception."""
-    pool = ThreadPoolExecutor(threads, "gradkiln-data")
+    pool = Workers(threads, "gradkiln-data")
     coming: deque[Future[Result]] = deque()
     try:
         for item in items:

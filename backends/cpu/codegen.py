@@ -6,13 +6,13 @@ tune over, `work(kernel)` and `write(frame, settings)`.
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import Kind
 from ...ir.plan import KernelCode
+from ...ir.workers import Workers
 from ..space import template_for
 from ..tir.index import Index, at_least, below
 from . import objects
@@ -74,7 +74,7 @@ def compile_launches(
     # First, and alone, because TVM's setting up of LLVM is not safe to race.
     with _first_use:
         pool = objects.thread_pool(isa)
-    with ThreadPoolExecutor(thread_count()) as compilers:
+    with Workers(thread_count()) as compilers:
         pending = []
         if any(kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION) for kernel in distinct):
             pending.append(compilers.submit(objects.shared_routines, isa))

@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from wgpu import BufferUsage
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ...ir.plan import KernelCode
+from ...ir.workers import Workers
 from ..runtime import Call, Device, Memory, Stamps
 from .adapters import Adapter
 from .commands import Command, Copy, Snapshot
@@ -115,7 +115,7 @@ class WgpuDevice(Device):
 
         if data.size <= PIECE_BYTES:
             return piece(0)
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        with Workers(min(4, os.cpu_count() or 1)) as pool:
             list(pool.map(piece, range(0, data.size, PIECE_BYTES)))
 
     def copy(self, target: Memory, source: Memory) -> None:

@@ -59,3 +59,26 @@ print(sum(type(each) is Memory for each in gc.get_objects()))
 def test_the_first_session_is_freed_like_any_other(any_device):
     command, here = [sys.executable, "-c", CLOSING, any_device], Path(__file__).parents[1]
     assert subprocess.run(command, cwd=here, check=True, capture_output=True, text=True).stdout == "0\n"
+
+
+LATE = """
+import sys, threading
+import numpy as np
+import gradkiln as gk
+
+g, feed = gk.Graph(), {"x": np.ones((2048, 1024), "float32")}
+g.set_outputs([g.sum(g.input("x", (2048, 1024)))])
+session = gk.build_inference_session(g, device=sys.argv[1])
+session.run(feed)
+
+def serve():
+    threading.main_thread().join()
+    print(*session.run(feed))
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_thread_can_upload_much_after_the_main_one_has_ended(device):
+    done = subprocess.run([sys.executable, "-c", LATE, device], capture_output=True, text=True, timeout=120)
+    assert done.stdout and float(done.stdout) == 2**21, done.stderr
