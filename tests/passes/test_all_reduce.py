@@ -24,6 +24,11 @@ def small_buckets(monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1024)
 
 
+@pytest.fixture
+def cpu(need):
+    need("cpu")
+
+
 def planned(batch, sharded, spec=None, disabled=(), compile=lambda launches: ((), ()), loss="mean"):
     engine = build_engine(model(loss=loss), {"device": "cpu", "optimizer": CLIPPED}, True)
     layout = dataclasses.replace(engine.state.layout, ranks=3, sharded=sharded)
@@ -51,12 +56,14 @@ def exchanges(plan):
         (True, ["all_reduce", *["reduce_scatter"] * 3, "all_reduce", *["all_gather"] * 3]),
     ],
 )
+@pytest.mark.usefixtures("cpu")
 def test_exchanges_are_the_same_whatever_the_batch_the_device_and_the_passes(sharded, order):
     first = exchanges(planned(4, sharded)[0])
     assert [name for name, *_ in first] == order
     assert exchanges(planned(1, sharded, spec_for("sm_90"), ("rewrite", "fuse", "join"))[0]) == first
 
 
+@pytest.mark.usefixtures("cpu")
 def test_a_bucket_waits_only_for_its_own_gradients_and_cuda_compiles_the_rest():
     pytest.importorskip("cuda.bindings")
     spec = spec_for("sm_90")
@@ -69,6 +76,7 @@ def test_a_bucket_waits_only_for_its_own_gradients_and_cuda_compiles_the_rest():
     )
 
 
+@pytest.mark.usefixtures("cpu")
 def test_no_kernel_reads_what_is_sent_though_the_batch_size_is_sent_and_also_weights_the_gradients():
     plan, _ = planned(4, False, disabled=("rewrite", "fuse", "join"), loss="terms")
     sent = {n for each in plan.dispatches if each.collective for n in each.operands if n not in each.writes}
@@ -78,6 +86,7 @@ def test_no_kernel_reads_what_is_sent_though_the_batch_size_is_sent_and_also_wei
     assert sent and sent.isdisjoint(read)
 
 
+@pytest.mark.usefixtures("cpu")
 def test_such_a_plan_is_refused_in_one_process():
     plan, engine = planned(4, False, disabled=("rewrite", "fuse"))
     only_exchanges = dataclasses.replace(

@@ -86,11 +86,11 @@ def test_a_factor_is_a_count_only_if_it_fits_a_fixed_batch_size(batch, factor, a
         ("sum and mean", lambda y, kept, w: (1 - 2 * y / y.size, 0)),
     ],
 )
-def test_a_whole_group_and_one_cut_short_equal_the_larger_batches(name, slope):
+def test_a_whole_group_and_one_cut_short_equal_the_larger_batches(any_device, name, slope):
     x = np.random.default_rng(0).normal(size=(15, WIDTH)).astype("f4")
     labels = np.where(np.isin(np.arange(15), [0, 1, 2, 4, 9, 10]), -100, 0)
     optimizer = gk.Optimizer.sgd(0.1).with_accumulation(3)
-    session = gk.build_session(model(name, 3), device="cpu", optimizer=optimizer)
+    session = gk.build_session(model(name, 3), device=any_device, optimizer=optimizer)
     w = session.read_param("w").astype("f8")
     loader = gk.DataLoader(x, labels, batch_size=3, shuffle=False)
     gk.Trainer(session, gk.TrainConfig(log_interval=0)).train(loader, 2)

@@ -160,10 +160,11 @@ def test_the_kernel_that_updates_a_weight_writes_its_half_copy(name, clip):
 
 
 def test_what_a_large_step_stores():
-    g = language_model(5000, 32, 256)
+    g, logits = language_model(20000, 32, 256), 32 * 256 * 20000
     (half, half_bytes), (tf32, full_bytes) = compiled(g, "bf16"), compiled(g, "tf32")
     assert half_bytes < 0.6 * full_bytes
-    assert {value.dtype for value in half.values if value.type.size == 32 * 256 * 5000} == {"bfloat16"}
+    assert {value.dtype for value in half.values if value.type.size == logits} == {"bfloat16"}
+    assert half_bytes < 2 * 2 * logits, "their gradient takes the place of the logits"
     for program, narrow in (
         (half, lambda x: x.type.dtype == "bfloat16"),
         (tf32, lambda x: x.op == "round_tf32"),

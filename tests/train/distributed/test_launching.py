@@ -14,11 +14,11 @@ from gradkiln.backends.runtime import DeviceInfo
 from gradkiln.train.distributed import job, placement
 
 
-def test_a_process_that_is_alone_never_imports_mpi():
+def test_a_process_that_is_alone_never_imports_mpi(any_device):
     program = (
         "import sys, gradkiln as gk\n"
         "g = gk.Graph(); g.set_outputs([g.sum(g.input('x', ['n']) * g.parameter('w', [1], init=1.0))])\n"
-        "assert not gk.Learner(g, gk.Optimizer.sgd(0.1), device='cpu').grad_sharded()\n"
+        f"assert not gk.Learner(g, gk.Optimizer.sgd(0.1), device={any_device!r}).grad_sharded()\n"
         "assert len(gk.DataLoader([1, 2, 3], batch_size=1)) == 3 and 'mpi4py' not in sys.modules\n"
     )
     # The variables of a Slurm batch script, which is one process, and those of a launch of one.
@@ -49,12 +49,12 @@ def test_missing_mpi_gets_the_install_command(monkeypatch, variable):
     ],
     ids=["an interactive shell", "tasks without MPI", "a rank's child"],
 )
-def test_a_process_that_cannot_be_a_rank_still_builds_for_inference(variables, said):
+def test_a_process_that_cannot_be_a_rank_still_builds_for_inference(any_device, variables, said):
     program = (
         "import sys; sys.modules['mpi4py'] = None\n"
         "import gradkiln as gk\n"
         "g = gk.Graph(); g.set_outputs([g.relu(g.input('x', ['n']))])\n"
-        "gk.build_inference_session(g, device='cpu')\n"
+        f"gk.build_inference_session(g, device={any_device!r})\n"
         "try: print(len(gk.DataLoader([1, 2, 3, 4], batch_size=1)), 'batches')\n"
         "except gk.DeviceError as error: print(error)\n"
     )
