@@ -172,8 +172,9 @@ class _Emitter:
         if settings.helpers > 1:
             slab, exists = within(self.block.thread - 32, settings.slabs(self.kernel))
             with writer.when(exists):
+                # Every lane arrives, since racecheck cannot follow one that vouches for its warp.
                 for barrier in (self._full, self._empty):
-                    do(writer, "init_barrier", barrier(slab + settings.stages), integer(1))
+                    do(writer, "init_barrier", barrier(slab + settings.stages), integer(32))
         with writer.when(at_least(self.block.thread, settings.threads - 1)):
             for stretch in self.boxes.stretches:
                 for side, sources in enumerate(stretch.sources):
@@ -277,7 +278,7 @@ class _Emitter:
                 slab = warp + part * self.settings.multipliers
                 self._await(self._empty(slab + self.settings.stages), tile.turn + 1)
                 self.slabs.write(slab, sums, first, stop)
-                self._arrive(self._full(slab + self.settings.stages))
+                do(writer, "arrive", self._full(slab + self.settings.stages))
 
     def _start_products(self, sums: Expr, group: Index, stage: Index, trip: Index) -> None:
         """A descriptor's lower word is an address and the distance between turned strips, both over 16."""
@@ -321,7 +322,7 @@ class _Emitter:
             slab = trip * team + warp
             self._await(self._full(slab + settings.stages), tile.turn)
             sums = self.slabs.read(slab)
-            self._arrive(self._empty(slab + settings.stages))
+            do(writer, "arrive", self._empty(slab + settings.stages))
             self.slabs.finish(sums, place(tile, slab), following(tile, slab) if settings.queued else None)
 
     def _place(
