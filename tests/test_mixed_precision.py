@@ -7,6 +7,7 @@ import pytest
 from support_models import CASES, distance, linear, random_weights, torch
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 
 # The CPU has no tf32 in PyTorch. float16 keeps as many digits.
 PEER_TYPES = {"tf32": torch.float16, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -60,7 +61,7 @@ def peer_run(forward, weights, batches, dtype):
 @pytest.mark.parametrize("precision", PEER_TYPES)
 @pytest.mark.parametrize("network", [mlp, gpt])
 def test_agrees_with_pytorch(device, network, precision):
-    if device == "vulkan" and (network, precision) != (mlp, "bf16"):
+    if open_device(device).spec.arch == "software" and (network, precision) != (mlp, "bf16"):
         pytest.skip("a software driver takes too long to compile it")
     g, rng = gk.Graph(), np.random.default_rng(0)
     logits, forward, batches = network(g, rng)
@@ -82,7 +83,7 @@ def test_agrees_with_pytorch(device, network, precision):
 
 
 def test_a_residual_network_in_bf16_agrees_with_pytorch(device):
-    if device == "vulkan":
+    if open_device(device).spec.arch == "software":
         pytest.skip("a software driver takes too long to compile it")
     g, rng = gk.Graph(), np.random.default_rng(0)
     logits, forward, batch = resnet(g, rng)
