@@ -20,7 +20,8 @@ from gradkiln.train.workloads import WORKLOADS
 
 NAMES = ("smollm2-short", "chargpt", "smollm2-long")
 HEAD_SIZE = 64
-LARGE_RATE = 0.1
+# At 0.1 a norm's gains move so little that the last place of one of them is 1e-4 of their change.
+LARGE_RATES = {"bf16": 0.1, "fp32": 0.5}
 
 Arrays = dict[str, np.ndarray]
 Weights = dict[str, torch.Tensor]
@@ -87,14 +88,14 @@ class Peer:
         with torch.autocast(self.ids.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
             return loss_of(self.weights, self.ids, self.labels, self.turns)
 
-    def trained(self, narrow: bool) -> tuple[Arrays, Arrays]:
+    def trained(self, rate: float, narrow: bool) -> tuple[Arrays, Arrays]:
         """The first gradients, and each weight's change over a few large SGD steps, which are then undone."""
         start, gradients = {name: x.detach().clone() for name, x in self.weights.items()}, Arrays()
         for _ in range(STEPS):
             found = torch.autograd.grad(self.loss(narrow), list(self.weights.values()))
             gradients = gradients or {name: x.cpu().numpy() for name, x in zip(start, found, strict=True)}
             for x, gradient in zip(self.weights.values(), found, strict=True):
-                x.data -= LARGE_RATE * gradient
+                x.data -= rate * gradient
         changes = {name: (x.data - start[name]).cpu().numpy() for name, x in self.weights.items()}
         for name, x in self.weights.items():
             x.data.copy_(start[name])
@@ -116,10 +117,10 @@ def trained(session: gk.Session, batch: Arrays) -> tuple[Arrays, Arrays]:
     return gradients, {name: x - start[name] for name, x in read(session, session.read_param).items()}
 
 
-def errors(ours: tuple[Arrays, Arrays], peer: Peer, narrow: bool) -> list[float]:
+def errors(ours: tuple[Arrays, Arrays], peer: Peer, precision: str) -> list[float]:
     """Our distance from PyTorch in f32 over the one allowed, for the worst gradient and the worst change."""
-    exact = peer.trained(narrow=False)
-    theirs = peer.trained(narrow=True) if narrow else exact
+    exact = peer.trained(LARGE_RATES[precision], narrow=False)
+    theirs = peer.trained(LARGE_RATES[precision], narrow=True) if precision == "bf16" else exact
     norm = np.linalg.norm
     return [
         float(np.max([norm(a[n] - x) / max(TOLERANCE * norm(x), 2 * norm(b[n] - x)) for n, x in c.items()]))
@@ -136,10 +137,10 @@ def prepared(name: str) -> tuple[gk.Graph, Arrays]:
 
 def check(name: str, device: str, precision: str) -> dict[str, Any]:
     graph, batch = prepared(name)
-    optimizer = gk.Optimizer.sgd(LARGE_RATE)
+    optimizer = gk.Optimizer.sgd(LARGE_RATES[precision])
     with gk.build_session(graph, device=device, precision=precision, optimizer=optimizer) as session:
         peer = Peer(read(session, session.read_param), batch, "cuda")
-        gradient, change = errors(trained(session, batch), peer, precision == "bf16")
+        gradient, change = errors(trained(session, batch), peer, precision)
     row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
     if not (gradient <= 1 and change <= 1):
         raise SystemExit(f"{name} does not agree with PyTorch: {row}")
