@@ -121,6 +121,11 @@ def initial_value(graph: Graph, name: str, seed: int) -> np.ndarray | None:
         raise ShapeError(f"{problem}\n  {describe(tensor._origin)}") from None
 
 
+def has_stock_initializer(graph: Graph, name: str) -> bool:
+    """Whether it is one of `initializers`, which touch nothing but their own generator."""
+    return getattr(graph._initial[name], "__module__", None) == generator_for.__module__
+
+
 def fingerprint(graph: Graph) -> dict[str, str]:
     """Digests of all that shapes the compiled code. Parameter values and source lines are left out."""
     nodes = ordered(graph, graph._outputs)

@@ -10,13 +10,14 @@ from ..frontend.graph import Graph
 from ..ir.errors import InputError
 from ..ir.layout import StateLayout
 from . import options, trace
-from .arrays import check_name, real_number, stored, whole_number
+from .arrays import check_name, real_number, whole_number
 from .compiler import Compiler
 from .distributed import job
 from .distributed.placement import device_for
 from .distributed.ranks import ALONE, Ranks
 from .engine import Engine
 from .files import PathLike, as_path
+from .initial_values import initial_values
 from .optimizer import Optimizer, check_optimizer
 from .report import OptimizeReport
 from .session import Session
@@ -136,10 +137,9 @@ def build_engine(
         device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
     )
     state.set_loss_scale(loss_scale)
-    for name, parameter in state.parameters.items():
-        value = None if parameter.is_set else graph_info.initial_value(graph, name, seed)
-        if value is not None:
-            state.set_parameter(name, stored(value, parameter.type, f"the initial value of {name!r}"))
+    unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
+    for name, words in initial_values(graph, unset, seed):
+        state.set_parameter(name, words)
     if training:
         state.ema_decay = ema_decay
         state.set_optimizer(optimizer)

@@ -1,0 +1,44 @@
+"""A Session's first parameter values. Drawing a large model's takes seconds, so threads share it."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+
+import numpy as np
+
+from ..frontend import graph_info
+from ..frontend.graph import Graph
+from ..ir.types import TensorType
+from ..ir.workers import Workers
+from .arrays import stored
+
+_WORTH_A_THREAD = 2**16  # elements
+_MOST_AHEAD = 2**26
+
+
+def initial_values(
+    graph: Graph, types: Mapping[str, TensorType], seed: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """As stored words, in no fixed order. A user's own initializers run in order, on the caller's thread."""
+
+    def draw(name: str) -> np.ndarray | None:
+        value = graph_info.initial_value(graph, name, seed)
+        return None if value is None else stored(value, types[name], f"the initial value of {name!r}")
+
+    def drawn() -> Iterator[tuple[str, np.ndarray | None]]:
+        pending, ahead = deque[tuple[str, Future[np.ndarray | None]]](), 0
+        with Workers(os.cpu_count()) as pool:
+            for name, type in types.items():
+                if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
+                    yield name, draw(name)
+                    continue
+                while pending and ahead + type.size > _MOST_AHEAD:
+                    oldest, future = pending.popleft()
+                    ahead -= types[oldest].size
+                    yield oldest, future.result()
+                pending.append((name, pool.submit(draw, name)))
+                ahead += type.size
+            yield from ((name, future.result()) for name, future in pending)
+
+    return ((name, words) for name, words in drawn() if words is not None)
