@@ -154,7 +154,10 @@ def steps(name: str, device: str, precision: str) -> dict[str, Any]:
     peer = Peer(read(session, session.read_param), batch, "cuda")
     session.step(batch)
 
+    # Our build has imported its compiler, and this imports PyTorch's.
+    start = time.perf_counter()
     torch.compiler.reset()
+    importing = time.perf_counter() - start
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     optimizer = torch.optim.AdamW(peer.weights.values(), 1e-4, fused=True, capturable=True)
@@ -166,7 +169,7 @@ def steps(name: str, device: str, precision: str) -> dict[str, Any]:
         optimizer.step()
 
     ours, theirs = repeated(session.step, session.wait), graphed(step)
-    row["pytorch_compile_s"] = time.perf_counter() - start
+    row["pytorch_compile_s"] = importing + time.perf_counter() - start
     count = steps_in_a_round(ours, 0.1)
     row |= in_turns({"step_us": (ours, count), "pytorch_best_us": (theirs, count)})
     row |= {

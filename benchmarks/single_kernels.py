@@ -1,7 +1,8 @@
 """Each distinct matmul and convolution of some built-in workloads, beside PyTorch's.
 
 On a GPU those are cuBLAS and cuDNN. Operands and results are already of the precision's type. A matmul and
-its two gradients are timed one by one, each in its own layout; a convolution is timed with its gradients.
+its two gradients are timed one by one, each in its own layout; a convolution is timed with its gradients,
+and on a GPU its operands and results are stored channels-last, as they are inside a network.
 On both sides one CUDA graph holds several runs, each of which waits for the one before.
 """
 
@@ -94,21 +95,34 @@ def ours(case: Case, arrays: Arrays, device: Device, dtype: str) -> tuple[Runner
 
     A matmul takes and gives no gradients.
     """
-    types = {f"in{n}": TensorType(tuple(array.shape), dtype) for n, array in enumerate(arrays)}
+    channels_last = case.op == "conv2d" and device.spec.backend != "cpu"
+    stored = (0, 2, 3, 1) if channels_last else tuple(range(len(case.shapes[0])))
+    seen = tuple(np.argsort(stored).tolist())
+
+    def in_memory(shape: Sequence[int]) -> TensorType:
+        return TensorType(tuple(shape[axis] for axis in stored), dtype)
+
+    types = {f"in{n}": in_memory(array.shape) for n, array in enumerate(arrays)}
     gradients = 0 if case.op == "matmul" else len(arrays) - 1
-    made = {f"out{n}": TensorType(case.shapes[n], dtype) for n in range(-1, gradients)}
+    made = {f"out{n}": in_memory(case.shapes[n]) for n in range(-1, gradients)}
 
     def module() -> Any:
         b = Builder()
-        results = _results(b, case, [b.slot(name, type) for name, type in types.items()])
-        return b.finish({name: narrowed(b, each, dtype) for name, each in zip(made, results, strict=True)})
+
+        def turned(x: Value, axes: tuple[int, ...]) -> Value:
+            return b.emit("transpose", x, axes=axes) if channels_last else x
+
+        results = _results(b, case, [turned(b.slot(name, type), seen) for name, type in types.items()])
+        pairs = zip(made, results, strict=True)
+        return b.finish({name: narrowed(b, turned(each, stored), dtype) for name, each in pairs})
 
     precision = Precision(next(name for name in DTYPES if DTYPES[name] == dtype))
     plan = compile_module(module, PassContext(device.spec, disabled=("join",), precision=precision), case.op)
     memory = {name: device.allocate(type.nbytes) for name, type in (types | made).items()}
     element = getattr(torch, dtype)
     for name, array in zip(types, arrays, strict=True):
-        device.write(memory[name], torch.as_tensor(array).to(element).cpu().view(torch.uint8).numpy())
+        placed = torch.as_tensor(array).to(element).permute(stored).flatten().cpu()
+        device.write(memory[name], placed.view(torch.uint8).numpy())
     replay = Replay(device, bind(device, plan, memory))
 
     def run(steps: int) -> None:
@@ -116,7 +130,8 @@ def ours(case: Case, arrays: Arrays, device: Device, dtype: str) -> tuple[Runner
         device.wait()
 
     run(1)
-    return run, [torch.from_numpy(device.read(memory[name])).view(element).float().numpy() for name in made]
+    flat = {name: torch.from_numpy(device.read(memory[name])).view(element).float() for name in made}
+    return run, [flat[name].view(type.shape).permute(seen).flatten().numpy() for name, type in made.items()]
 
 
 def theirs(case: Case, arrays: Arrays, where: str, dtype: str) -> Callable[[], list[torch.Tensor]]:
@@ -169,10 +184,10 @@ def main() -> None:
     parser.add_argument("--operator", nargs="+", choices=OPERATORS, default=OPERATORS)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=DTYPES, default="fp32")
-    parser.add_argument("--seconds", type=float, help="of a round of timing; 0.5 on the CPU, and else 0.005")
+    parser.add_argument("--seconds", type=float, help="of a round of timing; 0.5 on the CPU, and else 0.01")
     args = parser.parse_args()
     device, ratios = open_device(args.device), dict[str, list[float]]()
-    seconds = args.seconds or (0.5 if device.spec.backend == "cpu" else 0.005)
+    seconds = args.seconds or (0.5 if device.spec.backend == "cpu" else 0.01)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     if device.spec.backend == "cpu":
         torch.set_num_threads(device.spec.cores)

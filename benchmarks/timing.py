@@ -55,9 +55,9 @@ def in_turns(contestants: Mapping[str, tuple[Runner, int]]) -> dict[str, float]:
 
 
 def steps_in_a_round(run: Runner, seconds: float = 0.5) -> int:
+    """The first round of some length may have to record its steps, so each is tried twice."""
     steps = 1
-    run(steps)
-    while (each_us := _one_round(run, steps)) * steps < seconds * 40_000:
+    while (each_us := min(_one_round(run, steps) for _ in range(2))) * steps < seconds * 100_000:
         steps *= 4
     return max(round(seconds * 1e6 / each_us), 1)
 
