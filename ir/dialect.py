@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import ir, relax
+from tvm import ir, relax, runtime
 
 from .errors import CompileError
 from .ops import OPS
@@ -88,7 +88,8 @@ def read_origin(expr: Any) -> Origin | None:
 
 def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None) -> Any:
     if op == "constant":
-        return relax.const(attrs["data"].array.copy(), type.dtype)
+        # `relax.const` would import ml_dtypes, which takes a second.
+        return ir.GenericConst(runtime.tensor(attrs["data"].array.astype(type.dtype)), relax_type(type))
     if op in _NATIVE:
         call = _NATIVE[op][0](*operands, **attrs)
         return ir.Call(call.op, call.args, call.attrs, span=span(origin))

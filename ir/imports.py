@@ -10,6 +10,8 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 from .workers import Workers
 
@@ -34,15 +36,29 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(signal.SIGINT)
 
 
-def _import_without(module: str, *extras: str) -> None:
+class _Deferred(ModuleType):
+    """Stands for a module that is imported at once and seldom used, and imports it when it is."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        with _hiding:
+            if sys.modules.get(self.__name__) is self:
+                del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _import_without(module: str, *extras: str, deferred: str | None = None) -> None:
     with _hiding, uninterrupted():
-        hidden = [name for name in extras if name not in sys.modules and module not in sys.modules]
-        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        stand_ins = dict.fromkeys(extras) | ({deferred: _Deferred(deferred)} if deferred else {})
+        hidden = [name for name in stand_ins if name not in sys.modules and module not in sys.modules]
+        sys.modules.update({name: stand_ins[name] for name in hidden})  # type: ignore[misc]
         try:
             importlib.import_module(module)
         finally:
             for name in hidden:
-                del sys.modules[name]
+                if sys.modules.get(name, sys) is stand_ins[name]:
+                    del sys.modules[name]
 
 
 def import_ffi() -> None:
@@ -51,7 +67,7 @@ def import_ffi() -> None:
 
 def import_compiler() -> None:
     import_ffi()
-    _import_without("tvm.relax", "torch")
+    _import_without("tvm.relax", "torch", deferred="ml_dtypes")
 
 
 def import_egglog() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..ir.collector import collector_paused
 from ..ir.errors import InputError
 from ..ir.ops import Kind
 from ..ir.printer import format_program
@@ -16,7 +17,6 @@ from .all_reduce import all_reduce
 from .autodiff import autodiff
 from .batch_weight import batch_weight
 from .context import PassContext
-from .egraph.engine import collector_paused
 from .fuse import fuse, unfused
 from .half_images import keep_halves, round_images
 from .layout import layout

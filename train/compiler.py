@@ -14,6 +14,7 @@ from ..frontend import graph_info, segments
 from ..frontend.graph import Graph
 from ..frontend.traversal import ordered
 from ..ir import slots
+from ..ir.collector import collector_paused
 from ..ir.device import DeviceSpec
 from ..ir.errors import DeviceError
 from ..ir.imports import import_compiler, uninterrupted
@@ -190,6 +191,7 @@ def _given_gradients(layout: StateLayout) -> Any:
     return b.finish({slot: b.slot(slot, type) for slot, type in named.items()})
 
 
+@collector_paused()
 def compile_module(
     make_module: Callable[[], Any], context: PassContext, name: str, settings: Mapping[str, str] | None = None
 ) -> ExecutionPlan:

@@ -1,10 +1,8 @@
 """Runs egglog. Rules come from files and the program from tables of numbers, so no user's text is parsed."""
 
-import contextlib
-import gc
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,15 +61,3 @@ class EGraph:
                     inputs[column] = reader(inputs[column])
                 rows.append(Row(inputs, row.output, row.subsumed))
         return tables
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """An e-graph is many small tuples with no cycles, which the collector would scan again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

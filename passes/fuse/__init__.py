@@ -6,7 +6,7 @@ from typing import Any
 from ...ir.ops import Kind
 from ...ir.program import read
 from ..context import PassContext
-from ..egraph.engine import EGraph, collector_paused
+from ..egraph.engine import EGraph
 from ..egraph.extraction import extract
 from .choices import read_choices
 from .collectives import Cut
@@ -31,7 +31,6 @@ def unfused(module: Any, context: PassContext) -> Any:
     return cut.mend(emit(program, (Group({value}, {value: value}) for value in computed)))
 
 
-@collector_paused()
 def fuse(module: Any, context: PassContext, rules: Path = RULES) -> Any:
     """`rules` is the folder that holds placement.egg and fusion.egg."""
     spec, record = context.spec, context.record

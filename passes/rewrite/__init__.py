@@ -6,7 +6,7 @@ from typing import Any
 from ...ir.program import read
 from ...ir.types import Origin
 from ..context import PassContext
-from ..egraph.engine import EGraph, collector_paused
+from ..egraph.engine import EGraph
 from .choosing import choose
 from .loading import Loaded
 from .reading import read_alternatives
@@ -18,7 +18,6 @@ ROUNDS = 16
 MERGE_ROUNDS = 3
 
 
-@collector_paused()
 def rewrite(module: Any, context: PassContext, rules: Path = RULES) -> Any:
     """`rules` is the folder that holds terms.egg and algebra.egg."""
     program, record = read(module), context.record

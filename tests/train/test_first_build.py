@@ -82,3 +82,20 @@ threading.Thread(target=serve).start()
 def test_a_thread_can_upload_much_after_the_main_one_has_ended(device):
     done = subprocess.run([sys.executable, "-c", LATE, device], capture_output=True, text=True, timeout=120)
     assert done.stdout and float(done.stdout) == 2**21, done.stderr
+
+
+HALVES = """
+import sys
+from gradkiln.ir.imports import import_compiler
+
+import_compiler()
+assert "ml_dtypes" not in sys.modules
+import tvm
+
+print(tvm.runtime.empty([2], "bfloat16").numpy().dtype)
+"""
+
+
+def test_tvm_still_converts_halves_though_their_package_is_imported_late():
+    done = subprocess.run([sys.executable, "-c", HALVES], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "bfloat16\n", done.stderr
