@@ -75,6 +75,7 @@ NOT_RUN = [
     (r"make ", "it makes an environment, and CI runs the tests by it", _has_targets),
     (r"pip install ", "it needs a package index", _installs_what_we_need),
     (r"srun ", "it needs a Slurm cluster", _is_shell),
+    (r"compute-sanitizer ", "it needs a card and the CUDA toolkit", _is_shell),
     (r"zcat /usr/share/dictd/", "it needs a system package", _is_shell),
     (r"python examples/", "it takes minutes or downloads; other tests run each on tiny data", _parses),
     (r"python (benchmarks|tests)/", "it takes minutes", _parses),
