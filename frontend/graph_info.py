@@ -123,7 +123,7 @@ def initial_value(graph: Graph, name: str, seed: int) -> np.ndarray | None:
 
 def has_stock_initializer(graph: Graph, name: str) -> bool:
     """Whether it is one of `initializers`, which touch nothing but their own generator."""
-    return getattr(graph._initial[name], "__module__", None) == generator_for.__module__
+    return getattr(graph._initial[name], "__globals__", None) is generator_for.__globals__
 
 
 def fingerprint(graph: Graph) -> dict[str, str]:

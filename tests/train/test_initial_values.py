@@ -1,5 +1,6 @@
 """Initial values are the same whichever thread draws them."""
 
+import functools
 import threading
 
 import numpy as np
@@ -14,6 +15,7 @@ def test_stock_initializers_share_threads_and_a_users_run_in_order(monkeypatch):
     monkeypatch.setattr(initial_values, "_MOST_AHEAD", 200_000)
     g, calls, shape = gk.Graph(), [], (300, 301)
 
+    @functools.wraps(initializers.normal())
     def own(generator, shape):
         calls.append(threading.current_thread())
         return np.full(shape, len(calls))
