@@ -4,6 +4,7 @@ import os
 import pytest
 
 from gradkiln.backends.devices import survey
+from gradkiln.train import trace
 
 BACKENDS = os.environ.get("GRADKILN_TEST_DEVICES", "cpu,vulkan,cuda").split(",")
 REQUIRED = os.environ.get("GRADKILN_TEST_REQUIRE", "").split(",")
@@ -41,3 +42,9 @@ def any_device():
 def need():
     """`need("vulkan")` skips the test, with the reason, where that device is missing."""
     return _need
+
+
+@pytest.fixture(autouse=True)
+def no_trace_is_left():
+    yield
+    trace.switch(None)

@@ -17,12 +17,6 @@ from gradkiln.train import trace
 from gradkiln.train.trace_file import write_trace
 
 
-@pytest.fixture(autouse=True)
-def no_trace_is_left():
-    yield
-    trace.switch(None)
-
-
 @pytest.fixture
 def saved(tmp_path):
     def save(**keywords):
