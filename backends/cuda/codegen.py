@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import tvm
 from tvm import tirx
@@ -14,6 +14,7 @@ from ...ir.device import DeviceSpec
 from ...ir.errors import CompileError, DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
+from ...ir.workers import Workers
 from ..gpu.block import Schedule
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
@@ -186,7 +187,7 @@ def compile_launches(
     arch = spec.arch + "a" * (spec.tensor_cores == "wgmma")
     programs: list[Future[bytes]] = []
     kernels = []
-    with ThreadPoolExecutor(workers) as pool:
+    with Workers(workers) as pool:
         for first in range(0, len(launches), size):
             sources = []
             for number, launch in enumerate(launches[first : first + size], first):

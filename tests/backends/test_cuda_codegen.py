@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from support_kernel_cases import GROUPS, cases
 
@@ -21,6 +25,25 @@ def test_every_kernel_compiles_without_a_gpu(group):
 def test_cards_without_overlapped_launches_compile():
     binaries, _ = compile_launches([cases("matmul")[0].launch], spec_for("sm_75"))
     assert binaries[0].startswith(b"\x7fELF")
+
+
+LATE = """
+import threading
+from support_kernel_cases import cases
+from gradkiln.backends.cuda import codegen, runtime
+
+def build(launch):
+    threading.main_thread().join()
+    print(len(codegen.compile_launches([launch], runtime.spec_for("sm_90"))[0]))
+
+threading.Thread(target=build, args=[cases("matmul")[0].launch]).start()
+"""
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended():
+    command, here = [sys.executable, "-c", LATE], Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=here, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "1\n", done.stderr
 
 
 def test_compiler_failures_say_why():
