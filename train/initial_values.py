@@ -22,23 +22,21 @@ def initial_values(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """As stored words, in no fixed order. A user's own initializers run in order, on the caller's thread."""
 
-    def draw(name: str) -> np.ndarray | None:
-        value = graph_info.initial_value(graph, name, seed)
-        return None if value is None else stored(value, types[name], f"the initial value of {name!r}")
+    def draw(name: str) -> list[tuple[str, np.ndarray]]:
+        value, what = graph_info.initial_value(graph, name, seed), f"the initial value of {name!r}"
+        return [] if value is None else [(name, stored(value, types[name], what))]
 
-    def drawn() -> Iterator[tuple[str, np.ndarray | None]]:
-        pending, ahead = deque[tuple[str, Future[np.ndarray | None]]](), 0
-        with Workers(os.cpu_count()) as pool:
-            for name, type in types.items():
-                if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
-                    yield name, draw(name)
-                    continue
-                while pending and ahead + type.size > _MOST_AHEAD:
-                    oldest, future = pending.popleft()
-                    ahead -= types[oldest].size
-                    yield oldest, future.result()
-                pending.append((name, pool.submit(draw, name)))
-                ahead += type.size
-            yield from ((name, future.result()) for name, future in pending)
-
-    return ((name, words) for name, words in drawn() if words is not None)
+    pending, ahead = deque[tuple[int, Future[list[tuple[str, np.ndarray]]]]](), 0
+    with Workers(os.cpu_count()) as pool:
+        for name, type in types.items():
+            if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
+                yield from draw(name)
+                continue
+            while pending and ahead + type.size > _MOST_AHEAD:
+                size, future = pending.popleft()
+                ahead -= size
+                yield from future.result()
+            pending.append((type.size, pool.submit(draw, name)))
+            ahead += type.size
+        for _, future in pending:
+            yield from future.result()
