@@ -12,7 +12,7 @@ from ..tir.evaluator import Evaluator
 from ..tir.index import Guard, Index, below, unflatten, within
 from ..tir.writer import Expr, integer
 from .attention_layout import Route
-from .instructions import do, get
+from .instructions import do, get, one_lane
 from .panels import ROW_BYTES, Panels, Tile, is_copied
 from .strided import Axis, Digit, NotStrided, pieces_of
 
@@ -113,7 +113,7 @@ class EngineFeed:
             [boxes for n in nodes if (boxes := boxes_of(layout.kernel, n, tile.rows))]
             for nodes, tile in sides
         )
-        with writer.when(below(warp, 1)), self._in_one_lane():
+        with writer.when(below(warp, 1)), one_lane(self.writer):
             for boxes in (*self._own, *self._streamed):
                 do(writer, "prefetch_map", panels.block.tensor_map(boxes.map))
             for stage in stages:
@@ -122,7 +122,7 @@ class EngineFeed:
             do(writer, "publish_tiles")
         panels.block.barrier()
         panels.block.await_inputs()
-        with writer.when(below(warp, 1)), self._in_one_lane():
+        with writer.when(below(warp, 1)), one_lane(self.writer):
             self._request(Index(), with_own=True)
             with writer.loop(len(stages), 1) as trip:
                 self._request(trip)
@@ -141,15 +141,10 @@ class EngineFeed:
     def refill(self, trip: Index) -> None:
         done, guard = within(trip - 1, self.route.trips.hi)
         following, last = done + self.settings.stages, integer(self.settings.rows // 16 - 1, "uint32")
-        with self.writer.when(guard | below(following, self.route.trips)), self._in_one_lane():
+        with self.writer.when(guard | below(following, self.route.trips)), one_lane(self.writer):
             before = get(self.writer, "uint32", "count_up", self._barrier(done) + 8, last)
             with self.writer.when(tirx.EQ(before, last)):
                 self._request(following)
-
-    @contextmanager
-    def _in_one_lane(self) -> Iterator[None]:
-        with self.writer.when(tirx.NE(get(self.writer, "int32", "is_elected"), integer(0))):
-            yield
 
     def _barrier(self, trip: Index | int) -> Expr:
         return self.panels.at(trip % self.settings.stages * 16 + self.layout.barriers_at)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from tvm import tirx
 
 from ..tir.index import Index
-from ..tir.writer import Array, Expr, integer
+from ..tir.writer import Array, Expr
 from .attention_layout import Layout
-from .instructions import address, do
+from .instructions import address, descriptor_address, do
 from .panels import ROW_BYTES, Panels, Tile
 
 
@@ -69,7 +69,7 @@ class GroupProducts(WarpProducts):
     def __init__(self, layout: Layout, panels: Panels, group: Index) -> None:
         super().__init__(layout, panels)
         self._group = group
-        self._base = self.writer.let((panels.at(0) & integer(0x3FFFF, "uint32")) >> integer(4, "uint32"))
+        self._base = self.writer.let(descriptor_address(panels.at(0)))
 
     def dots(self, offsets: Sequence[Index]) -> list[Array]:
         do(self.writer, "begin_products")

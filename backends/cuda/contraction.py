@@ -14,7 +14,7 @@ from ..tir.evaluator import Evaluator
 from ..tir.index import NEVER, Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
 from ..tir.writer import Expr, integer
-from .instructions import address, do
+from .instructions import address, descriptor_address, do
 from .panels import ROW_BYTES, Panels, Tile, is_copied, number_format, result_bytes
 
 # For mma.sync, how the block's eight warps are laid over its tile.
@@ -208,9 +208,7 @@ class TensorEmitter:
         """The lower word: an address and the distance between a turned tile's panels, both over 16."""
         where = self.panels.at(start + step * (16 * ROW_BYTES if side.turned else 32))
         between = side.depth * ROW_BYTES // 16 if side.turned else 1
-        return ((where & integer(0x3FFFF, "uint32")) >> integer(4, "uint32")) | integer(
-            between << 16, "uint32"
-        )
+        return descriptor_address(where) | integer(between << 16, "uint32")
 
 
 def _format(kernel: Kernel) -> str | None:

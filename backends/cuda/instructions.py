@@ -1,12 +1,13 @@
 """The PTX that tensor-core templates use, as inline device functions that their TIR calls by name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tvm import tirx
 
 from ..tir.index import Integer
-from ..tir.writer import Array, Expr, Writer
+from ..tir.writer import Array, Expr, Writer, integer
 from . import attention_ptx
 
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}
@@ -36,10 +37,7 @@ _FIXED = {
   asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
     : "=f"(q[0]), "=f"(q[1]), "=f"(q[2]), "=f"(q[3]) : "r"(from));
 }""",
-    "fast_exp2": """float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}""",
+    "fast_exp2": """float fast_exp2(float x) { return exp2_or_zero(x); }""",
     "from_lane": """float from_lane(float x, int flip) { return __shfl_xor_sync(0xffffffffu, x, flip); }""",
     "publish_tiles": """void publish_tiles() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -199,3 +197,14 @@ def get(writer: Writer, dtype: str, function: str, *args: Expr, variant: Sequenc
 
 def address(array: Array, position: Integer) -> Expr:
     return tirx.address_of(array[position])
+
+
+@contextmanager
+def one_lane(writer: Writer) -> Iterator[None]:
+    with writer.when(tirx.NE(get(writer, "int32", "is_elected"), integer(0))):
+        yield
+
+
+def descriptor_address(shared: Expr) -> Expr:
+    """An address in shared memory, as the lower word of a wgmma descriptor holds it."""
+    return (shared & integer(0x3FFFF, "uint32")) >> integer(4, "uint32")

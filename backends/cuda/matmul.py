@@ -85,27 +85,27 @@ def _candidates(kernel: Kernel, boxes: Boxes, spec: DeviceSpec) -> Iterator[Pers
 
 
 def _microseconds(
-    settings: PersistentMatmul, kernel: Kernel, boxes: Boxes, work: _Work, spec: DeviceSpec, costs: _Costs
+    settings: PersistentMatmul, kernel: Kernel, boxes: Boxes, work: _Work, spec: DeviceSpec
 ) -> float:
     """The time of the busiest multiprocessor."""
     area, tiles = math.prod(settings.tile), math.prod(settings.grid(boxes))
     turns, blocks = ceil_div(tiles, spec.cores), min(tiles, spec.cores)
-    busy = _softly_max(costs.product * area, costs.stage_byte * settings.stage_bytes(boxes), costs.trip)
-    products = boxes.trips * _softly_max(busy, costs.fetch / (settings.stages - 1))
+    busy = _softly_max(_COSTS.product * area, _COSTS.stage_byte * settings.stage_bytes(boxes), _COSTS.trip)
+    products = boxes.trips * _softly_max(busy, _COSTS.fetch / (settings.stages - 1))
     per_warp = ceil_div(settings.tile[1], slab_columns(kernel))
-    products += costs.handover * per_warp
+    products += _COSTS.handover * per_warp
     flops = work.flops * slab_columns(kernel) / STRIP
     waits = 0 if settings.queued else len(streamed_inputs(kernel))
     slab = _softly_max(
-        costs.slab + costs.waiting * waits + costs.lone_flop * flops,
-        costs.shared_flop * flops * ceil_div(settings.finishers, 4),
+        _COSTS.slab + _COSTS.waiting * waits + _COSTS.lone_flop * flops,
+        _COSTS.shared_flop * flops * ceil_div(settings.finishers, 4),
     )
-    byte = max(costs.epilogue_byte, costs.traffic * blocks / spec.bytes_per_us)
+    byte = max(_COSTS.epilogue_byte, _COSTS.traffic * blocks / spec.bytes_per_us)
     slabs = ceil_div(per_warp * settings.multipliers, settings.finishers)
     epilogue = _softly_max(slab * slabs, byte * area * work.nbytes)
-    overlap = costs.overlap if settings.helpers > 1 else 1
+    overlap = _COSTS.overlap if settings.helpers > 1 else 1
     later = max(products, epilogue) + overlap * min(products, epilogue)
-    return costs.start + products + (turns - 1) * later + epilogue
+    return _COSTS.start + products + (turns - 1) * later + epilogue
 
 
 def _softly_max(*times: float) -> float:
@@ -115,14 +115,14 @@ def _softly_max(*times: float) -> float:
 
 @functools.lru_cache(maxsize=256)
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
-    boxes, work, costs = boxes_of(kernel), _Work.of(kernel), _COSTS
+    boxes, work = boxes_of(kernel), _Work.of(kernel)
     assert boxes
     times: dict[Settings, float] = {
-        settings: costs.other_start + costs.other_cycle * cycles
+        settings: _COSTS.other_start + _COSTS.other_cycle * cycles
         for settings, cycles in contraction.estimates(kernel, spec).items()
     }
     for settings in _candidates(kernel, boxes, spec):
-        times[settings] = _microseconds(settings, kernel, boxes, work, spec, costs)
+        times[settings] = _microseconds(settings, kernel, boxes, work, spec)
     return sorted(times, key=times.__getitem__)
 
 

@@ -21,7 +21,7 @@ from ..tir.index import ALWAYS, Guard, Index, Integer, at_least, below, unflatte
 from ..tir.views import Contraction
 from ..tir.writer import Expr, integer
 from .boxes import STRIP, Boxes, Source, boxes_of
-from .instructions import address, do, get
+from .instructions import address, descriptor_address, do, get, one_lane
 from .panels import ROW_BYTES
 from .slabs import SLAB_BYTES, SLAB_ROWS, Place, Slabs, queue_bytes, slab_columns
 
@@ -139,14 +139,9 @@ class _Emitter:
     def _await(self, barrier: Expr, phase: Index) -> None:
         do(self.writer, "await_phase", barrier, self.writer.index(phase % 2))
 
-    @contextmanager
-    def _one_lane(self) -> Iterator[None]:
-        with self.writer.when(tirx.NE(get(self.writer, "int32", "is_elected"), integer(0))):
-            yield
-
     def _arrive(self, barrier: Expr) -> None:
         """Once for the warp."""
-        with self._one_lane():
+        with one_lane(self.writer):
             do(self.writer, "arrive", barrier)
 
     def emit(self) -> None:
@@ -156,7 +151,7 @@ class _Emitter:
         warp, multiplies = within(self.warp, settings.multipliers)
         with writer.when(multiplies):
             self._multiply(warp)
-        with writer.when(within(self.warp - settings.multipliers, 1)[1]), self._one_lane():
+        with writer.when(within(self.warp - settings.multipliers, 1)[1]), one_lane(self.writer):
             self._copy()
         if settings.helpers > 1:
             warp, finishes = within(self.warp - settings.multipliers - 1, settings.helpers - 1)
@@ -284,7 +279,7 @@ class _Emitter:
         """A descriptor's lower word is an address and the distance between turned strips, both over 16."""
         writer, turned = self.writer, self.boxes.turned
         variant = [self.kernel.nodes[self.view.left].type.dtype, self.settings.tile[1], *map(int, turned)]
-        base = writer.let((self.start & integer(0x3FFFF, "uint32")) >> integer(4, "uint32"))
+        base = writer.let(descriptor_address(self.start))
         starts = group * _STRIP_BYTES, Index.of(self.sizes[0])
         do(writer, "begin_products")
         for step in range(4):

@@ -1,7 +1,7 @@
 """What a GPU template works with: one block of threads, its shared memory and its operands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -110,16 +110,32 @@ class QuadOperands(SingleOperands):
     Templates ask for single elements. Neighbours then share one load, and their stores are merged.
     """
 
-    def _quad(self, operand: int, position: Index) -> tuple[Index, int] | None:
+    def _aligned(self, operand: int, position: Index, lanes: int) -> tuple[Index, int] | None:
+        """Which run of `lanes` elements, and which of those. Only halves come in runs of eight."""
         # TVM's WGSL generator fails on integer vectors.
-        type = self._types[operand]
-        if type.dtype not in FLOATS or type.size % 4 or any(c % 4 for c in position.terms.values()):
+        type, fitting = self._types[operand], FLOATS if lanes == 4 else HALVES
+        if type.dtype not in fitting or type.size % lanes or any(c % lanes for c in position.terms.values()):
             return None
-        quad, lane = divmod(position, 4)
-        return quad, lane.const
+        run, lane = divmod(position, lanes)
+        return run, lane.const
+
+    def _whole_runs(
+        self, stores: Sequence[Store], lanes: int, otherwise: Callable[[Sequence[Store]], None]
+    ) -> Iterator[tuple[int, Guard, Index, list[Expr]]]:
+        """The operand, guard, place and values of each run that is stored whole. `otherwise` gets others."""
+        groups = defaultdict(list)
+        for store in stores:
+            place = self._aligned(store.operand, store.position, lanes)
+            groups[store.operand, store.guard, place[0] if place else None].append(store)
+        for (operand, guard, run), group in groups.items():
+            if run is None or len(group) != lanes:
+                otherwise(group)
+            else:
+                ordered = sorted(group, key=lambda store: store.position.const)
+                yield operand, guard, run, [store.value for store in ordered]
 
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
-        place = self._quad(operand, position)
+        place = self._aligned(operand, position, 4)
         if place is None:
             return super().load(operand, position, guard)
 
@@ -132,17 +148,8 @@ class QuadOperands(SingleOperands):
         return self.writer.once((self, operand, place[0], guard), load_quad)[place[1]]
 
     def store(self, stores: Sequence[Store]) -> None:
-        groups = defaultdict(list)
-        for store in stores:
-            place = self._quad(store.operand, store.position)
-            groups[store.operand, store.guard, place[0] if place else None].append(store)
-        for (operand, guard, quad), group in groups.items():
-            if quad is None or len(group) != 4:
-                super().store(group)
-                continue
+        for operand, guard, quad, values in self._whole_runs(stores, 4, super().store):
             with self.writer.when(guard):
-                ordered = sorted(group, key=lambda store: store.position.const)
-                values = [store.value for store in ordered]
                 if self._types[operand].dtype in HALVES:
                     self._store_halves(operand, quad, values)
                 else:
@@ -178,15 +185,8 @@ class QuadOperands(SingleOperands):
 class OctetOperands(QuadOperands):
     """Moves halves eight at once, for a CUDA template whose threads each take runs of eight."""
 
-    def _octet(self, operand: int, position: Index) -> tuple[Index, int] | None:
-        type = self._types[operand]
-        if type.dtype not in HALVES or type.size % 8 or any(c % 8 for c in position.terms.values()):
-            return None
-        octet, lane = divmod(position, 8)
-        return octet, lane.const
-
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
-        place, u = self._octet(operand, position), self.math.unsigned
+        place, u = self._aligned(operand, position, 8), self.math.unsigned
         if place is None:
             return super().load(operand, position, guard)
 
@@ -197,15 +197,7 @@ class OctetOperands(QuadOperands):
         return self.writer.once((self, "octet", operand, place[0], guard), load_octet)[place[1]]
 
     def store(self, stores: Sequence[Store]) -> None:
-        groups = defaultdict(list)
-        for store in stores:
-            place = self._octet(store.operand, store.position)
-            groups[store.operand, store.guard, place[0] if place else None].append(store)
-        for (operand, guard, octet), group in groups.items():
-            if octet is None or len(group) != 8:
-                super().store(group)
-                continue
-            values = [store.value for store in sorted(group, key=lambda store: store.position.const)]
+        for operand, guard, octet, values in self._whole_runs(stores, 8, super().store):
             words = self._narrowed(values, self._types[operand].dtype)
             with self.writer.when(guard):
                 self.view(operand, 8)[octet] = pack(words)
