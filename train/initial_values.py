@@ -1,6 +1,5 @@
 """A Session's first parameter values. Drawing a large model's takes seconds, so threads share it."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -10,7 +9,7 @@ import numpy as np
 from ..frontend import graph_info
 from ..frontend.graph import Graph
 from ..ir.types import TensorType
-from ..ir.workers import Workers
+from ..ir.workers import Workers, core_count
 from .arrays import stored
 
 _WORTH_A_THREAD = 2**16  # elements
@@ -27,7 +26,7 @@ def initial_values(
         return [] if value is None else [(name, stored(value, types[name], what))]
 
     pending, ahead = deque[tuple[int, Future[list[tuple[str, np.ndarray]]]]](), 0
-    with Workers(os.cpu_count()) as pool:
+    with Workers(core_count()) as pool:
         for name, type in types.items():
             if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
                 yield from draw(name)

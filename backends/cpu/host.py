@@ -1,6 +1,5 @@
 """What this machine's processor is, and how much of it this process may use."""
 
-import math
 import os
 import platform
 import sys
@@ -11,6 +10,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
+from ...ir.workers import core_count
 
 MAX_THREADS = 1024
 
@@ -64,9 +64,7 @@ def thread_count() -> int:
         if not (asked.isdecimal() and 1 <= int(asked) <= MAX_THREADS):
             raise DeviceError(f"GRADKILN_THREADS must be a number from 1 to {MAX_THREADS}, but is {asked!r}")
         return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period)) if quota.isdecimal() else MAX_THREADS)
+    return min(core_count(), MAX_THREADS)
 
 
 def memory_bytes() -> int:

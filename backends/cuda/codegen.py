@@ -14,7 +14,7 @@ from ...ir.device import DeviceSpec
 from ...ir.errors import CompileError, DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
-from ...ir.workers import Workers
+from ...ir.workers import Workers, core_count
 from ..gpu.block import Schedule
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
@@ -181,7 +181,7 @@ def _program(kernels: str) -> str:
 def compile_launches(
     launches: Sequence[Launch], spec: DeviceSpec, schedules: Sequence[Sequence[Schedule] | None] | None = None
 ) -> tuple[list[bytes], list[KernelCode]]:
-    workers = os.cpu_count() or 1
+    workers = core_count()
     size = max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
     # Only code for exactly this chip may use wgmma.
     arch = spec.arch + "a" * (spec.tensor_cores == "wgmma")

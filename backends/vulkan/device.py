@@ -16,7 +16,7 @@ from wgpu import BufferUsage
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ...ir.plan import KernelCode
-from ...ir.workers import Workers
+from ...ir.workers import Workers, core_count
 from ..runtime import Call, Device, Memory, Stamps
 from .adapters import Adapter
 from .commands import Command, Copy, Snapshot
@@ -115,7 +115,7 @@ class WgpuDevice(Device):
 
         if data.size <= PIECE_BYTES:
             return piece(0)
-        with Workers(min(4, os.cpu_count() or 1)) as pool:
+        with Workers(min(4, core_count())) as pool:
             list(pool.map(piece, range(0, data.size, PIECE_BYTES)))
 
     def copy(self, target: Memory, source: Memory) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from wgpu import ShaderStage
 
 from ...ir.plan import KernelCode
-from ...ir.workers import Workers
+from ...ir.workers import Workers, core_count
 from ..runtime import Region
 from .connection import Connection
 from .native import ffi, lib, owned, string
@@ -52,7 +52,7 @@ class Pipelines:
             for key, code in zip(keys, kernels, strict=True)
             if key not in ready
         }
-        with Workers(min(8, os.cpu_count() or 1)) as pool:
+        with Workers(min(8, core_count())) as pool:
             jobs = {key: pool.submit(self._compile, *key, layout) for key, layout in missing.items()}
         ready.update({key: job.result() for key, job in jobs.items()})
         self._loaded.update(ready)

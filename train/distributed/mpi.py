@@ -26,6 +26,7 @@ from mpi4py import MPI
 
 from ...ir import errors
 from ...ir.errors import GradkilnError, TrainingError
+from ...ir.workers import usable_cores
 from . import placement, relaunch
 from .exchange import Exchanges
 from .ranks import Ranks
@@ -62,7 +63,7 @@ class MpiRanks(Ranks):
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
         self.local_rank, self.local_size = machine.rank, machine.size
         made = tempfile.mkdtemp(prefix="gradkiln-ranks-") if machine.rank == 0 and machine.size > 1 else None
-        neighbours = _gather_json(machine, {"folder": made, "cores": placement.usable_cores()})
+        neighbours = _gather_json(machine, {"folder": made, "cores": usable_cores()})
         machine.Free()
         self.folder = neighbours[0]["folder"] and Path(neighbours[0]["folder"])
         placement.share_cores([each["cores"] for each in neighbours])

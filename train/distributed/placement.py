@@ -5,11 +5,8 @@ from collections.abc import Sequence
 
 from ...backends import devices
 from ...backends.cpu import host
+from ...ir.workers import usable_cores
 from .ranks import Ranks
-
-
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def share_cores(neighbours: Sequence[Sequence[int]]) -> None:
