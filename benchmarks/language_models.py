@@ -4,6 +4,8 @@ import argparse
 import gc
 import itertools
 import json
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +24,7 @@ NAMES = ("smollm2-short", "chargpt", "smollm2-long")
 HEAD_SIZE = 64
 # At 0.1 a norm's gains move so little that the last place of one of them is 1e-4 of their change.
 LARGE_RATES = {"bf16": 0.1, "fp32": 0.5}
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 Arrays = dict[str, np.ndarray]
 Weights = dict[str, torch.Tensor]
@@ -191,9 +194,12 @@ def main() -> None:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     args = parser.parse_args()
-    for name, section in itertools.product(args.workload, args.only):
-        row = SECTIONS[section](name, args.device, args.precision)
-        print(json.dumps({"workload": name, "card": torch.cuda.get_device_name()} | row), flush=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # Both compilers keep code on disk, which would make any run but a machine's first a warm one.
+        os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
+        for name, section in itertools.product(args.workload, args.only):
+            row = SECTIONS[section](name, args.device, args.precision)
+            print(json.dumps({"workload": name, "card": torch.cuda.get_device_name()} | row), flush=True)
 
 
 if __name__ == "__main__":
