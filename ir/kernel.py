@@ -10,6 +10,8 @@ twins, or any number of reductions of one shape over the same axes. The rules:
 - Among reductions a value is per row (the size of their results) or full (the size of their operands).
   A per-row value in the results' shape may be broadcast to the operands' shape, and be reduced again.
 - A free output has the size of the kernel's domain, or among reductions that of their results.
+- On a GPU, float reductions may also follow a contraction, over the rows of the shape that `in_runs` gives.
+  Its result is then one of their full values.
 """
 
 import functools
@@ -20,6 +22,7 @@ from typing import Any, NamedTuple
 from .errors import CompileError
 from .ops import ANCHORS, OPS, Kind
 from .ops.attention import TWINS
+from .ops.contraction import in_runs
 from .types import TensorType
 
 
@@ -66,7 +69,18 @@ class Kernel:
 
     @functools.cached_property
     def anchors(self) -> tuple[int, ...]:
-        return tuple(n for n, node in enumerate(self.nodes) if node.kind in ANCHORS)
+        """Reductions come last."""
+        others = (n for n, node in enumerate(self.nodes) if node.kind in ANCHORS and n not in self.reductions)
+        return *others, *self.reductions
+
+    @functools.cached_property
+    def reductions(self) -> tuple[int, ...]:
+        return tuple(n for n, node in enumerate(self.nodes) if node.kind is Kind.REDUCE)
+
+    @property
+    def swept(self) -> TensorType:
+        """The operand of the reductions."""
+        return self.nodes[self.nodes[self.reductions[0]].args[0]].type
 
     @property
     def kind(self) -> Kind:
@@ -85,8 +99,7 @@ class Kernel:
         """What the kernel iterates over."""
         if not self.anchors:
             return self.nodes[self.outputs[0]].type
-        first = self.nodes[self.anchors[0]]
-        return self.nodes[first.args[0]].type if first.kind is Kind.REDUCE else first.type
+        return self.swept if self.kind is Kind.REDUCE else self.nodes[self.anchors[0]].type
 
     @functools.cached_property
     def sources(self) -> tuple[frozenset[int], ...]:
@@ -126,20 +139,26 @@ class Kernel:
     def _anchor_problem(self) -> str | None:
         if any(node.kind in (Kind.LEAF, Kind.MARKER, Kind.COLLECTIVE) for node in self.nodes[self.inputs :]):
             return "it holds a constant, a marker or a collective"
-        anchors = [self.nodes[n] for n in self.anchors]
-        if self.kind is Kind.REDUCE:
-            sweeps = {(a.kind, self.nodes[a.args[0]].type.shape, a.attrs) for a in anchors}
-            return "its reductions differ in shape or axes" if len(sweeps) > 1 else None
+        reductions = [self.nodes[n] for n in self.reductions]
+        anchors = [self.nodes[n] for n in self.anchors if n not in self.reductions]
+        if len({(self.nodes[each.args[0]].type.shape, each.attrs) for each in reductions}) > 1:
+            return "its reductions differ in shape or axes"
+        if reductions and len(anchors) == 1:
+            runs = in_runs(anchors[0].op, anchors[0].attr, anchors[0].type.shape)
+            fits = self.swept.shape == runs and all(
+                (each.attr["axes"], each.type.dtype) == ((1,), "float32") for each in reductions
+            )
+            return None if fits else "its reductions do not fit its other anchor's tiles"
         twins = (
             tuple(sorted(a.op for a in anchors)) in TWINS and len({(a.args, a.attrs) for a in anchors}) == 1
         )
-        return "it has several anchors" if len(anchors) > 1 and not twins else None
+        return "it has several anchors" if len(anchors) > 1 and (reductions or not twins) else None
 
     def _order_problem(self) -> str | None:
         for n, node in enumerate(self.nodes):
             if node.kind is Kind.REDUCE:
                 continue
-            if len(self.sources[n]) > 1 and self.kind is not Kind.REDUCE:
+            if len(self.sources[n]) > 1 and not self.reductions:
                 return f"node {n} mixes anchors"
             for arg in (self.nodes[a].type for a in node.args if self.sources[a]):
                 same = (_keeps_order(node) or node.op == "broadcast_to") and arg.size == node.type.size
@@ -148,15 +167,13 @@ class Kernel:
         return None
 
     def _spreads_row(self, node: Node, arg: TensorType) -> bool:
-        if self.kind is not Kind.REDUCE or (node.kind is not Kind.POINTWISE and node.op != "broadcast_to"):
+        if not self.reductions or (node.kind is not Kind.POINTWISE and node.op != "broadcast_to"):
             return False
-        row = self.nodes[self.anchors[0]].type.shape
-        return node.type.shape == self.domain.shape and (1,) * (len(row) - len(arg.shape)) + arg.shape == row
+        row = self.nodes[self.reductions[0]].type.shape
+        return node.type.shape == self.swept.shape and (1,) * (len(row) - len(arg.shape)) + arg.shape == row
 
     def _output_problem(self) -> str | None:
-        sizes = {self.domain.size}
-        if self.kind is Kind.REDUCE:
-            sizes.add(self.nodes[self.anchors[0]].type.size)
+        sizes = {self.domain.size, *(self.nodes[n].type.size for n in self.reductions)}
         free = (self.nodes[n].type.size for n in self.outputs if not self.sources[n])
         return "an output does not fit the domain" if not sizes.issuperset(free) else None
 

@@ -65,6 +65,7 @@ class PassContext:
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
     spread    how ranks share the step, or None where there is one
+    tile_sums whether a GPU's convolutions also sum their results over the pixels, for batch norm
     """
 
     spec: DeviceSpec
@@ -77,3 +78,4 @@ class PassContext:
     precision: Precision = field(default_factory=Precision)
     recompute: bool = False
     spread: Spread | None = None
+    tile_sums: bool = False

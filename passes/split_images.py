@@ -1,11 +1,13 @@
 """Splits the sums over the pixels of channels-last images: statistics of channels, and weight gradients."""
 
 import math
+import operator
 from typing import Any
 
 from ..ir.device import DeviceSpec
-from ..ir.ops.contraction import part_length
-from ..ir.program import Builder, Value, read
+from ..ir.ops import ANCHORS, Kind
+from ..ir.ops.contraction import in_runs, part_length
+from ..ir.program import Builder, Program, Value, read
 from ..ir.types import ceil_div
 from .context import PassContext
 from .cost import on_tensor_cores
@@ -23,6 +25,8 @@ def split_images(module: Any, context: PassContext) -> Any:
         return module
     program = read(module)
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}
+    if context.tile_sums:
+        wanted |= _parts_in_tiles(program)
     if not wanted:
         return module
     b, deviations = Builder(), {value: pair for value in wanted if (pair := _deviation(value))}
@@ -53,15 +57,38 @@ def split_images(module: Any, context: PassContext) -> Any:
     return b.finish({slot: copies[value] for slot, value in program.results.items()})
 
 
+def _is_over_many_pixels(value: Value) -> bool:
+    if value.op != "sum" or len(value.shape) <= 3 or value.shape != (1, 1, 1, *value.args[0].shape[3:]):
+        return False
+    return value.type.size % 4 == 0 and value.args[0].type.size >= 8 * BLOCK_ELEMENTS
+
+
+def _parts_in_tiles(program: Program) -> dict[Value, int]:
+    """The sums that a product could begin in its epilogue, cut as its tiles are."""
+    follows: dict[Value, tuple[int, Value]] = {}
+    found = {}
+    for number, value in enumerate(program.values):
+        if value.kind in ANCHORS:
+            follows[value] = number, value
+        elif value.kind is Kind.POINTWISE or value.op == "reshape":
+            whole = [
+                follows[arg] for arg in value.args if arg in follows and arg.type.size == value.type.size
+            ]
+            follows.update({value: max(whole, key=operator.itemgetter(0))} if whole else {})
+        if _is_over_many_pixels(value) and value.args[0] in follows:
+            _, anchor = follows[value.args[0]]
+            runs = in_runs(anchor.op, anchor.attrs, anchor.shape)
+            if runs and runs[2] == value.type.size and anchor.type.size == value.args[0].type.size:
+                found[value] = runs[0]
+    return found
+
+
 def _parts(value: Value, spec: DeviceSpec) -> int:
     if value.op == "conv2d_weight_grad" and "channels_last" in value.attrs and value.attrs["parts"] == 1:
         return _gradient_parts(value, spec)
-    over_pixels = value.op == "sum" and len(value.shape) > 3 and value.shape[:3] == (1, 1, 1)
-    if not over_pixels or value.args[0].shape[3:] != value.shape[3:] or spec.cores < MANY_CORES:
+    if not _is_over_many_pixels(value) or spec.cores < MANY_CORES:
         return 1
     size, channels = value.args[0].type.size, value.type.size
-    if channels % 4 or size < 8 * BLOCK_ELEMENTS:
-        return 1
     pixels, across = size // channels, ceil_div(channels, BLOCK_CHANNELS)
     least = min(
         max(ceil_div(size, across * BLOCK_ELEMENTS), ceil_div(spec.cores, across)), MOST_PARTS, pixels // 16

@@ -10,6 +10,7 @@ from ...ir.kernel import Kernel
 from ...ir.ops import OPS, Kind
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Block
+from ..gpu.tile_sums import TileSums, run_length
 from ..tir.evaluator import Evaluator
 from ..tir.index import NEVER, Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
@@ -55,6 +56,14 @@ class TensorContraction:
     def cached(self) -> tuple[bool, bool]:
         """Whether each operand passes through the multiprocessor's own cache."""
         return False, False
+
+    def teams(self, kernel: Kernel) -> tuple[int, int]:
+        """For reductions: the runs of rows in a tile, and the quads of columns. Each pair has a team."""
+        return self.tile[0] // run_length(kernel), self.tile[1] // 4
+
+    def can_finish(self, kernel: Kernel) -> bool:
+        whole = self.tile[0] % run_length(kernel) == 0
+        return not kernel.reductions or (whole and THREADS % math.prod(self.teams(kernel)) == 0)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         TensorEmitter(self, Contraction.of(kernel), block).emit()
@@ -145,8 +154,28 @@ class TensorEmitter:
             )
             for number, (m, n) in enumerate(self.patches)
         ]
-        outputs = range(len(self.view.kernel.outputs))
-        self.panels.finish(self.settings.tile, patches, self.view.anchor, outputs, self._place)
+        if self.view.kernel.reductions:
+            self.panels.spill(self.settings.tile[1], patches)
+            self._finish_with_reductions()
+        else:
+            outputs = range(len(self.view.kernel.outputs))
+            self.panels.finish(self.settings.tile, patches, self.view.anchor, outputs, self._place)
+
+    def _finish_with_reductions(self) -> None:
+        kernel, (rows, columns) = self.view.kernel, self.sides
+        teams, length = self.settings.teams(kernel), run_length(kernel)
+        sums = TileSums(kernel, self.block, THREADS // math.prod(teams))
+        team, (run, quad) = sums.team, unflatten(sums.team.seat, teams)
+        together = self.panels.together(length // team.size, self.view.anchor)
+
+        def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
+            with self.writer.loop(length // team.size // together) as trip:
+                own = ((trip * together + i) * team.size + team.member for i in range(together))
+                yield [(row, self.panels.spilled(4 * teams[1], run * length + row, quad)) for row in own]
+
+        down, guard = within(rows.start // length + run, self.view.m // length)
+        across, guard = within(columns.start // 4 + quad, self.view.n // 4, guard)
+        sums.finish(down, across * 4, guard, sweep)
 
     def _place(self, row: Index, column: Index) -> tuple[Index, Guard]:
         m, guard = within(self.sides[0].start + row, self.view.m)
@@ -235,7 +264,9 @@ def estimates(kernel: Kernel, spec: DeviceSpec) -> dict[TensorContraction, float
     """The cycles that each of the settings would take."""
     view = Contraction.of(kernel)
     trips = ceil_div(view.k, 32 if _format(kernel) == "tf32" else 64)
-    useful = [each for each in _candidates(spec) if each.stages <= max(trips + 1, 2)]
+    useful = [
+        each for each in _candidates(spec) if each.stages <= max(trips + 1, 2) and each.can_finish(kernel)
+    ]
     size = kernel.domain.size
     flops = sum(OPS[n.op].flops for n in kernel.nodes if n.kind is Kind.POINTWISE and n.type.size == size)
     nbytes = sum(type.nbytes for type in kernel.operands if type.size == size) / size

@@ -41,7 +41,7 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[TensorConvolution]
     for (tile, wgmma), stages, reuse in itertools.product(tiles, (2, 3, 4, 6), ((False, False), image)):
         settings = TensorConvolution(tile, stages, wgmma, reuse)
         # What is left over is for the kernels that may share the launch.
-        if settings.shared_bytes + 28 * 1024 <= spec.dynamic_shared_bytes:
+        if settings.shared_bytes + 28 * 1024 <= spec.dynamic_shared_bytes and settings.can_finish(kernel):
             yield settings
 
 

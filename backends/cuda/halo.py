@@ -151,6 +151,7 @@ def candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[HaloConvolution]:
     if (
         spec.tensor_cores != "wgmma"
         or kernel.name == "conv2d_weight_grad"
+        or kernel.reductions
         or (node.attr["stride"], node.attr["groups"]) != ((1, 1), 1)
         or kernel.nodes[node.args[0]].type.dtype not in HALVES
     ):

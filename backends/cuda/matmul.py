@@ -64,7 +64,7 @@ class _Work(NamedTuple):
 
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
-    return boxes_of(kernel) is not None
+    return not kernel.reductions and boxes_of(kernel) is not None
 
 
 def _candidates(kernel: Kernel, boxes: Boxes, spec: DeviceSpec) -> Iterator[PersistentMatmul]:

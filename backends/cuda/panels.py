@@ -219,6 +219,30 @@ class Panels:
             sums[i] = self.block.math.real(0)
         return sums
 
+    def spill(self, columns: int, patches: Iterable[tuple[Index, Index, Sequence[Expr]]]) -> None:
+        """Puts a tile of sums, which each warp gives as 16 x 8 patches by their corners, over the operands.
+
+        From there the epilogue's threads get runs of neighbouring columns.
+        """
+        stride = result_bytes(1, columns)
+        self.block.barrier()
+        for row, column, sums in patches:
+            corner = (row + self.lane // 4) * stride + (column + self.lane % 4 * 2) * 4
+            do(self.writer, "store_pair", self.at(corner), *sums[:2])
+            do(self.writer, "store_pair", self.at(corner + 8 * stride), *sums[2:])
+        self.block.barrier()
+
+    def spilled(self, columns: int, row: Index, quad: Index) -> list[Expr]:
+        values = self.writer.array(4)
+        do(self.writer, "load_quad", address(values, 0), self.at(row * result_bytes(1, columns) + quad * 16))
+        return [values[lane] for lane in range(4)]
+
+    def together(self, quads: int, anchor: int) -> int:
+        """How many of a thread's quads to finish at once: as many loads in flight as the registers allow."""
+        kernel = self.block.evaluator.kernel
+        width = sum(type.size == kernel.nodes[anchor].type.size for type in kernel.operands)
+        return max(n for n in range(1, 9) if quads % n == 0 and (n == 1 or n * width * self._resident <= 36))
+
     def finish(
         self,
         shape: tuple[int, int],
@@ -227,32 +251,16 @@ class Panels:
         outputs: Sequence[int],
         place: Callable[[Index, Index], tuple[Index, Guard]],
     ) -> None:
-        """Runs the epilogue on a tile of sums, which each warp gives as 16 x 8 patches by their corners.
-
-        They pass through shared memory, over the operands, so that threads get runs of neighbouring columns.
-        """
-        rows, columns = shape
-        stride, evaluator = result_bytes(1, columns), self.block.evaluator
-        self.block.barrier()
-        for row, column, sums in patches:
-            corner = (row + self.lane // 4) * stride + (column + self.lane % 4 * 2) * 4
-            do(self.writer, "store_pair", self.at(corner), *sums[:2])
-            do(self.writer, "store_pair", self.at(corner + 8 * stride), *sums[2:])
-        self.block.barrier()
+        """Runs the epilogue on a tile of sums."""
+        (rows, columns), evaluator = shape, self.block.evaluator
+        self.spill(columns, patches)
         runs = rows * columns // 4 // self._threads
-        # As many loads in flight as the registers allow.
-        size = evaluator.kernel.nodes[anchor].type.size
-        width = sum(type.size == size for type in evaluator.kernel.operands)
-        together = max(
-            n for n in range(1, 9) if runs % n == 0 and (n == 1 or n * width * self._resident <= 36)
-        )
+        together = self.together(runs, anchor)
         with self.writer.loop(runs // together) as trip:
             for run in range(together):
                 row, quad = divmod((trip * together + run) * self._threads + self.block.thread, columns // 4)
-                values = self.writer.array(4)
-                do(self.writer, "load_quad", address(values, 0), self.at(row * stride + quad * 16))
-                for lane in range(4):
-                    evaluator.hold({anchor: values[lane]})
+                for lane, value in enumerate(self.spilled(columns, row, quad)):
+                    evaluator.hold({anchor: value})
                     evaluator.queue(outputs, *place(row, quad * 4 + lane))
             evaluator.flush()
 

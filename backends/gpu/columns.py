@@ -39,17 +39,45 @@ class ColumnReduction:
         _Emitter(self, kernel, block).emit()
 
 
+class Team:
+    """`size` threads that share four columns. Neighbouring threads have the next seats, in other teams."""
+
+    SHARED_BYTES = 2 * THREADS * LANES * 4
+
+    def __init__(self, block: Block, size: int) -> None:
+        self.block, self.size, self.seats = block, size, THREADS // size
+        self.member, self.seat = divmod(block.thread, self.seats)
+        self._scratch: list[Array] = []
+
+    def fold(self, op: str, terms: list[Expr]) -> Expr:
+        return self.block.writer.let(self.block.math.combine_all(op, terms))
+
+    def combine(self, op: str, partial: list[Expr]) -> list[Expr]:
+        """Gives every member the results for the whole columns."""
+        block, writer, width = self.block, self.block.writer, self.size
+        while width > 1:
+            narrower = width // _FAN_IN if width > 2 * _FAN_IN else 1
+            # Two arrays take turns, so that a barrier always lies between a read and a rewrite.
+            cells = self._scratch.pop(0) if len(self._scratch) == 2 else block.shared(THREADS, "float32x4")
+            self._scratch.append(cells)
+            with writer.when(below(self.member, width)):
+                cells[block.thread] = pack(partial)
+            block.barrier()
+            members = (self.member % narrower + i for i in range(0, width, narrower))
+            quads = [unpack(writer.let(cells[member * self.seats + self.seat])) for member in members]
+            partial, width = [self.fold(op, list(terms)) for terms in zip(*quads, strict=True)], narrower
+        return partial
+
+
 class _Emitter:
     def __init__(self, settings: ColumnReduction, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block, self.view = settings, kernel, block, Reduction(kernel)
         self.writer, self.evaluator = block.writer, block.evaluator
-        self.seats = THREADS // settings.team
-        self.member, self.seat = divmod(block.thread, self.seats)
-        width = settings.quads * LANES
-        run, self.guard = within(block.number * self.seats + self.seat, self.view.rows // width)
+        self.team = team = Team(block, settings.team)
+        self.member, width = team.member, settings.quads * LANES
+        run, self.guard = within(block.number * team.seats + team.seat, self.view.rows // width)
         self.columns = [run * width + lane for lane in range(width)]
         self.found: list[dict[int, Expr]] = [{} for _ in self.columns]
-        self.scratch: list[Array] = []
 
     def emit(self) -> None:
         evaluator, view, leader = self.evaluator, self.view, self.guard | below(self.member, 1)
@@ -57,9 +85,8 @@ class _Emitter:
             evaluator.prefetch(view.row_outputs, column, leader)
         for stage in view.stages:
             for n, partial in self._accumulate(stage).items():
-                totals = [
-                    x for i in range(0, len(partial), LANES) for x in self._combine(n, partial[i : i + LANES])
-                ]
+                quads = (partial[i : i + LANES] for i in range(0, len(partial), LANES))
+                totals = [x for quad in quads for x in self.team.combine(self.kernel.nodes[n].op, quad)]
                 for found, total in zip(self.found, totals, strict=True):
                     found[n] = self.writer.let(total)
         for steps in self._sweep() if view.full_outputs else ():
@@ -107,27 +134,9 @@ class _Emitter:
                         term = self.evaluator.value(nodes[n].args[0], self.view.position(column, step), guard)
                         whole = guard == self.guard
                         terms.append(term if whole else math.select(writer.holds(guard), term, identities[n]))
-                    totals[n][lane] = math.combine(nodes[n].op, totals[n][lane], self._fold(n, terms))
+                    op = nodes[n].op
+                    totals[n][lane] = math.combine(op, totals[n][lane], self.team.fold(op, terms))
         return {n: [writer.let(totals[n][lane]) for lane in range(len(self.columns))] for n in stage}
-
-    def _fold(self, n: int, terms: list[Expr]) -> Expr:
-        return self.writer.let(self.block.math.combine_all(self.kernel.nodes[n].op, terms))
-
-    def _combine(self, n: int, partial: list[Expr]) -> list[Expr]:
-        """Gives every member of a team the results for the whole columns."""
-        width = self.settings.team
-        while width > 1:
-            narrower = width // _FAN_IN if width > 2 * _FAN_IN else 1
-            # Two arrays take turns, so that a barrier always lies between a read and a rewrite.
-            cells = self.scratch.pop(0) if len(self.scratch) == 2 else self.block.shared(THREADS, "float32x4")
-            self.scratch.append(cells)
-            with self.writer.when(below(self.member, width)):
-                cells[self.block.thread] = pack(partial)
-            self.block.barrier()
-            members = (self.member % narrower + i for i in range(0, width, narrower))
-            quads = [unpack(self.writer.let(cells[member * self.seats + self.seat])) for member in members]
-            partial, width = [self._fold(n, list(terms)) for terms in zip(*quads, strict=True)], narrower
-        return partial
 
 
 def suits(kernel: Kernel, spec: DeviceSpec) -> bool:

@@ -16,6 +16,7 @@ from ..tir.index import Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
 from ..tir.writer import Array, Expr
 from .block import THREADS, Block, pack, unpack
+from .tile_sums import TileSums, run_length
 
 # One operand's values for a thread: for each of its rows (or columns), four steps along k.
 Fragment = list[list[Expr]]
@@ -54,6 +55,10 @@ class TiledContraction:
         staging = sum(self.tile) * (self.depth // 4 + 1) if self.staged else 0
         partials = self.groups * (self.tile[0] * self.tile[1] // 4 + 1) if self.groups > 1 else 0
         return max(staging, partials)
+
+    def can_finish(self, kernel: Kernel) -> bool:
+        """Reductions need a tile of one run, whose products stay in the threads that made them."""
+        return not kernel.reductions or (self.tile[0] == run_length(kernel) and self.groups == 1)
 
     def grid(self, view: Contraction) -> tuple[int, int, int]:
         return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
@@ -119,7 +124,7 @@ class _Emitter:
 
     def emit(self) -> None:
         quads, outputs = self._result_quads(), range(len(self.kernel.outputs))
-        if len(quads) * self.kernel.inputs <= 16:
+        if len(quads) * self.kernel.inputs <= 16 and not self.kernel.reductions:
             for row, column, guard in quads:
                 for position, inside in self._elements(row, column, guard):
                     self.evaluator.prefetch(outputs, position, inside)
@@ -129,6 +134,8 @@ class _Emitter:
             self._staged_loop()
         else:
             self._direct_loop()
+        if self.kernel.reductions:
+            return self._finish_with_reductions()
         for (row, column, guard), values in zip(quads, self._results(quads), strict=True):
             for (position, inside), value in zip(self._elements(row, column, guard), values, strict=True):
                 self.evaluator.hold({self.view.anchor: value})
@@ -136,6 +143,17 @@ class _Emitter:
             if len(quads) > 4:
                 self.evaluator.flush()
         self.evaluator.flush()
+
+    def _finish_with_reductions(self) -> None:
+        """The threads that have the same columns are a team."""
+        rows, columns = self.sides
+        quads = self._result_quads()
+        products = [(row, values) for (row, _, _), values in zip(quads, self._results(quads), strict=True)]
+        sums, across = TileSums(self.kernel, self.block, rows.seats), columns.quads()
+        for number, quad in enumerate(across):
+            quad, guard = within(columns.start // 4 + quad, self.view.n // 4)
+            sweep = functools.partial(iter, [products[number :: len(across)]])
+            sums.finish(rows.start // rows.tile, quad * 4, guard, sweep)
 
     def _operand(self, side: _Side, i: Index, k: Index, guard: Guard) -> Expr:
         i, guard = within(side.start + i, side.extent, guard)

@@ -19,15 +19,15 @@ class Reduction:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        shape, axes = kernel.domain.shape, kernel.nodes[kernel.anchors[0]].attr["axes"]
+        shape, axes = kernel.swept.shape, kernel.nodes[kernel.reductions[0]].attr["axes"]
         self._runs = merge_axes(shape, [axis in axes for axis in range(len(shape))])
         self.length = math.prod(size for size, reduced in self._runs if reduced)
         self.rows = kernel.domain.size // self.length
         self.inner = not self._runs or self._runs[-1][1]
         self.run = self._runs[-1][0] if self._runs else 1
         depth: dict[int, int] = {}
-        for n in kernel.anchors:
-            depth[n] = max((depth[other] + 1 for other in kernel.sources[n] - {n}), default=0)
+        for n in kernel.reductions:
+            depth[n] = max((depth[other] + 1 for other in kernel.sources[n] & depth.keys()), default=0)
         self.stages = [[n for n in depth if depth[n] == stage] for stage in range(max(depth.values()) + 1)]
         sizes = [kernel.nodes[n].type.size for n in kernel.outputs]
         self.row_outputs = [output for output, size in enumerate(sizes) if size == self.rows]

@@ -5,7 +5,8 @@ one half type; the sum and the result are float32 regardless. Images are NCHW an
 layout pass gives a convolution `channels_last=1`: then they are NHWC and OHWI.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,25 @@ from .halves import narrowed
 from .movement import window_count
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+_RUN_LENGTHS = (128, 64)
+
+
+def in_runs(op: str, attrs: Mapping[str, Any], shape: Shape) -> Shape | None:
+    """The result as [runs, rows, columns], if a GPU's tiles can each hold whole runs of it.
+
+    The kernel that makes the result can then reduce it over those rows too.
+    """
+    if op == "matmul":
+        fits = len(shape) == 2
+    else:
+        # With a stride, a tile of an input gradient takes pixels that lie apart.
+        in_order = op == "conv2d" or (op == "conv2d_input_grad" and attrs["stride"] == (1, 1))
+        fits = in_order and "channels_last" in attrs and attrs["groups"] == 1
+    if not fits or shape[-1] % 4:
+        return None
+    rows = math.prod(shape[:-1])
+    return next(((rows // length, length, shape[-1]) for length in _RUN_LENGTHS if rows % length == 0), None)
 
 
 def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:

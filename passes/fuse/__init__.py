@@ -38,7 +38,7 @@ def fuse(module: Any, context: PassContext, rules: Path = RULES) -> Any:
     cut = Cut(read(module))
     program = prepare(cut.program, spec)
     found = survey(program, max_operands - 1)
-    described = describe(found, set(program.results.values()), spec)
+    described = describe(found, set(program.results.values()), spec, context.tile_sums)
 
     egraph = EGraph([rules / "placement.egg", rules / "fusion.egg"], described.facts)
     egraph.run(SCHEDULE)

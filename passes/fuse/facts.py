@@ -8,6 +8,8 @@ from typing import Any
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.attention import TWINS
+from ...ir.ops.base import with_size
+from ...ir.ops.contraction import in_runs
 from ...ir.program import Value
 from .. import cost
 from .survey import UNIFORM, Survey, spread_map
@@ -35,7 +37,7 @@ class Description:
     accesses: dict[int, cost.Access] = field(default_factory=dict)
 
 
-def describe(found: Survey, results: Collection[Value], spec: DeviceSpec) -> Description:
+def describe(found: Survey, results: Collection[Value], spec: DeviceSpec, tile_sums: bool) -> Description:
     described = Description()
     facts, number = described.facts, described.number
     attentions: dict[Hashable, Value] = {}
@@ -61,9 +63,22 @@ def describe(found: Survey, results: Collection[Value], spec: DeviceSpec) -> Des
         facts["computed"].append((t, rows))
         if value in found.transient:
             facts["transient"].append((t,))
-    _add_reaches(described, found, results)
+    summing = _summing_products(found) if tile_sums and spec.backend != "cpu" else {}
+    facts["summing"] = [(number[value], described.maps[spread]) for value, spread in summing.items()]
+    _add_reaches(described, found, results, summing)
     _add_stages(described)
     return described
+
+
+def _summing_products(found: Survey) -> dict[Value, Hashable]:
+    """The contractions whose tiles suit some reductions, with the map that spreads the rows of those."""
+    dtypes, products = defaultdict(set), {}
+    for value in found.order:
+        if value.kind is Kind.REDUCE:
+            dtypes[spread_map(value.shape, value.args[0].shape)].add(value.dtype)
+        elif runs := in_runs(value.op, value.attrs, value.shape):
+            products[value] = spread_map(with_size(runs, 1, 1), runs)
+    return {value: spread for value, spread in products.items() if dtypes[spread] == {"float32"}}
 
 
 def _add(described: Description, value: Value | None) -> int:
@@ -99,7 +114,9 @@ def _add_operator(described: Description, spec: DeviceSpec, value: Value, found:
     return add(value, edges)
 
 
-def _add_reaches(described: Description, found: Survey, results: Collection[Value]) -> None:
+def _add_reaches(
+    described: Description, found: Survey, results: Collection[Value], summing: Collection[Value]
+) -> None:
     """Anchors look far for work, as does a value that no earlier kernel can take. The rest look nearby."""
     number = described.number
 
@@ -110,7 +127,7 @@ def _add_reaches(described: Description, found: Survey, results: Collection[Valu
     anchors = [value for value in found.order if value.kind in ANCHORS]
     for n, anchor in enumerate(anchors):
         last = number[anchor] + MAX_NODES
-        if anchor.kind is Kind.REDUCE:
+        if anchor.kind is Kind.REDUCE or anchor in summing:
             last = number[anchor] + CHAINED_REACH
             for distance, later in enumerate(anchors[n : n + CHAINED_ANCHORS + 1]):
                 if distance == CHAINED_ANCHORS or found.level[later] > found.level[anchor] + CHAINED_LEVELS:

@@ -54,7 +54,9 @@ def _group(steps: list[tuple[int, Step]], described: Description, found: Survey)
 
 def kinds_of_fusion(group: Group) -> Counter[str]:
     """What the report says about one kernel."""
-    anchors = [value for value in group.body if value.kind in ANCHORS]
+    reductions = [value for value in group.body if value.kind is Kind.REDUCE]
+    others = [value for value in group.body if value.kind in ANCHORS and value.kind is not Kind.REDUCE]
+    anchors = others or reductions
     name = anchors[0].kind.value if anchors else "pointwise"
     before: set[Value] = set()
     stack = [arg for anchor in anchors for arg in anchor.args]
@@ -69,8 +71,9 @@ def kinds_of_fusion(group: Group) -> Counter[str]:
         f"{name} prologue": any(value in before and value.op not in VIEWS for value in work),
         f"{name} through a view": any(value in before and value.op in VIEWS for value in work),
         f"{name} epilogue": bool(anchors) and any(value not in before for value in work),
-        "several reductions": len(anchors) > 1 and anchors[0].kind is Kind.REDUCE,
-        "attention twins": len(anchors) > 1 and anchors[0].kind is Kind.ATTENTION,
+        "several reductions": len(reductions) > 1,
+        "tile sums": bool(others and reductions),
+        "attention twins": len(others) > 1,
         "several outputs": len(group.stores) > 1,
     }
     return Counter(kind for kind, found in holds.items() if found)

@@ -13,11 +13,16 @@ class _Variant(NamedTuple):
     launch_price: float = 1.0
     without: tuple[str, ...] = ()
     branches: bool = True
+    tile_sums: bool = False
+
+    def suits(self, spec: DeviceSpec) -> bool:
+        return (self.branches or spec.branches) and not (self.tile_sums and spec.backend == "cpu")
 
 
 VARIANTS = {
     DEFAULT: _Variant(),
     "dear launches": _Variant(launch_price=3.0),
+    "tile sums": _Variant(tile_sums=True),
     "no branches": _Variant(branches=False),
     "cheap launches": _Variant(launch_price=1 / 3),
     "no rewrite": _Variant(without=("rewrite",)),
@@ -26,7 +31,7 @@ VARIANTS = {
 
 
 def variants_for(spec: DeviceSpec) -> list[str]:
-    return [name for name, variant in VARIANTS.items() if variant.branches or spec.branches]
+    return [name for name, variant in VARIANTS.items() if variant.suits(spec)]
 
 
 def apply_variant(name: str, context: PassContext) -> None:
@@ -35,3 +40,4 @@ def apply_variant(name: str, context: PassContext) -> None:
         spec, launch_us=spec.launch_us * variant.launch_price, branches=spec.branches and variant.branches
     )
     context.disabled = tuple(sorted({*context.disabled, *variant.without}))
+    context.tile_sums = variant.tile_sums

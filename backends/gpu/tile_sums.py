@@ -1,0 +1,72 @@
+"""The epilogue of a product that also reduces its result down the columns, as batch norm's statistics do.
+
+A tile holds whole runs of rows. A team of threads shares four columns of one run, and goes through them once
+for each stage of the reductions.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ...ir.kernel import Kernel
+from ..tir.index import Guard, Index, below, flatten
+from ..tir.views import Reduction
+from ..tir.writer import Expr
+from .block import Block
+from .columns import LANES, Team
+
+# Yields once for each batch of a thread's rows: each row's number in its run, and its four products.
+Sweep = Callable[[], Iterator[Sequence[tuple[Index, Sequence[Expr]]]]]
+
+
+def run_length(kernel: Kernel) -> int:
+    """The rows that are reduced together, which no tile may cut. 1 for a product without reductions."""
+    return kernel.swept.shape[1] if kernel.reductions else 1
+
+
+class TileSums:
+    def __init__(self, kernel: Kernel, block: Block, team: int) -> None:
+        self.kernel, self.view, self.team = kernel, Reduction(kernel), Team(block, team)
+        self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
+
+    def finish(self, run: Index, column: Index, guard: Guard, sweep: Sweep) -> None:
+        """For the four columns from `column` on. Every thread of the block must come here."""
+        view, evaluator, nodes = self.view, self.evaluator, self.kernel.nodes
+        found: list[dict[int, Expr]] = [{} for _ in range(LANES)]
+
+        def elements(stored: Sequence[int]) -> Iterator[tuple[int, Index]]:
+            for rows in sweep():
+                for row, products in rows:
+                    for lane, product in enumerate(products):
+                        position = flatten((run, row, column + lane), self.kernel.swept.shape)
+                        evaluator.hold({self.kernel.anchors[0]: product, **found[lane]})
+                        yield lane, position
+                        evaluator.queue(stored, position, guard)
+                evaluator.flush()
+
+        # An output may take an input's memory, so nothing is stored until the last sweep.
+        waits = any(self._sources(output).intersection(view.stages[-1]) for output in view.full_outputs)
+        for stage in view.stages:
+            totals = {n: self.writer.array(LANES) for n in stage}
+            for n in stage:
+                for lane in range(LANES):
+                    totals[n][lane] = self.math.identity(nodes[n].op, "float32")
+            for lane, position in elements(
+                view.full_outputs if stage is view.stages[-1] and not waits else ()
+            ):
+                for n in stage:
+                    term = evaluator.value(nodes[n].args[0], position, guard)
+                    totals[n][lane] = self.math.combine(nodes[n].op, totals[n][lane], term)
+            for n in stage:
+                partial = [self.writer.let(totals[n][lane]) for lane in range(LANES)]
+                for own, total in zip(found, self.team.combine(nodes[n].op, partial), strict=True):
+                    own[n] = total
+        for _ in elements(view.full_outputs) if waits else ():
+            pass
+        leader, width = guard | below(self.team.member, 1), self.kernel.swept.shape[2]
+        with self.writer.when(leader):
+            for lane, own in enumerate(found):
+                evaluator.hold(own)
+                evaluator.queue(view.row_outputs, run * width + column + lane, leader)
+            evaluator.flush()
+
+    def _sources(self, output: int) -> frozenset[int]:
+        return self.kernel.sources[self.kernel.outputs[output]]
