@@ -1,0 +1,131 @@
+"""Batch norm's sums in the epilogues of convolutions: what fusion makes of them, and whole steps."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+from support_plans import BRANCHING, SERIAL
+
+import gradkiln as gk
+from gradkiln.frontend.lowering import lower
+from gradkiln.ir import reference, slots
+from gradkiln.ir.ops import Kind
+from gradkiln.ir.precision import Precision
+from gradkiln.ir.program import read
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.pipeline import run_passes
+from gradkiln.train.tuning.records import Records, Tuned
+from gradkiln.train.tuning.variants import variants_for
+
+CARD = dataclasses.replace(BRANCHING, tensor_cores="wgmma")
+
+
+def compiled(g, spec=CARD, precision="fp32", **options):
+    trained = tuple(name for name in g.parameters if "running" not in name)
+    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=trained)
+    return run_passes(module, PassContext(spec, precision=Precision(precision), **options))
+
+
+def kernels(module):
+    return [x.attrs["kernel"] for x in read(module).values if x.op == "fused" and x.attrs["output"] == 0]
+
+
+def summing(module):
+    return [
+        kernel.name for kernel in kernels(module) if kernel.reductions and kernel.kind is Kind.CONTRACTION
+    ]
+
+
+def normed(g, name, x, filters, window=3, **options):
+    shape = [filters, x.shape[1] // options.get("groups", 1), window, window]
+    rng = np.random.default_rng(list(name.encode()))
+    w = g.parameter(name, shape, init=rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:])))
+    gain, bias = (
+        g.parameter(f"{name}.{each}", [filters], init=rng.uniform(0.5, 1, filters)) for each in "gb"
+    )
+    return g.batch_norm(g.conv2d(x, w, padding=window // 2, **options), gain, bias)
+
+
+def block(height=32, width=32):
+    """Its activations are smooth, so that no rounding decides a gradient."""
+    g = gk.Graph()
+    x = g.tanh(normed(g, "stem", g.input("x", [4, 3, height, width]), 36))
+    h = g.tanh(normed(g, "second", g.tanh(normed(g, "first", x, 36, 1)), 36) + x)
+    g.set_outputs([g.mse_loss(h, g.input("labels", h.shape))])
+    return g
+
+
+def test_a_resnet_reads_no_image_again_for_its_statistics():
+    g = gk.Graph()
+    logits = gk.models.ResNet(g, gk.models.ResNetConfig((1, 1), width=32))(g.input("x", [32, 3, 128, 128]))
+    g.set_outputs([g.cross_entropy_loss(logits, g.input("labels", [32], dtype="int32"))])
+    module = compiled(g, precision="bf16", tile_sums=True)
+    # The other norms get their gradients from pooling, or from a convolution with a stride.
+    assert summing(module) == ["conv2d"] * 6 + ["conv2d_input_grad"] * 2
+    sweeps = (k for k in kernels(module) if k.name == "sum" and k.inputs == 1 and len(k.anchors) == 2)
+    assert not any(k.domain.size >= 32**4 / 2 for k in sweeps)
+
+
+@pytest.mark.parametrize(
+    ("graph", "spec", "asked"), [(block(), CARD, False), (block(), SERIAL, True), (block(33, 31), CARD, True)]
+)
+def test_the_sums_stay_apart_unasked_on_the_cpu_and_without_whole_runs(graph, spec, asked):
+    assert not summing(compiled(graph, spec, tile_sums=asked))
+
+
+def test_only_a_gpu_is_tuned_with_them():
+    assert "tile sums" in variants_for(CARD) and "tile sums" not in variants_for(SERIAL)
+
+
+def tangled(seed):
+    """Norms whose inputs and gradients come from several convolutions, in any order."""
+    g, rng = gk.Graph(), random.Random(seed)
+    images = [normed(g, "stem", g.input("x", [rng.choice([16, 17]), 2, 32, 34]), 8)]
+    for n in range(3):
+        x, y = rng.choice(images), rng.choice(images)
+        made = normed(g, f"layer{n}", x, 8, rng.choice([1, 3]), groups=rng.choice([1, 1, 1, 2]))
+        also = g.conv2d(y, g.parameter(f"other{n}", [8, 8, 1, 1]))
+        images.append(
+            rng.choice(
+                [
+                    g.tanh(made + y),
+                    g.batch_norm(made * y + also),
+                    g.batch_norm(also + g.conv2d(x, g.parameter(f"twin{n}", [8, 8, 1, 1]))) + made,
+                    made + g.batch_norm(also - g.mean(also, axis=(2, 3), keepdims=True) * 0.5),
+                    made * g.mean(g.cast(g.greater(also, 0.0), "float32"), axis=(0, 2, 3), keepdims=True),
+                ]
+            )
+        )
+    g.set_outputs([g.sum(sum(images[1:]) * g.input("labels", images[0].shape))])
+    return g
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tangled_norms_keep_their_numbers(seed):
+    g, rng = tangled(seed), np.random.default_rng(seed)
+    plain = compiled(g, disabled=("layout", "rewrite", "split_reductions", "fuse"))
+    fused = compiled(g, tile_sums=True)
+    assert summing(fused)
+    state = {slot: rng.standard_normal(x.shape) for slot, x in read(plain).slots.items()}
+    wanted, got = (reference.run(module, state) for module in (plain, fused))
+    for slot, array in wanted.items():
+        np.testing.assert_allclose(got[slot], array, 1e-6, 1e-6, err_msg=slot)
+
+
+@pytest.mark.parametrize("backend", ["cuda", "vulkan"])
+def test_a_step_with_them_matches_the_reference(need, backend, monkeypatch):
+    monkeypatch.setattr(Records, "tuned", lambda *_: Tuned("tile sums", {}))
+    g, rng = block(), np.random.default_rng(0)
+    batch = {name: rng.standard_normal(x.shape, "float32") for name, x in g.inputs.items()}
+    session, report = gk.build_session_with_report(g, device=need(backend), optimizer=gk.Optimizer.sgd(1.0))
+    assert report.fusions["tile sums"] >= 4
+    before = {name: session.read_param(name) for name in g.parameters}
+    session.step(batch)
+    state = {slots.input(name): x for name, x in batch.items()}
+    state |= {slots.parameter(name): x for name, x in before.items()}
+    wanted = reference.run(compiled(g, SERIAL, disabled=("rewrite", "fuse")), state)
+    np.testing.assert_allclose(session.read_loss(), wanted[slots.output(0)], 1e-5)
+    for name, start in before.items():
+        gradient = wanted[slots.gradient(name)]
+        assert np.linalg.norm(start - session.read_param(name) - gradient) < 1e-4 * np.linalg.norm(gradient)
