@@ -59,6 +59,15 @@ def test_bench_inputs_keep_outputs_finite_and_varied():
     assert np.isfinite(np.frombuffer(*bench.reference(kernel), "float32")).all()
 
 
+def test_bench_inputs_give_partial_variances_a_positive_total():
+    def scale(b, squares, means):
+        return b.emit("rsqrt", b.emit("sum", squares + means * means, axes=(0,)) / 4096.0 + 1e-5)
+
+    kernel = part(scale, (3, 200), (3, 200)).kernel
+    assert np.isfinite(np.frombuffer(*bench.reference(kernel), "float32")).all()
+    assert bench.inputs(kernel)[1].min() < 0
+
+
 def test_one_bad_element_is_found():
     wanted = np.random.default_rng(0).standard_normal(200_001, "float32")
     wanted[:2] = np.nan, np.inf

@@ -24,6 +24,7 @@ _NARROW_TOLERANCES = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "tf32": 2.0**-9}
 # A prime, so that large tensors, which repeat this many numbers, have no two rows alike.
 _DRAWN = 1_000_003
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log1p", "pow", "bce")
+_KEEP_SIGNS = ("sum", "add", "div", "reshape")
 _JUMPS = ("greater", "less", "equal", "sign")
 # A NaN in every float type, and no likely integer.
 _UNWRITTEN = 0x7FD57FD5
@@ -63,14 +64,16 @@ def reference_seconds(kernel: Kernel) -> float:
 
 def inputs(kernel: Kernel) -> list[np.ndarray]:
     """Values for which every operator is defined, and sums stay near one so that nothing saturates."""
-    # For each node, the inputs that reach it without passing an anchor.
+    # For each node, the inputs that reach it without passing an anchor, and those that it adds up.
     feeds = [{n} for n in range(kernel.inputs)]
+    terms = feeds.copy()
     positive, multiplied, limits = set[int](), set[int](), dict[int, int]()
     for node in kernel.nodes[kernel.inputs :]:
         reaching = set[int]().union(*(feeds[arg] for arg in node.args))
         feeds.append(set() if node.kind in ANCHORS else reaching)
-        if node.op in _NEED_POSITIVE or node.op == "div":
-            positive |= feeds[node.args[1]] if node.op == "div" else reaching
+        terms.append(set[int]().union(*(terms[arg] for arg in node.args if node.op in _KEEP_SIGNS)))
+        for arg in node.args if node.op in _NEED_POSITIVE else node.args[1:] if node.op == "div" else ():
+            positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
         if node.op in ("take", "scatter_add"):
