@@ -1,5 +1,6 @@
 """Each distinct matmul and convolution of some built-in workloads, beside PyTorch's.
 
+"depthwise" stands for a few convolutions of MobileNetV2 and ConvNeXt, since no workload has one.
 On a GPU those are cuBLAS and cuDNN. Operands and results are already of the precision's type. A matmul and
 its two gradients are timed one by one, each in its own layout; a convolution is timed with its gradients,
 and on a GPU its operands and results are stored channels-last, as they are inside a network.
@@ -34,7 +35,9 @@ from gradkiln.train.replay import Replay
 from gradkiln.train.workloads import WORKLOADS
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
-OPERATORS = ("matmul", "conv2d")  # attention.py times the third
+OPERATORS = ("matmul", "conv2d", "depthwise")  # attention.py times attention
+# Channels, the image's side, the window's and the stride.
+DEPTHWISE = ((96, 112, 3, 2), (144, 56, 3, 1), (384, 14, 3, 1), (960, 7, 3, 1), (192, 28, 7, 1))
 RUNS_IN_A_GRAPH = 64
 IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
     "matmul": lambda x, y, form: (x.mT if form[0] == "T" else x) @ (y.mT if form[1] == "T" else y),
@@ -64,6 +67,12 @@ def cases(workloads: list[str]) -> list[Case]:
         if value.op in IN_TORCH
     )
     return list(dict.fromkeys(found))
+
+
+def depthwise(channels: int, side: int, window: int, stride: int) -> Case:
+    image, result = ((64, channels, size, size) for size in (side, side // stride))
+    attrs = {"stride": (stride,) * 2, "padding": (window // 2,) * 2, "dilation": (1, 1), "groups": channels}
+    return Case("conv2d", (image, (channels, 1, window, window), result), tuple(attrs.items()))
 
 
 def timed_apart(case: Case) -> list[Case]:
@@ -191,10 +200,13 @@ def main() -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     if device.spec.backend == "cpu":
         torch.set_num_threads(device.spec.cores)
-    chosen = [whole for whole in cases(args.workload) if whole.op in args.operator]
-    for case in dict.fromkeys(each for whole in chosen for each in timed_apart(whole)):
+    chosen = {each: each.op for whole in cases(args.workload) for each in timed_apart(whole)}
+    chosen |= {depthwise(*sizes): "depthwise" for sizes in DEPTHWISE}
+    for case, operator in chosen.items():
+        if operator not in args.operator:
+            continue
         row = measure(case, device, DTYPES[args.precision], seconds)
-        ratios.setdefault(case.op, []).append(row["ratio"])
+        ratios.setdefault(operator, []).append(row["ratio"])
         print(json.dumps(row), flush=True)
     means = {op: statistics.geometric_mean(each) for op, each in ratios.items()}
     print(json.dumps({"device": device.spec.name, "geometric_means": means}))
