@@ -1,13 +1,17 @@
+import contextlib
 import functools
 import os
 
 import pytest
+import support_cuda_emulator as emulator
 
 from gradkiln.backends.devices import survey
 from gradkiln.train import trace
 
 BACKENDS = os.environ.get("GRADKILN_TEST_DEVICES", "cpu,vulkan,cuda").split(",")
 REQUIRED = os.environ.get("GRADKILN_TEST_REQUIRE", "").split(",")
+# An architecture, such as sm_80, to emulate for every test that needs CUDA.
+EMULATED = os.environ.get("GRADKILN_TEST_EMULATE")
 
 # Builds, here and in child processes, must not depend on what this machine has been tuned to.
 os.environ["GRADKILN_TUNING"] = "off"
@@ -20,10 +24,32 @@ def _problem(backend):
 
 
 def _need(backend):
+    if backend == "cuda" and EMULATED:
+        return _emulate(EMULATED)
     problem = _problem(backend) if backend in BACKENDS else "left out by GRADKILN_TEST_DEVICES"
     if problem:
         (pytest.fail if backend in REQUIRED else pytest.skip)(f"no {backend} device: {problem}")
     return backend
+
+
+_until_the_test_ends = contextlib.ExitStack()
+
+
+def _emulate(arch):
+    if emulator.PROBLEM:
+        (pytest.fail if "cc" in REQUIRED else pytest.skip)(f"no CUDA emulator: {emulator.PROBLEM}")
+    _until_the_test_ends.enter_context(emulator.emulated(arch))
+    return "cuda"
+
+
+def _lacks_a_card():
+    """Whoever names the devices wants real ones."""
+    return "GRADKILN_TEST_DEVICES" not in os.environ and "cuda" not in REQUIRED and _problem("cuda")
+
+
+def pytest_report_header():
+    if EMULATED or _lacks_a_card():
+        return f"CUDA kernels run on an emulated {EMULATED or 'sm_90'}, not on a card"
 
 
 @pytest.fixture(params=BACKENDS)
@@ -44,7 +70,16 @@ def need():
     return _need
 
 
+@pytest.fixture
+def need_or_emulate():
+    """As `need`, but on a machine without a card "cuda" is the emulator."""
+    return lambda backend: (
+        _emulate(EMULATED or "sm_90") if backend == "cuda" and _lacks_a_card() else _need(backend)
+    )
+
+
 @pytest.fixture(autouse=True)
-def no_trace_is_left():
-    yield
+def nothing_is_left():
+    with _until_the_test_ends:
+        yield
     trace.switch(None)

@@ -111,8 +111,8 @@ def test_images_reach_tensor_cores_by_asynchronous_copies(group):
 @pytest.mark.parametrize(
     ("backend", "group"), [*(("cuda", group) for group in GROUPS), ("vulkan", "f32"), ("vulkan", "columns")]
 )
-def test_matches_the_reference(need, backend, group):
-    device = open_device(need(backend))
+def test_matches_the_reference(need_or_emulate, backend, group):
+    device = open_device(need_or_emulate(backend))
     if group in ("mma", "wgmma", "halo") and device.spec.tensor_cores not in ("wgmma", group):
         pytest.skip(f"{device.spec.name} lacks these instructions")
     cases, binaries, codes = compiled(GROUPS[group](), device.spec)

@@ -61,8 +61,8 @@ def test_other_reductions_keep_their_template():
         assert template_for(part(build, *shapes).kernel, spec_for("sm_90")) is not matrix_vector
 
 
-def test_every_setting_is_right(need):
-    device = open_device(need("cuda"))
+def test_every_setting_is_right(need_or_emulate):
+    device = open_device(need_or_emulate("cuda"))
     for each in cases():
         spaces = {kernel.key: list(settings_space(kernel, device.spec)) for kernel in each.launch}
         for number in range(len(spaces[each.launch[0].key])):

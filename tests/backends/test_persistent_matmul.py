@@ -171,8 +171,8 @@ def test_compiles_without_a_gpu():
 
 
 @pytest.fixture
-def hopper(need):
-    device = open_device(need("cuda"))
+def hopper(need_or_emulate):
+    device = open_device(need_or_emulate("cuda"))
     if device.spec.tensor_cores != "wgmma":
         pytest.skip(f"{device.spec.name} lacks these instructions")
     return device
@@ -216,14 +216,14 @@ def test_a_shared_launch_takes_the_other_template():
     assert used == {"matmul (wgmma with TMA)": 1, "matmul (wgmma)": 1}
 
 
-def test_the_quick_erf_and_sigmoid_round_to_the_right_halves(need):
+def test_the_quick_erf_and_sigmoid_round_to_the_right_halves(need_or_emulate):
     x = np.geomspace(1e-30, 1e30, 4000, dtype="float32")
     x = np.concatenate([x, -x, np.linspace(-6, 6, 8000, dtype="float32"), [0, np.inf, -np.inf, np.nan]])
 
     def both(b, x):
         return [b.emit("cast", b.emit(op, x), dtype="float16") for op in ("erf", "sigmoid")]
 
-    check(need("cuda"), [case("quick", both, x.astype("float32"), atol=0)])
+    check(need_or_emulate("cuda"), [case("quick", both, x.astype("float32"), atol=0)])
 
 
 def fetch(source, arrays, batch, across, k):

@@ -58,6 +58,7 @@ PROBLEMS = {
         kernels=tuple((op,) for op in (*KERNELS[0], *KERNELS[2])),
     ),
 }
+QUICK_TO_EMULATE = ("masked", "causal window")
 
 
 def cases(name):
@@ -76,6 +77,8 @@ def cases(name):
     halves = [Half(dtype, array.transpose(axes).copy()) for array in arrays]
     # The weights are rounded to the half type before the second product, as in every flash attention.
     unit = 2.0**-8 if dtype == "bfloat16" else 2.0**-11
+    # The first keys of a long causal sequence have far larger gradients and errors than the typical key.
+    units = 16 if causal and q[2] >= 1000 else 8
     for ops in kernels:
 
         def build(b, *values, ops=ops):
@@ -88,7 +91,7 @@ def cases(name):
             return [b.emit(op, *values, **attrs) * 0.5 for op in ops]
 
         operands = halves[:3] if ops[0] in KERNELS[0] else halves + rows
-        yield case(f"{name}: {ops[0]}", build, *operands, *masks, rtol=2 * unit, atol=16 * unit)
+        yield case(f"{name}: {ops[0]}", build, *operands, *masks, rtol=2 * unit, atol=units * unit)
 
 
 def variants(kernel, spec):
@@ -120,8 +123,8 @@ def test_compiles_without_a_gpu(arch, name, maps):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("instruction", ["mma", "wgmma"])
-def test_matches_the_reference(need, instruction, name):
-    device = open_device(need("cuda"))
+def test_matches_the_reference(need, need_or_emulate, instruction, name):
+    device = open_device((need_or_emulate if name in QUICK_TO_EMULATE else need)("cuda"))
     if device.spec.tensor_cores not in ("wgmma", instruction):
         pytest.skip(f"{device.spec.name} lacks these instructions")
     spec = dataclasses.replace(device.spec, tensor_cores=instruction)

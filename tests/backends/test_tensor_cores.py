@@ -62,8 +62,8 @@ def test_compiles_without_a_gpu(group):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_matches_the_reference(need, group):
-    device = open_device(need("cuda"))
+def test_matches_the_reference(need_or_emulate, group):
+    device = open_device(need_or_emulate("cuda"))
     if device.spec.tensor_cores not in ("wgmma", "wgmma" if group == "wgmma" else "mma"):
         pytest.skip(f"{device.spec.name} lacks these instructions")
     cases, binaries, codes = compiled(group, device.spec)

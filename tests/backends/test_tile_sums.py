@@ -110,17 +110,17 @@ def check(backend, pairs):
 
 
 @pytest.mark.parametrize(("backend", "group"), [*(("cuda", group) for group in GROUPS), ("vulkan", "f32")])
-def test_matches_the_reference(need, backend, group):
-    spec = open_device(need(backend)).spec
+def test_matches_the_reference(need_or_emulate, backend, group):
+    spec = open_device(need_or_emulate(backend)).spec
     if group != "f32" and spec.tensor_cores not in ("wgmma", group):
         pytest.skip(f"{spec.name} lacks these instructions")
     check(backend, GROUPS[group]())
 
 
 @pytest.mark.parametrize("backend", ["cuda", "vulkan"])
-def test_two_such_kernels_share_a_launch(need, backend):
+def test_two_such_kernels_share_a_launch(need_or_emulate, backend):
     both = forward("bfloat16", (1, 8, 8, 8), 12), backward("float32", (2, 8, 8, 4), 8)
-    check(need(backend), [(Case("joined", [each.parts[0] for each in both]), None)])
+    check(need_or_emulate(backend), [(Case("joined", [each.parts[0] for each in both]), None)])
 
 
 @pytest.mark.parametrize("group", GROUPS)

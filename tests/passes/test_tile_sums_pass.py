@@ -114,11 +114,13 @@ def test_tangled_norms_keep_their_numbers(seed):
 
 
 @pytest.mark.parametrize("backend", ["cuda", "vulkan"])
-def test_a_step_with_them_matches_the_reference(need, backend, monkeypatch):
+def test_a_step_with_them_matches_the_reference(need_or_emulate, backend, monkeypatch):
     monkeypatch.setattr(Records, "tuned", lambda *_: Tuned("tile sums", {}))
     g, rng = block(), np.random.default_rng(0)
     batch = {name: rng.standard_normal(x.shape, "float32") for name, x in g.inputs.items()}
-    session, report = gk.build_session_with_report(g, device=need(backend), optimizer=gk.Optimizer.sgd(1.0))
+    session, report = gk.build_session_with_report(
+        g, device=need_or_emulate(backend), optimizer=gk.Optimizer.sgd(1.0)
+    )
     assert report.fusions["tile sums"] >= 4
     before = {name: session.read_param(name) for name in g.parameters}
     session.step(batch)

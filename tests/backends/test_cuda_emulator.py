@@ -1,0 +1,65 @@
+"""The emulator must fail a kernel that has lost a barrier or a wait, or tests on it would say little."""
+
+import re
+
+import numpy as np
+import pytest
+import support_cuda_emulator as emulator
+from support_kernels import Half, case, check, compare, execute
+
+from gradkiln.backends.cuda import codegen, nvrtc
+from gradkiln.backends.cuda.contraction import TensorContraction
+from gradkiln.backends.cuda.persistent import PersistentMatmul
+from gradkiln.backends.devices import open_device
+from gradkiln.ir.errors import DeviceError
+
+pytestmark = pytest.mark.skipif(bool(emulator.PROBLEM), reason=f"no CUDA emulator: {emulator.PROBLEM}")
+
+MMA, WGMMA = (TensorContraction((128, 32), 2, wgmma) for wgmma in (False, True))
+PERSISTENT = PersistentMatmul((64, 64), 2, 1, 2, False)
+
+
+@pytest.fixture(autouse=True)
+def on_the_emulator():
+    with emulator.emulated("sm_90"):
+        yield
+
+
+def multiply(settings):
+    each = case("product", lambda b, x, w: x @ w, Half("bfloat16", (136, 192)), Half("bfloat16", (192, 32)))
+    device = open_device("cuda")
+    binaries, codes = codegen.compile_launches([each.launch], device.spec, [[settings]])
+    compare(each, execute("cuda", each, *device.load(binaries, codes), *codes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "call", "instead", "error"),
+    [
+        (MMA, r"__syncthreads\(\);", "", AssertionError),
+        (MMA, r"ptx_await_copies__0\(\);", "ptx_await_copies__1();", AssertionError),
+        (MMA, r"= ptx_shared_start\(\);", "= ptx_shared_start() + 1024;", DeviceError),
+        (WGMMA, r"ptx_await_products__0\(\);", "", AssertionError),
+        (PERSISTENT, r"ptx_arrive\(.*\);", "", DeviceError),
+    ],
+    ids=["barrier", "copies", "bounds", "products", "arrival"],
+)
+def test_a_planted_fault_shows(monkeypatch, settings, call, instead, error):
+    def planted(source, arch):
+        faulty, count = re.subn(call, instead, source)
+        if not count:
+            raise LookupError(call)
+        return emulator.compile_cubin(faulty, arch)
+
+    multiply(settings)
+    with monkeypatch.context() as patch, pytest.raises(error, match=r"output 0 of product|matmul_0 failed"):
+        patch.setattr(nvrtc, "compile_cubin", planted)
+        multiply(settings)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_it_rounds_to_halves_as_numpy_does(dtype):
+    halves = np.arange(2**15, dtype="uint16").view("float16")[:0x7C00].astype("float32")
+    x = np.concatenate(
+        [halves, (halves[1:] + halves[:-1]) / -2, np.float32([65519, 65520, 1e30, 1e-9, np.inf])]
+    )
+    check("cuda", [case("rounding", lambda b, x: b.emit("cast", x, dtype=dtype), x, rtol=0, atol=0)])
