@@ -65,7 +65,7 @@ class PassContext:
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
     spread    how ranks share the step, or None where there is one
-    tile_sums whether a GPU's convolutions also sum their results over the pixels, for batch norm
+    tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     """
 
     spec: DeviceSpec

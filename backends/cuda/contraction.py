@@ -10,6 +10,7 @@ from ...ir.kernel import Kernel
 from ...ir.ops import OPS, Kind
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Block
+from ..gpu.columns import Team
 from ..gpu.tile_sums import TileSums, run_length
 from ..tir.evaluator import Evaluator
 from ..tir.index import NEVER, Guard, Index, below, unflatten, within
@@ -164,8 +165,8 @@ class TensorEmitter:
     def _finish_with_reductions(self) -> None:
         kernel, (rows, columns) = self.view.kernel, self.sides
         teams, length = self.settings.teams(kernel), run_length(kernel)
-        sums = TileSums(kernel, self.block, THREADS // math.prod(teams))
-        team, (run, quad) = sums.team, unflatten(sums.team.seat, teams)
+        team = Team(self.block, THREADS // math.prod(teams), self.block.shared(Team.CELLS, "float32x4"))
+        run, quad = unflatten(team.seat, teams)
         together = self.panels.together(length // team.size, self.view.anchor)
 
         def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
@@ -175,7 +176,7 @@ class TensorEmitter:
 
         down, guard = within(rows.start // length + run, self.view.m // length)
         across, guard = within(columns.start // 4 + quad, self.view.n // 4, guard)
-        sums.finish(down, across * 4, guard, sweep)
+        TileSums(kernel, self.block, team).finish(down, across * 4, guard, sweep)
 
     def _place(self, row: Index, column: Index) -> tuple[Index, Guard]:
         m, guard = within(self.sides[0].start + row, self.view.m)

@@ -40,14 +40,17 @@ class ColumnReduction:
 
 
 class Team:
-    """`size` threads that share four columns. Neighbouring threads have the next seats, in other teams."""
+    """`size` threads that share four columns. Neighbouring threads have the next seats, in other teams.
 
-    SHARED_BYTES = 2 * THREADS * LANES * 4
+    `cells` is an idle array of CELLS quads of shared memory. Without it the team asks for its own.
+    """
 
-    def __init__(self, block: Block, size: int) -> None:
+    CELLS = 2 * THREADS
+
+    def __init__(self, block: Block, size: int, cells: Array | None = None) -> None:
         self.block, self.size, self.seats = block, size, THREADS // size
         self.member, self.seat = divmod(block.thread, self.seats)
-        self._scratch: list[Array] = []
+        self._scratch = [(cells, 0), (cells, THREADS)] if cells else []
 
     def fold(self, op: str, terms: list[Expr]) -> Expr:
         return self.block.writer.let(self.block.math.combine_all(op, terms))
@@ -58,13 +61,15 @@ class Team:
         while width > 1:
             narrower = width // _FAN_IN if width > 2 * _FAN_IN else 1
             # Two arrays take turns, so that a barrier always lies between a read and a rewrite.
-            cells = self._scratch.pop(0) if len(self._scratch) == 2 else block.shared(THREADS, "float32x4")
-            self._scratch.append(cells)
+            if len(self._scratch) < 2:
+                self._scratch.insert(0, (block.shared(THREADS, "float32x4"), 0))
+            cells, first = self._scratch.pop(0)
+            self._scratch.append((cells, first))
             with writer.when(below(self.member, width)):
-                cells[block.thread] = pack(partial)
+                cells[block.thread + first] = pack(partial)
             block.barrier()
             members = (self.member % narrower + i for i in range(0, width, narrower))
-            quads = [unpack(writer.let(cells[member * self.seats + self.seat])) for member in members]
+            quads = [unpack(writer.let(cells[member * self.seats + self.seat + first])) for member in members]
             partial, width = [self.fold(op, list(terms)) for terms in zip(*quads, strict=True)], narrower
         return partial
 

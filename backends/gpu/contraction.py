@@ -8,7 +8,6 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..tir.views import Contraction
-from .columns import Team
 from .tiles import TiledContraction
 
 
@@ -16,12 +15,15 @@ def candidates(view: Contraction, spec: DeviceSpec) -> Iterator[TiledContraction
     """Every setting that fits the device and is not plainly too large for the product."""
     sizes = (4, 8, 16, 32, 64, 128, 256)
     patches = ((4, 4), (8, 4), (4, 8), (8, 8))
-    room = spec.shared_bytes - Team.SHARED_BYTES * bool(view.kernel.reductions)
     for tile, patch, staged in itertools.product(itertools.product(sizes, sizes), patches, (False, True)):
         for steps in (1, 2, 3, 4, 7, 8):
             settings = TiledContraction(tile, patch, steps, staged)
             fits = tile[0] >= patch[0] and tile[1] >= patch[1] and 1 <= settings.groups <= 64
-            if not fits or settings.shared_quads * 16 > room or not settings.can_finish(view.kernel):
+            if (
+                not fits
+                or settings.shared_quads * 16 > spec.shared_bytes
+                or not settings.can_finish(view.kernel)
+            ):
                 continue
             wasteful = steps > 1 and settings.depth - 4 * settings.groups >= view.k
             if settings.registers <= 150 and not wasteful and (staged or settings.groups > 1):

@@ -1,10 +1,10 @@
 """Turns a launch into one device function. Each of its kernels gets a run of the grid's blocks."""
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, tirx
@@ -23,8 +23,10 @@ from .block import THREADS, Block, QuadOperands, Schedule, SingleOperands, SoloS
 # Where buffers hold only words, how the name starts of one that is written a half at a time.
 LONE_HALVES = "halves"
 
+_SHARED_STEP, _LEAST_SHARED = 4096, 8192
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class DeviceFunction:
     """`arguments` says which operand each parameter takes: one can be seen both as elements and as quads."""
 
@@ -64,7 +66,24 @@ def device_function(
     schedules: Sequence[Schedule | None] | None = None,
 ) -> DeviceFunction:
     """A function for the target's code generator. `preamble(writer, blocks)` writes its first statements."""
-    chosen = schedules_for(launch, spec, schedules)
+    room = spec
+    while True:
+        chosen = schedules_for(launch, room, schedules)
+        made = _drafted(launch, chosen, spec, math, preamble).finish(name, target)
+        # Defaults that each fit in shared memory may not fit together. They are then chosen for less of it.
+        left = room.shared_bytes - _SHARED_STEP
+        if made.shared_bytes <= spec.shared_bytes or len(launch) == 1 or left < _LEAST_SHARED:
+            return made
+        room = dataclasses.replace(room, shared_bytes=left)
+
+
+def _drafted(
+    launch: Launch,
+    chosen: Sequence[Schedule],
+    spec: DeviceSpec,
+    math: Callable[[Writer], Math],
+    preamble: Callable[[Writer, int], None] | None,
+) -> "_Draft":
     shared_sizes: dict[tuple[str, int], int] = {}
     quads = True
     while True:
@@ -73,7 +92,7 @@ def device_function(
         if quads and len(draft.operands) <= spec.max_operands < len(draft.parameters):
             quads = False
         elif not draft.outgrew_shared:
-            return draft.finish(name, target)
+            return draft
 
 
 class _Draft:

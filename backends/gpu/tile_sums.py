@@ -23,8 +23,8 @@ def run_length(kernel: Kernel) -> int:
 
 
 class TileSums:
-    def __init__(self, kernel: Kernel, block: Block, team: int) -> None:
-        self.kernel, self.view, self.team = kernel, Reduction(kernel), Team(block, team)
+    def __init__(self, kernel: Kernel, block: Block, team: Team) -> None:
+        self.kernel, self.view, self.team = kernel, Reduction(kernel), team
         self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
 
     def finish(self, run: Index, column: Index, guard: Guard, sweep: Sweep) -> None:

@@ -16,6 +16,7 @@ from ..tir.index import Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
 from ..tir.writer import Array, Expr
 from .block import THREADS, Block, pack, unpack
+from .columns import Team
 from .tile_sums import TileSums, run_length
 
 # One operand's values for a thread: for each of its rows (or columns), four steps along k.
@@ -119,8 +120,8 @@ class _Emitter:
         ]
         self.sums = self.writer.array(patch[0] * patch[1])
         self.trips, self.start_of = view.trips(self.writer, self.batch, settings.depth)
-        if settings.shared_quads:
-            self.shared = block.shared(settings.shared_quads, "float32x4")
+        if quads := max(settings.shared_quads, Team.CELLS if kernel.reductions else 0):
+            self.shared = block.shared(quads, "float32x4")
 
     def emit(self) -> None:
         quads, outputs = self._result_quads(), range(len(self.kernel.outputs))
@@ -149,7 +150,10 @@ class _Emitter:
         rows, columns = self.sides
         quads = self._result_quads()
         products = [(row, values) for (row, _, _), values in zip(quads, self._results(quads), strict=True)]
-        sums, across = TileSums(self.kernel, self.block, rows.seats), columns.quads()
+        # They add up where the operands were.
+        self.block.barrier()
+        team, across = Team(self.block, rows.seats, self.shared), columns.quads()
+        sums = TileSums(self.kernel, self.block, team)
         for number, quad in enumerate(across):
             quad, guard = within(columns.start // 4 + quad, self.view.n // 4)
             sweep = functools.partial(iter, [products[number :: len(across)]])

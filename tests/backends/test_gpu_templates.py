@@ -5,11 +5,11 @@ import importlib
 import numpy as np
 import pytest
 from support_kernel_cases import attentions, integers, normal, one
-from support_kernels import case, compare, execute
+from support_kernels import Case, case, compare, execute, part
 
-from gradkiln.backends import PACKAGES
+from gradkiln.backends import PACKAGES, compile_launches
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.gpu import attention, scatter
+from gradkiln.backends.gpu import attention, contraction, scatter
 from gradkiln.backends.gpu.attention import FlashAttention
 from gradkiln.backends.gpu.launch import device_function
 from gradkiln.backends.gpu.scatter import Scatter
@@ -71,6 +71,17 @@ def test_attention_defaults_fit_shared_memory(dim, shared_bytes):
     x = TensorType((8, 8, 1024, dim))
     made = kernel("attention", x, x, x, scale=1.0, causal=True, window=0)
     assert 16 * sum(attention.default(made, card(shared_bytes)).regions(dim)) <= shared_bytes
+
+
+def test_kernels_that_each_fit_shared_memory_fit_it_in_one_launch(need):
+    both = [
+        part(lambda b, x, w: x @ w, (64, 784), (784, 256)),
+        part(lambda b, x: b.emit("sum", x, axes=(1,)), (4, 8192)),
+    ]
+    device, each = open_device(need("vulkan")), Case("joined", both)
+    assert 16 * contraction.default(each.launch[0], card(16384)).shared_quads == 16384
+    binaries, codes = compile_launches([each.launch], card(16384))
+    compare(each, execute("vulkan", each, *device.load(binaries, codes), *codes))
 
 
 def test_a_head_too_wide_for_shared_memory_is_refused():
