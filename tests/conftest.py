@@ -24,7 +24,7 @@ def _problem(backend):
 
 
 def _need(backend):
-    if backend == "cuda" and EMULATED:
+    if backend == "cuda" and EMULATED and backend in BACKENDS:
         return _emulate(EMULATED)
     problem = _problem(backend) if backend in BACKENDS else "left out by GRADKILN_TEST_DEVICES"
     if problem:
@@ -47,9 +47,14 @@ def _lacks_a_card():
     return "GRADKILN_TEST_DEVICES" not in os.environ and "cuda" not in REQUIRED and _problem("cuda")
 
 
-def pytest_report_header():
+def pytest_configure():
+    if EMULATED and "cuda" in REQUIRED:
+        raise pytest.UsageError("GRADKILN_TEST_REQUIRE asks for a card, and GRADKILN_TEST_EMULATE for none")
+
+
+def pytest_terminal_summary(terminalreporter):
     if EMULATED or _lacks_a_card():
-        return f"CUDA kernels run on an emulated {EMULATED or 'sm_90'}, not on a card"
+        terminalreporter.line(f"Any CUDA kernels ran on an emulated {EMULATED or 'sm_90'}, not on a card.")
 
 
 @pytest.fixture(params=BACKENDS)
@@ -68,6 +73,12 @@ def any_device():
 def need():
     """`need("vulkan")` skips the test, with the reason, where that device is missing."""
     return _need
+
+
+@pytest.fixture
+def emulate():
+    """`emulate("sm_90")` makes "cuda" the emulator for this test, even where there is a card."""
+    return _emulate
 
 
 @pytest.fixture

@@ -5,24 +5,22 @@ import re
 import numpy as np
 import pytest
 import support_cuda_emulator as emulator
-from support_kernels import Half, case, check, compare, execute
+from support_kernels import Half, case, check, compare, execute, load
 
 from gradkiln.backends.cuda import codegen, nvrtc
 from gradkiln.backends.cuda.contraction import TensorContraction
 from gradkiln.backends.cuda.persistent import PersistentMatmul
 from gradkiln.backends.devices import open_device
+from gradkiln.backends.runtime import Call, Region
 from gradkiln.ir.errors import DeviceError
-
-pytestmark = pytest.mark.skipif(bool(emulator.PROBLEM), reason=f"no CUDA emulator: {emulator.PROBLEM}")
 
 MMA, WGMMA = (TensorContraction((128, 32), 2, wgmma) for wgmma in (False, True))
 PERSISTENT = PersistentMatmul((64, 64), 2, 1, 2, False)
 
 
 @pytest.fixture(autouse=True)
-def on_the_emulator():
-    with emulator.emulated("sm_90"):
-        yield
+def on_the_emulator(emulate):
+    emulate("sm_90")
 
 
 def multiply(settings):
@@ -54,6 +52,21 @@ def test_a_planted_fault_shows(monkeypatch, settings, call, instead, error):
     with monkeypatch.context() as patch, pytest.raises(error, match=r"output 0 of product|matmul_0 failed"):
         patch.setattr(nvrtc, "compile_cubin", planted)
         multiply(settings)
+
+
+def test_it_has_only_its_architecture_s_shared_memory(emulate):
+    deep = TensorContraction((128, 32), 5, False)
+    multiply(deep)
+    emulate("sm_86")
+    with pytest.raises(DeviceError, match="too much shared memory"):
+        multiply(deep)
+
+
+def test_vectors_must_be_aligned():
+    device, each = open_device("cuda"), case("negated", lambda b, x: -x, (2**20,))
+    function, code = load("cuda", [each])[each]
+    with pytest.raises(DeviceError, match="not aligned"):
+        device.record([Call(function, code, (Region(device.allocate(2**22 + 4), 4, 2**22, True),) * 2)])()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

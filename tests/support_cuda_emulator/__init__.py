@@ -15,9 +15,9 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from gradkiln.backends import devices
 from gradkiln.backends.cuda import nvrtc
@@ -70,7 +70,8 @@ def for_the_host(source):
         )
         types = (each.rpartition(" ")[0] for each in parameters.split(", "))
         given = (
-            f"({type})all[{n}]" if "*" in type else f"*({type}*)all[{n}]" for n, type in enumerate(types)
+            f"aligned<{type}>(all[{n}])" if "*" in type else f"*({type}*)all[{n}]"
+            for n, type in enumerate(types)
         )
         parts += [
             f"static {kernel}",
@@ -134,10 +135,9 @@ class EmulatedCard(Device):
         maps = {each.parameter: _tensor_map(each, addresses[each.parameter]) for each in code.tensor_maps}
         addresses = [maps[n].ctypes.data if n in maps else address for n, address in enumerate(addresses)]
         arguments = (ctypes.c_void_p * (len(addresses) + 1))(*addresses)
+        shared = code.dynamic_shared_bytes, max(self.spec.dynamic_shared_bytes, self.spec.shared_bytes)
         with _lock:
-            problem = _machine().launch(
-                function, arguments, code.blocks, code.threads, code.dynamic_shared_bytes
-            )
+            problem = _machine().launch(function, arguments, code.blocks, code.threads, *shared)
         if problem:
             raise DeviceError(f"{code.name} failed: {problem.decode()}")
 
@@ -148,8 +148,7 @@ _card = functools.cache(EmulatedCard)
 @contextlib.contextmanager
 def emulated(arch):
     """Inside, the device "cuda" is the stand-in."""
-    with (
-        patch.dict(devices._opened, {("cuda", 0): _card(arch)}),
-        patch.object(nvrtc, "compile_cubin", compile_cubin),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(devices._opened, ("cuda", 0), _card(arch))
+        patch.setattr(nvrtc, "compile_cubin", compile_cubin)
         yield

@@ -26,6 +26,11 @@ struct alignas(8) uint2 { uint x, y; };
 // Sizes count halves and strides bytes, with the innermost axis first.
 struct CUtensorMap { const char* start; long shape[5], strides[5], box[5]; };
 
+template <class T> T aligned(void* given) {
+  if ((size_t)given % alignof(decltype(*T()))) fail("an operand is not aligned");
+  return (T)given;
+}
+
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(uint x, uint y, uint z, uint w) { return {x, y, z, w}; }
 inline uint2 make_uint2(uint x, uint y) { return {x, y}; }

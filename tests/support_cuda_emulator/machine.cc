@@ -25,7 +25,7 @@ uint offered[MOST_THREADS][MOST_WORDS];
 
 alignas(64) char static_memory[STATIC_BYTES], dynamic_memory[DYNAMIC_BYTES];
 void* arrays[MOST_ARRAYS];
-uint static_used, dynamic_size;
+uint static_used, static_room, dynamic_size;
 
 jmp_buf scheduler;
 void (*kernel)(void**);
@@ -109,7 +109,7 @@ void* static_shared(uint number, uint bytes) {
   if (!arrays[number]) {
     arrays[number] = static_memory + static_used;
     static_used += (bytes + 63) / 64 * 64;
-    if (static_used > STATIC_BYTES) fail("its shared arrays are too large");
+    if (static_used > static_room) fail("its shared arrays are too large");
   }
   return arrays[number];
 }
@@ -130,9 +130,12 @@ void gather_lanes(const uint* own, int count, uint* all) {
   sync_warp();
 }
 
-// What went wrong, or null.
-extern "C" const char* launch(void (*function)(void**), void** given, int blocks, int size, uint dynamic) {
-  if (size > MOST_THREADS || size % 32 || dynamic > DYNAMIC_BYTES) return "no card can launch it";
+// What went wrong, or null. `limit` is the card's, for both kinds of shared memory together.
+extern "C" const char* launch(
+    void (*function)(void**), void** given, int blocks, int size, uint dynamic, uint limit) {
+  if (size > MOST_THREADS || size % 32) return "no card has blocks of that size";
+  if (dynamic > limit || dynamic > DYNAMIC_BYTES) return "it asks for too much shared memory";
+  static_room = limit - dynamic < STATIC_BYTES ? limit - dynamic : STATIC_BYTES;
   kernel = function, arguments = given, thread_count = size, dynamic_size = dynamic, failure = nullptr;
   for (int block = 0; block < blocks && !failure; block++) run_block((blockIdx.x = block) % 2);
   return failure;
