@@ -41,12 +41,16 @@ _NATIVE: dict[str, tuple[Callable[..., Any], Callable[[Any], Attrs]]] = {
 }
 
 
+def _given_type(call: Any, _: Any) -> Any:
+    """The Builder has worked it out from the operator table, and the verifier checks it."""
+    return call.ty_args[0]
+
+
 def _register(name: str) -> Any:
     if name not in ir.Op.list_op_names():
         ir.register_op_attr(name, "FPurity", True)
         ir.Op.get(name).set_num_inputs(-1)
-        # The Builder has worked the type out from the operator table, and the verifier checks it.
-        ir.Op.get(name).set_attr("FInferType", lambda call, _: call.ty_args[0])
+        ir.Op.get(name).set_attr("FInferType", _given_type)
     return ir.Op.get(name)
 
 
@@ -95,7 +99,9 @@ def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, ori
         return ir.Call(call.op, call.args, call.attrs, span=span(origin))
     if OPS[op].relax:
         return ir.Call(_RELAX_OPS[op], operands, span=span(origin))
-    return ir.Call(_RELAX_OPS[op], operands, attrs or None, [relax_type(type)], span(origin))
+    # With its type given, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
+    known = relax_type(type)
+    return ir.Call(_RELAX_OPS[op], operands, attrs or None, [known], span(origin), known)
 
 
 def _plain(value: Any) -> Any:

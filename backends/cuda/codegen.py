@@ -164,9 +164,10 @@ def _generate(
     made = device_function(launch, spec, name, target, CudaMath, preamble, schedules)
     if made.shared_bytes > spec.shared_bytes:
         raise DeviceError(f"{name} needs {made.shared_bytes} bytes of shared memory, of {spec.shared_bytes}")
-    with _source_only():
-        module = tvm.get_global_func("target.build.cuda")(tvm.IRModule({name: made.function}), target)
-    source = module.inspect_source("cuda")
+    build, module = tvm.get_global_func("target.build.cuda"), tvm.IRModule({name: made.function})
+    # It calls back to Python, where Ctrl-C would corrupt TVM's heap. Signals reach only the main thread.
+    with _source_only(), Workers(1) as pool:
+        source = pool.submit(build, module, target).result().inspect_source("cuda")
     return _with_stamps(source[source.rindex('extern "C" __global__') :]), made
 
 

@@ -1,10 +1,19 @@
 """The first build of a process, which imports the compiler."""
 
+import functools
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import pytest
 from support_train import Twin, close, samples
+
+import gradkiln as gk
+from gradkiln.backends.cuda.runtime import spec_for
+from gradkiln.frontend.lowering import lower
+from gradkiln.passes.context import PassContext
+from gradkiln.train.compiler import compile_module
 
 SCRIPT = """
 import signal, sys
@@ -41,6 +50,28 @@ def test_an_interrupt_while_the_compiler_is_imported_leaves_it_usable(any_device
     stopped, loss = done.stdout.split()
     assert int(stopped) >= 3
     close(float(loss), Twin().step(samples()))
+
+
+def test_tvm_never_calls_back_where_an_interrupt_can_land():
+    """One that is raised in a callback comes out as a RuntimeError, or corrupts the heap."""
+    pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
+    g, calls = gk.Graph(), set()
+    g.set_outputs([g.softplus(g.gelu(g.input("x", [8, 5])))])
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("_given_type", "header_generator"):
+            calls.add((frame.f_code.co_name, threading.current_thread() is caller))
+
+    caller = threading.current_thread()
+    threading.setprofile(note)
+    sys.setprofile(note)
+    try:
+        module = functools.partial(lower, g, sizes={}, training=False, outputs=[0])
+        compile_module(module, PassContext(spec_for("sm_90")), "run")
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    assert calls == {("header_generator", False)}
 
 
 CLOSING = """
