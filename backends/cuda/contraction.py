@@ -11,7 +11,7 @@ from ...ir.ops import OPS, Kind
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Block
 from ..gpu.columns import Team
-from ..gpu.tile_sums import TileSums, run_length
+from ..gpu.tile_sums import TileSums, summed_rows
 from ..tir.evaluator import Evaluator
 from ..tir.index import NEVER, Guard, Index, below, unflatten, within
 from ..tir.views import Contraction, Reader
@@ -60,10 +60,10 @@ class TensorContraction:
 
     def teams(self, kernel: Kernel) -> tuple[int, int]:
         """For reductions: the runs of rows in a tile, and the quads of columns. Each pair has a team."""
-        return self.tile[0] // run_length(kernel), self.tile[1] // 4
+        return self.tile[0] // summed_rows(kernel), self.tile[1] // 4
 
     def can_finish(self, kernel: Kernel) -> bool:
-        whole = self.tile[0] % run_length(kernel) == 0
+        whole = self.tile[0] % summed_rows(kernel) == 0
         return not kernel.reductions or (whole and THREADS % math.prod(self.teams(kernel)) == 0)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
@@ -164,7 +164,7 @@ class TensorEmitter:
 
     def _finish_with_reductions(self) -> None:
         kernel, (rows, columns) = self.view.kernel, self.sides
-        teams, length = self.settings.teams(kernel), run_length(kernel)
+        teams, length = self.settings.teams(kernel), summed_rows(kernel)
         team = Team(self.block, THREADS // math.prod(teams), self.block.shared(Team.CELLS, "float32x4"))
         run, quad = unflatten(team.seat, teams)
         together = self.panels.together(length // team.size, self.view.anchor)

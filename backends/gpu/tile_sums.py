@@ -17,7 +17,7 @@ from .columns import LANES, Team
 Sweep = Callable[[], Iterator[Sequence[tuple[Index, Sequence[Expr]]]]]
 
 
-def run_length(kernel: Kernel) -> int:
+def summed_rows(kernel: Kernel) -> int:
     """The rows that are reduced together, which no tile may cut. 1 for a product without reductions."""
     return kernel.swept.shape[1] if kernel.reductions else 1
 
@@ -33,6 +33,7 @@ class TileSums:
         found: list[dict[int, Expr]] = [{} for _ in range(LANES)]
 
         def elements(stored: Sequence[int]) -> Iterator[tuple[int, Index]]:
+            """One sweep, which stores these outputs as it goes."""
             for rows in sweep():
                 for row, products in rows:
                     for lane, product in enumerate(products):
@@ -49,9 +50,8 @@ class TileSums:
             for n in stage:
                 for lane in range(LANES):
                     totals[n][lane] = self.math.identity(nodes[n].op, "float32")
-            for lane, position in elements(
-                view.full_outputs if stage is view.stages[-1] and not waits else ()
-            ):
+            stores = stage is view.stages[-1] and not waits
+            for lane, position in elements(view.full_outputs if stores else ()):
                 for n in stage:
                     term = evaluator.value(nodes[n].args[0], position, guard)
                     totals[n][lane] = self.math.combine(nodes[n].op, totals[n][lane], term)
@@ -59,8 +59,8 @@ class TileSums:
                 partial = [self.writer.let(totals[n][lane]) for lane in range(LANES)]
                 for own, total in zip(found, self.team.combine(nodes[n].op, partial), strict=True):
                     own[n] = total
-        for _ in elements(view.full_outputs) if waits else ():
-            pass
+        if waits:
+            list(elements(view.full_outputs))
         leader, width = guard | below(self.team.member, 1), self.kernel.swept.shape[2]
         with self.writer.when(leader):
             for lane, own in enumerate(found):

@@ -17,7 +17,7 @@ from ..tir.views import Contraction, Reader
 from ..tir.writer import Array, Expr
 from .block import THREADS, Block, pack, unpack
 from .columns import Team
-from .tile_sums import TileSums, run_length
+from .tile_sums import TileSums, summed_rows
 
 # One operand's values for a thread: for each of its rows (or columns), four steps along k.
 Fragment = list[list[Expr]]
@@ -59,7 +59,7 @@ class TiledContraction:
 
     def can_finish(self, kernel: Kernel) -> bool:
         """Reductions need a tile of one run, whose products stay in the threads that made them."""
-        return not kernel.reductions or (self.tile[0] == run_length(kernel) and self.groups == 1)
+        return not kernel.reductions or (self.tile[0] == summed_rows(kernel) and self.groups == 1)
 
     def grid(self, view: Contraction) -> tuple[int, int, int]:
         return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])

@@ -72,8 +72,9 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
         reaching = set[int]().union(*(feeds[arg] for arg in node.args))
         feeds.append(set() if node.kind in ANCHORS else reaching)
         terms.append(set[int]().union(*(terms[arg] for arg in node.args if node.op in _KEEP_SIGNS)))
-        for arg in node.args if node.op in _NEED_POSITIVE else node.args[1:] if node.op == "div" else ():
-            positive |= feeds[arg] | terms[arg]
+        if node.op in _NEED_POSITIVE or node.op == "div":
+            for arg in node.args[1:] if node.op == "div" else node.args:
+                positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
         if node.op in ("take", "scatter_add"):
