@@ -1,10 +1,10 @@
 """Each distinct matmul and convolution of some built-in workloads, beside PyTorch's.
 
-"depthwise" stands for a few convolutions of MobileNetV2 and ConvNeXt, since no workload has one.
 On a GPU those are cuBLAS and cuDNN. Operands and results are already of the precision's type. A matmul and
 its two gradients are timed one by one, each in its own layout; a convolution is timed with its gradients,
 and on a GPU its operands and results are stored channels-last, as they are inside a network.
 On both sides one CUDA graph holds several runs, each of which waits for the one before.
+"depthwise" stands for a few convolutions of MobileNetV2 and ConvNeXt, since no workload has one.
 """
 
 import argparse

@@ -1,7 +1,6 @@
 """Splits the sums over the pixels of channels-last images: statistics of channels, and weight gradients."""
 
 import math
-import operator
 from typing import Any
 
 from ..ir.device import DeviceSpec
@@ -65,20 +64,20 @@ def _is_over_many_pixels(value: Value) -> bool:
 
 def _parts_in_tiles(program: Program) -> dict[Value, int]:
     """The sums that a product could begin in its epilogue, cut as its tiles are."""
-    follows: dict[Value, tuple[int, Value]] = {}
+    # For a value, the number of the last anchor that reaches it element by element.
+    follows: dict[Value, int] = {}
     found = {}
     for number, value in enumerate(program.values):
         if value.kind in ANCHORS:
-            follows[value] = number, value
+            follows[value] = number
         elif value.kind is Kind.POINTWISE or value.op == "reshape":
-            whole = [
-                follows[arg] for arg in value.args if arg in follows and arg.type.size == value.type.size
-            ]
-            follows.update({value: max(whole, key=operator.itemgetter(0))} if whole else {})
+            whole = [follows[x] for x in value.args if x in follows and x.type.size == value.type.size]
+            if whole:
+                follows[value] = max(whole)
         if _is_over_many_pixels(value) and value.args[0] in follows:
-            _, anchor = follows[value.args[0]]
+            anchor = program.values[follows[value.args[0]]]
             runs = in_runs(anchor.op, anchor.attrs, anchor.shape)
-            if runs and runs[2] == value.type.size and anchor.type.size == value.args[0].type.size:
+            if runs and runs[2] == value.type.size:
                 found[value] = runs[0]
     return found
 
