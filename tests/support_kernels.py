@@ -3,13 +3,14 @@
 `check(device, cases)` compiles and checks any cases; `support_kernel_cases` holds the suite's own.
 """
 
+import importlib
 import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import PACKAGES, compile_launches
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
 from gradkiln.ir.kernel import Kernel
@@ -152,3 +153,20 @@ def compare(case, results):
 def check(device_name, cases):
     for each, loaded in load(device_name, cases).items():
         compare(each, execute(device_name, each, *loaded))
+
+
+def compile_forced(pairs, spec):
+    """Binaries and codes for (case, settings) pairs. None stands for the defaults."""
+    codegen = importlib.import_module(f"gradkiln.backends.{PACKAGES[spec.backend]}.codegen")
+    launches, settings = zip(*((each.launch, [own] * len(each.launch)) for each, own in pairs), strict=True)
+    return codegen.compile_launches(launches, spec, settings)
+
+
+def check_forced(device_name, pairs):
+    """Checks each (case, settings) pair, and gives the last one's results."""
+    device, pairs = open_device(device_name), list(pairs)
+    binaries, codes = compile_forced(pairs, device.spec)
+    for (each, _), function, code in zip(pairs, device.load(binaries, codes), codes, strict=True):
+        results = execute(device_name, each, function, code)
+        compare(each, results)
+    return results

@@ -1,9 +1,7 @@
 """Channels-last convolutions and column reductions on the GPU templates, at odd sizes and forced settings."""
 
-import importlib
-
 import pytest
-from support_kernels import Half, case, compare, execute
+from support_kernels import Half, case, check_forced, compile_forced
 
 from gradkiln.backends.cuda import halo
 from gradkiln.backends.cuda.convolution import TensorConvolution
@@ -87,14 +85,6 @@ GROUPS = {
 }
 
 
-def compiled(pairs, spec):
-    cases, settings = zip(*pairs, strict=True)
-    codegen = importlib.import_module(f"gradkiln.backends.{spec.backend}.codegen")
-    return cases, *codegen.compile_launches(
-        [each.launch for each in cases], spec, [[each] for each in settings]
-    )
-
-
 @pytest.mark.parametrize("group", ["mma", "wgmma", "halo"])
 def test_images_reach_tensor_cores_by_asynchronous_copies(group):
     pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
@@ -105,7 +95,7 @@ def test_images_reach_tensor_cores_by_asynchronous_copies(group):
         assert "widen_" not in program_source(each.launch, spec, [settings]).partition("__global__")[2], (
             each.name
         )
-    assert compiled(pairs[:3], spec)[1]
+    assert compile_forced(pairs[:3], spec)[0]
 
 
 @pytest.mark.parametrize(
@@ -115,6 +105,4 @@ def test_matches_the_reference(need_or_emulate, backend, group):
     device = open_device(need_or_emulate(backend))
     if group in ("mma", "wgmma", "halo") and device.spec.tensor_cores not in ("wgmma", group):
         pytest.skip(f"{device.spec.name} lacks these instructions")
-    cases, binaries, codes = compiled(GROUPS[group](), device.spec)
-    for each, function, code in zip(cases, device.load(binaries, codes), codes, strict=True):
-        compare(each, execute(backend, each, function, code))
+    check_forced(backend, GROUPS[group]())

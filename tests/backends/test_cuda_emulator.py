@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 import support_cuda_emulator as emulator
-from support_kernels import Half, case, check, compare, execute, load
+from support_kernels import Half, case, check, check_forced, load
 
-from gradkiln.backends.cuda import codegen, nvrtc
+from gradkiln.backends.cuda import nvrtc
 from gradkiln.backends.cuda.contraction import TensorContraction
 from gradkiln.backends.cuda.persistent import PersistentMatmul
 from gradkiln.backends.devices import open_device
@@ -25,9 +25,7 @@ def on_the_emulator(emulate):
 
 def multiply(settings):
     each = case("product", lambda b, x, w: x @ w, Half("bfloat16", (136, 192)), Half("bfloat16", (192, 32)))
-    device = open_device("cuda")
-    binaries, codes = codegen.compile_launches([each.launch], device.spec, [[settings]])
-    compare(each, execute("cuda", each, *device.load(binaries, codes), *codes))
+    check_forced("cuda", [(each, settings)])
 
 
 @pytest.mark.parametrize(

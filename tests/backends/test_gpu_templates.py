@@ -1,13 +1,11 @@
 """Attention and scatter_add under settings that their defaults choose only for large work."""
 
-import importlib
-
 import numpy as np
 import pytest
 from support_kernel_cases import attentions, integers, normal, one
-from support_kernels import Case, case, compare, execute, part
+from support_kernels import Case, case, check_forced, compare, execute, part
 
-from gradkiln.backends import PACKAGES, compile_launches
+from gradkiln.backends import compile_launches
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu import attention, contraction, scatter
 from gradkiln.backends.gpu.attention import FlashAttention
@@ -26,15 +24,7 @@ def gpu(request, need):
 
 
 def run(name, cases, settings=None):
-    """Checks each case, and gives the last one's results."""
-    device = open_device(name)
-    codegen = importlib.import_module(f"gradkiln.backends.{PACKAGES[name]}.codegen")
-    schedules = [[settings] if settings else None for _ in cases]
-    binaries, codes = codegen.compile_launches([each.launch for each in cases], device.spec, schedules)
-    for each, function, code in zip(cases, device.load(binaries, codes), codes, strict=True):
-        results = execute(name, each, function, code)
-        compare(each, results)
-    return results
+    return check_forced(name, ((each, settings) for each in cases))
 
 
 def card(shared_bytes):

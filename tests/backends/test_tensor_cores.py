@@ -1,7 +1,7 @@
 """The tensor-core templates, at settings that the defaults would not pick for such small cases."""
 
 import pytest
-from support_kernels import Half, case, compare, execute
+from support_kernels import Half, case, check_forced, compile_forced
 
 import gradkiln as gk
 from gradkiln.backends.cuda import codegen
@@ -48,16 +48,9 @@ def products(wgmma):
 GROUPS = {"mma": lambda: products(False), "wgmma": lambda: products(True)}
 
 
-def compiled(group, spec):
-    cases, settings = zip(*GROUPS[group](), strict=True)
-    return cases, *codegen.compile_launches(
-        [each.launch for each in cases], spec, [[each] for each in settings]
-    )
-
-
 @pytest.mark.parametrize("group", GROUPS)
 def test_compiles_without_a_gpu(group):
-    _, binaries, codes = compiled(group, spec_for("sm_90" if group == "wgmma" else "sm_80"))
+    binaries, codes = compile_forced(GROUPS[group](), spec_for("sm_90" if group == "wgmma" else "sm_80"))
     assert all(code.name.encode() in binaries[code.binary] and code.dynamic_shared_bytes for code in codes)
 
 
@@ -66,9 +59,7 @@ def test_matches_the_reference(need_or_emulate, group):
     device = open_device(need_or_emulate("cuda"))
     if device.spec.tensor_cores not in ("wgmma", "wgmma" if group == "wgmma" else "mma"):
         pytest.skip(f"{device.spec.name} lacks these instructions")
-    cases, binaries, codes = compiled(group, device.spec)
-    for each, function, code in zip(cases, device.load(binaries, codes), codes, strict=True):
-        compare(each, execute("cuda", each, function, code))
+    check_forced("cuda", GROUPS[group]())
 
 
 def test_a_card_that_lacks_an_instruction_gets_the_next_template_down():

@@ -1,11 +1,10 @@
 """Products that also reduce their results down the columns, on each GPU template and at forced settings."""
 
 import dataclasses
-import importlib
 
 import numpy as np
 import pytest
-from support_kernels import Case, Half, case, compare, execute, part
+from support_kernels import Case, Half, case, check_forced, compile_forced, part
 
 from gradkiln.backends.cuda.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime import spec_for
@@ -96,38 +95,25 @@ def in_f32():
 GROUPS = {"mma": lambda: on_tensor_cores(False), "wgmma": lambda: on_tensor_cores(True), "f32": in_f32}
 
 
-def compiled(pairs, spec):
-    codegen = importlib.import_module(f"gradkiln.backends.{spec.backend}.codegen")
-    launches, settings = zip(*((each.launch, [own] * len(each.launch)) for each, own in pairs), strict=True)
-    return codegen.compile_launches(launches, spec, settings)
-
-
-def check(backend, pairs):
-    device = open_device(backend)
-    binaries, codes = compiled(pairs, device.spec)
-    for (each, _), function, code in zip(pairs, device.load(binaries, codes), codes, strict=True):
-        compare(each, execute(backend, each, function, code))
-
-
 @pytest.mark.parametrize(("backend", "group"), [*(("cuda", group) for group in GROUPS), ("vulkan", "f32")])
 def test_matches_the_reference(need_or_emulate, backend, group):
     spec = open_device(need_or_emulate(backend)).spec
     if group != "f32" and spec.tensor_cores not in ("wgmma", group):
         pytest.skip(f"{spec.name} lacks these instructions")
-    check(backend, GROUPS[group]())
+    check_forced(backend, GROUPS[group]())
 
 
 @pytest.mark.parametrize("backend", ["cuda", "vulkan"])
 def test_two_such_kernels_share_a_launch(need_or_emulate, backend):
     both = forward("bfloat16", (1, 8, 8, 8), 12), backward("float32", (2, 8, 8, 4), 8)
-    check(need_or_emulate(backend), [(Case("joined", [each.parts[0] for each in both]), None)])
+    check_forced(need_or_emulate(backend), [(Case("joined", [each.parts[0] for each in both]), None)])
 
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_nvrtc_compiles_them(group):
     pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
     pairs = GROUPS[group]()
-    assert len(compiled(pairs, spec_for("sm_90" if group == "wgmma" else "sm_80"))[1]) == len(pairs)
+    assert len(compile_forced(pairs, spec_for("sm_90" if group == "wgmma" else "sm_80"))[1]) == len(pairs)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90"])

@@ -1,31 +1,21 @@
-import dataclasses
 from collections import Counter
 from unittest import mock
 
 import numpy as np
 import pytest
 import support_graph_generator as generator
-from support_plans import BRANCHING, SERIAL
+from support_images import CARD, compiled, kernels, lowered, small_resnet
+from support_plans import SERIAL
 
 import gradkiln as gk
-from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference, slots
-from gradkiln.ir.precision import Precision
 from gradkiln.ir.program import Builder, read
 from gradkiln.ir.types import TensorType
 from gradkiln.ir.verifier import Stage, verify
 from gradkiln.passes.autodiff import autodiff
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.layout import layout
-from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.split_images import split_images
-
-CARD = dataclasses.replace(BRANCHING, tensor_cores="wgmma")
-
-
-def lowered(g):
-    trained = tuple(name for name in g.parameters if "running" not in name)
-    return lower(g, sizes={}, training=True, outputs=range(len(g.outputs)), loss=0, wrt=trained)
 
 
 def assert_same_numbers(before, after, given=()):
@@ -88,20 +78,8 @@ def test_a_strided_row_of_few_channels_is_folded_into_whole_vectors(width, paddi
     assert [x.args[1].shape for x in values if x.op == "conv2d"] == [(5, 3, 2, 12)]
 
 
-def kernels(g, spec, precision="fp32", disabled=()):
-    module = run_passes(lowered(g), PassContext(spec, precision=Precision(precision), disabled=disabled))
-    return [x.attrs["kernel"] for x in read(module).values if x.op == "fused" and x.attrs["output"] == 0]
-
-
-def small_resnet():
-    g = gk.Graph()
-    logits = gk.models.ResNet(g, gk.models.ResNetConfig((1, 1), width=32))(g.input("x", [32, 3, 128, 128]))
-    g.set_outputs([g.cross_entropy_loss(logits, g.input("labels", [32], dtype="int32"))])
-    return g
-
-
 def test_a_residual_network_keeps_its_images_as_halves_with_the_channels_last():
-    found = kernels(small_resnet(), CARD, "bf16")
+    found = kernels(compiled(small_resnet(), CARD, "bf16"))
     images = [x for kernel in found for x in kernel.operands if x.size >= 32**4 and x.shape[0] == 32]
     assert {x.shape for x in images if x.dtype == "float32"} == {(32, 3, 128, 128)}
     assert {x.shape[-1] for x in images if x.dtype != "float32"} == {8, 32}
@@ -117,7 +95,9 @@ def test_the_cpu_and_a_switch_keep_the_channels_first(spec, disabled):
     g = gk.Graph()
     g.set_outputs([g.sum(g.conv2d(g.input("x", [2, 8, 5, 5]), g.parameter("w", [8, 8, 3, 3])))])
     attrs = [
-        k.nodes[k.anchors[0]].attr for k in kernels(g, spec, disabled=disabled) if k.name.startswith("conv")
+        k.nodes[k.anchors[0]].attr
+        for k in kernels(compiled(g, spec, disabled=disabled))
+        if k.name.startswith("conv")
     ]
     assert len(attrs) == 2 and not any("channels_last" in each for each in attrs)
 

@@ -1,34 +1,18 @@
 """Batch norm's sums in the epilogues of convolutions: what fusion makes of them, and whole steps."""
 
-import dataclasses
 import random
 
 import numpy as np
 import pytest
-from support_plans import BRANCHING, SERIAL
+from support_images import CARD, compiled, kernels, small_resnet
+from support_plans import SERIAL
 
 import gradkiln as gk
-from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference, slots
 from gradkiln.ir.ops import Kind
-from gradkiln.ir.precision import Precision
 from gradkiln.ir.program import read
-from gradkiln.passes.context import PassContext
-from gradkiln.passes.pipeline import run_passes
 from gradkiln.train.tuning.records import Records, Tuned
 from gradkiln.train.tuning.variants import variants_for
-
-CARD = dataclasses.replace(BRANCHING, tensor_cores="wgmma")
-
-
-def compiled(g, spec=CARD, precision="fp32", **options):
-    trained = tuple(name for name in g.parameters if "running" not in name)
-    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=trained)
-    return run_passes(module, PassContext(spec, precision=Precision(precision), **options))
-
-
-def kernels(module):
-    return [x.attrs["kernel"] for x in read(module).values if x.op == "fused" and x.attrs["output"] == 0]
 
 
 def summing(module):
@@ -57,10 +41,7 @@ def block(height=32, width=32):
 
 
 def test_a_resnet_reads_no_image_again_for_its_statistics():
-    g = gk.Graph()
-    logits = gk.models.ResNet(g, gk.models.ResNetConfig((1, 1), width=32))(g.input("x", [32, 3, 128, 128]))
-    g.set_outputs([g.cross_entropy_loss(logits, g.input("labels", [32], dtype="int32"))])
-    module = compiled(g, precision="bf16", tile_sums=True)
+    module = compiled(small_resnet(), precision="bf16", tile_sums=True)
     # The other norms get their gradients from pooling, or from a convolution with a stride.
     assert summing(module) == ["conv2d"] * 6 + ["conv2d_input_grad"] * 2
     sweeps = (k for k in kernels(module) if k.name == "sum" and k.inputs == 1 and len(k.anchors) == 2)

@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 
 from gradkiln.backends import devices
+from gradkiln.backends.cpu.pool import aligned_zeros
 from gradkiln.backends.cuda import nvrtc
 from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.backends.runtime import Device, Memory
@@ -102,8 +103,7 @@ class EmulatedCard(Device):
         self.spec = spec_for(arch, f"an emulated {arch}")
 
     def allocate(self, nbytes):
-        raw = np.zeros(nbytes + 256, "uint8")
-        return Memory(raw[-raw.ctypes.data % 256 :][:nbytes], nbytes)
+        return Memory(aligned_zeros(nbytes), nbytes)
 
     def free_bytes(self):
         return 2**31
