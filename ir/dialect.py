@@ -14,7 +14,7 @@ Attrs = dict[str, Any]
 
 
 def _ints(values: Any) -> tuple[int, ...]:
-    return tuple(int(value) for value in values)
+    return tuple(map(int, values[:]))
 
 
 def _reduction(name: str) -> tuple[Callable[..., Any], Callable[[Any], Attrs]]:
@@ -59,7 +59,7 @@ _RELAX_OPS = {
     for name, op in OPS.items()
     if name not in ("slot", "constant")
 }
-_PRIMITIVES = {op.name: name for name, op in _RELAX_OPS.items()}
+_PRIMITIVES = {op.__chandle__(): name for name, op in _RELAX_OPS.items()}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,13 +81,13 @@ def span(origin: Origin | None) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _origin(found: Any) -> Origin:
+def origin_of(found: Any) -> Origin:
     return Origin(str(found.source_name.name), found.line)
 
 
 def read_origin(expr: Any) -> Origin | None:
     found = expr.span
-    return None if found is None else _origin(found)
+    return None if found is None else origin_of(found)
 
 
 def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None) -> Any:
@@ -112,14 +112,15 @@ def _plain(value: Any) -> Any:
 
 def decode(expr: Any) -> tuple[str, list[Any], Attrs]:
     """A binding's right-hand side as (primitive, operands, attributes)."""
-    if isinstance(expr, ir.GenericConst):
-        return "constant", [], {"data": Constant(expr.value.numpy())}
-    op = _PRIMITIVES.get(expr.op.name) if isinstance(expr, ir.Call) else None
+    op = _PRIMITIVES.get(expr.op.__chandle__()) if isinstance(expr, ir.Call) else None
     if op is None:
+        if isinstance(expr, ir.GenericConst):
+            return "constant", [], {"data": Constant(expr.value.numpy())}
         raise CompileError(f"not in gradkiln's dialect: {expr}")
-    operands = list(expr.args)
+    # A slice asks TVM for the length once, where iterating asks for each element.
+    operands = expr.args[:]
     if op in _NATIVE:
-        tensors = list(operands[0].fields) if op == "concat" else operands[: 2 if op == "matmul" else 1]
+        tensors = operands[0].fields[:] if op == "concat" else operands[: 2 if op == "matmul" else 1]
         return op, tensors, _NATIVE[op][1](expr)
     attrs = None if OPS[op].relax else expr.attrs
     return op, operands, {} if attrs is None else {str(key): _plain(value) for key, value in attrs.items()}

@@ -262,32 +262,37 @@ def read(module: Any) -> Program:
 
 
 def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]]:
-    by_var: dict[Any, Value] = {}
-    calls: dict[Any, list[Value]] = {}
+    # By address, since TVM compares two variables in Python. `function` keeps them all alive.
+    by_var: dict[int, Value] = {}
+    calls: dict[int, list[Value]] = {}
     kernels: dict[str, Kernel] = {}
-    for var in function.params:
+
+    def values_of(variables: Sequence[Any]) -> list[Value]:
+        return [by_var[var.__chandle__()] for var in variables]
+
+    for var in function.params[:]:
         type = dialect.read_type(var)
-        by_var[var] = Value(
+        by_var[var.__chandle__()] = Value(
             var, "slot", (), {"slot": str(var.name), "shape": type.shape, "dtype": type.dtype}, type
         )
-    *bindings, last = function.body.blocks[0].bindings
+    *bindings, last = function.body.blocks[0].bindings[:]
     for binding in bindings:
         var, expr = binding.var, binding.value
         if isinstance(expr, ir.TupleGetItem):
-            by_var[var] = calls[expr.tuple_value][expr.index]
-            by_var[var].var = var
+            value = by_var[var.__chandle__()] = calls[expr.tuple_value.__chandle__()][expr.index]
+            value.var = var
         elif isinstance(expr, ir.Call) and isinstance(expr.op, ir.GlobalVar):
             name = expr.op.name_hint
             if name not in kernels:
                 kernels[name] = _read_kernel(module[name])
-            origins = tuple(Origin(str(span.source_name.name), span.line) for span in expr.span.spans)
-            calls[var] = _fused_values(kernels[name], [by_var[arg] for arg in expr.args], origins)
+            origins = tuple(map(dialect.origin_of, expr.span.spans[:]))
+            calls[var.__chandle__()] = _fused_values(kernels[name], values_of(expr.args[:]), origins)
         else:
             op, operands, attrs = dialect.decode(expr)
-            args = [by_var[operand] for operand in operands]
-            type = OPS[op].infer(*(arg.type for arg in args), **attrs)
-            by_var[var] = Value(var, op, args, attrs, type, dialect.read_origin(expr))
-    return list(by_var.values()), [by_var[field] for field in last.value.fields]
+            args = values_of(operands)
+            type = OPS[op].infer(*[arg.type for arg in args], **attrs)
+            by_var[var.__chandle__()] = Value(var, op, args, attrs, type, dialect.read_origin(expr))
+    return list(by_var.values()), values_of(last.value.fields[:])
 
 
 def _read_kernel(function: Any) -> Kernel:

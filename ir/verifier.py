@@ -50,8 +50,9 @@ def _refuse(value: Value, problem: str) -> None:
 
 
 def _check_value(value: Value, stage: Stage) -> None:
-    if value.var.ty != dialect.relax_type(value.type):
-        _refuse(value, f"is {value.var.ty} in Relax, but {value.type} by the operator table")
+    given, expected = value.var.ty, dialect.relax_type(value.type)
+    if not given.same_as(expected) and given != expected:
+        _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
     if value.op == "fused":
         kernel = value.attrs["kernel"]
         if stage < Stage.FUSED:
