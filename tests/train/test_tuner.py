@@ -182,6 +182,25 @@ def test_the_other_devices_tune(device, any_device, monkeypatch):
     assert_tuned_and_right(report, device, "records.jsonl")
 
 
+def test_a_variant_with_wrong_gradients_is_refused_and_its_record_superseded(
+    any_device, folder, monkeypatch, caplog
+):
+    monkeypatch.setattr(workers, "WORKER_MODULE", "support_wrong_variant_worker")
+    monkeypatch.setattr(driver, "_CLOSE", 100)
+    shorten_spaces(monkeypatch, 1)
+    compare_only(monkeypatch, "no join")
+    path, spec = folder / "records.jsonl", open_device(any_device).spec
+    for _ in range(2):
+        caplog.clear()
+        report = gk.tune(small_training_step(), device=any_device, budget="10h", tuning=path)
+        assert "not built with 'no join': wrong in the step's change to parameter:w" in caplog.text
+        assert report.variant == DEFAULT and not report.variants
+        records = Records(spec, path)
+        last = records.of_kind["step"][-1]
+        assert last["variant"] == DEFAULT
+        records.append([("step", last | {"variant": "no join", "run": last["run"] + " again"})])
+
+
 def test_a_budget_too_short_for_the_build_changes_nothing(any_device, folder, caplog):
     report = gk.tune(small_training_step(), device=any_device, budget=0.01, tuning="records.jsonl")
     assert report.default_us is None and report.speedup == 1

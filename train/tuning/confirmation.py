@@ -51,6 +51,7 @@ class Confirmation:
         self._written = set(self.compared) if runs else set()
         self._tried: set[tuple[str, str]] = set()
         self._verified: set[str] = set()
+        self._variant_failures: dict[str, Failure | None] = {DEFAULT: None}
         self._comparing_seconds = 0.0
         for setup in (default, saved):
             workshop.codes(setup)
@@ -75,6 +76,20 @@ class Confirmation:
         self._workshop.codes(setup)
         for launch in setup.plan.launches:
             self._verify_launch(launch, setup)
+        self._verify_variant(setup)
+
+    def _verify_variant(self, setup: Setup) -> None:
+        """Its kernels have no counterparts in the default step, so the two are compared as wholes."""
+        variant, workshop = setup.plan.variant, self._workshop
+        if variant not in self._variant_failures:
+            try:
+                workshop.check_variant(self.default, setup, 10 * workshop.patience + self.default_us * 1e-4)
+                self._variant_failures[variant] = None
+            except Failure as error:
+                log.warning("the step is not built with %r: %s", variant, error)
+                self._variant_failures[variant] = error
+        if failure := self._variant_failures[variant]:
+            raise failure
 
     def _verify_launch(self, launch: Launch, setup: Setup) -> None:
         """Kernels that share a launch are compiled together, so that code is checked too."""
@@ -110,7 +125,11 @@ class Confirmation:
     def review_records(self) -> None:
         """What builds get today may have been confirmed on another step, or by other templates."""
         if self.saved != self.default:
-            self.current = self._usable(self.saved)
+            try:
+                self.current = self._usable(self.saved)
+                self._verify_variant(self.current)
+            except Failure:
+                self.current = self.default
             self.settle()
 
     def adopt_finalists(self, search: Search, until: float) -> bool:

@@ -13,13 +13,9 @@ from typing import Any
 import numpy as np
 
 from ...frontend.graph import Graph
-from ...ir import slots, update_rule
 from ...ir.errors import CompileError
-from ...ir.precision import half_copy
-from ...ir.rounding import to_memory
 from ...ir.types import TensorType
 from ..build import TrainingOptions, build_engine
-from ..engine import Engine
 from ..progress import Bar, progress_bar
 from ..samples import all_sizes, random_inputs, set_missing_parameters
 from ..session import Session
@@ -27,6 +23,7 @@ from .confirmation import Confirmation
 from .records import Records, append_lines
 from .report import FailedCandidate, KernelResult, TuneReport, duration
 from .search import Search, Subject, label
+from .step_memory import describe_memory
 from .variants import DEFAULT, variants_for
 from .wire import encode_context
 from .workers import Failure, OutOfTime, result, wait
@@ -39,8 +36,6 @@ _VARIANTS_SHARE, _CONFIRMING_SHARE = 0.2, 0.3
 # Variants are timed if the cost model puts them within this factor of the default.
 _CLOSE = 1.3
 _SECONDS_AFTER_INTERRUPT = 10
-# The outputs of whole steps differ by the rounding of every kernel in turn.
-_STEP_TOLERANCE, _NARROW_STEP_TOLERANCE = 1e-3, 5e-2
 
 
 class Tuner:
@@ -97,7 +92,7 @@ class Tuner:
         if engine.loss is not None:
             # The work is the same, and thousands of steps on one batch then change nothing.
             session.set_learning_rate(0)
-        self._workshop.state = {"state": functools.partial(dict, _state(engine, inputs))}
+        self._workshop.state = {"state": functools.partial(dict, describe_memory(engine, inputs))}
         return engine.compiler.step_key(parts)
 
     def _tune_until_stopped(self, step: str) -> bool:
@@ -230,26 +225,6 @@ class Tuner:
                 for text, failure in subject.failures.items()
             ],
         )
-
-
-def _state(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """slots    the first contents of each slot that does not start as zeros
-    settled  those that a step writes but, at a rate of zero, does not change
-    """
-    state, layout = engine.state, engine.state.layout
-    values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
-    for slot in state.memory.keys() - set(state.moment_slots()):
-        values[slot] = engine.device.read(state.memory[slot])[: layout.types[slot].nbytes]
-    for name in layout.precision.copied:
-        values[half_copy(name)] = to_memory(state.read(slots.parameter(name)), layout.precision.dtype)
-    return {
-        "slots": [(slot, array.tobytes()) for slot, array in values.items()],
-        "settled": [
-            f(name) for name in layout.trained for f in (slots.parameter, update_rule.average, half_copy)
-        ],
-        "outputs": list(map(slots.output, engine.all_outputs)),
-        "tolerance": _STEP_TOLERANCE if layout.precision.name == "fp32" else _NARROW_STEP_TOLERANCE,
-    }
 
 
 def _kernel_result(subject: Subject, settings: Mapping[str, str]) -> KernelResult:

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from ...backends.devices import open_device
-from ...backends.runtime import Call, Memory, Region
+from ...backends.runtime import Call, Region
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
-from ...ir.rounding import from_memory
-from ...ir.types import FLOATS
 from ..plan_file import decode_plan
 from ..replay import Replay
-from .bench import Bench, Wrong, by_wall_clock, mismatches
+from .bench import Bench, by_wall_clock
 from .records import device_key
+from .step_memory import StepMemory
 from .wire import Code, decode_launch
 
 # Larger outputs take longer to check than to time, so there only a candidate that is fast is checked.
@@ -41,7 +40,6 @@ class Measurer:
         self._benches: OrderedDict[str, Bench] = OrderedDict()
         self._steps: OrderedDict[tuple[str, ...], tuple[Replay, int]] = OrderedDict()
         self._regions: dict[str, list[tuple[Region, ...]]] = {}
-        self._wanted: dict[str, np.ndarray] = {}
 
     def _load(self, codes: Sequence[Code], into: dict[bytes, Any]) -> list[Any]:
         known = self._loaded | self._ahead | into
@@ -95,12 +93,8 @@ class Measurer:
         bench.verify(bench.call(self._load([code], self._loaded)[0], code.placed(0)))
 
     @functools.cached_property
-    def _slots(self) -> dict[str, Memory]:
-        slots = {}
-        for slot, data in self._kept["state"]["slots"]:
-            slots[slot] = self._device.allocate(len(data))
-            self._device.write(slots[slot], np.frombuffer(data, "uint8"))
-        return slots
+    def _memory(self) -> StepMemory:
+        return StepMemory(self._device, self._kept["state"])
 
     def _operands(self, name: str) -> list[tuple[Region, ...]]:
         """Of each dispatch. Steps of one plan share their memory, so that they differ in code alone."""
@@ -110,10 +104,9 @@ class Measurer:
                 self._regions.clear()
                 self._steps.clear()
             arenas = [device.allocate(nbytes) for nbytes in plan.arenas]
-            for buffer in plan.buffers:
-                if buffer.slot is not None and buffer.slot not in self._slots:
-                    self._slots[buffer.slot] = device.allocate(buffer.type.nbytes)
-            homes = [arenas[b.arena] if b.slot is None else self._slots[b.slot] for b in plan.buffers]
+            homes = [
+                arenas[b.arena] if b.slot is None else self._memory.slot(b.slot, b.type) for b in plan.buffers
+            ]
             for index, data in plan.constants.items():
                 device.write(homes[index], np.frombuffer(data, "uint8"), plan.buffers[index].offset)
             places = [
@@ -144,7 +137,7 @@ class Measurer:
                     Call(functions[dispatch.kernel], code, tuple(regions[n] for n in code.arguments))
                 )
             replay = Replay(self._device, calls)
-            self._check_outputs(names[0], replay)
+            self._memory.check_outputs(self._plan(names[0]), replay.run)
             once = by_wall_clock(self._device, replay.run, 1, 1)
             steps = math.ceil(_STEP_SAMPLE_US / once)
             if steps > 1:
@@ -156,21 +149,10 @@ class Measurer:
         self._steps.move_to_end(names)
         return self._steps[names]
 
-    def _check_outputs(self, name: str, replay: Replay) -> None:
-        """From the same state, against the first step that was seen. The weights never move."""
-        plan, state = self._plan(name), self._kept["state"]
-        written = {plan.buffers[n].slot: plan.buffers[n].type for d in plan.dispatches for n in d.writes}
-        moving = written.keys() - set(state["settled"])
-        for slot, data in state["slots"]:
-            if slot in moving:
-                self._device.write(self._slots[slot], np.frombuffer(data, "uint8"))
-        replay.run()
-        for slot, type in written.items():
-            if slot in state["outputs"] and type.dtype in FLOATS:
-                got = from_memory(self._device.read(self._slots[slot]), type.size, type.dtype)
-                if mismatches(got, self._wanted.setdefault(slot, got), state["tolerance"]) > got.size // 1000:
-                    raise Wrong(f"wrong in the step's {slot}")
-        self._device.wait()
+    def check_variant(self, steps: list[list[str]]) -> None:
+        """The second step must find the gradients of the first."""
+        trusted, other = (self._step(tuple(names))[0] for names in steps)
+        self._memory.check_changes(self._plan(steps[0][0]), trusted.run, other.run)
 
     def compare(self, steps: list[list[str]], rounds: int, seconds: float) -> list[list[float]]:
         """Samples of each step in microseconds, taken in turns. After `seconds`, five rounds are enough."""

@@ -121,6 +121,17 @@ class Workshop:
 
     def compare(self, setups: Sequence[Setup], rounds: int, seconds: float, patience: float) -> Any:
         """Samples of each step's time in microseconds, taken in turns."""
+        steps, needs = self._steps(setups)
+        # A busy host would blur the small differences that are looked for here.
+        self.compilers.settle(self.deadline)
+        return self.measure("compare", steps, rounds, seconds, patience=patience, needs=needs)
+
+    def check_variant(self, default: Setup, other: Setup, patience: float) -> None:
+        steps, needs = self._steps([default, other])
+        self.measure("check_variant", steps, patience=patience, needs=needs)
+
+    def _steps(self, setups: Sequence[Setup]) -> tuple[list[list[str]], Needs]:
+        """Each as the names of its plan and its code, and what those names stand for."""
         needs, steps = dict(self.state), []
         for setup in setups:
             names = [f"plan {setup.plan.variant}"]
@@ -130,9 +141,7 @@ class Workshop:
                 names.append(code_name(launch, setup.settings))
                 needs[names[-1]] = code.result
             steps.append(names)
-        # A busy host would blur the small differences that are looked for here.
-        self.compilers.settle(self.deadline)
-        return self.measure("compare", steps, rounds, seconds, patience=patience, needs=needs)
+        return steps, needs
 
 
 def code_name(launch: Launch, settings: Mapping[str, str]) -> str:
