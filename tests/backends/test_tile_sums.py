@@ -68,6 +68,16 @@ def softmax(dtype, rows, columns):
     return case(f"softmax-{dtype}-{rows}-{columns}", build, *given)
 
 
+def one_trip():
+    """No barrier of the product's own loop lies between its last read of the operands and the sums."""
+
+    def build(b, x, w):
+        y = x @ w
+        return y, b.emit("sum", cut(b, y, y), axes=(1,))
+
+    return case("one trip", build, (256, 8), (8, 32))
+
+
 def on_tensor_cores(wgmma):
     """Three runs leave half of the last tile empty where a tile holds two."""
     tiles = (
@@ -89,6 +99,7 @@ def in_f32():
         (forward("float32", (4, 8, 12, 3), 36), TiledContraction((128, 32), (4, 4), 1, True)),
         (backward("float32", (3, 8, 8, 5), 132), TiledContraction((64, 128), (4, 8), 1, True)),
         (softmax("float32", 256, 68), TiledContraction((128, 64), (8, 4), 1, True)),
+        (one_trip(), TiledContraction((128, 32), (4, 4), 2, True)),
     ]
 
 
