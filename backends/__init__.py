@@ -31,13 +31,9 @@ def compile_launches(
     """
     codegen = importlib.import_module(f".{PACKAGES[spec.backend]}.codegen", __name__)
     settings = settings_from(launches, spec, chosen)
-    if tensor_cores is None:
-        return codegen.compile_launches(launches, spec, settings)
-    from .gpu.launch import schedules_for
-
-    settings = [schedules_for(launch, spec, own) for launch, own in zip(launches, settings, strict=True)]
     code = codegen.compile_launches(launches, spec, settings)
-    tensor_cores.update(_tensor_core_use(launches, spec, settings))
+    if tensor_cores is not None:
+        tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code
 
 
@@ -53,11 +49,13 @@ def settings_from(
 def _tensor_core_use(
     launches: Sequence[Launch], spec: DeviceSpec, settings: Sequence[Sequence[Any]]
 ) -> Counter[str]:
+    from .gpu.launch import schedules_for
+
     without = "no template for its type or size" if spec.tensor_cores else f"none on {spec.arch}"
     used = dict.fromkeys(
         (kernel, getattr(each, "instruction", without))
         for launch, own in zip(launches, settings, strict=True)
-        for kernel, each in zip(launch, own, strict=True)
+        for kernel, each in zip(launch, schedules_for(launch, spec, own), strict=True)
         if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION)
     )
     return Counter(f"{kernel.name} ({instruction})" for kernel, instruction in used)

@@ -162,8 +162,8 @@ def _generate(
     target = tvm.target.Target({"kind": "cuda", "arch": spec.arch})
     preamble = functools.partial(_await_inputs, spec.cores)
     made = device_function(launch, spec, name, target, CudaMath, preamble, schedules)
-    if made.shared_bytes > spec.shared_bytes:
-        raise DeviceError(f"{name} needs {made.shared_bytes} bytes of shared memory, of {spec.shared_bytes}")
+    if (excess := made.shared_bytes - made.shared_limit(spec)) > 0:
+        raise DeviceError(f"{name} needs {excess:,} bytes more shared memory than {spec.name} has for it")
     build, module = tvm.get_global_func("target.build.cuda"), tvm.IRModule({name: made.function})
     # It calls back to Python, where Ctrl-C would corrupt TVM's heap. Signals reach only the main thread.
     with _source_only(), Workers(1) as pool:

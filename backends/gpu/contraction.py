@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from ...ir.device import DeviceSpec
+from ...ir.errors import DeviceError
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..tir.views import Contraction
@@ -33,6 +34,8 @@ def candidates(view: Contraction, spec: DeviceSpec) -> Iterator[TiledContraction
 def default(kernel: Kernel, spec: DeviceSpec) -> TiledContraction:
     view = Contraction.of(kernel)
     fitting = list(candidates(view, spec))
+    if not fitting:
+        raise DeviceError(f"no tile of {kernel.name} fits in {spec.shared_bytes:,} bytes of shared memory")
     if spec.arch == "software":
         # Such a driver takes seconds to compile what a GPU runs best.
         quick = [each for each in fitting if each.patch == (4, 4) and each.steps == 1 < each.groups]

@@ -1,15 +1,17 @@
 """Turns a launch into one device function. Each of its kernels gets a run of the grid's blocks."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
+from ...ir.errors import DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import TensorMap
 from ...ir.types import HALVES, STORAGE, ceil_div
@@ -23,7 +25,7 @@ from .block import THREADS, Block, QuadOperands, Schedule, SingleOperands, SoloS
 # Where buffers hold only words, how the name starts of one that is written a half at a time.
 LONE_HALVES = "halves"
 
-_SHARED_STEP, _LEAST_SHARED = 4096, 8192
+_SHARED_STEP = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,12 @@ class DeviceFunction:
     dynamic_shared_bytes: int
     threads: int
     tensor_maps: tuple[TensorMap, ...]
+
+    def shared_limit(self, spec: DeviceSpec) -> int:
+        """The most that `shared_bytes` may be, beside the dynamic ones."""
+        if not self.dynamic_shared_bytes:
+            return spec.shared_bytes
+        return min(spec.shared_bytes, spec.dynamic_shared_bytes - self.dynamic_shared_bytes)
 
 
 def schedules_for(
@@ -66,15 +74,24 @@ def device_function(
     schedules: Sequence[Schedule | None] | None = None,
 ) -> DeviceFunction:
     """A function for the target's code generator. `preamble(writer, blocks)` writes its first statements."""
-    room = spec
-    while True:
-        chosen = schedules_for(launch, room, schedules)
+    for chosen in _ever_smaller(launch, spec, schedules):
         made = _drafted(launch, chosen, spec, math, preamble).finish(name, target)
-        # Defaults that each fit in shared memory may not fit together. They are then chosen for less of it.
-        left = room.shared_bytes - _SHARED_STEP
-        if made.shared_bytes <= spec.shared_bytes or len(launch) == 1 or left < _LEAST_SHARED:
-            return made
-        room = dataclasses.replace(room, shared_bytes=left)
+        if len(launch) == 1 or made.shared_bytes <= made.shared_limit(spec):
+            break
+    return made
+
+
+def _ever_smaller(
+    launch: Launch, spec: DeviceSpec, given: Sequence[Schedule | None] | None
+) -> Iterator[list[Schedule]]:
+    """Defaults that each fit in shared memory may not fit together. They are then chosen for less of it."""
+    yield (last := schedules_for(launch, spec, given))
+    # It ends where a template has nothing so small.
+    with contextlib.suppress(DeviceError):
+        for room in range(spec.shared_bytes - _SHARED_STEP, 0, -_SHARED_STEP):
+            chosen = schedules_for(launch, dataclasses.replace(spec, shared_bytes=room), given)
+            if chosen != last:
+                yield (last := chosen)
 
 
 def _drafted(

@@ -1,11 +1,15 @@
 """Attention and scatter_add under settings that their defaults choose only for large work."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from support_kernel_cases import attentions, integers, normal, one
-from support_kernels import Case, case, check_forced, compare, execute, part
+from support_kernels import Case, Half, case, check_forced, compare, execute, part
 
 from gradkiln.backends import compile_launches
+from gradkiln.backends.cuda import codegen
+from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu import attention, contraction, scatter
 from gradkiln.backends.gpu.attention import FlashAttention
@@ -63,15 +67,39 @@ def test_attention_defaults_fit_shared_memory(dim, shared_bytes):
     assert 16 * sum(attention.default(made, card(shared_bytes)).regions(dim)) <= shared_bytes
 
 
-def test_kernels_that_each_fit_shared_memory_fit_it_in_one_launch(need):
-    both = [
-        part(lambda b, x, w: x @ w, (64, 784), (784, 256)),
-        part(lambda b, x: b.emit("sum", x, axes=(1,)), (4, 8192)),
+def row_statistics(b, x):
+    centred = x - b.emit("sum", x, axes=(1,))
+    return [b.emit(op, y, axes=(1,)) for op, y in [("sum", centred * centred), ("max", x), ("min", centred)]]
+
+
+def crowded(*product):
+    return [
+        part(lambda b, x, w: x @ w, *product),
+        part(lambda b, x: b.emit("sum", x, axes=(0,)), (128, 8192)),
+        part(row_statistics, (4, 8192)),
     ]
-    device, each = open_device(need("vulkan")), Case("joined", both)
+
+
+def test_kernels_that_each_fit_shared_memory_fit_it_in_one_launch(need):
+    device, each = open_device(need("vulkan")), Case("joined", crowded((64, 784), (784, 256)), 1e-4, 1e-4)
     assert 16 * contraction.default(each.launch[0], card(16384)).shared_quads == 16384
     binaries, codes = compile_launches([each.launch], card(16384))
     compare(each, execute("vulkan", each, *device.load(binaries, codes), *codes))
+
+
+def test_a_launch_that_cannot_fit_is_refused_with_the_real_limit():
+    with pytest.raises(DeviceError, match="past the limit of 9,000"):
+        compile_launches([Case("joined", crowded((64, 784), (784, 256))).launch], card(9000))
+
+
+@pytest.mark.parametrize(("arch", "limit"), [("sm_75", 48 * 1024), ("sm_86", 99 * 1024)])
+def test_they_fit_beside_a_product_of_halves(arch, limit, monkeypatch):
+    made = []
+    monkeypatch.setattr(codegen, "device_function", lambda *a: made.append(device_function(*a)) or made[-1])
+    halves = part(lambda b, x, w: x @ w + 1, Half("float16", (64, 256)), Half("float16", (256, 64)))
+    launch = Case("joined", [halves, *crowded((128, 256), (256, 256))]).launch
+    compile_launches([launch], spec_for(arch), None, Counter())
+    assert made[0].shared_bytes + made[0].dynamic_shared_bytes <= limit
 
 
 def test_a_head_too_wide_for_shared_memory_is_refused():
