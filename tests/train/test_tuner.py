@@ -190,9 +190,12 @@ def test_a_variant_with_wrong_gradients_is_refused_and_its_record_superseded(
     shorten_spaces(monkeypatch, 1)
     compare_only(monkeypatch, "no join")
     path, spec = folder / "records.jsonl", open_device(any_device).spec
+    optimizer = gk.Optimizer.sgd(0.1, momentum=0.9)
     for _ in range(2):
         caplog.clear()
-        report = gk.tune(small_training_step(), device=any_device, budget="10h", tuning=path)
+        report = gk.tune(
+            small_training_step(), device=any_device, budget="10h", tuning=path, optimizer=optimizer
+        )
         assert "not built with 'no join': wrong in the step's change to parameter:w" in caplog.text
         assert report.variant == DEFAULT and not report.variants
         records = Records(spec, path)

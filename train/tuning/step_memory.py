@@ -1,7 +1,6 @@
 """The memory on which the measurer runs whole steps, and the checks that two steps compute the same."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,9 +8,9 @@ import numpy as np
 from ...backends.runtime import Device, Memory
 from ...ir import slots, update_rule
 from ...ir.plan import ExecutionPlan
-from ...ir.precision import half_copy
+from ...ir.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
 from ...ir.rounding import from_memory, to_memory
-from ...ir.types import FLOATS, TensorType
+from ...ir.types import FLOATS, STORAGE, TensorType
 from .bench import Wrong, mismatches
 
 if TYPE_CHECKING:
@@ -19,42 +18,54 @@ if TYPE_CHECKING:
 
 # The results of whole steps differ by the rounding of every kernel in turn.
 _TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
-# Deep networks magnify rounding, so a gradient may also move this many times as far as under nudged weights.
+# Deep networks magnify rounding, so a change may also differ this many times as much as with nudged weights.
 _NUDGES = 3
-# A gradient that is zero but for rounding counts as this share of the median one.
+# A change that is zero but for rounding counts as this share of the median one of its kind.
 _LEAST_SHARE = 0.01
-# A rate at which plain SGD's change to a weight shows all the digits of its gradient.
-_SHOWING_GRADIENTS = update_rule.settings(1024, epsilon=1)
 _SAMPLED = 2**16
 _NUDGE_PERIOD = 1009
+# With these a step updates at once, and every optimizer moves a weight smoothly with its gradient, and so far
+# that the change keeps the gradient's digits.
+_REVEALING = {
+    update_rule.SETTINGS: update_rule.settings(1024, epsilon=1, beta1=0.5, beta2=0.5, ema_decay=0.5),
+    update_rule.GROUP: np.array([1, -1], "<i4"),
+}
 
 Arrays = dict[str, np.ndarray]
+Types = Mapping[str, TensorType]
 Run = Callable[[], None]
 
 
 def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """slots    the first contents of each slot that does not start as zeros
     settled  those that a step writes but, at a rate of zero, does not change
-    weights  the trained parameters, and copies their halves
-    watched  those whose change shows a gradient, and the state that the graph itself writes
+    watched  all that training changes, by kind; the trained weights are the first
+    nudged   the parameters and their half copies, with the type of each
     """
-    state, layout = engine.state, engine.state.layout
+    state, layout, random = engine.state, engine.state.layout, np.random.default_rng(0)
     values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
     for slot in state.memory.keys() - set(state.moment_slots()):
         values[slot] = engine.device.read(state.memory[slot])[: layout.types[slot].nbytes]
+    settled = [list(map(f, layout.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
+    for slot in settled[0]:
+        # A layer of zeros would hide the gradients of all before it.
+        if not values[slot].any():
+            values[slot] = 0.02 * random.standard_normal(layout.types[slot].size, "float32")
     for name in layout.precision.copied:
-        values[half_copy(name)] = to_memory(state.read(slots.parameter(name)), layout.precision.dtype)
+        values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), layout.precision.dtype)
+    parameters = [slots.parameter(name) for name, type in layout.parameters.items() if type.dtype in FLOATS]
     roles = layout.update.roles if layout.update else ()
-    role = "accumulated" if "accumulated" in roles else next(iter(roles), None)
-    showing = functools.partial(update_rule.state, role) if role else slots.parameter
     return {
         "slots": [(slot, array.tobytes()) for slot, array in values.items()],
-        "settled": [
-            f(name) for name in layout.trained for f in (slots.parameter, update_rule.average, half_copy)
+        "settled": [slot for kind in settled for slot in kind],
+        "watched": [
+            *settled,
+            *([update_rule.state(role, name) for name in layout.trained] for role in roles),
+            sorted({*parameters} - {*settled[0]}),
         ],
-        "weights": list(map(slots.parameter, layout.trained)),
-        "copies": [half_copy(name) for name in layout.precision.copied if name in layout.trained],
-        "watched": [showing(n) if n in layout.trained else slots.parameter(n) for n in layout.parameters],
+        "nudged": [
+            (s, layout.types[s].dtype) for s in (*parameters, *map(half_copy, layout.precision.copied))
+        ],
         "outputs": list(map(slots.output, engine.all_outputs)),
         "tolerance": _TOLERANCE if layout.precision.name == "fp32" else _NARROW_TOLERANCE,
     }
@@ -67,9 +78,10 @@ class StepMemory:
         self._device, self._described = device, described
         self._first = {slot: np.frombuffer(data, "uint8") for slot, data in described["slots"]}
         self._slots = {slot: device.allocate(data.size) for slot, data in self._first.items()}
+        self._revealing = {slot: words for slot, words in _REVEALING.items() if slot in self._first}
         self._outputs: Arrays = {}
         self._changes: Arrays = {}
-        self._allowed: dict[str, float] = {}
+        self._allowed: dict[str, float] | None = None
         self._write(self._first)
 
     def slot(self, name: str, type: TensorType) -> Memory:
@@ -81,8 +93,8 @@ class StepMemory:
         for slot, data in contents.items():
             self._device.write(self._slots[slot], data)
 
-    def _read(self, slot: str, type: TensorType) -> np.ndarray:
-        return from_memory(self._device.read(self._slots[slot]), type.size, type.dtype)
+    def _read(self, slot: str) -> np.ndarray:
+        return self._device.read(self._slots[slot])
 
     def check_outputs(self, plan: ExecutionPlan, run: Run) -> None:
         """From the same state, against the first step that was seen. The weights never move."""
@@ -92,7 +104,7 @@ class StepMemory:
         run()
         for slot, type in written.items():
             if slot in self._described["outputs"] and type.dtype in FLOATS:
-                got = self._read(slot, type)
+                got = from_memory(self._read(slot), type.size, type.dtype)
                 if mismatches(got, self._outputs.setdefault(slot, got), tolerance) > got.size // 1000:
                     raise Wrong(f"wrong in the step's {slot}")
         self._device.wait()
@@ -100,63 +112,69 @@ class StepMemory:
     def check_changes(self, plan: ExecutionPlan, trusted: Run, run: Run) -> None:
         """`run` must change each watched slot as `trusted` does, which runs `plan`."""
         written = _written(plan)
-        watched = [s for s in self._described["watched"] if s in written and written[s].dtype in FLOATS]
-        if not watched:
-            return
-        if not self._changes:
-            self._changes = self._change(trusted, written, watched, {})
-            nudged = self._change(trusted, written, watched, self._nudged())
-            self._allowed = _allowed(self._changes, nudged, self._described["tolerance"])
-        changes = self._change(run, written, watched, {})
+        if self._allowed is None:
+            self._allowed = self._calibrate(trusted, written)
+        changes = self._change(run, written, {})
         self._write(self._start(written))
+        weights = self._described["watched"][0]
+        if weights and not any(slot in self._allowed and self._changes[slot].any() for slot in weights):
+            raise Wrong("it cannot be checked, since on random data no gradient is finite and above zero")
         for slot, allowed in self._allowed.items():
             if not _distance(changes[slot], self._changes[slot]) <= allowed:
                 raise Wrong(f"wrong in the step's change to {slot}")
 
-    def _start(self, written: Mapping[str, TensorType]) -> Arrays:
+    def _calibrate(self, trusted: Run, written: Types) -> dict[str, float]:
+        """How far another step's change may lie, for each slot whose own is finite."""
+        self._changes, scale = self._change(trusted, written, {}), self._first.get(SCALE)
+        while scale is not None and SKIPPED in written and self._read(SKIPPED)[:4].any():
+            scale = self._revealing[SCALE] = scale.view("<f4") / 16
+            if scale[0] < SCALE_RANGE[0]:
+                break
+            self._changes = self._change(trusted, written, {})
+        nudged = {slot: _nudged(self._first[slot], dtype) for slot, dtype in self._described["nudged"]}
+        moved = {s: _distance(x, self._changes[s]) for s, x in self._change(trusted, written, nudged).items()}
+        allowed = {}
+        for kind in self._described["watched"]:
+            sizes = {s: _distance(self._changes[s]) for s in kind if np.isfinite(moved.get(s, np.nan))}
+            least = _LEAST_SHARE * float(np.median([*sizes.values()] or [0]))
+            for slot, size in sizes.items():
+                allowed[slot] = self._described["tolerance"] * max(size, least) + _NUDGES * moved[slot]
+        return allowed
+
+    def _start(self, written: Types) -> Arrays:
         return {slot: np.zeros(type.nbytes, "uint8") for slot, type in written.items()} | self._first
 
-    def _change(
-        self, run: Run, written: Mapping[str, TensorType], watched: Iterable[str], replaced: Arrays
-    ) -> Arrays:
+    def _change(self, run: Run, written: Types, replaced: Arrays) -> Arrays:
         """A sample of what one step adds to each watched slot."""
-        start = self._start(written) | replaced
-        if update_rule.SETTINGS in start:
-            start[update_rule.SETTINGS] = _SHOWING_GRADIENTS
+        start = self._start(written) | self._revealing | replaced
         self._write(start)
         run()
-        changes = {}
-        for slot in watched:
-            type = written[slot]
-            before, stride = from_memory(start[slot], type.size, type.dtype), type.size // _SAMPLED | 1
-            with np.errstate(invalid="ignore"):
-                changes[slot] = self._read(slot, type)[::stride].astype("float64") - before[::stride]
-        return changes
-
-    def _nudged(self) -> Arrays:
-        """The weights with their nine last bits changed, and one in sixteen of their halves with the last."""
-        drawn = np.random.default_rng(0).integers(512, size=_NUDGE_PERIOD)
-        nudged = {}
-        for kind, bits in (("weights", drawn.astype("<u4")), ("copies", (drawn < 32).astype("<u2"))):
-            for slot in self._described[kind]:
-                words = self._first[slot].view(bits.dtype)
-                nudged[slot] = (words ^ np.resize(bits, words.size)).view("uint8")
-        return nudged
+        watched = (slot for kind in self._described["watched"] for slot in kind if slot in written)
+        with np.errstate(invalid="ignore"):
+            return {s: _sample(self._read(s), written[s]) - _sample(start[s], written[s]) for s in watched}
 
 
-def _written(plan: ExecutionPlan) -> dict[str, TensorType]:
+def _written(plan: ExecutionPlan) -> Types:
     buffers = (plan.buffers[n] for dispatch in plan.dispatches for n in dispatch.writes)
     return {buffer.slot: buffer.type for buffer in buffers if buffer.slot is not None}
+
+
+def _sample(raw: np.ndarray, type: TensorType) -> np.ndarray:
+    elements = raw.view(STORAGE[type.dtype])[: type.size]
+    if type.size > _SAMPLED:
+        elements = elements[np.random.default_rng(0).integers(type.size, size=_SAMPLED)]
+    return from_memory(elements, elements.size, type.dtype).astype("float64")
+
+
+def _nudged(raw: np.ndarray, dtype: str) -> np.ndarray:
+    """A float32 changes in its last nine bits or so, and one half in sixteen in its last bit."""
+    drawn = np.random.default_rng(0).integers(512, size=_NUDGE_PERIOD)
+    if dtype != "float32":
+        return raw.view("<u2") ^ np.resize((drawn < 32).astype("<u2"), raw.size // 2)
+    # As a product, so that the zeros and infinities of a mask stay as they are.
+    return raw.view("<f4") * np.resize((1 + (drawn - 256) * 2.0**-23).astype("<f4"), raw.size // 4)
 
 
 def _distance(a: np.ndarray, b: np.ndarray | float = 0.0) -> float:
     with np.errstate(invalid="ignore"):
         return float(np.sqrt(np.mean((a - b) ** 2)))
-
-
-def _allowed(changes: Arrays, nudged: Arrays, tolerance: float) -> dict[str, float]:
-    """How far another step's change may lie, for each slot whose own is finite."""
-    moved = {slot: _distance(nudged[slot], change) for slot, change in changes.items()}
-    sizes = {slot: _distance(change) for slot, change in changes.items() if np.isfinite(moved[slot])}
-    least = _LEAST_SHARE * float(np.median([*sizes.values()] or [0]))
-    return {slot: tolerance * max(size, least) + _NUDGES * moved[slot] for slot, size in sizes.items()}
