@@ -211,11 +211,13 @@ def _epoch_cost(device: str, cache: Path, samples: int) -> tuple[float, int]:
 
 
 def data(device: str, folder: Path) -> Result:
-    """Each size runs twice, so that the figures leave compiling out."""
-    usual, tenfold = (
-        [in_new_process(_epoch_cost, device, folder / "plans", samples) for _ in range(2)][1]
-        for samples in (60_000, 600_000)
-    )
+    """The median of several runs in turn, since one short epoch is at the mercy of the machine's drift."""
+    runs = [
+        [in_new_process(_epoch_cost, device, folder / "plans", n) for n in (60_000, 600_000)]
+        for _ in range(6)
+    ]
+    # The first pair compiles.
+    usual, tenfold = np.median(runs[1:], axis=0)
     return all(np.divide(tenfold, usual) <= MOST_RATIO), (
         f"an epoch of 60,000 and of 600,000 uint8 images: {usual[0]:.2f} and {tenfold[0]:.2f} CPU seconds, "
         f"{usual[1] / 1e6:.0f} and {tenfold[1] / 1e6:.0f} MB"
