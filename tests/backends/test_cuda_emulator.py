@@ -11,6 +11,7 @@ from gradkiln.backends.cuda import nvrtc
 from gradkiln.backends.cuda.contraction import TensorContraction
 from gradkiln.backends.cuda.persistent import PersistentMatmul
 from gradkiln.backends.devices import open_device
+from gradkiln.backends.gpu.launch import DeviceFunction
 from gradkiln.backends.runtime import Call, Region
 from gradkiln.ir.errors import DeviceError
 
@@ -52,10 +53,13 @@ def test_a_planted_fault_shows(monkeypatch, settings, call, instead, error):
         multiply(settings)
 
 
-def test_it_has_only_its_architecture_s_shared_memory(emulate):
+def test_it_has_only_its_architecture_s_shared_memory(emulate, monkeypatch):
     deep = TensorContraction((128, 32), 5, False)
     multiply(deep)
     emulate("sm_86")
+    with pytest.raises(DeviceError, match="22,528 bytes more shared memory"):
+        multiply(deep)
+    monkeypatch.setattr(DeviceFunction, "shared_limit", lambda _, spec: spec.shared_bytes)
     with pytest.raises(DeviceError, match="too much shared memory"):
         multiply(deep)
 
