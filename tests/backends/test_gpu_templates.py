@@ -81,7 +81,7 @@ def crowded(*product):
 
 
 def test_kernels_that_each_fit_shared_memory_fit_it_in_one_launch(need):
-    device, each = open_device(need("vulkan")), Case("joined", crowded((64, 784), (784, 256)), 1e-4, 1e-4)
+    device, each = open_device(need("vulkan")), Case("joined", crowded((64, 784), (784, 256)))
     assert 16 * contraction.default(each.launch[0], card(16384)).shared_quads == 16384
     binaries, codes = compile_launches([each.launch], card(16384))
     compare(each, execute("vulkan", each, *device.load(binaries, codes), *codes))
