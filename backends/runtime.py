@@ -149,21 +149,29 @@ class Device(ABC):
         return memory.handle if isinstance(memory.handle, np.ndarray) else None
 
 
-def bind(
-    device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory], exchanger: Exchanger | None = None
-) -> list[Call]:
-    """Loads a plan's code and gives it scratch memory, which lives as long as the calls do."""
+def place(device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory]) -> list[tuple[Region, ...]]:
+    """The operands of each dispatch, in `slots` and in new scratch memory that holds the plan's constants."""
     arenas = [device.allocate(nbytes) for nbytes in plan.arenas]
     homes = [arenas[b.arena] if b.slot is None else slots[b.slot] for b in plan.buffers]
     for index, data in plan.constants.items():
         device.write(homes[index], np.frombuffer(data, "uint8"), plan.buffers[index].offset)
-    functions = device.load(plan.binaries, plan.kernels)
-    calls = []
-    for dispatch in plan.dispatches:
-        regions = tuple(
+    return [
+        tuple(
             Region(homes[n], plan.buffers[n].offset, plan.buffers[n].type.nbytes, n in dispatch.writes)
             for n in dispatch.operands
         )
+        for dispatch in plan.dispatches
+    ]
+
+
+def bind(
+    device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory], exchanger: Exchanger | None = None
+) -> list[Call]:
+    """Loads a plan's code and gives it scratch memory, which lives as long as the calls do."""
+    operands = place(device, plan, slots)
+    functions = device.load(plan.binaries, plan.kernels)
+    calls = []
+    for dispatch, regions in zip(plan.dispatches, operands, strict=True):
         if not dispatch.collective:
             code = plan.kernels[dispatch.kernel]
             calls.append(

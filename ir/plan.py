@@ -125,6 +125,11 @@ class ExecutionPlan:
         return dependencies([[access(index, d) for index in d.operands] for d in self.dispatches])
 
 
+def written_slots(plan: ExecutionPlan) -> dict[str, TensorType]:
+    buffers = (plan.buffers[n] for dispatch in plan.dispatches for n in dispatch.writes)
+    return {buffer.slot: buffer.type for buffer in buffers if buffer.slot is not None}
+
+
 def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:
     """The fewest edges that keep every read and write of each byte in the order of `steps`."""
     edges: defaultdict[Hashable, set[int]] = defaultdict(set)

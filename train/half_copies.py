@@ -4,7 +4,7 @@ from typing import Any
 
 from ..backends.runtime import bind
 from ..ir import slots
-from ..ir.plan import ExecutionPlan
+from ..ir.plan import ExecutionPlan, written_slots
 from ..ir.precision import half_copy
 from .compiler import Compiler
 from .replay import Replay
@@ -34,7 +34,7 @@ class HalfCopies:
 
     def written_by(self, plan: ExecutionPlan) -> list[tuple[Parameter, str | None]]:
         """The parameters that a plan writes, each with the type of the copy that it keeps up to date."""
-        written = {plan.buffers[n].slot for dispatch in plan.dispatches for n in dispatch.writes}
+        written = written_slots(plan)
         dtype = self._state.layout.precision.dtype
         return [
             (parameter, dtype if half_copy(name) in written else None)

@@ -48,8 +48,7 @@ class Steps:
             context = engine.compiler.describe(entry, layout)[1]
             apply_variant(variant, context)
             plan = compile_module(functools.partial(engine.compiler.lower, entry, layout), context, "step")
-        slots = {each.slot: self.memory.slot(each.slot, each.type) for each in plan.buffers if each.slot}
-        return plan, engine.device.record(bind(engine.device, plan, slots))
+        return plan, engine.device.record(bind(engine.device, plan, self.memory.slots_for(plan)))
 
     def check(self, graph, variant=DEFAULT):
         plan, run = self.step(graph, variant)

@@ -7,10 +7,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ...backends.devices import open_device
-from ...backends.runtime import Call, Region
+from ...backends.runtime import Call, Region, place
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ..plan_file import decode_plan
@@ -99,24 +97,11 @@ class Measurer:
     def _operands(self, name: str) -> list[tuple[Region, ...]]:
         """Of each dispatch. Steps of one plan share their memory, so that they differ in code alone."""
         if name not in self._regions:
-            plan, device = self._plan(name), self._device
             if len(self._regions) > 2:
                 self._regions.clear()
                 self._steps.clear()
-            arenas = [device.allocate(nbytes) for nbytes in plan.arenas]
-            homes = [
-                arenas[b.arena] if b.slot is None else self._memory.slot(b.slot, b.type) for b in plan.buffers
-            ]
-            for index, data in plan.constants.items():
-                device.write(homes[index], np.frombuffer(data, "uint8"), plan.buffers[index].offset)
-            places = [
-                Region(home, b.offset, b.type.nbytes, False)
-                for home, b in zip(homes, plan.buffers, strict=True)
-            ]
-            self._regions[name] = [
-                tuple(places[n]._replace(written=n in dispatch.writes) for n in dispatch.operands)
-                for dispatch in plan.dispatches
-            ]
+            plan = self._plan(name)
+            self._regions[name] = place(self._device, plan, self._memory.slots_for(plan))
         return self._regions[name]
 
     def _plan(self, name: str) -> Any:

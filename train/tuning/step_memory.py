@@ -7,7 +7,7 @@ import numpy as np
 
 from ...backends.runtime import Device, Memory
 from ...ir import slots, update_rule
-from ...ir.plan import ExecutionPlan
+from ...ir.plan import ExecutionPlan, written_slots
 from ...ir.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
 from ...ir.rounding import from_memory, to_memory
 from ...ir.types import FLOATS, STORAGE, TensorType
@@ -84,10 +84,11 @@ class StepMemory:
         self._allowed: dict[str, float] | None = None
         self._write(self._first)
 
-    def slot(self, name: str, type: TensorType) -> Memory:
-        if name not in self._slots:
-            self._slots[name] = self._device.allocate(type.nbytes)
-        return self._slots[name]
+    def slots_for(self, plan: ExecutionPlan) -> Mapping[str, Memory]:
+        for buffer in plan.buffers:
+            if buffer.slot is not None and buffer.slot not in self._slots:
+                self._slots[buffer.slot] = self._device.allocate(buffer.type.nbytes)
+        return self._slots
 
     def _write(self, contents: Arrays) -> None:
         for slot, data in contents.items():
@@ -98,7 +99,7 @@ class StepMemory:
 
     def check_outputs(self, plan: ExecutionPlan, run: Run) -> None:
         """From the same state, against the first step that was seen. The weights never move."""
-        written, tolerance = _written(plan), self._described["tolerance"]
+        written, tolerance = written_slots(plan), self._described["tolerance"]
         moving = written.keys() - set(self._described["settled"])
         self._write({slot: data for slot, data in self._first.items() if slot in moving})
         run()
@@ -111,7 +112,7 @@ class StepMemory:
 
     def check_changes(self, plan: ExecutionPlan, trusted: Run, run: Run) -> None:
         """`run` must change each watched slot as `trusted` does, which runs `plan`."""
-        written = _written(plan)
+        written = written_slots(plan)
         if self._allowed is None:
             self._allowed = self._calibrate(trusted, written)
         changes = self._change(run, written, {})
@@ -152,11 +153,6 @@ class StepMemory:
         watched = (slot for kind in self._described["watched"] for slot in kind if slot in written)
         with np.errstate(invalid="ignore"):
             return {s: _sample(self._read(s), written[s]) - _sample(start[s], written[s]) for s in watched}
-
-
-def _written(plan: ExecutionPlan) -> Types:
-    buffers = (plan.buffers[n] for dispatch in plan.dispatches for n in dispatch.writes)
-    return {buffer.slot: buffer.type for buffer in buffers if buffer.slot is not None}
 
 
 def _sample(raw: np.ndarray, type: TensorType) -> np.ndarray:
