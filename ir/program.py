@@ -54,7 +54,7 @@ class Value:
 
     def _apply(self, op: str, *operands: Operand) -> "Value":
         if self.builder is None:
-            raise CompileError("a value that was read from a module must be copied into a Builder first")
+            raise CompileError("a value of a finished module must be copied into a Builder first")
         return self.builder.emit(op, *operands)
 
     def __add__(self, other: Operand) -> "Value":
@@ -181,7 +181,13 @@ class Builder:
         attrs = {"global_symbol": "main", "results": list(results)}
         main = _assemble(slots, bindings, list(results.values()), attrs)
         module = ir.IRModule({ir.GlobalVar("main"): main, **dict(self._functions.values())})
+        self._close()
         return relax.transform.Normalize()(module)
+
+    def _close(self) -> None:
+        """A build pauses the cycle collector, so values that knew their Builder would pile up."""
+        for value in self.values:
+            value.builder = None
 
     def _bind_fused(self, value: Value, bindings: list[Any]) -> list[Any]:
         kernel, output = value.attrs["kernel"], value.attrs["output"]
