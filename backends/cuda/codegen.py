@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 import tvm
@@ -156,27 +156,39 @@ def _source_only() -> Iterator[None]:
             os.environ.update({} if before is None else {_SOURCE_ONLY: before})
 
 
-def _generate(
+def _target(spec: DeviceSpec) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "cuda", "arch": spec.arch})
+
+
+def _function(
     launch: Launch, spec: DeviceSpec, name: str, schedules: Sequence[Schedule] | None
-) -> tuple[str, DeviceFunction]:
-    target = tvm.target.Target({"kind": "cuda", "arch": spec.arch})
+) -> DeviceFunction:
     preamble = functools.partial(_await_inputs, spec.cores)
-    made = device_function(launch, spec, name, target, CudaMath, preamble, schedules)
+    made = device_function(launch, spec, name, _target(spec), CudaMath, preamble, schedules)
     if (excess := made.shared_bytes - made.shared_limit(spec)) > 0:
         raise DeviceError(f"{name} needs {excess:,} bytes more shared memory than {spec.name} has for it")
-    build, module = tvm.get_global_func("target.build.cuda"), tvm.IRModule({name: made.function})
-    # It calls back to Python, where Ctrl-C would corrupt TVM's heap. Signals reach only the main thread.
-    with _source_only(), Workers(1) as pool:
-        source = pool.submit(build, module, target).result().inspect_source("cuda")
-    return _with_stamps(source[source.rindex('extern "C" __global__') :]), made
+    return made
+
+
+def _source(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> str:
+    """Never on the main thread: TVM calls back to Python, where Ctrl-C would corrupt its heap."""
+    build, kernels = tvm.get_global_func("target.build.cuda"), ""
+    for name, made in functions.items():
+        with _source_only():
+            source = build(tvm.IRModule({name: made.function}), _target(spec)).inspect_source("cuda")
+        kernels += _with_stamps(source[source.rindex('extern "C" __global__') :])
+    return f"{_PREAMBLE}\n{instructions.definitions(kernels)}{kernels}"
 
 
 def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:
-    return _program(_generate(launch, spec, launch[0].name, schedules)[0])
+    name = launch[0].name
+    with Workers(1) as pool:
+        return pool.submit(_source, {name: _function(launch, spec, name, schedules)}, spec).result()
 
 
-def _program(kernels: str) -> str:
-    return f"{_PREAMBLE}\n{instructions.definitions(kernels)}{kernels}"
+def _cubin(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> bytes:
+    # Only code for exactly this chip may use wgmma.
+    return nvrtc.compile_cubin(_source(functions, spec), spec.arch + "a" * (spec.tensor_cores == "wgmma"))
 
 
 def compile_launches(
@@ -184,18 +196,17 @@ def compile_launches(
 ) -> tuple[list[bytes], list[KernelCode]]:
     workers = core_count()
     size = max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
-    # Only code for exactly this chip may use wgmma.
-    arch = spec.arch + "a" * (spec.tensor_cores == "wgmma")
     programs: list[Future[bytes]] = []
     kernels = []
     with Workers(workers) as pool:
         for first in range(0, len(launches), size):
-            sources = []
+            functions = {}
             for number, launch in enumerate(launches[first : first + size], first):
                 name = f"{launch[0].name}_{number}"
-                source, made = _generate(launch, spec, name, schedules[number] if schedules else None)
-                sources.append(source)
+                made = functions[name] = _function(
+                    launch, spec, name, schedules[number] if schedules else None
+                )
                 shape = made.blocks, made.threads, made.arguments, made.dynamic_shared_bytes, made.tensor_maps
                 kernels.append(KernelCode(name, len(programs), *shape))
-            programs.append(pool.submit(nvrtc.compile_cubin, _program("".join(sources)), arch))
+            programs.append(pool.submit(_cubin, functions, spec))
         return [program.result() for program in programs], kernels
