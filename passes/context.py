@@ -78,4 +78,4 @@ class PassContext:
     precision: Precision = field(default_factory=Precision)
     recompute: bool = False
     spread: Spread | None = None
-    tile_sums: bool = False
+    tile_sums: bool = True

@@ -86,8 +86,9 @@ def test_a_residual_network_keeps_its_images_as_halves_with_the_channels_last():
     convolutions = [kernel for kernel in found if kernel.name.startswith("conv")]
     for kernel in convolutions:
         assert all(kernel.nodes[n].op in ("slot", "reshape") for n in kernel.nodes[kernel.anchors[0]].args)
-    # Each of the six norms finds its mean and its variance in one pass.
-    assert sum(len(k.anchors) == 2 and k.inputs == 1 and k.name == "sum" for k in found) == 6
+    # Without tile sums, each of the six norms still finds its mean and its variance in one pass.
+    apart = kernels(compiled(small_resnet(), CARD, "bf16", tile_sums=False))
+    assert sum(len(k.anchors) == 2 and k.inputs == 1 and k.name == "sum" for k in apart) == 6
 
 
 @pytest.mark.parametrize(("spec", "disabled"), [(SERIAL, ()), (CARD, ("layout",))])

@@ -41,7 +41,7 @@ def block(height=32, width=32):
 
 
 def test_a_resnet_reads_no_image_again_for_its_statistics():
-    module = compiled(small_resnet(), precision="bf16", tile_sums=True)
+    module = compiled(small_resnet(), precision="bf16")
     # The other norms get their gradients from pooling, or from a convolution with a stride.
     assert summing(module) == ["conv2d"] * 6 + ["conv2d_input_grad"] * 2
     sweeps = (k for k in kernels(module) if k.name == "sum" and k.inputs == 1 and len(k.anchors) == 2)
@@ -49,14 +49,16 @@ def test_a_resnet_reads_no_image_again_for_its_statistics():
 
 
 @pytest.mark.parametrize(
-    ("graph", "spec", "asked"), [(block(), CARD, False), (block(), SERIAL, True), (block(33, 31), CARD, True)]
+    ("graph", "spec", "allowed"),
+    [(block(), CARD, False), (block(), SERIAL, True), (block(33, 31), CARD, True)],
 )
-def test_the_sums_stay_apart_unasked_on_the_cpu_and_without_whole_runs(graph, spec, asked):
-    assert not summing(compiled(graph, spec, tile_sums=asked))
+def test_the_sums_stay_apart_if_asked_on_the_cpu_and_without_whole_runs(graph, spec, allowed):
+    assert not summing(compiled(graph, spec, tile_sums=allowed))
 
 
-def test_only_a_gpu_is_tuned_with_them():
-    assert "tile sums" in variants_for(CARD) and "tile sums" not in variants_for(SERIAL)
+def test_only_a_gpu_is_also_tuned_without_them():
+    assert [name for name in variants_for(CARD) if "tile sums" in name] == ["no tile sums"]
+    assert not any("tile sums" in name for name in variants_for(SERIAL))
 
 
 def tangled(seed):
@@ -86,7 +88,7 @@ def tangled(seed):
 def test_tangled_norms_keep_their_numbers(seed):
     g, rng = tangled(seed), np.random.default_rng(seed)
     plain = compiled(g, disabled=("layout", "rewrite", "split_reductions", "fuse"))
-    fused = compiled(g, tile_sums=True)
+    fused = compiled(g)
     assert summing(fused)
     state = {slot: rng.standard_normal(x.shape) for slot, x in read(plain).slots.items()}
     wanted, got = (reference.run(module, state) for module in (plain, fused))
@@ -94,15 +96,16 @@ def test_tangled_norms_keep_their_numbers(seed):
         np.testing.assert_allclose(got[slot], array, 1e-6, 1e-6, err_msg=slot)
 
 
+@pytest.mark.parametrize("variant", ["default", "no tile sums"])
 @pytest.mark.parametrize("backend", ["cuda", "vulkan"])
-def test_a_step_with_them_matches_the_reference(need_or_emulate, backend, monkeypatch):
-    monkeypatch.setattr(Records, "tuned", lambda *_: Tuned("tile sums", {}))
+def test_a_step_matches_the_reference(need_or_emulate, backend, variant, monkeypatch):
+    monkeypatch.setattr(Records, "tuned", lambda *_: Tuned(variant, {}))
     g, rng = block(), np.random.default_rng(0)
     batch = {name: rng.standard_normal(x.shape, "float32") for name, x in g.inputs.items()}
     session, report = gk.build_session_with_report(
         g, device=need_or_emulate(backend), optimizer=gk.Optimizer.sgd(1.0)
     )
-    assert report.fusions["tile sums"] >= 4
+    assert report.fusions["tile sums"] >= 4 if variant == "default" else "tile sums" not in report.fusions
     before = {name: session.read_param(name) for name in g.parameters}
     session.step(batch)
     state = {slots.input(name): x for name, x in batch.items()}

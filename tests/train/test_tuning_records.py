@@ -114,6 +114,15 @@ def test_a_tuned_step_keeps_its_own_choices_in_any_order_of_lines(tmp_path):
         assert records.tuned(lambda: "new") == ("default", {"shared": '{"n": 3}'})
 
 
+@pytest.mark.parametrize(
+    "variant",
+    ["dear launches", "cheap launches", "no branches", "no rewrite", "no join", "tile sums", "no tile sums"],
+)
+def test_every_variant_that_a_record_may_name_is_read(tmp_path, variant):
+    write(tmp_path / "records", SPEC, choice("k", {"n": 1}, "a"), step("a", "1", variant))
+    assert Records(SPEC, tmp_path / "records").tuned(lambda: "a") == (variant, {"k": '{"n": 1}'})
+
+
 def test_where_the_records_are(tmp_path, monkeypatch):
     assert records_path(None) is None
     monkeypatch.setenv("GRADKILN_TUNING", str(tmp_path / "named"))

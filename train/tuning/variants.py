@@ -13,25 +13,29 @@ class _Variant(NamedTuple):
     launch_price: float = 1.0
     without: tuple[str, ...] = ()
     branches: bool = True
-    tile_sums: bool = False
+    tile_sums: bool = True
 
     def suits(self, spec: DeviceSpec) -> bool:
-        return (self.branches or spec.branches) and not (self.tile_sums and spec.backend == "cpu")
+        return (self.branches or spec.branches) and (self.tile_sums or spec.backend != "cpu")
 
 
 VARIANTS = {
     DEFAULT: _Variant(),
     "dear launches": _Variant(launch_price=3.0),
-    "tile sums": _Variant(tile_sums=True),
+    "no tile sums": _Variant(tile_sums=False),
     "no branches": _Variant(branches=False),
     "cheap launches": _Variant(launch_price=1 / 3),
     "no rewrite": _Variant(without=("rewrite",)),
     "no join": _Variant(without=("join",)),
+    # Stored records may name this one, which is the default under another name.
+    "tile sums": _Variant(),
 }
 
 
 def variants_for(spec: DeviceSpec) -> list[str]:
-    return [name for name, variant in VARIANTS.items() if variant.suits(spec)]
+    """Each way once, under its first name."""
+    names = {variant: name for name, variant in reversed(VARIANTS.items())}
+    return [name for name, variant in VARIANTS.items() if names[variant] == name and variant.suits(spec)]
 
 
 def apply_variant(name: str, context: PassContext) -> None:
