@@ -1,4 +1,4 @@
-"""Checks a step of the built-in transformers against PyTorch, then times it beside PyTorch's best."""
+"""Times a step of the built-in transformers beside PyTorch's best, then checks it against PyTorch."""
 
 import argparse
 import gc
@@ -7,11 +7,12 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import tuned
 from agreement import STEPS, TOLERANCE
 from peers import graphed
 from timing import in_turns, mebibytes_released, repeated, steps_in_a_round
@@ -138,8 +139,8 @@ def prepared(name: str) -> tuple[gk.Graph, Arrays]:
     return graph, batch
 
 
-def check(name: str, device: str, precision: str) -> dict[str, Any]:
-    graph, batch = prepared(name)
+def check(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    (graph, batch), device, precision = prepared(name), args.device, args.precision
     optimizer = gk.Optimizer.sgd(LARGE_RATES[precision])
     with gk.build_session(graph, device=device, precision=precision, optimizer=optimizer) as session:
         peer = Peer(read(session, session.read_param), batch, "cuda")
@@ -147,12 +148,13 @@ def check(name: str, device: str, precision: str) -> dict[str, Any]:
     row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
     if not (gradient <= 1 and change <= 1):
         raise SystemExit(f"{name} does not agree with PyTorch: {row}")
-    return row
+    yield row
 
 
-def steps(name: str, device: str, precision: str) -> dict[str, Any]:
+def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    keywords = {"device": args.device, "precision": args.precision, "optimizer": WORKLOADS[name].optimizer}
     (graph, batch), start = prepared(name), time.perf_counter()
-    session = gk.build_session(graph, device=device, precision=precision, optimizer=WORKLOADS[name].optimizer)
+    session = gk.build_session(graph, tuning=not args.tune, **keywords)
     row: dict[str, Any] = {"build_s": time.perf_counter() - start}
     peer = Peer(read(session, session.read_param), batch, "cuda")
     session.step(batch)
@@ -168,23 +170,24 @@ def steps(name: str, device: str, precision: str) -> dict[str, Any]:
 
     def step() -> None:
         optimizer.zero_grad()
-        compiled(precision == "bf16").backward()
+        compiled(args.precision == "bf16").backward()
         optimizer.step()
 
     ours, theirs = repeated(session.step, session.wait), graphed(step)
     row["pytorch_compile_s"] = importing + time.perf_counter() - start
     count = steps_in_a_round(ours, 0.1)
     row |= in_turns({"step_us": (ours, count), "pytorch_best_us": (theirs, count)})
-    row |= {
+    yield row | {
         "ratio": row["pytorch_best_us"] / row["step_us"],
         "predicted_mib": session.memory_summary().total >> 20,
         "mib": mebibytes_released(session.close, lambda: torch.cuda.mem_get_info()[0]),
         "pytorch_mib": torch.cuda.max_memory_allocated() >> 20,
     }
-    return row
+    if args.tune:
+        yield tuned.after_tuning(graph, keywords, batch, args.tune, theirs, count)
 
 
-SECTIONS = {section.__name__: section for section in (check, steps)}
+SECTIONS = {section.__name__: section for section in (steps, check)}
 
 
 def main() -> None:
@@ -193,13 +196,14 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "vulkan"), default="cuda")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    tuned.add_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Both compilers keep code on disk, which would make any run but a machine's first a warm one.
         os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
         for name, section in itertools.product(args.workload, args.only):
-            row = SECTIONS[section](name, args.device, args.precision)
-            print(json.dumps({"workload": name, "card": torch.cuda.get_device_name()} | row), flush=True)
+            for row in SECTIONS[section](name, args):
+                print(json.dumps({"workload": name, "card": torch.cuda.get_device_name()} | row), flush=True)
 
 
 if __name__ == "__main__":

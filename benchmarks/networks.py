@@ -1,4 +1,4 @@
-"""Checks the training step of whole networks against PyTorch, then times both.
+"""Times the training step of whole networks beside PyTorch's, then checks it against PyTorch.
 
 The peer is PyTorch's best where there is a GPU, and PyTorch eager on the CPU.
 """
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import tuned
 import twins
 from agreement import STEPS, TOLERANCE
 from peers import graphed
@@ -153,29 +154,31 @@ def rounded_again(weights: Arrays) -> Iterator[Arrays]:
 
 
 def prepared(
-    name: str, args: argparse.Namespace, optimizer: gk.Optimizer
-) -> tuple[gk.Session, Callable[..., Peer]]:
-    """A Session with its batch in place, and what makes a Peer of the same weights and batch."""
+    name: str, args: argparse.Namespace, optimizer: gk.Optimizer, tuning: bool = True
+) -> tuple[gk.Session, Callable[..., Peer], Callable[..., dict[str, Any]]]:
+    """A Session with its batch in place, what makes a Peer of the same batch, and what tunes the step."""
     network, spec = NETWORKS[name], open_device(args.device).spec
     where = "cuda" if spec.backend != "cpu" and torch.cuda.is_available() else "cpu"
     if spec.backend == "cpu":
         torch.set_num_threads(spec.cores)
     graph = network.graph(args.batch or network.batch)
-    session = gk.build_session(graph, device=args.device, precision=args.precision, optimizer=optimizer)
+    keywords = {"device": args.device, "precision": args.precision, "optimizer": optimizer}
+    session = gk.build_session(graph, tuning=tuning, **keywords)
     batch = random_batch(network, graph, args.batch or network.batch)
     for each, array in batch.items():
         session.set_input(each, array)
-    return session, functools.partial(Peer, network, batch=batch, where=where)
+    peer = functools.partial(Peer, network, batch=batch, where=where)
+    return session, peer, functools.partial(tuned.after_tuning, graph, keywords, batch)
 
 
 def weights_of(session: gk.Session) -> Arrays:
     return {name: session.read_param(name) for name in session.param_names()}
 
 
-def check(name: str, args: argparse.Namespace) -> dict[str, Any]:
+def check(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The worst gradient's and the worst change's distance from PyTorch in float64, over the one allowed."""
     torch.backends.cudnn.benchmark, narrow = False, args.precision == "bf16"
-    session, peer = prepared(name, args, gk.Optimizer.sgd(LARGE_RATE, momentum=MOMENTUM))
+    session, peer, _ = prepared(name, args, gk.Optimizer.sgd(LARGE_RATE, momentum=MOMENTUM))
     with session:
         weights = weights_of(session)
         exact = peer(weights, dtype=torch.float64, narrow=False).train()
@@ -202,14 +205,13 @@ def check(name: str, args: argparse.Namespace) -> dict[str, Any]:
     row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
     if not (gradient <= 1 and change <= 1):
         raise SystemExit(f"{name} does not agree with PyTorch: {row}")
-    return row
+    yield row
 
 
-def steps(name: str, args: argparse.Namespace) -> dict[str, Any]:
+def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     torch.backends.cudnn.benchmark, adam = True, NETWORKS[name].adam
-    session, make = prepared(
-        name, args, gk.Optimizer.adam(1e-4) if adam else gk.Optimizer.sgd(1e-3, momentum=MOMENTUM)
-    )
+    optimizer = gk.Optimizer.adam(1e-4) if adam else gk.Optimizer.sgd(1e-3, momentum=MOMENTUM)
+    session, make, after_tuning = prepared(name, args, optimizer, tuning=not args.tune)
     with session:
         row: dict[str, Any] = {"mib": session.memory_summary().total >> 20}
         peer = make(weights_of(session), dtype=torch.float32, narrow=args.precision == "bf16")
@@ -223,10 +225,12 @@ def steps(name: str, args: argparse.Namespace) -> dict[str, Any]:
             row["pytorch_mib"] = torch.cuda.max_memory_allocated() >> 20
         count = steps_in_a_round(step, 0.1 if peer.where == "cuda" else 0.5)
         row |= in_turns({"step_us": (step, count), "pytorch_us": (peer_step, count)})
-    return row | {"ratio": row["pytorch_us"] / row["step_us"]}
+    yield row | {"ratio": row["pytorch_us"] / row["step_us"]}
+    if args.tune:
+        yield after_tuning(args.tune, peer_step, count)
 
 
-SECTIONS = {section.__name__: section for section in (check, steps)}
+SECTIONS = {section.__name__: section for section in (steps, check)}
 
 
 def main() -> None:
@@ -239,6 +243,7 @@ def main() -> None:
     parser.add_argument(
         "--eager", action="store_true", help="leave torch.compile out of the peer's CUDA graph"
     )
+    tuned.add_option(parser)
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     for name, section in itertools.product(args.network, args.only):
@@ -247,7 +252,8 @@ def main() -> None:
             "batch": args.batch or NETWORKS[name].batch,
             "device": open_device(args.device).spec.name,
         }
-        print(json.dumps(row | SECTIONS[section](name, args)), flush=True)
+        for figures in SECTIONS[section](name, args):
+            print(json.dumps(row | figures), flush=True)
 
 
 if __name__ == "__main__":
