@@ -18,7 +18,7 @@ from ..ir.types import TensorType, show
 from .arrays import check_values, from_bytes, listed, real_number, to_storage, whole_number
 from .distributed.shards import read_moments, write_moment
 from .files import replacing
-from .limits import check_nesting
+from .limits import parse_json
 from .optimizer import Optimizer
 from .options import check_loss_scale
 from .state import State, word
@@ -233,8 +233,7 @@ def _tensors(file: Any, path: Path) -> dict[str, np.ndarray]:
 def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     if not {_HEADER, _HEADER_CHECKSUM} & metadata.keys():
         return None
-    fields = json.loads(metadata[_HEADER])
-    check_nesting(fields)
+    fields = parse_json(metadata[_HEADER])
     version = fields.pop("version")
     if version != VERSION:
         raise DataError(

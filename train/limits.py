@@ -1,8 +1,10 @@
 """Limits that the readers of stored files share."""
 
+import json
 from typing import Any
 
 MOST_NESTING = 32
+_TOO_DEEP = f"it is nested past the limit of {MOST_NESTING} levels"
 
 
 def check_size(nbytes: int, most: int, what: str) -> None:
@@ -19,4 +21,13 @@ def check_nesting(parsed: Any) -> None:
         if not holders:
             return
         level = [item for each in holders for item in (each.values() if isinstance(each, dict) else each)]
-    raise ValueError(f"it is nested past the limit of {MOST_NESTING} levels")
+    raise ValueError(_TOO_DEEP)
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        parsed = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    check_nesting(parsed)
+    return parsed

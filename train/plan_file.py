@@ -15,7 +15,7 @@ from ..ir.errors import DataError
 from ..ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
 from ..ir.types import Origin, TensorType
 from .files import replacing
-from .limits import check_size
+from .limits import check_size, parse_json
 
 FORMAT = "gradkiln-plans"
 VERSION = 1
@@ -58,7 +58,7 @@ def read_plans(path: Path) -> tuple[Key, dict[Key, ExecutionPlan]]:
     try:
         with zipfile.ZipFile(path) as archive:
             load = functools.cache(functools.partial(_member, archive))
-            manifest = json.loads(load(_MANIFEST))
+            manifest = parse_json(load(_MANIFEST))
             if (manifest["format"], manifest["version"]) != (FORMAT, VERSION):
                 raise DataError(
                     f"its format is {manifest['format']} {manifest['version']}, not {FORMAT} {VERSION}"

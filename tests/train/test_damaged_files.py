@@ -131,6 +131,12 @@ def test_a_plan_cache_cannot_unpack_without_bound(saved, plan_members):
         plan_file.read_plans(saved(zipped(plan_members, zipfile.ZIP_DEFLATED)))
 
 
+@pytest.mark.parametrize("manifest", ["[" * 40 + "]" * 40, DEEP], ids=["nested", "bottomless"])
+def test_a_plan_cache_cannot_nest_without_bound(saved, plan_members, manifest):
+    with pytest.raises(gk.DataError, match="limit of 32"):
+        plan_file.read_plans(saved(zipped(plan_members | {"manifest.json": manifest})))
+
+
 def with_headers(path, count=COUNT):
     """The checkpoint with other headers, each under its right checksum."""
     with safetensors.safe_open(path, "np") as file:

@@ -17,6 +17,7 @@ import numpy as np
 from ...ir.errors import DataError
 from ...ir.version import __version__
 from ..files import replacing
+from ..limits import parse_json
 from . import manifest
 from .contents import Contents, Values
 
@@ -88,7 +89,7 @@ def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Va
             raise ValueError(f"its member {name!r} is compressed")
         return archive.read(members[name])
 
-    fields = json.loads(load(_MANIFEST))
+    fields = parse_json(load(_MANIFEST))
     _check_version(fields, path)
     for name in members:
         if not _MEMBER.fullmatch(name):

@@ -19,7 +19,7 @@ from ...backends.space import as_text
 from ...ir.device import DeviceSpec
 from ...ir.errors import DataError, InputError
 from ..files import PathLike, as_path
-from ..limits import check_nesting, check_size
+from ..limits import check_size, parse_json
 from .variants import DEFAULT, VARIANTS
 
 log = logging.getLogger("gradkiln")
@@ -173,8 +173,7 @@ def _read(path: Path, trials: bool) -> Iterator[Record]:
 
 def _parse(line: bytes) -> Record:
     check_size(len(line), _MOST_LINE_BYTES, "it")
-    record = json.loads(line)
-    check_nesting(record)
+    record = parse_json(line)
     if not isinstance(record, dict) or "version" not in record:
         raise ValueError("it has no version")
     if record["version"] != VERSION:
