@@ -19,6 +19,8 @@ from gradkiln.backends.devices import survey
 KEPT = Path(__file__).parent / "train" / "modules" / "version-1.gkm"
 # The same for Vulkan, at batch 64.
 KEPT_VULKAN = KEPT.with_name("version-1-vulkan.gkm")
+# One bf16 matmul for sm_90, whose operands come through tensor maps.
+KEPT_HOPPER = KEPT.with_name("version-2-hopper.gkm")
 KEPT_WEIGHTS = {"w": np.sin(np.arange(80.0)).reshape(5, 16), "table": np.cos(np.arange(35.0)).reshape(7, 5)}
 
 runs_kept = pytest.mark.skipif(

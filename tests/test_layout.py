@@ -3,6 +3,8 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import gradkiln
 
 ROOT = Path(__file__).parent.parent
@@ -66,3 +68,8 @@ def test_the_public_names_are_these_and_each_is_documented():
     assert sorted(gradkiln.__all__) == PUBLIC.split()
     pages = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [name for name in gradkiln.__all__ if not re.search(rf"\b{name}\b", pages)] == []
+
+
+@pytest.mark.parametrize("kind", ["Compile", "Data", "Device", "Gradient", "Graph", "Input", "Training"])
+def test_each_kind_of_error_can_be_caught_by_name(kind):
+    assert issubclass(getattr(gradkiln, f"{kind}Error"), gradkiln.GradkilnError)

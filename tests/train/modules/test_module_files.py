@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support_modules import (
     KEPT,
+    KEPT_HOPPER,
     KEPT_VULKAN,
     KEPT_WEIGHTS,
     forks_amid_runs,
@@ -22,6 +23,7 @@ from support_modules import (
 import gradkiln as gk
 from gradkiln.backends.cpu import host
 from gradkiln.backends.cuda.runtime import spec_for
+from gradkiln.backends.devices import open_device
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode, TensorMap
 from gradkiln.train.modules import archive
@@ -55,6 +57,20 @@ def test_the_first_format_runs_on_its_own_thread_pool(tmp_path):
 def test_the_first_format_runs_on_vulkan(need):
     module, inputs = gk.load(KEPT_VULKAN, need("vulkan")), kept_inputs(70)
     np.testing.assert_allclose(module.run(inputs)[0], kept_outputs(inputs), atol=2e-5)
+
+
+def test_the_second_format_is_read_with_its_tensor_maps():
+    contents, _ = read_module(KEPT_HOPPER)
+    assert manifest_of(KEPT_HOPPER)["version"] == 2
+    assert [len(code.tensor_maps) for code in contents.variants[0].plan.kernels] == [0, 0, 2]
+
+
+def test_the_second_format_runs_on_hopper(need):
+    if open_device(need("cuda")).spec.arch != "sm_90":
+        pytest.skip("it was built for sm_90")
+    # Whole numbers whose sums stay below 256, so that bf16 rounds nothing.
+    x, w = np.random.default_rng(0).integers(-1, 2, (2, 512, 1024)).astype("float32")
+    np.testing.assert_array_equal(gk.load(KEPT_HOPPER).run({"x": x, "w": w.T})[0], x @ w.T)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +161,8 @@ def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
         ({"/outside": b"x"}, "foreign member"),
         ({"weights/1": None}, "lacks the member 'weights/1'"),
         ({"weights/0": b"1234"}, "'w' has 4 bytes"),
-        ({"manifest.json": "[" * 100_000}, "damaged"),
+        ({"manifest.json": "[" * 100_000}, "limit of 32"),
+        ({"manifest.json": "[" * 40 + "]" * 40}, "limit of 32"),
     ],
 )
 def test_bad_members_are_refused_and_nothing_is_extracted(tmp_path, members, message):
