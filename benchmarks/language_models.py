@@ -152,7 +152,8 @@ def check(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    keywords = {"device": args.device, "precision": args.precision, "optimizer": WORKLOADS[name].optimizer}
+    rule = WORKLOADS[name].optimizer.with_grad_clip(args.clip)
+    keywords = {"device": args.device, "precision": args.precision, "optimizer": rule}
     (graph, batch), start = prepared(name), time.perf_counter()
     session = gk.build_session(graph, tuning=not args.tune, **keywords)
     row: dict[str, Any] = {"build_s": time.perf_counter() - start}
@@ -171,6 +172,8 @@ def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     def step() -> None:
         optimizer.zero_grad()
         compiled(args.precision == "bf16").backward()
+        if args.clip:
+            torch.nn.utils.clip_grad_norm_(peer.weights.values(), args.clip, foreach=True)
         optimizer.step()
 
     ours, theirs = repeated(session.step, session.wait), graphed(step)
@@ -196,6 +199,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cuda", "vulkan"), default="cuda")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--clip", type=float, help="the timed steps clip their gradients to this global norm")
     tuned.add_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

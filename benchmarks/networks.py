@@ -19,7 +19,7 @@ import tuned
 import twins
 from agreement import STEPS, TOLERANCE
 from peers import graphed
-from timing import Runner, in_turns, repeated, steps_in_a_round
+from timing import Runner, in_turns, mebibytes_released, repeated, steps_in_a_round
 from torch.nn import functional
 
 import gradkiln as gk
@@ -213,7 +213,7 @@ def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     optimizer = gk.Optimizer.adam(1e-4) if adam else gk.Optimizer.sgd(1e-3, momentum=MOMENTUM)
     session, make, after_tuning = prepared(name, args, optimizer, tuning=not args.tune)
     with session:
-        row: dict[str, Any] = {"mib": session.memory_summary().total >> 20}
+        row: dict[str, Any] = {"predicted_mib": session.memory_summary().total >> 20}
         peer = make(weights_of(session), dtype=torch.float32, narrow=args.precision == "bf16")
         if peer.where == "cuda":
             # cuDNN's search for its fastest kernels takes memory that a step does not need.
@@ -225,6 +225,8 @@ def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             row["pytorch_mib"] = torch.cuda.max_memory_allocated() >> 20
         count = steps_in_a_round(step, 0.1 if peer.where == "cuda" else 0.5)
         row |= in_turns({"step_us": (step, count), "pytorch_us": (peer_step, count)})
+        if peer.where == "cuda":
+            row["mib"] = mebibytes_released(session.close, lambda: torch.cuda.mem_get_info()[0])
     yield row | {"ratio": row["pytorch_us"] / row["step_us"]}
     if args.tune:
         yield after_tuning(args.tune, peer_step, count)

@@ -190,7 +190,9 @@ def memory(device: str, folder: Path) -> Result:
     except gk.GradkilnError as error:
         message = str(error)
     same = losses(device) == expected
-    return same and f"{wanted:,} bytes" in message, (
+    # wgpu cannot tell a card's free memory, and refuses this size by its limit on a buffer.
+    says_free = " free" in message or open_device(device).spec.backend == "vulkan"
+    return same and says_free and f"{wanted:,} bytes" in message, (
         f"{message}; the next Session gives {'the same' if same else 'other'} losses"
     )
 
