@@ -155,6 +155,24 @@ def pointers(arrays):
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
 
 
+def test_a_library_for_hopper_makes_its_tensor_maps(cc, need, tmp_path):
+    if open_device(need("cuda")).spec.arch != "sm_90":
+        pytest.skip("only Hopper's kernels take them")
+    g = gk.Graph()
+    g.set_outputs([g.input("x", [512, 1024]) @ g.input("w", [1024, 512])])
+    with gk.build_inference_session(g, device="cuda", precision="bf16") as session:
+        assert any(code.tensor_maps for code in session.plan().kernels)
+        gk.export(session, tmp_path / "libmaps.so", format="so")
+    library, model = ctypes.CDLL(str(tmp_path / "libmaps.so")), ctypes.c_void_p()
+    # Whole numbers whose sums stay below 256, so that bf16 rounds nothing.
+    x, w = np.random.default_rng(0).integers(-1, 2, (2, 512, 1024)).astype("float32")
+    y = np.empty((512, 512), "float32")
+    assert library.maps_open(ctypes.byref(model), 1) == OK
+    assert library.maps_run(model, None, pointers([x, w]), pointers([y])) == OK
+    library.maps_close(model)
+    np.testing.assert_array_equal(y, x @ w.reshape(1024, 512))
+
+
 def test_a_library_serves_sizes_and_weights_under_any_names(cc, target, tmp_path):
     g, random = gk.Graph(), np.random.default_rng(0)
     batch, w, table = f"n{HOSTILE}", random.normal(size=(3, 5)), random.normal(size=(9, 3))
