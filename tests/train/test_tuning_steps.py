@@ -74,6 +74,20 @@ def test_a_wrong_gradient_behind_a_right_loss_is_found(any_device, optimizer, pr
     steps.memory.check_outputs(steps.plan, steps.default)
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (gk.Optimizer.adamw(1e-3), gk.Optimizer.adamw(1e-3).without_decay("w")),
+        (gk.Optimizer.sgd(0.1, 0.9, nesterov=True), gk.Optimizer.sgd(0.1, 0.9)),
+    ],
+)
+def test_a_term_that_is_missing_from_the_update_is_found(any_device, right, wrong):
+    steps = Steps(network(scale=0.01), device=any_device, optimizer=right)
+    steps.keywords["optimizer"] = wrong
+    with pytest.raises(Wrong, match="change to parameter:"):
+        steps.check(network(scale=0.01))
+
+
 def test_it_is_found_where_the_first_loss_scale_overflows(any_device):
     steps = Steps(network(scale=1e5), device=any_device, precision="fp16")
     steps.check(network(scale=1e5), "no rewrite")

@@ -25,9 +25,11 @@ _LEAST_SHARE = 0.01
 _SAMPLED = 2**16
 _NUDGE_PERIOD = 1009
 # With these a step updates at once, and every optimizer moves a weight smoothly with its gradient, and so far
-# that the change keeps the gradient's digits.
+# that the change keeps the gradient's digits. The decay takes only a sixteenth, so as not to hide it.
 _REVEALING = {
-    update_rule.SETTINGS: update_rule.settings(1024, epsilon=1, beta1=0.5, beta2=0.5, ema_decay=0.5),
+    update_rule.SETTINGS: update_rule.settings(
+        1024, momentum=0.5, weight_decay=2**-14, epsilon=1, beta1=0.5, beta2=0.5, ema_decay=0.5
+    ),
     update_rule.GROUP: np.array([1, -1], "<i4"),
 }
 
