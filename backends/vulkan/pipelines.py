@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,10 @@ from .native import ffi, lib, owned, string
 
 # WGPUShaderRuntimeChecks
 BOUNDS_CHECKS, LOOP_BOUNDING = 1, 2
+
+# The latest pipelines outlive their Session. Compiling them again takes most of the time to open the next one,
+# and makes NVIDIA's driver take more host memory.
+_KEPT = 64
 
 
 @dataclass(eq=False)
@@ -42,6 +47,7 @@ class Pipelines:
         self._loaded: weakref.WeakValueDictionary[tuple[bytes, str, int], Pipeline] = (
             weakref.WeakValueDictionary()
         )
+        self._kept: deque[Pipeline] = deque(maxlen=_KEPT)
 
     def load(self, binaries: Sequence[bytes], kernels: Sequence[KernelCode]) -> list[Pipeline]:
         checks = _runtime_checks()
@@ -56,6 +62,7 @@ class Pipelines:
             jobs = {key: pool.submit(self._compile, *key, layout) for key, layout in missing.items()}
         ready.update({key: job.result() for key, job in jobs.items()})
         self._loaded.update(ready)
+        self._kept.extend(ready[key] for key in missing)
         return [ready[key] for key in keys]
 
     def bind(self, regions: Sequence[Region]) -> Any:

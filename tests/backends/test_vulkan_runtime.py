@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -283,3 +284,11 @@ def test_a_failure_inside_a_submission_is_an_error_and_other_aborts_still_abort(
     assert done.stdout.count("was lost") == 2
     no_core = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
     assert run_python(f"{no_core}{PANIC}os.abort()").returncode == -signal.SIGABRT
+
+
+def test_only_the_latest_pipelines_outlive_their_users(gpu):
+    code = KernelCode("rotate", 0, 64, 64, (0, 1))
+    loaded = [weakref.ref(gpu.load([ROTATE + b" " * n], [code])[0]) for n in range(1, 66)]
+    gc.collect()
+    assert [each() is not None for each in loaded] == [False] + [True] * 64
+    assert gpu.load([ROTATE + b"  "], [code])[0] is loaded[1]()
