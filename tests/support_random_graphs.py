@@ -4,6 +4,7 @@ python tests/support_random_graphs.py --device cpu --seeds 0:2000 --jobs 4
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -14,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
+from support_cuda_emulator import emulated
 from support_graph_generator import RandomGraph
 
 import gradkiln as gk
@@ -152,8 +154,10 @@ def mismatches(seed, device):
 
 
 def failure(seed, device):
+    arch = os.environ.get("GRADKILN_TEST_EMULATE")
     try:
-        return "\n".join(mismatches(seed, device)[:6])
+        with emulated(arch) if arch else contextlib.nullcontext():
+            return "\n".join(mismatches(seed, device)[:6])
     except Exception:
         return traceback.format_exc(limit=-4)[-1500:]
 

@@ -14,7 +14,7 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import STORAGE, ceil_div
 from ..gpu.block import THREADS, Block, next_power_of_two
-from ..gpu.reduction import RowEmitter, RowReduction
+from ..gpu.reduction import RowEmitter, RowReduction, teams_are_neighbours
 from ..space import nearest_first
 from ..tir.evaluator import broadcast_position
 from ..tir.index import Guard, Index, below, within
@@ -108,7 +108,8 @@ class _Emitter(RowEmitter):
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     """Sums along memory with only a result for each row, in which many rows read the same vector."""
     view = Reduction(kernel)
-    if not view.inner or view.full_outputs or view.length % _LANES or view.length < _WARP:
+    # The shuffles add up neighbouring threads.
+    if not teams_are_neighbours(view) or view.full_outputs or view.length % _LANES or view.length < _WARP:
         return False
     sizes = (type.size for type in kernel.operands[: kernel.inputs])
     shared = any(size % view.length == 0 and size * _SHARING <= kernel.domain.size for size in sizes)

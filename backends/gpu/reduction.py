@@ -41,7 +41,7 @@ class RowEmitter:
     def __init__(self, settings: RowReduction, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block, self.view = settings, kernel, block, Reduction(kernel)
         self.rows = THREADS // settings.team
-        self.along_rows = self.view.inner and not _takes_turns(self.view)
+        self.along_rows = teams_are_neighbours(self.view)
         if self.along_rows:
             self.seat, self.member = divmod(block.thread, settings.team)
         else:
@@ -123,6 +123,11 @@ class RowEmitter:
         if key not in self.scratch:
             self.scratch[key] = self.block.shared(self.rows * (width + 1), key[3])
         return self.scratch[key]
+
+
+def teams_are_neighbours(view: Reduction) -> bool:
+    """Whether neighbouring threads share a row. Otherwise they take neighbouring rows."""
+    return view.inner and not _takes_turns(view)
 
 
 def _takes_turns(view: Reduction) -> bool:

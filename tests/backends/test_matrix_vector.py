@@ -1,5 +1,5 @@
 import pytest
-from support_kernels import Case, Half, case, compare, execute, part
+from support_kernels import Case, Half, case, check_forced, compare, execute, part
 
 from gradkiln.backends import compile_launches
 from gradkiln.backends.cuda import matrix_vector
@@ -59,6 +59,13 @@ def test_other_reductions_keep_their_template():
         (lambda b, x, y: b.emit("sum", x * y, axes=(0,)), [(64, 64), (64, 1)]),
     ]:
         assert template_for(part(build, *shapes).kernel, spec_for("sm_90")) is not matrix_vector
+
+
+def test_rows_that_alternate_in_short_runs_are_summed_apart(need_or_emulate):
+    def build(b, x, y):
+        return b.emit("sum", x * y, axes=(0, 2))
+
+    check_forced(need_or_emulate("cuda"), [(case("alternating", build, (9, 12, 12), (9, 1, 12)), None)])
 
 
 def test_every_setting_is_right(need_or_emulate):
