@@ -18,8 +18,8 @@ from .native import ffi, lib, owned, string
 # WGPUShaderRuntimeChecks
 BOUNDS_CHECKS, LOOP_BOUNDING = 1, 2
 
-# The latest pipelines outlive their Session. Compiling them again takes most of the time to open the next one,
-# and makes NVIDIA's driver take more host memory.
+# The latest pipelines outlive their Session. Compiling them again takes most of the time to open the next
+# one, and makes NVIDIA's driver take more host memory.
 _KEPT = 64
 
 
