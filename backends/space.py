@@ -32,6 +32,8 @@ def template_for(kernel: Kernel, spec: DeviceSpec) -> ModuleType:
         special = importlib.import_module(".cuda.matrix_vector", __package__)
     elif spec.backend == "cpu" and kernel.kind is Kind.CONTRACTION:
         special = importlib.import_module(".cpu.thin", __package__)
+        if not special.accepts(kernel, spec):
+            special = importlib.import_module(".cpu.convolution", __package__)
     if special and special.accepts(kernel, spec):
         return special
     return importlib.import_module(f".{'cpu' if spec.backend == 'cpu' else 'gpu'}.{module}", __package__)

@@ -3,6 +3,7 @@
 `check(device, cases)` compiles and checks any cases; `support_kernel_cases` holds the suite's own.
 """
 
+import dataclasses
 import importlib
 import zlib
 from dataclasses import dataclass, field
@@ -73,6 +74,11 @@ def part(build, *inputs, overwrites=None):
 
 def case(name, build, *inputs, overwrites=None, **tolerances):
     return Case(name, [part(build, *inputs, overwrites=overwrites)], **tolerances)
+
+
+def pretend(monkeypatch, **changes):
+    device = open_device("cpu")
+    monkeypatch.setattr(device, "spec", dataclasses.replace(device.spec, **changes))
 
 
 def load(device_name, cases):

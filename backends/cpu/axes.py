@@ -61,6 +61,12 @@ class Block:
         self.start = self._first * axis.run + self._offset
         self.size = self._runs * axis.run if axis.pieces == 1 else self._width
 
+    @property
+    def ends(self) -> tuple[Index, Index]:
+        """Its first element and its last."""
+        w, extent = self.axis.w, self.axis.runs * self.axis.run
+        return w.narrowed(self.start, extent), w.narrowed(self.start + self.size - 1, extent)
+
     @contextmanager
     def walk(self, vectors: bool) -> Iterator[Place]:
         axis, w = self.axis, self.axis.w

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
-from ...ir.ops import Kind
 from ...ir.plan import KernelCode
 from ...ir.workers import Workers
 from ..space import template_for
@@ -33,12 +32,13 @@ class Written(NamedTuple):
     name: str
     function: Any
     tasks: int
+    called: set[str]
 
 
 def write_kernel(name: str, kernel: Kernel, spec: DeviceSpec, settings: Any = None) -> Written:
     template, frame = template_for(kernel, spec), Frame(kernel, spec)
     template.write(frame, settings or template.choose(kernel, spec))
-    return Written(name, function(name, frame.parameters, frame.w), frame.tasks)
+    return Written(name, function(name, frame.parameters, frame.w), frame.tasks, frame.w.called)
 
 
 def _write_launch(
@@ -58,7 +58,7 @@ def _write_launch(
             with w.when(at_least(task, 0) | below(task, part.tasks)):
                 call(w, part.name, operands.address(first), task, scratch)
         first, task = first + len(kernel.operands), task - part.tasks
-    return Written(name, function(name, parameters, w), 1 if alone else tasks)
+    return Written(name, function(name, parameters, w), 1 if alone else tasks, w.called)
 
 
 def compile_launches(
@@ -76,8 +76,7 @@ def compile_launches(
         pool = objects.thread_pool(isa)
     with Workers(thread_count()) as compilers:
         pending = []
-        if any(kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION) for kernel in distinct):
-            pending.append(compilers.submit(objects.shared_routines, isa))
+        routines: set[str] = set()
         kernels: dict[Kernel, Written] = {}
         for start in range(0, len(distinct), KERNELS_PER_OBJECT):
             batch = distinct[start : start + KERNELS_PER_OBJECT]
@@ -85,6 +84,9 @@ def compile_launches(
                 kernels[kernel] = write_kernel(
                     f"{kernel.name}_{len(kernels)}", kernel, spec, chosen.get(kernel)
                 )
+                for name in sorted(kernels[kernel].called - routines):
+                    routines.add(name)
+                    pending.append(compilers.submit(objects.routine, name, isa))
             pending.append(compilers.submit(objects.from_tir, [kernels[k].function for k in batch], isa))
         entries: dict[Launch, Written] = {}
         drivers: list[Any] = []

@@ -13,13 +13,12 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..space import nearest_first
-from ..tir.evaluator import before_moves, loads_of
-from ..tir.index import ALWAYS, Index, at_least, below, flatten, unflatten
+from ..tir.index import Index, at_least, below, unflatten
 from ..tir.views import Contraction, Reader
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count
 from .host import INSTRUCTION_SETS
-from .products import epilogue, view_of
+from .products import epilogue, stored, view_of
 from .routines import Matrix, multiply, panel_vectors, transpose
 
 # A multiple of every vector's width and of every register tile's height.
@@ -102,10 +101,10 @@ def write(f: Frame, settings: Settings) -> None:
     elif window > 1 and not b_along_k:
         k_run = window
 
-    stored_a = _stored(f, view, 0) if a_along_k and view.n <= IN_PLACE_COLUMNS else None
+    stored_a = stored(f, view, 0) if a_along_k and view.n <= IN_PLACE_COLUMNS else None
     # The routine reads whole vectors of b, which must not pass the end of its buffer.
     few_rows = view.m <= IN_PLACE_ROWS and view.n % w.lanes == 0
-    stored_b = _stored(f, view, 1) if few_rows and not b_along_k and n_run == view.n else None
+    stored_b = stored(f, view, 1) if few_rows and not b_along_k and n_run == view.n else None
     m_axis = Axis(w, view.m, view.m if a_along_k else a_run, STRIP, STRIP)
     n_axis = Axis(w, view.n, n_run, settings.columns, panel_vectors(w.isa) * w.lanes)
     k_axis = Axis(w, view.k, k_run, settings.depth)
@@ -169,20 +168,6 @@ def _one_column(
             left = a.scratch.load(a.at(i, k), inside)
             total[0] = m.fma(left, column.scratch.load(column.at(0, k), inside), total[0])
         c[i, j] = m.across("sum", total[0]) + m.select(w.holds(at_least(add, 1)), c[i, j], m.real(0))
-
-
-def _stored(f: Frame, view: Contraction, side: int) -> Matrix | None:
-    """Operand a or b of every batch, one below another, if it lies in memory as a float32 matrix."""
-    is_matmul = f.kernel.name == "matmul"
-    source = before_moves(f.kernel, view.node.args[side if is_matmul else 1 - side])
-    if source.op != "slot" or source.type.dtype != "float32":
-        return None
-    shape = (view.batch, view.k, view.n) if side else (view.batch, view.m, view.k)
-    batch, i, j = map(anywhere, shape)
-    read, at = (view.b, (j, i)) if side else (view.a, (i, j))
-    loads = loads_of(f.kernel, lambda e: read(e, batch, *at, ALWAYS))
-    dense = [load[1:] for load in loads] == [(flatten((batch, i, j), shape), ALWAYS)]
-    return Matrix(f.buffers[loads[0].operand], Index(), shape[2]) if dense else None
 
 
 def _layout(

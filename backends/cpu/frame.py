@@ -17,7 +17,7 @@ from .binary import SCRATCH_BYTES
 from .host import INSTRUCTION_SETS
 from .lanes import LaneWriter
 from .memory import Buffer, VectorOperands
-from .routines import Matrix, padded
+from .routines import Matrix, padded, panel_vectors
 from .vector_math import VectorMath
 
 # Less work than this, in operations on one element, is not worth handing to another thread.
@@ -87,10 +87,15 @@ class Frame:
 
     def matrix(self, rows: int, columns: int) -> Matrix:
         """Scratch memory, padded to whole vectors both ways."""
-        lanes = self.w.lanes
         # An odd number of vectors to a row spreads a column over the cache's sets.
-        row = (ceil_div(columns, lanes) | 1) * lanes
-        start, self._used = self._used, self._used + padded(rows, lanes) * row
+        return self._rows(rows, (ceil_div(columns, self.w.lanes) | 1) * self.w.lanes)
+
+    def panel(self, rows: int) -> Matrix:
+        """A matrix as wide as the register tile, with no gaps between its rows."""
+        return self._rows(rows, panel_vectors(self.w.isa) * self.w.lanes)
+
+    def _rows(self, rows: int, row: int) -> Matrix:
+        start, self._used = self._used, self._used + padded(rows, self.w.lanes) * row
         if self._used > self._scratch.size:
             raise DeviceError(
                 f"{self.kernel.name} of {self.kernel.domain} needs more than the "

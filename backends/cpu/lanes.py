@@ -33,12 +33,13 @@ def intrinsic(dtype: str, name: str, *args: Expr) -> Expr:
 
 
 class LaneWriter(Writer):
-    """`cost` adds up roughly how many vector instructions have been written."""
+    """`cost` adds up roughly how many vector instructions have been written. `called` names functions."""
 
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__()
         self.isa, self.lanes, self.cost, self.irregular = isa, isa.lanes, 0.0, 0
         self.lane = Index.variable(tirx.Ramp(integer(0), integer(1), isa.lanes), isa.lanes)
+        self.called: set[str] = set()
         self._bound: dict[int, Expr] = {}
 
     def let(self, value: Expr) -> Expr:

@@ -50,8 +50,8 @@ def thread_pool(isa: InstructionSet) -> bytes:
 
 
 @functools.cache
-def shared_routines(isa: InstructionSet) -> bytes:
-    return from_tir(routines.functions(isa), isa)
+def routine(name: str, isa: InstructionSet) -> bytes:
+    return from_tir([routines.WRITERS[name](isa)], isa)
 
 
 def directory(names: Sequence[str], isa: InstructionSet) -> bytes:

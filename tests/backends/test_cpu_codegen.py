@@ -7,13 +7,14 @@ import re
 import numpy as np
 import pytest
 from support_kernel_cases import GROUPS, cases, each_of, one
-from support_kernels import case, check, compare, execute, load
+from support_kernels import case, check, compare, execute, load, pretend
 
 from gradkiln.backends import compile_launches
 from gradkiln.backends.cpu import (
     attention,
     codegen,
     contraction,
+    direct,
     host,
     objects,
     reduction,
@@ -22,18 +23,12 @@ from gradkiln.backends.cpu import (
     thin,
 )
 from gradkiln.backends.cpu.binary import unpack
-from gradkiln.backends.devices import open_device
 from gradkiln.ir.errors import DeviceError
 from gradkiln.ir.reference import run_kernel
 
 
 def sample(step, start=0):
     return [each for group in GROUPS for each in cases(group)][start::step]
-
-
-def pretend(monkeypatch, **changes):
-    device = open_device("cpu")
-    monkeypatch.setattr(device, "spec", dataclasses.replace(device.spec, **changes))
 
 
 @pytest.mark.parametrize(("arch", "step"), [("x86-64-v3", 5), ("x86-64", 11)])
@@ -58,7 +53,8 @@ def test_aarch64_code_is_generated():
 def test_the_code_uses_whole_vectors_and_no_library(arch, register):
     spec, isa = dataclasses.replace(host.describe(), arch=arch), host.INSTRUCTION_SETS[arch]
     (kernel,) = case("functions", each_of("exp", "log", "tanh", "erf", "sigmoid"), (4096,)).launch
-    for function in (codegen.write_kernel("kernel", kernel, spec).function, routines.functions(isa)[0]):
+    products = [routines.WRITERS[name](isa) for name in (routines.MULTIPLY, routines.MULTIPLY_PATCHES)]
+    for function in (codegen.write_kernel("kernel", kernel, spec).function, *products):
         assembly = objects.llvm_module([function], isa).inspect_source("s")
         assert re.search(rf"(fmadd|fmla).*{register}", assembly)
         assert not re.search(r"\b(exp|log|tanh|erf)f\b", assembly)
@@ -90,7 +86,8 @@ def test_small_blocks(need, monkeypatch, template, settings, groups):
     need("cpu")
     monkeypatch.setattr(template, "choose", lambda kernel, spec: settings)
     if template is contraction:
-        monkeypatch.setattr(thin, "accepts", lambda kernel, spec: False)
+        for other in (thin, direct):
+            monkeypatch.setattr(other, "accepts", lambda kernel, spec: False)
     check("cpu", [each for group in groups for each in cases(group)[2::5]])
 
 
