@@ -12,13 +12,13 @@ import numpy as np
 
 from ..ir import slots, update_rule
 from ..ir.errors import DataError, InputError
+from ..ir.limits import parse_json
 from ..ir.precision import SCALE, SKIPPED, STREAK
 from ..ir.rounding import from_memory
 from ..ir.types import TensorType, show
 from .arrays import check_values, from_bytes, listed, real_number, to_storage, whole_number
 from .distributed.shards import read_moments, write_moment
 from .files import replacing
-from .limits import parse_json
 from .optimizer import Optimizer
 from .options import check_loss_scale
 from .state import State, word

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..ir.errors import DataError
+from ..ir.limits import check_size, parse_json
 from ..ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
 from ..ir.types import Origin, TensorType
 from .files import replacing
-from .limits import check_size, parse_json
 
 FORMAT = "gradkiln-plans"
 VERSION = 1

@@ -1,12 +1,12 @@
 """Where a model's files come from: a folder, or the Hugging Face Hub."""
 
-import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from ...ir.errors import DataError, InputError
+from ...ir.limits import parse_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MOST_JSON_BYTES = 16 << 20
@@ -82,8 +82,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"it is larger than {_MOST_JSON_BYTES >> 20} MiB")
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        content = parse_json(path.read_bytes())
+    except (OSError, ValueError) as error:
         raise DataError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise DataError(f"cannot read {path}: it holds no JSON object")

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from support_mutations import of_bytes, refusals
 from support_operators import assert_close, run_slots
 
 import gradkiln as gk
@@ -49,6 +50,23 @@ def assert_as_defined(g, model, **inputs):
 def classifier():
     text = "(float[batch, 6] x) => (float[batch, 3] scores) { scores = Gemm<transB=1>(x, w, b) }"
     return model_of(text, w=normal(3, 6), b=normal(3))
+
+
+def test_damaged_bytes_give_only_our_errors(tmp_path):
+    text = """(float[batch, 1, 4, 4] x) => (float[batch, 2] scores) {
+        features = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(x, filters)
+        rows = Reshape(features, shape)
+        products = Gemm<transB=1>(rows, w)
+        scores = Softmax<axis=1>(products)
+    }"""
+    model = model_of(text, filters=normal(1, 1, 3, 3), shape=np.array([-1, 4]), w=normal(2, 4))
+
+    def read(data):
+        (tmp_path / "model.onnx").write_bytes(data)
+        gk.load_onnx(tmp_path / "model.onnx")
+
+    read(model.SerializeToString())
+    assert refusals(read, of_bytes(model.SerializeToString()))
 
 
 def test_a_sample_of_the_standards_own_tests(tmp_path):

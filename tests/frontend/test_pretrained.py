@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support_mutations import of_bytes, of_values, refusals
 from support_operators import assert_close, evaluate, run_slots
 from support_pretrained import GPT2, LLAMA, VOCABULARY, random_weights, saved
 
@@ -184,6 +185,30 @@ def test_files_that_cannot_be_used_are_named(tmp_path):
     refused("'w' in both")
     (folder / "model.safetensors").write_bytes(outside.read_bytes()[:-5])
     refused("model.safetensors is damaged")
+
+
+@pytest.mark.parametrize("variant", ["llama3", "gpt2-options"])
+def test_a_damaged_configuration_gives_only_our_errors(variant, tmp_path):
+    def read(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        gk.load_pretrained(tmp_path)
+
+    saved(tmp_path, VARIANTS[variant])
+    assert refusals(read, of_values(VARIANTS[variant]))
+    with pytest.raises(gk.DataError, match="nested past the limit of 32"):
+        read(VARIANTS[variant] | {"notes": json.loads("[" * 40 + "]" * 40)})
+
+
+def test_a_damaged_header_of_the_weights_gives_only_our_errors(tmp_path):
+    saved(tmp_path, GPT2)
+    good = (tmp_path / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(good[:8], "little")
+
+    def read(header):
+        (tmp_path / "model.safetensors").write_bytes(header + good[end:])
+        gk.load_pretrained(tmp_path)
+
+    assert refusals(read, of_bytes(good[:end]))
 
 
 def test_a_name_is_fetched_from_one_commit_and_then_needs_no_network(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...ir.errors import DataError
-from ..limits import MOST_NESTING, check_nesting
+from ...ir.limits import MOST_NESTING, check_nesting
 
 MOST_BYTES = 2**20
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import DataError
+from ...ir.limits import parse_json
 from ...ir.version import __version__
 from ..files import replacing
-from ..limits import parse_json
 from . import manifest
 from .contents import Contents, Values
 

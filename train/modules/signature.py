@@ -130,9 +130,11 @@ class Signature:
             return DEFAULT_BATCHES
         values = sorted({each[name] for each in seen if name in each})
         if not values:
+            has_loss = any(output.shape in ((), (1,)) for output in self._outputs)
+            advice = "\nIf one output is a loss, choose the others (outputs= or --outputs)" * has_loss
             raise InputError(
                 f"give the values of the size {name!r} to build for (sizes= or --size). "
-                f"No other can be served, because {self.interactions[name]}"
+                f"No other can be served, because {self.interactions[name]}{advice}"
             )
         return values
 

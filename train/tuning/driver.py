@@ -204,7 +204,7 @@ class Tuner:
     def _report(self, device: str, interrupted: bool) -> TuneReport:
         confirmation, search = self._confirmation, self._search
         if confirmation is None and not interrupted:
-            log.warning("the budget ran out before the step was built and timed, so nothing was tuned")
+            log.warning("the budget ran out during start-up, so nothing was tuned: give it a longer one")
         saved = confirmation.saved if confirmation else None
         subjects = search.by_share() if search else []
         return TuneReport(

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO, NamedTuple
 from ...backends.space import as_text
 from ...ir.device import DeviceSpec
 from ...ir.errors import DataError, InputError
+from ...ir.limits import check_size, parse_json
 from ..files import PathLike, as_path
-from ..limits import check_size, parse_json
 from .variants import DEFAULT, VARIANTS
 
 log = logging.getLogger("gradkiln")

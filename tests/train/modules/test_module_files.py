@@ -19,6 +19,7 @@ from support_modules import (
     rewritten,
     runs_kept,
 )
+from support_mutations import COUNT
 
 import gradkiln as gk
 from gradkiln.backends.cpu import host
@@ -199,7 +200,8 @@ def test_the_limits_are_kept(tmp_path, monkeypatch):
 def test_changed_bytes_are_refused_or_do_not_matter(tmp_path):
     data, (contents, values), draw, refused = KEPT.read_bytes(), read_module(KEPT), random.Random(0), 0
     headers = [n + k for n in range(len(data)) if data[n : n + 2] == b"PK" for k in range(60)]
-    for _ in range(1000):
+    count = max(COUNT, 1000)
+    for _ in range(count):
         changed = bytearray(data)
         for _ in range(draw.choice([1, 1, 2, 8])):
             at = draw.choice(headers) if draw.random() < 0.7 else draw.randrange(len(data))
@@ -211,7 +213,7 @@ def test_changed_bytes_are_refused_or_do_not_matter(tmp_path):
             refused += 1
         else:
             assert got == contents and all(map(np.array_equal, got_values, values))
-    assert refused > 500
+    assert refused > count / 2
 
 
 def places(value, path=()):

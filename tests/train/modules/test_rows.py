@@ -106,6 +106,15 @@ def test_one_fixed_row_shows_nothing():
     assert Signature(graph_of(MIXED["softmax"], 1), None).batch is None
 
 
+def test_a_loss_among_the_outputs_is_named_as_the_reason_for_needing_sizes():
+    g = gk.Graph()
+    scores = g.relu(g.input("x", ["batch", 3]))
+    g.set_outputs([g.cross_entropy_loss(scores, g.input("labels", ["batch"], dtype="int32")), scores])
+    with pytest.raises(gk.InputError, match=r"a loss, choose the others \(outputs="):
+        Signature(g, None).combinations(None)
+    assert Signature(g, [1]).combinations(None) == [{"batch": n} for n in (1, 8, 32)]
+
+
 def test_a_language_model_pads_its_batch_and_not_its_sequence():
     g = gk.Graph()
     model = gk.models.Gpt2(g, gk.models.Gpt2Config(11, context=8, layers=1, width=8, heads=2))
