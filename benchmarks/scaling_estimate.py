@@ -21,9 +21,9 @@ AMONG_RANKS_MS = 0.3
 
 CHARGPT, TRANSFORMER = WORKLOADS["chargpt"].graph(), transformer(*SCALES["full"][:4])
 
-# Milliseconds for a step on one H100.
+# Milliseconds for a step on one H200.
 STEPS = {
-    "chargpt, bf16": (CHARGPT, 4.1),
+    "chargpt, bf16": (CHARGPT, 3.6),
     "the 12-layer transformer of `benchmarks/recompute.py`, f32": (TRANSFORMER, 9.3),
 }
 

@@ -24,12 +24,12 @@ from .routines import MOST_ROWS, multiply_patches, padded, panel_vectors, transp
 
 # In floats: a panel of the other operand stays in the first-level cache, and a task's sums in the second.
 PANEL, SUMS = 8192, 49152
-MOST_DEPTH, MOST_PLACES = 256, 1024
+BLOCK, MOST_PLACES = 256, 1024
 # In multiply-adds, for each element.
 TRANSPOSE_COST, STAGE_COST = 6, 8
 # The part of a task that threads are expected to end apart, which favours the smaller of two even cuts.
 UNEVEN = 0.05
-LEAST_LANES_USED = 0.7
+LEAST_LANES_USED, LEAST_PIXELS = 0.7, 32
 _HEIGHTS, _DEPTHS = (64, 128, 256, 512, MOST_PLACES), (64, 128, 256, 512)
 
 
@@ -47,13 +47,15 @@ def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     if not Patches.suits(kernel):
         return False
     view = view_of(kernel)
-    places, terms = min(view.n, MOST_DEPTH), min(view.k, MOST_DEPTH)
+    places, terms = min(view.n, BLOCK), min(view.k, BLOCK)
     return Patches(view).room(places, terms, INSTRUCTION_SETS[spec.arch].lanes) < places * terms
 
 
 def pays(kernel: Kernel, spec: DeviceSpec) -> bool:
-    """If the channels fill their vectors, and the sums are long enough to be worth transposing."""
+    """If the channels fill their vectors, and sums and weights are used enough to be worth transposing."""
     view, lanes = view_of(kernel), INSTRUCTION_SETS[spec.arch].lanes
+    if not Patches(view).sums_pixels and view.n < LEAST_PIXELS:
+        return False
     return view.m >= LEAST_LANES_USED * padded(view.m, lanes) and view.k >= 2 * lanes
 
 
@@ -66,7 +68,7 @@ def _widths(view: Contraction, panel: int) -> list[int]:
 def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
     panel, patches, w = panel_vectors(isa) * isa.lanes, Patches(view), LaneWriter(isa)
-    depth = min(PANEL // panel, MOST_DEPTH)
+    depth = min(PANEL // panel, BLOCK)
     run, terms = view.n if patches.sums_pixels else math.prod(patches.pixels[1:]), min(depth, view.k)
 
     def cost(settings: Settings) -> float:
@@ -103,7 +105,7 @@ def write(f: Frame, settings: Settings) -> None:
     k_run = f.best_run(view.k, lambda k, guard: view.a(f.e, *somewhere, k, guard)).run
     # The routine transposes whole vectors, which must not pass the end of their buffer.
     whole = view.m % w.lanes == view.k % w.lanes == 0 and k_run == view.k
-    in_place = stored(f, view, 0) if whole else None
+    dense = stored(f, view, 0) if whole else None
     m_axis = Axis(w, view.m, view.m, panel, panel)
     n_axis, k_axis = Axis(w, view.n, n_run, settings.places), Axis(w, view.k, k_run, settings.depth)
     panels = min(ceil_div(settings.channels, panel), m_axis.blocks)
@@ -120,8 +122,8 @@ def write(f: Frame, settings: Settings) -> None:
         image = patches.stage(f, batch, places, terms)
         with w.loop(w.least(m_axis.blocks - band * panels, panels)) as number:
             channels = m_axis.block(band * panels + number)
-            if in_place:
-                a = in_place._replace(start=in_place.at(batch * view.m + channels.start, terms.start))
+            if dense:
+                a = dense._replace(start=dense.at(batch * view.m + channels.start, terms.start))
             else:
                 a = f.matrix(panel, k_axis.room)
                 f.fill(a, channels, terms, functools.partial(view.a, f.e, batch))

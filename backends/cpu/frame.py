@@ -87,15 +87,19 @@ class Frame:
 
     def matrix(self, rows: int, columns: int) -> Matrix:
         """Scratch memory, padded to whole vectors both ways."""
+        return self.planes(padded(rows, self.w.lanes), columns)
+
+    def planes(self, rows: int, columns: int) -> Matrix:
+        """A matrix that is never transposed, and so needs no further rows."""
         # An odd number of vectors to a row spreads a column over the cache's sets.
         return self._rows(rows, (ceil_div(columns, self.w.lanes) | 1) * self.w.lanes)
 
     def panel(self, rows: int) -> Matrix:
         """A matrix as wide as the register tile, with no gaps between its rows."""
-        return self._rows(rows, panel_vectors(self.w.isa) * self.w.lanes)
+        return self._rows(padded(rows, self.w.lanes), panel_vectors(self.w.isa) * self.w.lanes)
 
     def _rows(self, rows: int, row: int) -> Matrix:
-        start, self._used = self._used, self._used + padded(rows, self.w.lanes) * row
+        start, self._used = self._used, self._used + rows * row
         if self._used > self._scratch.size:
             raise DeviceError(
                 f"{self.kernel.name} of {self.kernel.domain} needs more than the "

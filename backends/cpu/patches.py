@@ -61,7 +61,7 @@ class Patches:
         pixels, taps = (terms, places) if self.sums_pixels else (places, terms)
         w, view, pitch = f.w, self.view, padded(self.width, f.w.lanes)
         most_lines, most_channels = self.most_lines(pixels.axis.size), self.most_channels(taps.axis.size)
-        image = f.matrix(most_channels, most_lines * pitch)
+        image = f.planes(most_channels, most_lines * pitch)
         (first_pixel, last_pixel), (first_tap, last_tap) = pixels.ends, taps.ends
         top, first_channel = self._line(first_pixel), first_tap // self.window
         lines = w.narrowed(self._line(last_pixel) - top + self.reach[0], most_lines + 1)

@@ -107,6 +107,13 @@ def test_tuning_records_of_the_unfolding_template_still_apply():
     assert {as_text(dataclasses.asdict(each)) for each in stored} < settings_space(kernel, spec).keys()
 
 
+def test_the_largest_blocks_of_a_wide_window_fit_the_scratch_memory():
+    spec = dataclasses.replace(host.describe(), arch="x86-64-v4")
+    wide = next(convolutions("wide", (1, 1, 513, 496), (192, 1, 2, 495)))
+    largest = max(direct.ranked(wide.launch[0], spec), key=dataclasses.astuple)
+    assert direct.accepts(wide.launch[0], spec) and compile_forced([(wide, largest)], spec)[1]
+
+
 @pytest.mark.parametrize(
     ("x", "w", "options"),
     [
