@@ -161,13 +161,6 @@ def check(device_name, cases):
         compare(each, execute(device_name, each, *loaded))
 
 
-def cpu_bytes(monkeypatch, cases, cores):
-    """Every output's bytes, with the work cut for so many cores."""
-    pretend(monkeypatch, cores=cores)
-    runs = (execute("cpu", each, *loaded) for each, loaded in load("cpu", cases).items())
-    return [output.tobytes() for (outputs,) in runs for output in outputs]
-
-
 def compile_forced(pairs, spec):
     """Binaries and codes for (case, settings) pairs. None stands for the defaults."""
     codegen = importlib.import_module(f"gradkiln.backends.{PACKAGES[spec.backend]}.codegen")

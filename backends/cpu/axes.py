@@ -89,12 +89,6 @@ class Block:
             yield Place(run * axis.pitch + step, index, ALWAYS)
 
 
-def even_blocks(limits: Iterable[int], extent: int, unit: int) -> list[int]:
-    """For each limit, the size in whole units that cuts the extent into equal blocks within it."""
-    units = ceil_div(extent, unit)
-    return sorted({ceil_div(units, ceil_div(units, max(limit // unit, 1))) * unit for limit in limits})
-
-
 class Choice(NamedTuple):
     """`cost` is for each element."""
 

@@ -15,10 +15,10 @@ from ...ir.types import ceil_div
 from ..space import nearest_first
 from ..tir.index import Index, at_least, below, unflatten
 from ..tir.views import Contraction, Reader
-from .axes import Axis, Block, anywhere, even_blocks
+from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count
 from .host import INSTRUCTION_SETS
-from .products import epilogue, epilogue_run, stored, view_of
+from .products import epilogue, stored, view_of
 from .routines import Matrix, multiply, panel_vectors, transpose
 
 # A multiple of every vector's width and of every register tile's height.
@@ -70,9 +70,15 @@ def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
     panel = panel_vectors(isa) * isa.lanes
-    strips = [n // STRIP for n in even_blocks((48, 96, 144, 192, 288, 384, 576, 768, 1536), view.m, STRIP)]
-    widths = even_blocks((16, 32, 64, 96, 128, 192, 256, 384, 512, 1024), view.n, panel)
-    depths = even_blocks((32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), view.k, 16)
+
+    def even(limits: tuple[int, ...], extent: int, unit: int) -> list[int]:
+        """For each limit, the count of units that cuts the extent into equal blocks within it."""
+        units = ceil_div(extent, unit)
+        return sorted({ceil_div(units, ceil_div(units, max(limit // unit, 1))) for limit in limits})
+
+    strips = even((48, 96, 144, 192, 288, 384, 576, 768, 1536), view.m, STRIP)
+    widths = [panel * n for n in even((16, 32, 64, 96, 128, 192, 256, 384, 512, 1024), view.n, panel)]
+    depths = [16 * n for n in even((32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), view.k, 16)]
     turns = itertools.product((False, True), repeat=2)
     found = itertools.starmap(Settings, itertools.product(strips, widths, depths, turns))
     return nearest_first(choose(kernel, spec), found)
@@ -85,7 +91,8 @@ def write(f: Frame, settings: Settings) -> None:
     b_along_k, b_run = _layout(f, view, view.b, view.n, TRANSPOSE_COST / w.lanes, 0, settings.turned[1])
     n_run = view.n if b_along_k else b_run
     if n_run == view.n:
-        n_run = epilogue_run(f, view, finish)
+        somewhere = anywhere(view.batch), anywhere(view.m)
+        n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
     k_run = b_run if b_along_k and b_run < view.k else a_run if a_along_k else view.k
     # Cutting a filter's axis at its channels lets `fill` work out each tap's place once for all of them.
     window = math.prod(getattr(view, "taps", ())[1:])

@@ -14,12 +14,12 @@ from ...ir.types import ceil_div
 from ..space import nearest_first
 from ..tir.index import at_least, unflatten
 from ..tir.views import Contraction
-from .axes import Axis, anywhere, even_blocks
+from .axes import Axis, anywhere
 from .frame import Frame
 from .host import INSTRUCTION_SETS
 from .lanes import LaneWriter
 from .patches import Patches
-from .products import epilogue, epilogue_run, stored, view_of
+from .products import epilogue, stored, view_of
 from .routines import MOST_ROWS, multiply_patches, padded, panel_vectors, transpose
 
 # In floats: a panel of the other operand stays in the first-level cache, and a task's sums in the second.
@@ -61,7 +61,8 @@ def pays(kernel: Kernel, spec: DeviceSpec) -> bool:
 
 def _widths(view: Contraction, panel: int) -> list[int]:
     """Those that cut the channels evenly into panels."""
-    return even_blocks(range(panel, view.m + panel, panel), view.m, panel)
+    panels = ceil_div(view.m, panel)
+    return sorted({ceil_div(panels, cuts) * panel for cuts in range(1, panels + 1)})
 
 
 def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
@@ -88,9 +89,10 @@ def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
-    heights, depths = even_blocks(_HEIGHTS, view.n, isa.lanes), even_blocks(_DEPTHS, view.k, isa.lanes)
+    heights = {padded(ceil_div(view.n, ceil_div(view.n, most)), isa.lanes) for most in _HEIGHTS}
+    depths = {padded(ceil_div(view.k, ceil_div(view.k, most)), isa.lanes) for most in _DEPTHS}
     widths = _widths(view, panel_vectors(isa) * isa.lanes)
-    found = itertools.starmap(Settings, itertools.product(heights, widths, depths))
+    found = itertools.starmap(Settings, itertools.product(sorted(heights), widths, sorted(depths)))
     default = choose(kernel, spec)
     return nearest_first(default, [default, *(s for s in found if s.places * s.channels <= 4 * SUMS)])
 
@@ -99,7 +101,7 @@ def write(f: Frame, settings: Settings) -> None:
     w, view = f.w, view_of(f.kernel)
     finish, patches, panel = epilogue(f, view), Patches(view), panel_vectors(w.isa) * w.lanes
     somewhere = anywhere(view.batch), anywhere(view.m)
-    n_run = epilogue_run(f, view, finish)
+    n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
     k_run = f.best_run(view.k, lambda k, guard: view.a(f.e, *somewhere, k, guard)).run
     # The routine transposes whole vectors, which must not pass the end of their buffer.
     whole = view.m % w.lanes == view.k % w.lanes == 0 and k_run == view.k

@@ -19,7 +19,7 @@ from ..tir.views import Contraction
 from ..tir.writer import Expr
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count, task_counts
-from .products import epilogue, epilogue_run, view_of
+from .products import epilogue, view_of
 from .routines import Matrix
 
 MOST_ROWS = 4
@@ -93,7 +93,8 @@ def write(f: Frame, settings: Settings) -> None:
         together = _unrolled(view, view.k, 8)
         n_run = f.best_run(view.n, lambda n, guard: view.b(f.e, somewhere, n, anywhere(view.k), guard)).run
         if n_run == view.n:
-            n_run = epilogue_run(f, view, finish)
+            row = anywhere(view.m)
+            n_run = f.best_run(view.n, lambda n, guard: finish(somewhere, row, n, guard, f.math.real(1))).run
         n_axis, k_axis = (
             Axis(w, view.n, n_run, settings.columns, apart=True),
             Axis(w, view.k, view.k, view.k + w.lanes),

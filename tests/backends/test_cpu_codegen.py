@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from support_kernel_cases import GROUPS, cases, each_of, one
-from support_kernels import case, check, compare, cpu_bytes, execute, load, pretend
+from support_kernels import case, check, compare, execute, load, pretend
 
 from gradkiln.backends import compile_launches
 from gradkiln.backends.cpu import (
@@ -63,9 +63,13 @@ def test_the_code_uses_whole_vectors_and_no_library(arch, register):
 def test_results_do_not_depend_on_the_thread_count(need, monkeypatch):
     need("cpu")
     names = ("NT-()-260x516x388", "(257, 300)-over-(0,)", "(300, 257)-over-(1,)", "deep-weights", "many")
-    chosen = [each for each in sample(1) if each.name in names]
+    chosen, results = [each for each in sample(1) if each.name in names], []
     assert len(chosen) == len(names)
-    assert cpu_bytes(monkeypatch, chosen, 1) == cpu_bytes(monkeypatch, chosen, 48)
+    for cores in (1, 48):
+        pretend(monkeypatch, cores=cores)
+        runs = (execute("cpu", each, *loaded) for each, loaded in load("cpu", chosen).items())
+        results.append([output.tobytes() for (outputs,) in runs for output in outputs])
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize(

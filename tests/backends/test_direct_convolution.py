@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from support_kernel_cases import convolutions
-from support_kernels import Half, case, check_forced, compile_forced, cpu_bytes, execute, load, pretend
+from support_kernels import Half, case, check_forced, compile_forced, execute, load, pretend
 
 from gradkiln.backends.cpu import contraction, convolution, direct, host
 from gradkiln.backends.cpu.patches import Patches
@@ -84,8 +84,12 @@ def test_an_infinite_pixel_reaches_only_the_windows_that_hold_it():
 
 
 def test_results_do_not_depend_on_the_thread_count(monkeypatch):
-    cases = list(convolutions("deep", (3, 48, 13, 13), (80, 48, 3, 3), padding=(1, 1)))
-    assert cpu_bytes(monkeypatch, cases, 1) == cpu_bytes(monkeypatch, cases, 48)
+    cases, results = list(convolutions("deep", (3, 48, 13, 13), (80, 48, 3, 3), padding=(1, 1))), []
+    for cores in (1, 48):
+        pretend(monkeypatch, cores=cores)
+        runs = (execute("cpu", each, *loaded) for each, loaded in load("cpu", cases).items())
+        results.append([output.tobytes() for (outputs,) in runs for output in outputs])
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v4", "aarch64"])
