@@ -176,6 +176,7 @@ NEEDS = {
     "inspect chargpt": _small_workload,
     "gk.Trainer(session, gk.TrainConfig(optimizer": _session,
     "mpiexec -n 2": _ranks,
+    "import torch": lambda names, patch: pytest.importorskip("torch"),
     "gk.from_torch(": _torch,
     "profile model.onnx": _onnx,
     'name = "HuggingFaceTB/': _language_model,
