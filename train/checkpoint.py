@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +15,14 @@ from ..ir import slots, update_rule
 from ..ir.errors import DataError, InputError
 from ..ir.limits import parse_json
 from ..ir.precision import SCALE, SKIPPED, STREAK
-from ..ir.rounding import from_memory
 from ..ir.types import TensorType, show
-from .arrays import check_values, from_bytes, listed, real_number, to_storage, whole_number
-from .distributed.shards import read_moments, write_moment
+from .arrays import from_bytes, listed, real_number, to_storage, whole_number
+from .distributed.shards import moment_types, read_moment, write_moment
 from .files import replacing
 from .optimizer import Optimizer
 from .options import check_loss_scale
 from .state import State, word
+from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
 
 log = logging.getLogger("gradkiln")
 
@@ -34,7 +35,7 @@ _STATE = "gradkiln/"
 
 @dataclass
 class Header:
-    """The JSON in the file's metadata. `checksums` has each tensor's CRC-32.
+    """The JSON in the file's metadata. `checksums` has each tensor's CRC-32, once it is written.
 
     `pace` is the place in the schedule and in a group of accumulated batches, and `fit` that of a Learner.
     """
@@ -55,25 +56,32 @@ class Header:
 
 
 class Checkpoint(NamedTuple):
-    """A file's contents. One of weights alone has no header."""
+    """A file's contents. One of weights alone has no header, and may have another program's `metadata`."""
 
-    tensors: dict[str, np.ndarray]
+    tensors: Mapping[str, np.ndarray]
     header: Header | None = None
+    metadata: Metadata | None = None
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in self.tensors.items() if not name.startswith(_STATE)}
+    def weights(self) -> Tensors:
+        return Tensors.of(self.tensors).only(name for name in self.tensors if not name.startswith(_STATE))
 
     def training_state(self) -> dict[str, np.ndarray]:
-        return {name: array for name, array in self.tensors.items() if name.startswith(_STATE)}
-
-
-def save(state: State, path: Path) -> None:
-    """Of several ranks the leader writes it, and needs the others only for their shards."""
-    gathered = capture(state) if state.layout.sharded else None
-    state.ranks.behind("saving a checkpoint", lambda: write(gathered or capture(state), path))
+        return {name: self.tensors[name] for name in self.tensors if name.startswith(_STATE)}
 
 
 def capture(state: State) -> Checkpoint:
+    """A copy on the host, which later steps leave as it is."""
+    saved = view(state)
+    return saved._replace(tensors=dict(saved.tensors))
+
+
+def sharded_names(state: State) -> list[str]:
+    """Those of a view that all the ranks must read together."""
+    return [_STATE + slot for slot in moment_types(state)] if state.layout.sharded else []
+
+
+def view(state: State) -> Checkpoint:
+    """Its tensors are read from the device as they are asked for, so it holds until the state changes."""
     names = list(state.parameters)
     state.recount()
     state.check_set(names)
@@ -81,15 +89,22 @@ def capture(state: State) -> Checkpoint:
     reserved = [name for name in names if name.startswith(_STATE) or name == "__metadata__"]
     if reserved:
         raise InputError(f"a checkpoint cannot hold a parameter named {listed(reserved)}")
-    tensors = {name: state.read(slots.parameter(name)) for name in names}
-    tensors |= {_STATE + slot: array for slot, array in read_moments(state).items()}
+    moments = moment_types(state)
+    homes = {name: slots.parameter(name) for name in names} | {_STATE + slot: slot for slot in moments}
     if state.averages_started:
-        tensors |= {_STATE + slot: state.read(slot) for slot in _average_slots(state)}
+        homes |= {_STATE + slot: slot for slot in _average_slots(state)}
+    types = state.layout.types | moments
+
+    def read_tensor(name: str) -> np.ndarray:
+        slot = homes[name]
+        return read_moment(state, slot, types[slot]) if slot in moments else state.read(slot)
+
+    outlines = {name: Outline(types[slot].shape, types[slot].dtype) for name, slot in homes.items()}
     header = Header(
         seed=state.seed(),
         draws=int(state.read(slots.DRAWS)),
         evaluation_draws=int(from_bytes(state.device.read(state.evaluation_draws), TensorType((), "int32"))),
-        checksums={name: _checksum(array) for name, array in tensors.items()},
+        checksums={},
         steps=state.steps,
         optimizer=state.optimizer,
         trained=list(state.layout.trained),
@@ -99,17 +114,22 @@ def capture(state: State) -> Checkpoint:
     if state.layout.precision.adapts:
         header.loss_scale = float(state.read(SCALE))
         header.good_steps, header.skipped_steps = int(state.read(STREAK)), int(state.read(SKIPPED))
-    return Checkpoint(tensors, header)
+    return Checkpoint(Tensors(outlines, read_tensor), header)
 
 
-def write(checkpoint: Checkpoint, path: Path) -> None:
-    import safetensors.numpy
+def write(checkpoint: Checkpoint, path: Path, like: Path | None = None) -> None:
+    """A new file has the permissions of `like`."""
+    header = checkpoint.header
+
+    def metadata_for(checksums: dict[str, int]) -> Metadata | None:
+        return metadata_of(header and dataclasses.replace(header, checksums=checksums))
 
     try:
-        with replacing(path) as file:
-            file.write(safetensors.numpy.save(checkpoint.tensors, metadata_of(checkpoint.header)))
-    except OSError as error:
-        raise DataError(f"cannot write the checkpoint {path}: {error.strerror or error}") from None
+        with replacing(path, like) as file:
+            write_tensors(file, Tensors.of(checkpoint.tensors), metadata_for)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot write the checkpoint {path}: {reason}") from None
 
 
 def metadata_of(header: Header | None) -> dict[str, str] | None:
@@ -122,7 +142,7 @@ def metadata_of(header: Header | None) -> dict[str, str] | None:
 def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     """One of weights alone, or one that trained other parameters, starts the optimizer afresh."""
     state.check_not_averaged(list(state.parameters), "load")
-    tensors, header = checkpoint
+    tensors, header = checkpoint.tensors, checkpoint.header
     types = {name: parameter.type for name, parameter in state.parameters.items()}
     optimizer = header.optimizer if header and set(header.trained) == set(state.layout.trained) else None
     kept = {}
@@ -142,11 +162,10 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
         state.set_parameter(name, to_storage(tensors[name], type.dtype))
     moments = set(state.moment_slots())
     for slot, type in kept.items():
-        words = to_storage(tensors[_STATE + slot], type.dtype)
         if slot in moments:
-            write_moment(state, slot, words)
+            write_moment(state, slot, to_storage(tensors[_STATE + slot], type.dtype))
         else:
-            state.write(slot, words)
+            state.write(slot, to_storage(tensors[_STATE + slot], type.dtype))
     state.averages_started = averages
     if header and optimizer:
         state.set_steps(header.steps)
@@ -169,19 +188,14 @@ def _average_slots(state: State) -> list[str]:
     return [update_rule.average(name) for name in state.layout.trained]
 
 
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).data)
-
-
 def read(path: Path) -> Checkpoint:
+    """The whole file is checked, but its tensors are read again as they are asked for."""
     import safetensors
 
     if not path.is_file():
         raise DataError(f"there is no checkpoint file at {path}")
     try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            tensors = _tensors(file, path)
+        tensors, metadata = read_tensors(path)
         header = header_of(metadata, path)
     except OSError as error:
         raise DataError(f"cannot read the checkpoint {path}: {error}") from None
@@ -202,32 +216,12 @@ def read(path: Path) -> Checkpoint:
                 ) from None
         raise DataError(f"the checkpoint {path} is damaged or is not safetensors: {error}") from None
     if header:
-        changed = [name for name, array in tensors.items() if header.checksums.get(name) != _checksum(array)]
+        changed = [name for name in tensors if header.checksums.get(name) != checksum(tensors[name])]
         if changed:
             raise DataError(
                 f"the checkpoint {path} is damaged: {listed(changed)} does not match its checksum"
             )
-    return Checkpoint(tensors, header)
-
-
-def _tensors(file: Any, path: Path) -> dict[str, np.ndarray]:
-    """The library gives only the types that NumPy has. bfloat16 becomes float32."""
-    import safetensors
-
-    dtypes = {name: file.get_slice(name).get_dtype() for name in list(file.keys())}
-    for name, dtype in dtypes.items():
-        if dtype.startswith(("F4", "F6_", "F8_")):
-            raise DataError(f"{name!r} in {path} is {dtype}: save it with at least 16 bits")
-    raw = dict(safetensors.deserialize(path.read_bytes())) if "BF16" in dtypes.values() else {}
-
-    def widened(stored: dict[str, Any]) -> np.ndarray:
-        bits = np.frombuffer(stored["data"], "<u2")
-        return from_memory(bits, bits.size, "bfloat16").reshape(stored["shape"])
-
-    return {
-        name: widened(raw[name]) if dtype == "BF16" else file.get_tensor(name)
-        for name, dtype in dtypes.items()
-    }
+    return Checkpoint(tensors, header, metadata)
 
 
 def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
@@ -257,21 +251,15 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     return header
 
 
-def differences(wanted: dict[str, TensorType], tensors: dict[str, np.ndarray]) -> list[str]:
-    problems = []
+def differences(wanted: dict[str, TensorType], tensors: Mapping[str, np.ndarray]) -> list[str]:
+    """Weights and their state are float32, which any real numbers fit, so no values are read."""
+    problems, outlines = [], Tensors.of(tensors).outlines
     if missing := [name for name in wanted if name not in tensors]:
         problems.append(f"it lacks {listed(missing)}")
     if extra := [name for name in tensors if name not in wanted and not name.startswith(_STATE)]:
         problems.append(f"the model has no {listed(extra)}")
     for name in filter(tensors.__contains__, wanted):
-        array, type = tensors[name], wanted[name]
-        if array.shape != type.shape or array.dtype.kind == "c":
-            problems.append(
-                f"{name!r} is {array.dtype}{show(array.shape)} in the file, but {type} in the model"
-            )
-            continue
-        try:
-            check_values(array, type.dtype, repr(name))
-        except InputError as error:
-            problems.append(str(error))
+        (shape, dtype), type = outlines[name], wanted[name]
+        if shape != type.shape or dtype.startswith("complex"):
+            problems.append(f"{name!r} is {dtype}{show(shape)} in the file, but {type} in the model")
     return problems

@@ -4,28 +4,61 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...ir.errors import GradkilnError
 from .. import checkpoint
 from ..checkpoint import Checkpoint
+from ..state import State
+from ..tensor_file import Outline, Tensors
 from .ranks import Ranks
 
-_LOADING = "loading a checkpoint"
+SAVING, _LOADING = "saving a checkpoint", "loading a checkpoint"
+
+
+def write_together(state: State, saved: Checkpoint, store: Callable[[Checkpoint], object]) -> None:
+    """The leader stores a view of the state, while every rank gives its shards, one tensor after another.
+
+    `store` reads each tensor at most once, and in order. A GradkilnError from it is raised on every rank.
+    """
+    tensors, failure = Tensors.of(saved.tensors), None
+    ungathered = dict.fromkeys(name for name in checkpoint.sharded_names(state) if name in tensors)
+
+    def read(name: str) -> np.ndarray:
+        ungathered.pop(name, None)
+        return tensors[name]
+
+    def report() -> None:
+        if failure:
+            raise failure
+
+    try:
+        if state.ranks.leads:
+            store(saved._replace(tensors=Tensors(tensors.outlines, read)))
+    except GradkilnError as error:
+        failure = error
+    # The others cannot know that the leader has stopped, so it joins them to the end.
+    for name in list(ungathered):
+        read(name)
+    state.ranks.led(SAVING, report)
 
 
 def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkpoint | None:
-    """What the leader's `read` gives, on every rank."""
+    """What the leader's `read` gives, on every rank. All must ask for the same tensors in the same order."""
     saved = ranks.led(_LOADING, read)
     if ranks.size == 1:
         return saved
-    outline = saved and {
-        "tensors": {name: (array.shape, array.dtype.name) for name, array in saved.tensors.items()},
+    told = saved and {
+        "tensors": Tensors.of(saved.tensors).outlines,
         "metadata": checkpoint.metadata_of(saved.header),
     }
-    outline = ranks.collect(_LOADING, outline)[0]
-    if not outline:
+    told = ranks.collect(_LOADING, told)[0]
+    if not told:
         return None
-    if saved is None:
-        tensors = {name: np.empty(*type) for name, type in outline["tensors"].items()}
-        saved = Checkpoint(tensors, checkpoint.header_of(outline["metadata"] or {}, "from the leader"))
-    for array in saved.tensors.values():
+    outlines = {name: Outline(tuple(shape), dtype) for name, (shape, dtype) in told["tensors"].items()}
+
+    def shared(name: str) -> np.ndarray:
+        array = np.require(saved.tensors[name], requirements="C") if saved else np.empty(*outlines[name])
         ranks.broadcast(_LOADING, array)
-    return saved
+        return array
+
+    header = saved.header if saved else checkpoint.header_of(told["metadata"] or {}, "from the leader")
+    return Checkpoint(Tensors(outlines, shared), header)

@@ -9,16 +9,12 @@ from ...ir.types import TensorType
 from ..state import State, allocate
 
 
-def read_moments(state: State) -> dict[str, np.ndarray]:
-    """By slot. Where they are sharded, every rank must call this."""
+def read_moment(state: State, slot: str, type: TensorType) -> np.ndarray:
+    """`type` is that of the whole. Where it is sharded, every rank must call this."""
     if not state.layout.sharded:
-        return {slot: state.read(slot) for slot in state.moment_slots()}
-    return {
-        slot: state.ranks.joined("gathering the optimizer's state", state.read(slot))[: type.size].reshape(
-            type.shape
-        )
-        for slot, type in _whole_types(state).items()
-    }
+        return state.read(slot)
+    whole = state.ranks.joined("gathering the optimizer's state", state.read(slot))
+    return whole[: type.size].reshape(type.shape)
 
 
 def write_moment(state: State, slot: str, words: np.ndarray) -> None:
@@ -39,7 +35,8 @@ def shard(state: State) -> None:
         write_moment(state, slot, whole)
 
 
-def _whole_types(state: State) -> dict[str, TensorType]:
+def moment_types(state: State) -> dict[str, TensorType]:
+    """Of the whole tensors, by slot."""
     layout = state.layout
     roles = layout.update.roles if layout.update else ()
     return {

@@ -1,0 +1,38 @@
+"""A Session's checkpoint, to a file and from one, on any number of ranks."""
+
+from pathlib import Path
+
+from ..frontend.torch_names import names_of
+from . import checkpoint, finite, torch_weights
+from .checkpoint import Checkpoint
+from .distributed.saving import SAVING, read_together, write_together
+from .engine import Engine
+
+
+def save(engine: Engine, path: Path) -> None:
+    """Of several ranks the leader writes it, and needs the others only for their shards."""
+    state = engine.state
+
+    def store(saved: Checkpoint) -> None:
+        finite.check_replaceable(path, finite.broken_weights(engine) + finite.broken_sums(engine))
+        checkpoint.write(saved, path)
+
+    if state.layout.sharded:
+        write_together(state, checkpoint.view(state), store)
+    else:
+        state.ranks.behind(SAVING, lambda: store(checkpoint.view(state)))
+
+
+def read_for(engine: Engine, path: Path) -> Checkpoint:
+    """With the names and layouts of the engine's graph, if PyTorch wrote it."""
+    saved, shapes = checkpoint.read(path), {name: x.type.shape for name, x in engine.state.parameters.items()}
+    if saved.header:
+        return saved
+    return Checkpoint(torch_weights.converted(saved, shapes, names_of(engine.graph), path))
+
+
+def load(engine: Engine, path: Path) -> None:
+    saved = read_together(engine.state.ranks, lambda: read_for(engine, path))
+    assert saved
+    checkpoint.restore(engine.state, saved, f"the checkpoint {path}")
+    engine.unbind_stale_steps()
