@@ -4,20 +4,24 @@ import argparse
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..frontend import graph_info
 from ..frontend.graph import Graph
+from ..frontend.torch_names import names_of
 from ..ir.errors import InputError
 from ..ir.precision import OPERAND_TYPES
 from ..train import options
 from ..train.arrays import listed
+from ..train.files import as_path
 from ..train.modules.contents import Values, Weight
 from ..train.modules.export import FORMATS, Source, write
 from ..train.modules.library import header_path
 from ..train.modules.targets import target_spec
 from ..train.modules.weights import fitted
+from ..train.tensor_file import Outline, Tensors
 from ..train.tuning.records import records_for_build
 from ..train.workloads import WORKLOADS
 from . import text
@@ -33,8 +37,8 @@ gradkiln export model.onnx --target cpu:x86-64-v3 --format so -o libmodel.so"""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add = parser.add_argument
-    add("-o", "--out", type=Path, metavar="PATH", required=True, help="the file to write")
-    add("--weights", type=Path, metavar="FILE", help="safetensors or .npz (default: the initial values)")
+    add("-o", "--out", type=as_path, metavar="PATH", required=True, help="the file to write")
+    add("--weights", type=as_path, metavar="FILE", help="safetensors or .npz (default: the initial values)")
     add("--target", metavar="T", help="a device, cuda:sm_89 or cpu:x86-64-v3 (default: as in a build)")
     add("--format", choices=FORMATS, default="module", help="so is a shared library with a C header")
     add("--precision", choices=OPERAND_TYPES, default="fp32", help="default: fp32")
@@ -50,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         sizes.setdefault(name, []).extend(values)
     model_file = None if arguments.model in WORKLOADS else arguments.model
     for source_file in (arguments.weights, model_file, arguments.model.rpartition(":")[0]):
-        if source_file and os.path.realpath(source_file) == os.path.realpath(arguments.out):
+        if source_file and os.path.realpath(as_path(source_file)) == os.path.realpath(arguments.out):
             raise InputError(f"-o would replace {source_file}, which the export reads")
     spec = target_spec(arguments.target)
     graph = options.check_graph(load_model(arguments.model, scores=True))
@@ -62,7 +66,11 @@ def run(arguments: argparse.Namespace) -> None:
         ]
 
     def read(weights: Sequence[Weight]) -> Values:
-        given = {} if arguments.weights is None else fitted(arguments.weights, weights, graph.parameters)
+        given = (
+            {}
+            if arguments.weights is None
+            else fitted(arguments.weights, weights, graph.parameters, names_of(graph))
+        )
         return _with_initial_values(graph, weights, given)
 
     records = records_for_build(False if arguments.tuning == "off" else arguments.tuning, spec)
@@ -88,10 +96,13 @@ def _size(given: str) -> tuple[str, list[int]]:
 
 
 def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping[str, Any]) -> Values:
-    values: dict[str, Any] = {
-        w.name: given[w.name] if w.name in given else graph_info.initial_value(graph, w.name, 0)
-        for w in weights
-    }
-    if unset := [name for name, value in values.items() if value is None]:
+    def read(name: str) -> Any:
+        value = given[name] if name in given else graph_info.initial_value(graph, name, 0)
+        return np.ascontiguousarray(value, "<f4").reshape(graph.parameters[name].shape)
+
+    if unset := [w.name for w in weights if w.name not in given and graph._initial[w.name] is None]:
         raise InputError(f"no value for the parameter {listed(unset)}: give --weights")
-    return list(values.values())
+    # Initial values are drawn once, since a user's initializer may give others the next time.
+    initial = {w.name: read(w.name) for w in weights if w.name not in given}
+    outlines = {w.name: Outline(w.shape, "float32") for w in weights}
+    return Tensors(outlines, lambda name: initial[name] if name in initial else read(name))

@@ -12,7 +12,7 @@ from ..ir.origins import printable
 from ..ir.plan import ExecutionPlan
 from ..train import picture
 from ..train.build import build_engine
-from ..train.files import replacing
+from ..train.files import as_path, replacing
 from ..train.inspection import Inspector, lifetimes
 from . import text
 from .model import add_model_arguments, add_tuning_argument, tuned_model_of
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.source is not None:
         _show_source(step, arguments.source, arguments.json)
     elif arguments.picture is not None:
-        _draw(step, Path(arguments.picture), arguments.only, arguments.json)
+        _draw(step, as_path(arguments.picture), arguments.only, arguments.json)
     elif arguments.dispatches:
         _show_dispatches(step.plan(), arguments.json)
     elif arguments.memory:

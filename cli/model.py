@@ -16,6 +16,7 @@ from ..frontend.tensor import Tensor
 from ..ir.errors import InputError
 from ..ir.precision import OPERAND_TYPES
 from ..train.build import TrainingOptions
+from ..train.files import as_path
 from ..train.optimizer import Optimizer
 from ..train.workloads import WORKLOADS
 
@@ -131,7 +132,7 @@ def load_model(text: str, scores: bool = False) -> Graph:
         raise InputError(
             f"MODEL is file.py:function or one of {', '.join(WORKLOADS)}, or an .onnx file, but got {text!r}"
         )
-    path = Path(file).absolute()
+    path = as_path(file).absolute()
     if not path.is_file():
         raise InputError(f"there is no file {file!r}")
     with _users_code(path, f"loading {file}"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir.errors import DataError, InputError
 from ..ir.origins import printable
-from ..train.files import replacing
+from ..train.files import as_path, replacing
 from ..train.modules.archive import read_module
 from ..train.modules.contents import Contents
 from ..train.modules.module import load
@@ -26,7 +26,9 @@ gradkiln run model.gkm --describe"""
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("module", type=Path, metavar="MODULE", help="what `gradkiln export` wrote; trust it like a program")
+    add(
+        "module", type=as_path, metavar="MODULE", help="what `gradkiln export` wrote; trust it like a program"
+    )
     # With nargs="*", argparse would refuse inputs that follow an option.
     inputs = add(
         "inputs",
@@ -36,8 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="NAME=FILE.npy, an .npz of arrays by name, or one .npy for a module with one input",
     )
     inputs.required = False
-    add("-o", "--out", type=Path, metavar="FILE", help="an .npz for the outputs, or an .npy for the only one")
-    add("--weights", type=Path, metavar="FILE", help="safetensors or .npz that replaces the module's own")
+    add(
+        "-o",
+        "--out",
+        type=as_path,
+        metavar="FILE",
+        help="an .npz for the outputs, or an .npy for the only one",
+    )
+    add("--weights", type=as_path, metavar="FILE", help="safetensors or .npz that replaces the module's own")
     add("--device", help="such as cuda:1 (default: the first of the module's back end)")
     add("--describe", action="store_true", help="print its target, inputs, outputs and sizes; run no code")
     text.add_json_argument(parser)
@@ -72,9 +80,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _read_input(given: str, names: list[str]) -> Mapping[str, np.ndarray]:
     """Both names and paths may hold `=`."""
     name = max((name for name in names if given.startswith(f"{name}=")), key=len, default=None)
-    if name is None and "=" in given and not Path(given).exists():
+    if name is None and "=" in given and not as_path(given).exists():
         name = given.partition("=")[0]
-    path = Path(given if name is None else given[len(name) + 1 :])
+    path = as_path(given if name is None else given[len(name) + 1 :])
     arrays = read_arrays(path)
     if isinstance(arrays, dict):
         if name is not None:

@@ -115,6 +115,10 @@ class Core:
         self._parameters: dict[str, Tensor] = {}
         self._initial: dict[str, Any] = {}
         self._frozen: set[str] = set()
+        # What torch_names.py describes.
+        self._linear: set[str] = set()
+        self._aliases: dict[str, str] = {}
+        self._fixed: dict[str, int | None] = {}
         self._outputs: list[Tensor] = []
         self._output_names: list[str] | None = None
         # Tensors never change, so that copies of the graph can share them: `replace` is recorded here.

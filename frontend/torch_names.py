@@ -7,6 +7,9 @@ import numpy as np
 
 from .graph import Graph
 
+# Batch norm's, which an import never reads.
+COUNT_OF_BATCHES = "num_batches_tracked"
+
 _HIDING = -1e4
 
 
@@ -28,7 +31,8 @@ def names_of(graph: Graph) -> TorchNames:
 def digest(array: np.ndarray) -> int:
     """The same in whichever type it was saved. The types differ in the number that a mask hides with."""
     numbers = np.array(array, "<f8", order="C")
-    if array.dtype.kind == "f":
-        # bfloat16 rounds -10000 up a little.
-        numbers[numbers < 0.99 * _HIDING] = _HIDING
+    # bfloat16 rounds -10000 up a little.
+    hidden = numbers < 0.99 * _HIDING
+    if (hidden | (numbers == 0)).all():
+        numbers[hidden] = _HIDING
     return zlib.crc32(numbers.reshape(-1).data, zlib.crc32(repr(array.shape).encode()))

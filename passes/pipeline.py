@@ -124,7 +124,7 @@ def _count(program: Program) -> int:
 
 
 def _dump(program: Program, name: str) -> None:
-    folder = os.environ.get("GRADKILN_DUMP_IR")
+    folder = os.path.expanduser(os.environ.get("GRADKILN_DUMP_IR", ""))
     if not folder:
         return
     try:

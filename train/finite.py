@@ -22,8 +22,10 @@ def broken_among(
 ) -> list[str]:
     """A trained weight must be finite. One that runs write to may hold -inf, and any other also inf.
 
-    What an element was declared with is meant, whatever it is.
+    What an element was declared with is meant, whatever it is. If nothing is `trained`, any trainable
+    weight may have been, by another Session.
     """
+    trained = set(trained or graph_info.trainable(graph))
     written = {node._attrs["name"] for node in graph._nodes if node._op == "write_state"}
 
     def is_broken(name: str, array: np.ndarray) -> bool:
@@ -40,12 +42,11 @@ def broken_among(
     return [name for name in names if is_broken(name, read(name))]
 
 
-def broken_weights(engine: Engine, names: Iterable[str] | None = None) -> list[str]:
-    """A Session that does not train may hold what another has trained."""
+def broken_weights(engine: Engine) -> list[str]:
     state = engine.state
-    trained = set(state.layout.trained or graph_info.trainable(engine.graph))
-    names = state.parameters if names is None else names
-    return broken_among(engine.graph, trained, names, lambda name: state.read(slots.parameter(name)))
+    return broken_among(
+        engine.graph, state.layout.trained, state.parameters, lambda name: state.read(slots.parameter(name))
+    )
 
 
 def broken_sums(engine: Engine) -> list[str]:

@@ -56,7 +56,7 @@ def _follow_environment() -> None:
     if "{pid}" not in text:
         # Child processes would write over this one's trace.
         del os.environ["GRADKILN_TRACE"]
-    path = Path(text.replace("{pid}", str(os.getpid()))).absolute()
+    path = as_path(text.replace("{pid}", str(os.getpid()))).absolute()
     init()
     if not os.path.isfile(path):
         # A path that cannot be written is better known now than after the run.

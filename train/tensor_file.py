@@ -43,7 +43,9 @@ class Tensors(Mapping[str, np.ndarray]):
     def of(arrays: Mapping[str, np.ndarray]) -> "Tensors":
         if isinstance(arrays, Tensors):
             return arrays
-        return Tensors({name: Outline(x.shape, x.dtype.name) for name, x in arrays.items()}, arrays.__getitem__)
+        return Tensors(
+            {name: Outline(x.shape, x.dtype.name) for name, x in arrays.items()}, arrays.__getitem__
+        )
 
     def only(self, names: Iterable[str]) -> "Tensors":
         return Tensors({name: self.outlines[name] for name in names}, self._read)

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ..frontend.torch_names import TorchNames, digest
+from ..frontend.torch_names import COUNT_OF_BATCHES, TorchNames, digest
 from ..ir.errors import DataError
 from ..ir.types import Shape
 from .arrays import listed
 from .checkpoint import Checkpoint
 from .tensor_file import Outline, Tensors
 
-_COUNT_OF_BATCHES = "num_batches_tracked"
 _UNMARK = "save it with Linear weights as [n_in, n_out] and without that mark"
 
 
-def converted(saved: Checkpoint, shapes: Mapping[str, Shape], names: TorchNames | None, path: Path) -> Tensors:
+def converted(
+    saved: Checkpoint, shapes: Mapping[str, Shape], names: TorchNames | None, path: Path
+) -> Tensors:
     """What is missing, extra or misshapen is left for the caller to refuse.
 
     `names` is None for a module that has no record of them.
@@ -26,7 +27,9 @@ def converted(saved: Checkpoint, shapes: Mapping[str, Shape], names: TorchNames 
     outlines = {name: stored.outlines[source] for name, source in sources.items()}
     turned = _turned(outlines, shapes, names, path) if metadata.get("format") == "pt" else set()
     outlines |= {name: outlines[name]._replace(shape=shapes[name]) for name in turned}
-    return Tensors(outlines, lambda name: stored[sources[name]].T if name in turned else stored[sources[name]])
+    return Tensors(
+        outlines, lambda name: stored[sources[name]].T if name in turned else stored[sources[name]]
+    )
 
 
 def _sources(
@@ -50,10 +53,12 @@ def _sources(
                     f"the import compiled the buffer {name!r} in, but {path} has other values for it: "
                     "load the file into the PyTorch module, and import that"
                 )
-        elif name.rpartition(".")[2] != _COUNT_OF_BATCHES:
+        elif name.rpartition(".")[2] != COUNT_OF_BATCHES:
             sources[name] = source
     # save_model stores tied weights once, and notes where each name that it dropped has gone.
-    dropped = {name: metadata[name] for name in parameters if name not in sources and metadata.get(name) in stored}
+    dropped = {
+        name: metadata[name] for name in parameters if name not in sources and metadata.get(name) in stored
+    }
     kept = set(dropped.values()).difference(parameters)
     return {name: source for name, source in sources.items() if name not in kept} | dropped
 
@@ -67,8 +72,8 @@ def _turned(
     if names is None:
         if square:
             raise DataError(
-                f"{path} is marked format=pt, and the module does not record whether {listed(sorted(square))} "
-                f"is transposed in PyTorch: export the module again, or {_UNMARK}"
+                f"{path} is marked format=pt, and the module does not record whether "
+                f"{listed(sorted(square))} is transposed in PyTorch: export the module again, or {_UNMARK}"
             )
         return set()
     linear = matrices.keys() & names.linear
@@ -76,7 +81,7 @@ def _turned(
     unturned = sorted(name for name in linear - turned if outlines[name].shape == matrices[name])
     if unturned and square & turned:
         raise DataError(
-            f"{path} is marked format=pt, but holds {listed(unturned[:3])} as [n_in, n_out], unlike PyTorch's "
-            f"Linear, so the square {listed(sorted(square & turned)[:3])} could lie either way: {_UNMARK}"
+            f"{path} is marked format=pt, but holds {listed(unturned[:3])} as [n_in, n_out], "
+            f"so the square {listed(sorted(square & turned)[:3])} could lie either way: {_UNMARK}"
         )
     return turned

@@ -39,6 +39,9 @@ def from_torch(
     """
     _import_extra("torch")
     from .torch_graph import graph_of
+    from .torch_saved import note_saved_names
     from .torch_trace import trace
 
-    return graph_of(trace(module, example_inputs, named_sizes))
+    g = graph_of(trace(module, example_inputs, named_sizes))
+    note_saved_names(g, module)
+    return g

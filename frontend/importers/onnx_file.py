@@ -66,7 +66,7 @@ def nodes_within(graph: Any) -> Iterator[Any]:
 def read_model(path: str | os.PathLike[str]) -> OnnxFile:
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"load_onnx needs the path of a file, but got a {type(path).__name__}")
-    file, model = Path(path), onnx.ModelProto()
+    file, model = Path(os.path.expanduser(path)), onnx.ModelProto()
     try:
         if not file.is_file():
             raise DataError(f"there is no file {str(file)!r}")

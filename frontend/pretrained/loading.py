@@ -15,6 +15,7 @@ from .weights import Stored, is_copy, list_weights, read_weights
 log = logging.getLogger("gradkiln")
 
 _DECODERS: dict[str, type[Decoder]] = {"gpt2": Gpt2, **dict.fromkeys(FAMILY, Llama)}
+_ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 _BOOKKEEPING = (
     *("architectures", "transformers_version", "transformers.js_config", "task_specific_params"),
     *("dtype", "torch_dtype", "initializer_range", "use_cache", "id2label", "label2id"),
@@ -41,13 +42,28 @@ def load_pretrained(
     source = open_source(name_or_folder)
     decoder = _decoder(source, dropout)
     stored = list_weights(source)
-    g.set_outputs({"logits": decoder.logits(g, ids, _names(source, decoder, stored))})
+    names = _names(source, decoder, stored)
+    g.set_outputs({"logits": decoder.logits(g, ids, names)})
     g._initial |= read_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
+    # The parameters lie as they do in PyTorch's files, even where they belong to a Linear.
+    g._linear.clear()
+    if decoder.tied:
+        g._aliases |= dict.fromkeys({HEAD, names.prefix + decoder.table} - {names.table}, names.table)
     return g
+
+
+def _refuse_adapter(source: Source) -> None:
+    """transformers applies one that it finds, so without it this would be another model."""
+    if found := source.find_if_reachable(*_ADAPTER_FILES):
+        raise DataError(
+            f"{source} holds an adapter ({found.name}), which load_pretrained cannot apply: merge it with "
+            "peft's merge_and_unload() and save that, or load a folder that has the base model alone"
+        )
 
 
 def _decoder(source: Source, dropout: bool) -> Decoder:
     path = source.find("config.json")
+    _refuse_adapter(source)
     if path is None:
         raise DataError(f"{source} has no config.json")
     place = f"the config.json of {source}"

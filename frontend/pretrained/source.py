@@ -23,6 +23,12 @@ class Folder:
         """The first of these files that there is."""
         return next((self._path / name for name in names if os.path.isfile(self._path / name)), None)
 
+    find_if_reachable = find
+
+
+class _UnreachableError(DataError):
+    pass
+
 
 class Hub:
     """Each file is fetched when it is asked for, so a model that is refused costs no large download."""
@@ -39,6 +45,13 @@ class Hub:
         """One that is in the cache comes first, so that a model that was loaded once needs no network."""
         cached = self._snapshot and Folder(self._snapshot).find(*names)
         return cached or next(filter(None, map(self._fetch, names)), None)
+
+    def find_if_reachable(self, *names: str) -> Path | None:
+        """For files that few models have. Without a network, the cache decides."""
+        try:
+            return self.find(*names)
+        except _UnreachableError:
+            return None
 
     def _fetch(self, name: str) -> Path | None:
         commit = self._snapshot.name if self._snapshot else None
@@ -57,7 +70,8 @@ class Hub:
             unreachable = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not unreachable:
                 return None
-            raise DataError(f"{lead} the Hugging Face Hub did not give its {name}: {error}") from None
+            kind = _UnreachableError if unreachable else DataError
+            raise kind(f"{lead} the Hugging Face Hub did not give its {name}: {error}") from None
         self._snapshot = path.parent
         return path
 

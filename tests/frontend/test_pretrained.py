@@ -232,7 +232,11 @@ def test_a_name_is_fetched_from_one_commit_and_then_needs_no_network(tmp_path, m
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
     assert_holds(gk.load_pretrained("some/model"), random_weights(LLAMA))
-    assert asked == [None, "c0ffee", "c0ffee", "c0ffee"]
+    assert asked == [None] + ["c0ffee"] * 5
+    (remote / "adapter_config.json").write_text("{}")
+    with pytest.raises(gk.DataError, match="holds an adapter"):
+        gk.load_pretrained("some/model")
+    (cache / "adapter_config.json").unlink()
     shutil.rmtree(remote)
     assert_holds(gk.load_pretrained("some/model"), random_weights(LLAMA))
     (cache / "only.safetensors").unlink()
@@ -240,6 +244,16 @@ def test_a_name_is_fetched_from_one_commit_and_then_needs_no_network(tmp_path, m
         gk.load_pretrained("some/model")
     with pytest.raises(gk.DataError, match=r"no folder 'some/typo', and the Hugging Face Hub .* 404"):
         gk.load_pretrained("some/typo")
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_not_passed_over(tmp_path, file):
+    (saved(tmp_path, LLAMA) / file).write_text("{}")
+    with pytest.raises(gk.DataError, match=rf"holds an adapter \({file}\)"):
+        gk.load_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(gk.DataError, match="holds an adapter"):
+        gk.load_pretrained(tmp_path)
 
 
 def test_only_a_name_needs_the_extra(tmp_path, monkeypatch):

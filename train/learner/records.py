@@ -1,6 +1,7 @@
 """Copies on the host of a Learner's optimizer and schedule, which fit a Learner on any device."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from ...ir.errors import DataError, InputError
 from .. import checkpoint
 from ..arrays import as_array, listed, to_storage
 from ..checkpoint import Checkpoint, Header
+from ..checkpointing import read_for
 from ..engine import Engine
 from ..files import as_path
 from ..optimizer import Optimizer
@@ -31,7 +33,7 @@ class OptimizerRecord:
 
 
 def optimizer_record(engine: Engine) -> OptimizerRecord:
-    saved = checkpoint.capture(engine.state)
+    saved = checkpoint.view(engine.state)
     assert saved.header and saved.header.optimizer
     return OptimizerRecord(saved.header.optimizer, saved.header.steps, saved.training_state(), saved.header)
 
@@ -40,7 +42,7 @@ def load_optimizer(engine: Engine, record: Any) -> None:
     """The weights, the schedule's step and the random state stay."""
     if not isinstance(record, OptimizerRecord):
         raise InputError(f"load_optim takes what optim_record returns, but got {type(record).__name__}")
-    now = checkpoint.capture(engine.state)
+    now = checkpoint.view(engine.state)
     assert now.header
     if others := set(record._header.trained) ^ set(now.header.trained):
         raise DataError(
@@ -53,18 +55,22 @@ def load_optimizer(engine: Engine, record: Any) -> None:
         evaluation_draws=now.header.evaluation_draws,
         pace=record._header.pace | {"position": engine.state.pace.position},
     )
-    checkpoint.restore(engine.state, Checkpoint(now.weights() | record.state, header), "the optimizer record")
+    checkpoint.restore(
+        engine.state, Checkpoint({**now.weights(), **record.state}, header), "the optimizer record"
+    )
     engine.unbind_stale_steps()
 
 
 def load_weights(engine: Engine, model: Any) -> None:
     if hasattr(model, "items"):
-        weights = {name: as_array(array, f"parameter {name!r}") for name, array in model.items()}
+        weights: Mapping[str, np.ndarray] = {
+            str(name): as_array(array, f"parameter {name!r}") for name, array in model.items()
+        }
     else:
-        weights = checkpoint.read(as_path(model)).weights()
+        weights = read_for(engine, as_path(model)).weights()
     state = engine.state
     types = {name: parameter.type for name, parameter in state.parameters.items()}
-    if problems := checkpoint.differences(types, {str(name): array for name, array in weights.items()}):
+    if problems := checkpoint.differences(types, weights):
         raise DataError("the weights do not fit this model:\n  " + "\n  ".join(problems))
     state.check_not_averaged(types, "load")
     for name, type in types.items():

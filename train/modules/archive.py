@@ -3,12 +3,14 @@
 Nothing is ever extracted, and nothing that is read can be larger than the file.
 """
 
+import contextlib
 import functools
 import json
 import math
 import re
 import struct
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from ...ir.errors import DataError
 from ...ir.limits import parse_json
 from ...ir.version import __version__
 from ..files import replacing
+from ..tensor_file import Outline, Tensors, bytes_of
 from . import manifest
 from .contents import Contents, Values
 
@@ -35,12 +38,13 @@ def write_module(path: Path, contents: Contents, values: Values) -> None:
     fields = manifest.encode(contents, lambda blob: blobs.setdefault(blob, f"blobs/{len(blobs)}"))
     text = json.dumps(fields | {"written_by": f"gradkiln {__version__}"}, separators=(",", ":")).encode()
     members: dict[str, Any] = {_MANIFEST: text} | {name: blob for blob, name in blobs.items()}
-    members |= {f"weights/{n}": value.reshape(-1).view("uint8").data for n, value in enumerate(values)}
     try:
-        _check_limits(len(members), len(text))
+        _check_limits(len(members) + len(contents.weights), len(text))
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, data in members.items():
                 archive.writestr(zipfile.ZipInfo(name), data)
+            for number, weight in enumerate(contents.weights):
+                archive.writestr(zipfile.ZipInfo(f"weights/{number}"), bytes_of(values[weight.name]))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"cannot write the module {path}: {reason}") from None
@@ -56,6 +60,13 @@ def _check_limits(members: int, manifest_bytes: int) -> None:
 
 
 def read_module(path: Path) -> tuple[Contents, Values]:
+    with opened_module(path) as (contents, values):
+        return contents, dict(values)
+
+
+@contextlib.contextmanager
+def opened_module(path: Path) -> Iterator[tuple[Contents, Values]]:
+    """Each weight is read, and checked, when it is asked for."""
     try:
         if not path.is_file():
             raise DataError(f"there is no module file at {path}")
@@ -63,15 +74,21 @@ def read_module(path: Path) -> tuple[Contents, Values]:
     except OSError as error:
         raise DataError(f"cannot read the module {path}: {error.strerror or error}") from None
     with file:
-        try:
+        with _damage_worded(path):
             if not b"PK\3\4".startswith(file.read(4)):
                 raise DataError(f"{path} is not a gradkiln module")
             size = file.seek(0, 2)
-            with zipfile.ZipFile(file) as archive:
-                return _read(archive, size, path)
-        # A damaged offset makes a seek fail with OSError.
-        except (*_DAMAGE, OSError) as error:
-            raise DataError(f"the module {path} is truncated or damaged: {str(error)[:200]}") from None
+            found = _read(zipfile.ZipFile(file), size, path)
+        yield found
+
+
+@contextlib.contextmanager
+def _damage_worded(path: Path) -> Iterator[None]:
+    try:
+        yield
+    # A damaged offset makes a seek fail with OSError.
+    except (*_DAMAGE, OSError) as error:
+        raise DataError(f"the module {path} is truncated or damaged: {str(error)[:200]}") from None
 
 
 def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Values]:
@@ -82,25 +99,33 @@ def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Va
     if sum(max(info.file_size, info.compress_size) for info in members.values()) > size:
         raise ValueError("its members are larger than the file; a module is not compressed")
 
-    def load(name: str) -> bytes:
+    def member(name: str) -> zipfile.ZipInfo:
         if name not in members:
             raise ValueError(f"it lacks the member {name!r}")
         if members[name].compress_type != zipfile.ZIP_STORED:
             raise ValueError(f"its member {name!r} is compressed")
-        return archive.read(members[name])
+        return members[name]
+
+    def load(name: str) -> bytes:
+        return archive.read(member(name))
 
     fields = parse_json(load(_MANIFEST))
     _check_version(fields, path)
     for name in members:
         if not _MEMBER.fullmatch(name):
             raise ValueError(f"it has the foreign member {name!r}")
-    contents, values = manifest.decode(fields, functools.cache(load)), []
-    for number, weight in enumerate(contents.weights):
-        data = load(f"weights/{number}")
-        if len(data) != 4 * math.prod(weight.shape):
-            raise ValueError(f"the weight {weight.name!r} has {len(data):,} bytes")
-        values.append(np.frombuffer(data, "<f4").reshape(weight.shape))
-    return contents, values
+    contents = manifest.decode(fields, functools.cache(load))
+    homes = {weight.name: member(f"weights/{number}") for number, weight in enumerate(contents.weights)}
+    outlines = {weight.name: Outline(weight.shape, "float32") for weight in contents.weights}
+    for name, home in homes.items():
+        if home.file_size != 4 * math.prod(outlines[name].shape):
+            raise ValueError(f"the weight {name!r} has {home.file_size:,} bytes")
+
+    def read_weight(name: str) -> np.ndarray:
+        with _damage_worded(path):
+            return np.frombuffer(archive.read(homes[name]), "<f4").reshape(outlines[name].shape)
+
+    return contents, Tensors(outlines, read_weight)
 
 
 def _check_version(fields: Any, path: Path) -> None:

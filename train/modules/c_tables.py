@@ -6,6 +6,7 @@ from typing import Any
 
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.types import Shape
+from ..tensor_file import bytes_of
 from .c_header import literal
 from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, port_slots, slot, slots_used
 from .routes import RUN_COST
@@ -68,8 +69,15 @@ class Tables:
         self.declare(f"enum {{ {', '.join(f'{name} = {value}' for name, value in numbers.items())} }};")
         self.array("int64_t", "lasting_bytes", lasting.values())
         weights = [
-            (literal(w.name), self.store(value.data), value.size, int(w.state), int(slot(WEIGHT, n) in used))
-            for n, (w, value) in enumerate(zip(contents.weights, values, strict=True))
+            (
+                literal(w.name),
+                self.store(bytes_of(value)),
+                value.size,
+                int(w.state),
+                int(slot(WEIGHT, n) in used),
+            )
+            for n, w in enumerate(contents.weights)
+            for value in [values[w.name]]
         ]
         self.array("Weight", "weights", weights)
         self.array("char *const", "size_names", map(literal, sizes))

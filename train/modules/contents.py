@@ -1,10 +1,12 @@
 """What a module holds, as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ...frontend.torch_names import TorchNames
 from ...ir.plan import ExecutionPlan
 from ...ir.types import Shape, TensorType
 
@@ -77,6 +79,7 @@ class Contents:
     folding         computes the folded slots from the weights; `folded` has the bytes of each
     faults          the message of each fault code, from 1
     unused_inputs   names of the graph's that the outputs do not need, and that a caller may still give
+    torch_names     for files that PyTorch saved; older modules have no record of them
     """
 
     target: Target
@@ -94,6 +97,7 @@ class Contents:
     faults: tuple[str, ...]
     unused_inputs: tuple[str, ...]
     unused_weights: tuple[str, ...]
+    torch_names: TorchNames | None = None
 
     @property
     def plans(self) -> list[ExecutionPlan]:
@@ -108,7 +112,8 @@ class Contents:
         }
 
 
-Values = list[np.ndarray]
+# By name, in the order of the weights. Each may be read only when it is asked for.
+Values = Mapping[str, np.ndarray]
 
 
 def port_slots(variant: Variant) -> dict[str, int]:

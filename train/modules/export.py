@@ -1,14 +1,13 @@
 """From a model to a module."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ...frontend import graph_info
 from ...frontend.graph import Graph
+from ...frontend.torch_names import names_of
 from ...frontend.traversal import ordered
 from ...ir import slots
 from ...ir.device import DeviceSpec
@@ -17,7 +16,9 @@ from ...ir.imports import import_compiler
 from ...ir.plan import ExecutionPlan
 from ..arrays import check_name
 from ..files import PathLike, as_path
+from ..finite import broken_among, check_replaceable
 from ..session import Session
+from ..tensor_file import Outline, Tensors
 from ..tuning.records import Records
 from . import contents as names
 from .archive import write_module
@@ -32,6 +33,7 @@ class Source(NamedTuple):
     """A model to export. `read` gives the values of the weights that it is asked for, all or none.
 
     `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at.
+    `trained` is empty unless it trains.
     """
 
     graph: Graph
@@ -41,6 +43,7 @@ class Source(NamedTuple):
     seed: int = 0
     draws: int = 0
     seen: Iterable[Mapping[str, int]] = ()
+    trained: Collection[str] = ()
 
 
 def export(
@@ -66,7 +69,7 @@ def export(
 
     def read(weights: Sequence[Weight]) -> Values:
         state.check_set(weight.name for weight in weights)
-        return [session.read_param(weight.name) for weight in weights]
+        return Tensors({w.name: Outline(w.shape, "float32") for w in weights}, session.read_param)
 
     source = Source(
         engine.graph,
@@ -76,6 +79,7 @@ def export(
         seed=int(state.read(slots.SEED)),
         draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
         seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
+        trained=state.layout.trained,
     )
     write(source, as_path(path), outputs, sizes, spec, format)
 
@@ -93,9 +97,17 @@ def write(
     from .library import check_library, write_library
 
     check_name(format, FORMATS, "format")
+    if path.name.lower().endswith(".onnx"):
+        raise InputError(f"export writes a gradkiln module, not ONNX, so it cannot be named {path}: use .gkm")
     if format == "so":
         check_library(path, spec)
-    contents, values = build(source, outputs, sizes, spec)
+
+    def read_checked(weights: Sequence[Weight]) -> Values:
+        values = source.read(weights)
+        check_replaceable(path, broken_among(source.graph, source.trained, values, values.__getitem__))
+        return values
+
+    contents, values = build(source._replace(read=read_checked), outputs, sizes, spec)
     (write_library if format == "so" else write_module)(path, contents, values)
     return contents
 
@@ -106,7 +118,7 @@ def build(
     graph, signature = source.graph, Signature(source.graph, outputs)
     combinations = signature.combinations(sizes, source.seen)
     weights = _weights(graph, signature.chosen)
-    values = [np.ascontiguousarray(value, "<f4") for value in source.read(weights)]
+    values = source.read(weights)
 
     try:
         import_compiler()
@@ -148,6 +160,7 @@ def build(
         ),
         unused_inputs=tuple(name for name in graph.inputs if name not in signature.input_names),
         unused_weights=tuple(name for name in graph.parameters if name not in used),
+        torch_names=names_of(graph),
     )
     return contents, values
 

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...frontend.torch_names import TorchNames
 from ...ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode, TensorMap
 from ...ir.types import TensorType
 from .contents import Contents, IdRange, Port, Target, Variant, Weight, port_slots
@@ -85,9 +86,17 @@ _MANIFEST = {
     "faults": [str],
     "unused_inputs": [str],
     "unused_weights": [str],
+    # One record, or none.
+    "torch_names": [
+        {
+            "linear": [str],
+            "aliases": [{"name": str, "weight": str}],
+            "fixed": [{"name": str, "digest": (_COUNT, None)}],
+        }
+    ],
 }
 # What a field is where an earlier version lacks it.
-_DEFAULTS: dict[str, Any] = {"tensor_maps": []}
+_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": []}
 
 
 def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -121,7 +130,20 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
         "faults": contents.faults,
         "unused_inputs": contents.unused_inputs,
         "unused_weights": contents.unused_weights,
+    } | ({"torch_names": [_encode_names(contents.torch_names)]} if contents.torch_names else {})
+
+
+def _encode_names(names: TorchNames) -> dict[str, Any]:
+    return {
+        "linear": names.linear,
+        "aliases": [{"name": name, "weight": weight} for name, weight in names.aliases.items()],
+        "fixed": [{"name": name, "digest": digest} for name, digest in names.fixed.items()],
     }
+
+
+def _decode_names(names: dict[str, Any]) -> TorchNames:
+    aliases = {each["name"]: each["weight"] for each in names["aliases"]}
+    return TorchNames(names["linear"], aliases, {each["name"]: each["digest"] for each in names["fixed"]})
 
 
 def _encode_plan(plan: ExecutionPlan, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -167,6 +189,7 @@ def decode(manifest: Any, load: Callable[[str], bytes]) -> Contents:
         "variants": tuple(map(variant, fields["variants"])),
         "interactions": {each["size"]: each["reason"] for each in fields["interactions"]},
         "folding": _decode_plan(fields["folding"], load),
+        "torch_names": next(map(_decode_names, fields["torch_names"]), None),
     }
     contents = Contents(**fields)
     _check(contents)

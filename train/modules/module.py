@@ -16,7 +16,8 @@ from ...ir.types import STORAGE, Shape
 from ..arrays import as_array, check_name, check_values, listed, to_storage
 from ..files import PathLike, as_path
 from ..state import word
-from .archive import read_module
+from ..tensor_file import Tensors
+from .archive import opened_module
 from .bound import BoundPlan, bound_plan
 from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, slot, slots_used
 from .routes import Route, find_route
@@ -35,11 +36,14 @@ def load(path: PathLike, device: str | None = None, weights: Weights | None = No
 
     `device` picks among the devices of the module's back end. `weights` replaces those in the file.
     """
-    contents, values = read_module(as_path(path))
-    named = {weight.name: value for weight, value in zip(contents.weights, values, strict=True)}
-    if weights is not None:
-        named |= fitted(weights, contents.weights, contents.unused_weights)
-    return Module(contents, named, device_for(contents, device, f"the module {path}"))
+    with opened_module(as_path(path)) as (contents, values):
+        given = {} if weights is None else _fitted(weights, contents)
+        named = Tensors(Tensors.of(values).outlines, lambda name: (given if name in given else values)[name])
+        return Module(contents, named, device_for(contents, device, f"the module {path}"))
+
+
+def _fitted(weights: Weights, contents: Contents) -> Values:
+    return fitted(weights, contents.weights, contents.unused_weights, contents.torch_names)
 
 
 @functools.cache
@@ -89,7 +93,7 @@ class Module:
 
     def set_weights(self, weights: Weights) -> None:
         """Replaces all the weights, from {name: array} or a file. Any that do not fit change nothing."""
-        values = fitted(weights, self._contents.weights, self._contents.unused_weights)
+        values = _fitted(weights, self._contents)
         with self._lock:
             self._check_open()
             self._install(values)

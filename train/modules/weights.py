@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from ...frontend.torch_names import TorchNames
 from ...ir.errors import DataError, InputError
 from ...ir.types import TensorType
 from .. import checkpoint
 from ..arrays import listed, stored
-from ..files import PathLike
+from ..files import PathLike, as_path
 from ..numpy_files import check_unpacked_size, numpy_errors
-from .contents import Weight
+from ..tensor_file import Outline, Tensors
+from ..torch_weights import converted
+from .contents import Values, Weight
 
 Weights = Mapping[str, Any] | PathLike
 
@@ -23,6 +26,11 @@ _MOST_PROBLEMS = 40
 
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """Of an .npy, .npz or safetensors file, whatever its name. Of a checkpoint, only the weights."""
+    found = _read(path)
+    return dict(found.weights()) if isinstance(found, checkpoint.Checkpoint) else found
+
+
+def _read(path: Path) -> np.ndarray | dict[str, np.ndarray] | checkpoint.Checkpoint:
     try:
         if not path.is_file():
             raise DataError(f"there is no file at {path}")
@@ -44,25 +52,36 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         raise DataError(f"cannot read {path}: {error.strerror or error}") from None
     if importlib.util.find_spec("safetensors") is None:
         raise DataError(f"reading {path} needs one more package: pip install safetensors")
-    return checkpoint.read(path).weights()
+    return checkpoint.read(path)
 
 
-def fitted(given: Weights, weights: Sequence[Weight], unused: Collection[str]) -> dict[str, np.ndarray]:
+def fitted(
+    given: Weights, weights: Sequence[Weight], unused: Collection[str], names: TorchNames | None
+) -> Values:
     """A value for each weight, or an error that names all that is wrong. State may be left out."""
     in_file = isinstance(given, str | os.PathLike)
-    arrays = read_arrays(Path(given)) if isinstance(given, str | os.PathLike) else given
+    arrays: Any = given
+    if isinstance(given, str | os.PathLike):
+        arrays = _read(as_path(given))
+        if isinstance(arrays, checkpoint.Checkpoint):
+            shapes = dict.fromkeys(unused, ()) | {weight.name: weight.shape for weight in weights}
+            arrays = converted(arrays, shapes, names, as_path(given))
     if not isinstance(arrays, Mapping):
         got = f"{given} holds one array" if in_file else f"got {type(given).__name__}"
         raise InputError(f"weights are {{name: array}}, or an .npz or safetensors file, but {got}")
-    known, problems, values = {weight.name for weight in weights}.union(unused), [], {}
+    known, problems = {weight.name for weight in weights}.union(unused), []
+    outlines = {name: Outline(shape, "float32") for name, shape, _ in weights if name in arrays}
+
+    def read(name: str) -> np.ndarray:
+        return stored(arrays[name], TensorType(outlines[name].shape), repr(name))
+
     if missing := [weight.name for weight in weights if weight.name not in arrays and not weight.state]:
         problems.append(f"missing: {listed(missing)}")
     if extra := [name for name in arrays if name not in known]:
         problems.append(f"not in the model: {listed(extra)}")
-    for name, shape, _ in weights:
+    for name in outlines:
         try:
-            if name in arrays:
-                values[name] = stored(arrays[name], TensorType(shape), repr(name))
+            read(name)
         except InputError as error:
             problems.append(str(error))
     if len(problems) > _MOST_PROBLEMS:
@@ -72,4 +91,4 @@ def fitted(given: Weights, weights: Sequence[Weight], unused: Collection[str]) -
         raise (DataError if in_file else InputError)(
             f"{lead} do not fit the model:\n  " + ";\n  ".join(problems)
         )
-    return values
+    return Tensors(outlines, read)

@@ -57,9 +57,9 @@ def records_path(tuning: PathLike | bool | None) -> Path | None:
         return as_path(tuning).absolute()
     named = os.environ.get("GRADKILN_TUNING")
     if named:
-        return None if named == "off" else Path(named).absolute()
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "gradkiln", "tuning.jsonl").absolute()
+        return None if named == "off" else as_path(named).absolute()
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return as_path(cache).joinpath("gradkiln", "tuning.jsonl").absolute()
 
 
 def records_for_build(tuning: PathLike | bool | None, spec: DeviceSpec) -> "Records":

@@ -74,7 +74,7 @@ def built(g, target, precision="fp32", outputs=None, sizes=None):
     spec = target_spec(target)
 
     def read(weights):
-        return [graph_info.initial_value(g, weight.name, 0) for weight in weights]
+        return {weight.name: graph_info.initial_value(g, weight.name, 0) for weight in weights}
 
     return export.build(export.Source(g, precision, read, Records(spec)), outputs, sizes, spec)[0]
 

@@ -123,7 +123,7 @@ def test_what_was_read_is_written_the_same(tmp_path):
     archive.write_module(tmp_path / "again", contents, values)
     again, again_values = read_module(tmp_path / "again")
     assert again == contents
-    for got, want in zip(again_values, KEPT_WEIGHTS.values(), strict=True):
+    for got, want in zip(again_values.values(), KEPT_WEIGHTS.values(), strict=True):
         np.testing.assert_array_equal(got, want.astype("float32"))
 
 
@@ -212,7 +212,7 @@ def test_changed_bytes_are_refused_or_do_not_matter(tmp_path):
         except gk.DataError:
             refused += 1
         else:
-            assert got == contents and all(map(np.array_equal, got_values, values))
+            assert got == contents and all(map(np.array_equal, got_values.values(), values.values()))
     assert refused > count / 2
 
 
