@@ -15,6 +15,7 @@ from . import trace
 from .callbacks import EpochStats, MetricCallback, StepMetrics
 from .session import Session
 from .sources import LONGEST_RUN, RUN_DISPATCHES, Source
+from .throttle import Throttle
 
 # How many reports may be on their way while more steps are queued.
 _REPORTS_IN_FLIGHT = 8
@@ -78,6 +79,10 @@ class Watcher:
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._on_step, self._on_epoch = listeners(callbacks, "on_step"), listeners(callbacks, "on_epoch")
 
+    def steps_until_due(self) -> int:
+        """`steps_queued` is called after no more than so many."""
+        return LONGEST_RUN
+
     def steps_queued(self, loop: "Loop", steps: int) -> None:
         pass
 
@@ -98,13 +103,21 @@ class Watcher:
 
 
 class Loop:
-    """One run over some epochs, the first of which goes on from `tally`. Only its watcher makes it wait."""
+    """One run over some epochs, the first of which goes on from `tally`. Only its watcher makes it wait.
+
+    With a `throttle`, the steps that are queued and not yet reported take a bounded time.
+    """
 
     def __init__(
-        self, session: Session, source: Source, watcher: Watcher, tally: Tally | None = None
+        self,
+        session: Session,
+        source: Source,
+        watcher: Watcher,
+        tally: Tally | None = None,
+        throttle: Throttle | None = None,
     ) -> None:
         self._session, self._source, self._watcher = session, source, watcher
-        self.tally = tally or Tally()
+        self.tally, self._throttle = tally or Tally(), throttle
         engine = session._engine()
         self._in_flight = (
             _REPORTS_IN_FLIGHT if engine.device.burst > 1 and engine.state.ranks.size == 1 else 0
@@ -143,18 +156,29 @@ class Loop:
         self._epoch, self._first = epoch, start
         if left := self._source.loader._steps_after(done):
             self._session._engine().state.end_group_after(left)
-        with contextlib.closing(self._source.epoch(epoch, done)) as runs:
+        throttle = self._throttle
+        if throttle:
+            throttle.begin()
+        with contextlib.closing(self._source.epoch(epoch, done, self._longest_run)) as runs:
             for run in runs:
                 self._batches += [run.batch] * run.steps
                 self._dispatches += run.dispatches * run.steps
                 self._watcher.steps_queued(self, run.steps)
-                if 2 * self._dispatches >= RUN_DISPATCHES or len(self._batches) >= LONGEST_RUN:
+                longest = min(throttle.run, LONGEST_RUN) if throttle else LONGEST_RUN
+                if 2 * self._dispatches >= RUN_DISPATCHES or len(self._batches) >= longest:
                     self._take_snapshot()
+                if not self._batches:
                     self._deliver(self._in_flight)
+                    if throttle:
+                        throttle.begin()
         self._take_snapshot()
         wait = self._watcher.epoch_queued(self)
         self._coming.append(functools.partial(self._finish, epoch))
         self._deliver(0 if wait else self._in_flight)
+
+    def _longest_run(self) -> int:
+        due = self._watcher.steps_until_due()
+        return min(due, self._throttle.run) if self._throttle else due
 
     def _take_snapshot(self) -> None:
         epoch, first, batches = self._epoch, self._first, self._batches
@@ -165,9 +189,13 @@ class Loop:
         cursor = engine.state.losses_stored - len(batches)
         read = engine.device.read_later(engine.state.memory[update_rule.LOSSES])
         check_faults = engine.faults_later()
+        if self._throttle:
+            self._throttle.queued(len(batches))
 
         def report() -> None:
             ring = read().view("<f4")[: update_rule.RING]
+            if self._throttle:
+                self._throttle.done()
             check_faults()
             steps = Steps(epoch, first, ring[(cursor + np.arange(len(batches))) % update_rule.RING], batches)
             self.tally.add(steps)
@@ -177,7 +205,7 @@ class Loop:
         self._coming.append(report)
 
     def _deliver(self, leaving: int) -> None:
-        while len(self._coming) > leaving:
+        while len(self._coming) > leaving or (self._throttle and self._throttle.is_full):
             self._coming.popleft()()
 
     def _finish(self, epoch: int) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Queued(NamedTuple):
 
 
 Epoch = Generator[Queued, None, None]
+# Asked before each run for the most steps that it may have.
+Limit = Callable[[], int]
 
 
 def fixed_widths(engine: Engine, inputs: list[str]) -> set[str]:
@@ -65,7 +67,7 @@ class BatchSource:
         self._fixed_width = fixed_widths(engine, needed)
         loader._fit_graph(all_batches_fixed(engine, needed))
 
-    def epoch(self, number: int, done: int = 0) -> Epoch:
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         left = self.loader.num_samples - done
         batches = self.loader._batches(
             self.loader._batch_rows(number, done), self._label_input, self._fixed_width
@@ -167,12 +169,12 @@ class ArraySource:
         check_present(engine.needed(STEP, engine.all_outputs), types, remedy)
         return types
 
-    def epoch(self, number: int, done: int = 0) -> Epoch:
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         """Its steps once `done` samples have been visited."""
         order, rows = self.loader._order(number, done), self._feed.rows
         if rows >= self.loader._stored:
             self._feed.set_order(order)
-            yield from self._steps(len(order))
+            yield from self._steps(len(order), limit)
             return
 
         def gather(start: int) -> tuple[int, Batch]:
@@ -185,9 +187,9 @@ class ArraySource:
         with contextlib.closing(made_ahead(gather, range(0, len(order), rows), 1)) as chunks:
             for count, chunk in trace.each("wait for data", chunks):
                 self._feed.upload(chunk)
-                yield from self._steps(count)
+                yield from self._steps(count, limit)
 
-    def _steps(self, samples: int) -> Epoch:
+    def _steps(self, samples: int, limit: Limit) -> Epoch:
         """Steps over the first `samples` of the feed's order."""
         batch, position = self._feed.batch, 0
         while position < ceil_div(samples, batch):
@@ -200,9 +202,7 @@ class ArraySource:
             bound = engine.prepare(STEP, engine.all_outputs, types, engine.training)
             replay = self._feed.replay(engine, bound, types)
             submissions = max(1, min(RUN_DISPATCHES // len(replay.calls), LONGEST_RUN) // replay.most)
-            steps = min(submissions * replay.most, max(1, samples // batch - position))
-            if self.loader._ranks > 1:
-                steps = 1
+            steps = min(submissions * replay.most, max(1, samples // batch - position), limit())
             for name in self._samples:
                 engine.training.hold(name, types[name])
                 engine.set_by_name.discard(name)
@@ -220,9 +220,9 @@ class RankSource:
         self._session, self._own, self.loader = session, own, own.loader
         warn_of_other_data(session._engine().state.ranks, own.loader)
 
-    def epoch(self, number: int, done: int = 0) -> Epoch:
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         loader = self.loader
-        with contextlib.closing(self._own.epoch(number, done)) as steps:
+        with contextlib.closing(self._own.epoch(number, done, lambda: 1)) as steps:
             for _ in range(loader._steps_after(done)):
                 with self._session._engine().idling() if loader._is_idle(done) else contextlib.nullcontext():
                     next(steps)

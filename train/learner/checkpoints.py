@@ -29,7 +29,8 @@ _NUMBERED = re.compile(r"step-(\d+)\.safetensors")
 class Place:
     """How far a fit has come: its finished epochs, and the sums over the steps of the next.
 
-    Early stopping needs nothing but the history. `setup` describes the data and the settings.
+    Early stopping needs nothing but the history. `setup` describes the loader and the settings.
+    `data` is the digest of the data, which the fit has had since `first_epoch`.
     """
 
     setup: dict[str, str]
@@ -37,6 +38,8 @@ class Place:
     tally: Tally = field(default_factory=Tally)
     totals: Totals = field(default_factory=Totals)
     seconds: float = 0.0
+    data: dict[str, str] = field(default_factory=dict)
+    first_epoch: int = 0
 
     @property
     def epoch(self) -> int:
@@ -46,6 +49,11 @@ class Place:
     def step(self) -> int:
         return (self.history[-1].step if self.history else 0) + self.tally.steps
 
+    def cut_epoch_short(self) -> None:
+        train = {"loss": self.tally.loss_sum / max(self.tally.samples, 1)}
+        self.history.append(EpochRecord(self.epoch, self.step, self.seconds, train))
+        self.tally, self.totals, self.seconds = Tally(), Totals(), 0.0
+
     def record(self) -> dict[str, Any]:
         return {
             "setup": self.setup,
@@ -53,6 +61,8 @@ class Place:
             "tally": dataclasses.asdict(self.tally),
             "totals": self.totals.record(),
             "seconds": self.seconds,
+            "data": self.data,
+            "first_epoch": self.first_epoch,
         }
 
     @staticmethod
@@ -66,13 +76,20 @@ class Place:
             history = [EpochRecord(**each) for each in record["history"]]
             totals = Totals.from_record(record["totals"])
             place = Place(dict(record["setup"]), history, Tally(**record["tally"]), totals, record["seconds"])
+            place.data, place.first_epoch = dict(record.get("data", {})), record.get("first_epoch", 0)
             place._check()
         except (InputError, AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise DataError(f"the checkpoint {path} has a damaged record of its fit: {error}") from None
         return place
 
     def _check(self) -> None:
-        counts = [self.tally.steps, self.tally.samples, self.totals.steps, self.totals.samples]
+        counts = [
+            self.tally.steps,
+            self.tally.samples,
+            self.totals.steps,
+            self.totals.samples,
+            self.first_epoch,
+        ]
         times, values = [self.seconds, self.totals.seconds], [self.tally.loss_sum, self.totals.rate]
         for each in self.history:
             counts += each.epoch, each.step

@@ -3,25 +3,31 @@
 import contextlib
 import dataclasses
 import logging
-import tempfile
+import math
 import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ...ir.errors import DataError, InputError, TrainingError
+from ...ir.errors import InputError, TrainingError
 from .. import checkpoint
 from ..arrays import check_name, listed
 from ..callbacks import EpochStats
 from ..checkpoint import Checkpoint
+from ..data import DataLoader
 from ..distributed.saving import read_together
 from ..loop import Loop, Steps, Tally, Watcher
 from ..meter import Meter, Totals
 from ..progress import Bar, progress_bar
 from ..session import Session
 from ..sources import Source
+from ..throttle import Throttle
+from . import artifacts
+from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
 from .curves import draw_curves
+from .digests import digest_of
 from .history import TRAIN, VALID, EpochRecord, Goal
 from .interrupts import Interrupted, Interrupts
 from .logs import Logs
@@ -32,8 +38,6 @@ from .validation import Validation
 from .view import View
 
 log = logging.getLogger("gradkiln")
-
-MODEL_FILE, SUMMARY_FILE = "model.safetensors", "summary.txt"
 
 # The device sums metrics in float32, so its sums move into the host's float64 this often.
 _STEPS_BETWEEN_SNAPSHOTS = 2048
@@ -51,15 +55,6 @@ def settled_goal(goal: Goal, train: Meter, valid: Meter | None) -> Goal:
     modes = {"loss": "min"} | {each.name: getattr(each, "mode", "min") for each in meter.metrics}
     check_name(goal.metric, modes, f"{split} metric")
     return dataclasses.replace(goal, split=split, mode=goal.mode or modes[goal.metric])
-
-
-def _make_folder(folder: Path) -> None:
-    """Before training, so that nobody learns only afterwards that the model has nowhere to go."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise DataError(f"cannot use {folder} as the artifact folder: {error.strerror or error}") from None
 
 
 class Fit(Watcher):
@@ -90,18 +85,45 @@ class Fit(Watcher):
         self._view = View(Bar(), True)
         self._best: Checkpoint | None = None
         self._unmetered = self._unsaved = 0
+        self._data_recorded = False
         self._metered_at = self._epoch_started = 0.0
 
-    def resume(self) -> None:
-        """From the latest checkpoint, if there is one. One that does not fit changes nothing."""
+    @contextlib.contextmanager
+    def holding_folder(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if folder := self._settings.folder:
+                self._ranks.led("starting a fit", lambda: stack.enter_context(artifacts.holding(folder)))
+            yield
+
+    def _check_folder(self, folder: Path, loaders: Mapping[str, DataLoader]) -> None:
+        """The checkpoint that the fit resumes from is checked as it does so."""
+        settings, state = self._settings, self._session._engine().state
+        for split, loader in loaders.items():
+            self.place.data |= digest_of(loader, split, settings.data_input, settings.label_input)
+        data = {} if settings.new_data else self.place.data
+        types = {name: parameter.type for name, parameter in state.parameters.items()}
+        artifacts.check_model(folder, types, data)
+        checkpoints = CheckpointFolder(folder, 1)
+        latest = checkpoints.latest()
+        if not (self._folder and latest) and (path := latest or checkpoints.best).is_file():
+            artifacts.check_checkpoint(path, types, data)
+
+    def resume(self, loaders: Mapping[str, DataLoader]) -> None:
+        """From the latest checkpoint, if there is one. A folder with another fit's work changes nothing."""
         folder, ranks = self._folder, self._ranks
+        if home := self._settings.folder:
+            ranks.led("checking the folder", lambda: self._check_folder(home, loaders))
+            self.place.data = ranks.collect("checking the folder", self.place.data)[0]
         if folder is None:
             return
         # Only the leader need see the folder, so the others name no file in their errors.
         found = folder.latest() if ranks.leads else None
         if saved := read_together(ranks, lambda: read_latest(found) if found else None):
             latest = found or folder.path
-            self.place = resume(self._session, saved, latest, self.place.setup)
+            self.place = resume(
+                self._session, saved, latest, self.place, self._settings, bool(self._validation)
+            )
+            self._goal = dataclasses.replace(self._goal, first_epoch=self.place.first_epoch)
             self._pool_totals(self.place.totals)
             ranks.led("resuming", lambda: folder.settle(latest, self._at_best()))
 
@@ -118,12 +140,10 @@ class Fit(Watcher):
         total = place.step + (first + (len(epochs) - 1) * len(self._loader) if epochs else 0)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._interrupts)
-            if folder := settings.folder:
-                self._ranks.led("starting a fit", lambda: _make_folder(folder))
             if settings.folder and self._ranks.leads:
                 self._logs = Logs(settings.folder, place.history, place.step)
                 stack.callback(self._close_logs)
-            self._loop = Loop(self._session, source, self, place.tally)
+            self._loop = Loop(self._session, source, self, place.tally, Throttle() if self._folder else None)
             self._metered_at = time.perf_counter()
             self._epoch_started = self._metered_at - place.seconds
             try:
@@ -141,6 +161,10 @@ class Fit(Watcher):
         self._logs.close()
         if not (self._interrupts.caught or self._interrupts.agreed):
             draw_curves(self._settings.folder, self.place.history, self._goal.best(self.place.history))
+
+    def steps_until_due(self) -> int:
+        until_metered, every = _STEPS_BETWEEN_SNAPSHOTS - self._unmetered, self._settings.every
+        return min(until_metered, every - self._unsaved) if every else until_metered
 
     def steps_queued(self, loop: Loop, steps: int) -> None:
         self._unmetered += steps
@@ -209,6 +233,11 @@ class Fit(Watcher):
             if valid is None:
                 self._save_within_epoch()
                 raise Interrupted
+            if not math.isfinite(valid["loss"]):
+                raise TrainingError(
+                    f"the validation loss is {valid['loss']} after epoch {stats.epoch}: check the validation "
+                    f"data, or lower the learning rate. {self._keep_work()}"
+                )
         totals = place.totals.among(self._ranks)
         train, now = {"loss": stats.avg_loss, **self._meter.values(totals)}, time.perf_counter()
         record = EpochRecord(stats.epoch, place.step, now - self._epoch_started, train, valid or {})
@@ -225,6 +254,22 @@ class Fit(Watcher):
             self._best = self._capture()
         if self._goal.says_stop(place.history):
             self._loop.stop()
+
+    def _keep_work(self) -> str:
+        """For a fit that cannot go on, though its weights may be good. Says where they are."""
+        if self._folder:
+            self._save_within_epoch()
+            return f"The fit is saved in {self._folder.path}; with mended data, {NEW_DATA} goes on from there"
+        best = self._goal.best(self.place.history)
+        whose = (
+            f"best epoch's, {best.epoch}" if best and self._goal.patience and self._restore(best) else "last"
+        )
+        model = Checkpoint(self._capture().weights())
+        if not self._settings.folder:
+            return f"The Session's weights are the {whose}"
+        path = self._settings.folder / UNFINISHED_FILE
+        self._ranks.led("saving the model", lambda: checkpoint.write(model, path))
+        return f"The weights in {path} are the {whose}"
 
     def _at_best(self) -> bool:
         best = self._goal.best(self.place.history)
@@ -256,9 +301,18 @@ class Fit(Watcher):
         if self._logs:
             self._logs.flush()
         self._ranks.led("saving a checkpoint", lambda: folder.save(saved, self.place.step, self._at_best()))
+        self._record_data()
         self._unsaved = 0
         if self._interrupts.poll():
             raise Interrupted
+
+    def _record_data(self) -> None:
+        """Only once there is work on this data to keep."""
+        if (folder := self._settings.folder) and not self._data_recorded:
+            self._ranks.led(
+                "saving the data's digest", lambda: artifacts.record_data(folder, self.place.data)
+            )
+            self._data_recorded = True
 
     def _finish(self) -> None:
         history, goal, folder = self.place.history, self._goal, self._settings.folder
@@ -272,6 +326,7 @@ class Fit(Watcher):
             )
         if folder:
             model = Checkpoint(self._capture().weights())
+            self._record_data()
             self._notes.append(f"The model, logs and curves are in {folder}")
             self._ranks.led("saving the model", lambda: self._write_results(model, folder))
 

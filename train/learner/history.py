@@ -27,13 +27,17 @@ class EpochRecord:
 
 @dataclass(frozen=True)
 class Goal:
-    """The metric that says which epoch is best. With a `patience`, it also stops the fit."""
+    """The metric that says which epoch is best. With a `patience`, it also stops the fit.
+
+    The epochs before `first_epoch` were measured on other data, and do not count.
+    """
 
     metric: str = "loss"
     mode: str | None = None
     patience: int | None = None
     min_delta: float = 0.0
     split: str | None = None
+    first_epoch: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str):
@@ -49,7 +53,7 @@ class Goal:
     def best(self, history: list[EpochRecord]) -> EpochRecord | None:
         """The last epoch to improve on the best before it. A NaN never does."""
         best, score = None, math.inf
-        for record in history:
+        for record in history[self.first_epoch :]:
             value = self.value(record) * (-1 if self.mode == "max" else 1)
             if value < score - self.min_delta:
                 best, score = record, value
@@ -59,9 +63,9 @@ class Goal:
         return record.columns().get((self.split or VALID, self.metric), math.nan)
 
     def says_stop(self, history: list[EpochRecord]) -> bool:
-        """Epochs from before a resume may not have measured the metric. They use up no patience."""
+        """An epoch uses up no patience if its metric is NaN, or was not measured before a resume."""
         if self.patience is None:
             return False
         best = self.best(history)
-        since = history[best.epoch + 1 if best else 0 :]
-        return sum((self.split or VALID, self.metric) in each.columns() for each in since) >= self.patience
+        since = history[best.epoch + 1 if best else self.first_epoch :]
+        return sum(not math.isnan(self.value(each)) for each in since) >= self.patience

@@ -10,7 +10,8 @@ from ..distributed.ranks import Ranks
 class Interrupts:
     """Inside, the first signal is only noted in `caught`. It takes its usual course on the way out.
 
-    A second one does so at once, for those who cannot wait.
+    A second Ctrl-C does so at once, for those who cannot wait. No other repeat does: schedulers signal every
+    process of a job, and launchers pass their own copy on.
     """
 
     def __init__(self, wanted: bool, ranks: Ranks) -> None:
@@ -18,7 +19,7 @@ class Interrupts:
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {}
         self.caught: int | None = None
-        # Apart from `caught`, or the rank's own copy of the same signal would count as a second one.
+        # What any of the ranks had caught when they last met.
         self.agreed: int | None = None
 
     def __enter__(self) -> "Interrupts":
@@ -34,8 +35,10 @@ class Interrupts:
         return self.agreed is not None
 
     def _note(self, number: int, _: object) -> None:
-        again, self.caught = self.caught is not None, number
-        if again:
+        if self.caught is None:
+            self.caught = number
+        elif number == signal.SIGINT and self._ranks and self._ranks.size == 1:
+            self.caught = number
             self._pass_on()
 
     def _pass_on(self) -> None:

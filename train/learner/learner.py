@@ -28,6 +28,7 @@ from ..session import Session
 from ..sources import FeedStore, source_for
 from . import records, schedule_text
 from .config import TrainingConfig
+from .digests import TRAINING, VALIDATION
 from .fit import Fit, settled_goal
 from .history import EpochRecord, Goal
 from .records import OptimizerRecord, SchedulerRecord
@@ -131,8 +132,13 @@ class Learner:
             held.meters = Meter(engine, train), validation_meter(self._session, self._settings.valid_metrics)
         return held.meters
 
-    def fit(self, train: Any, valid: Any = None, *, epochs: int | None = None) -> Session:
-        """Trains on a DataLoader, and returns the Session. A Learner from a config also takes arrays."""
+    def fit(
+        self, train: Any, valid: Any = None, *, epochs: int | None = None, new_data: bool = False
+    ) -> Session:
+        """Trains on a DataLoader, and returns the Session. A Learner from a config also takes arrays.
+
+        `new_data` lets it go on in a folder whose fit had other data.
+        """
         session, settings = self._session, self._settings
         train, valid = self._loader(train, True), None if valid is None else self._loader(valid, False)
         split = NO_SPLIT
@@ -143,6 +149,7 @@ class Learner:
         settings = dataclasses.replace(
             settings,
             epochs=settings.epochs if epochs is None else whole_number(epochs, "epochs"),
+            new_data=bool(new_data),
             goal=settled_goal(settings.goal, meter, None if valid is None else valid_meter),
         )
         names = settings.data_input, settings.label_input
@@ -166,9 +173,10 @@ class Learner:
                 updates = settings.epochs * ceil_div(len(train), engine.state.pace.group)
                 session.set_schedule(schedule_text.parse(self._spanning, max(updates, 1)))
             fit = Fit(session, settings, meter, validation, describe(session, train, split) | self._asked)
-            fit.resume()
-            self._history = fit.place.history
-            fit.run(source)
+            with fit.holding_folder():
+                fit.resume({TRAINING: train} | ({VALIDATION: valid} if valid and split == NO_SPLIT else {}))
+                self._history = fit.place.history
+                fit.run(source)
         except BaseException:
             # They may hold the sums of steps that were never reported.
             self._device_state.meters = None

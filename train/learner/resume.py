@@ -13,7 +13,10 @@ from ..data import DataLoader
 from ..schedules import is_pure
 from ..session import Session
 from ..state import State
+from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
+from .digests import VALIDATION, Digest, differing
+from .settings import Settings
 
 log = logging.getLogger("gradkiln")
 
@@ -49,8 +52,21 @@ def read_latest(path: Path) -> Checkpoint:
         raise DataError(f"{error}. Move it away to resume from the one before it") from None
 
 
-def resume(session: Session, saved: Checkpoint, path: Path, setup: dict[str, str]) -> Place:
-    """Settings that differ from the checkpoint's take effect, with a warning."""
+def _other_parts(place: Place, changes: dict[str, str], data: Digest, validates: bool) -> list[str]:
+    """What shows that the checkpoint's fit had other data."""
+    validated = any(record.valid for record in place.history)
+    parts = [part for part in differing(place.data, data) if validated or not part.startswith(VALIDATION)]
+    if "validation split" in changes:
+        # Epochs could not be compared, and a new split would hold out samples that were trained on.
+        return parts + [changes["validation split"]] * validates
+    return parts + ([changes["samples"]] if "samples" in changes and not place.data else [])
+
+
+def resume(
+    session: Session, saved: Checkpoint, path: Path, start: Place, settings: Settings, validates: bool
+) -> Place:
+    """`start` is where the fit would begin with no checkpoint. Other settings take effect, with a warning."""
+    setup = start.setup
     engine = session._engine()
     state, optimizer, multipliers = engine.state, engine.state.optimizer, dict(engine.state.multipliers)
     place = Place.of(saved, path)
@@ -65,14 +81,28 @@ def resume(session: Session, saved: Checkpoint, path: Path, setup: dict[str, str
     problems = checkpoint.differences(types, saved.tensors)
     if not problems and (others := set(saved.header.trained) ^ set(state.layout.trained)):
         problems.append(f"only one of the two trains {listed(sorted(others))}")
-    if place.tally.steps:
-        fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]
-        problems += [f"it is mid-epoch, and differs in {changes[part]}" for part in fixed if part in changes]
+    fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]
+    rearranged = [changes[part] for part in fixed if part in changes and place.tally.steps]
+    other = _other_parts(place, changes, start.data, validates)
+    is_new = settings.new_data and bool(other or not place.data)
+    if other and not is_new and not problems:
+        raise other_data(path, other + [f"mid-epoch, {each}" for each in rearranged if each not in other])
+    if not is_new:
+        problems += [f"it is mid-epoch, and differs in {each}" for each in rearranged]
     if problems:
         raise DataError(
             f"the checkpoint {path} does not fit this run; to start afresh, use another folder:\n  "
             + "\n  ".join(problems)
         )
+    if is_new:
+        if rearranged:
+            place.cut_epoch_short()
+        if place.epoch >= settings.epochs:
+            raise DataError(
+                f"{NEW_DATA} goes on from {path}, which leaves none of {settings.epochs} epochs to train: "
+                f"ask for more than {place.epoch}"
+            )
+        place.data, place.first_epoch = {}, place.epoch
     checkpoint.restore(state, saved, f"the checkpoint {path}")
     if "optimizer" in changes:
         state.set_optimizer(optimizer)
@@ -83,5 +113,5 @@ def resume(session: Session, saved: Checkpoint, path: Path, setup: dict[str, str
         log.warning("resuming with other settings: %s", "; ".join(changes.values()))
     if "validation split" in changes and setup["validation split"] != NO_SPLIT:
         log.warning("the validation data may now hold samples that the model has been trained on")
-    place.setup = setup
+    place.setup, place.data = setup, place.data | start.data
     return place

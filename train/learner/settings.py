@@ -29,6 +29,7 @@ class Settings:
     batch_size: int | None = None
     data_input: str = "x"
     label_input: str = "labels"
+    new_data: bool = False
 
     def shared(self) -> dict[str, object]:
         """Those that all the ranks of a fit must have in common."""
@@ -40,4 +41,5 @@ class Settings:
             "an artifact folder": self.folder is not None,
             "checkpoints": self.keep is not None,
             "steps between checkpoints": self.every,
+            "new_data": self.new_data,
         }

@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...ir.errors import DataError
 from ..compiler import RUN
@@ -12,6 +13,7 @@ from ..metrics import AnyMetric, LossMetric
 from ..ports import check_present
 from ..session import Session
 from ..sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types, fixed_widths
+from ..throttle import Throttle
 
 # The device sums in float32, so its sums move into the host's float64 this often.
 _BATCHES_BETWEEN_SNAPSHOTS = 256
@@ -72,13 +74,32 @@ class Validation:
             types = self._types[len(rows)]
             yield {name: array[rows].reshape(types[name].shape) for name, array in self._arrays.items()}
 
+    def _throttled(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Waits for the device between them, so that giving up never leaves much to wait for."""
+        engine, throttle, queued = self._session._engine(), Throttle(), 0
+        marks: deque[Callable[[], object]] = deque()
+        throttle.begin()
+        for batch in batches:
+            yield batch
+            queued += 1
+            if queued >= throttle.run:
+                marks.append(engine.device.read_later(engine.state.evaluation_draws))
+                throttle.queued(queued)
+                while throttle.is_full:
+                    marks.popleft()()
+                    throttle.done()
+                queued = 0
+                throttle.begin()
+        for mark in marks:
+            mark()
+
     def run(self, given_up: Callable[[], bool]) -> dict[str, float] | None:
         """The metrics' values. If it is given up half-way, None, and the Session is as it was."""
         engine, meter, totals = self._session._engine(), self._meter, Totals()
         draws = engine.device.read(engine.state.evaluation_draws)
         finished = False
         try:
-            for count, batch in enumerate(self._batches(), 1):
+            for count, batch in enumerate(self._throttled(self._batches()), 1):
                 if given_up():
                     break
                 self._session._evaluate(engine, engine.all_outputs, engine.checker.check(batch), meter)

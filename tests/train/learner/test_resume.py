@@ -151,10 +151,12 @@ def test_a_rate_set_by_a_callback_outlives_a_resume(make, caplog):
     assert "other settings" not in caplog.text
 
 
-def test_a_resume_that_holds_out_other_samples_says_so(make, caplog):
-    for seed in (1, 2):
-        assert "has been trained on" not in caplog.text
-        make(epochs=seed).fit(gk.DataLoader(blobs(80), batch_size=BATCH, shuffle=False, seed=seed))
+def test_a_resume_that_holds_out_other_samples_must_be_asked_for(make, caplog):
+    first, second = (gk.DataLoader(blobs(80), batch_size=BATCH, shuffle=False, seed=seed) for seed in (1, 2))
+    make(epochs=1).fit(first)
+    with pytest.raises(gk.DataError, match=r"by seed 1 then.*new_data=True"):
+        make(epochs=2).fit(second)
+    make(epochs=2).fit(second, new_data=True)
     assert (
         "validation split: 0.1 of 80 by seed 1 then" in caplog.text and "has been trained on" in caplog.text
     )
@@ -215,7 +217,7 @@ def test_a_nan_stops_the_fit_and_replaces_no_checkpoint(batch, message, make, tm
     make(epochs=1).fit(gk.DataLoader(data, batch_size=BATCH, shuffle=False), valid)
     data["x"][batch * BATCH, 0] = np.nan
     with pytest.raises(gk.TrainingError, match=message):
-        make().fit(gk.DataLoader(data, batch_size=BATCH, shuffle=False), valid)
+        make().fit(gk.DataLoader(data, batch_size=BATCH, shuffle=False), valid, new_data=True)
     for path in (tmp_path / "run").rglob("*.safetensors"):
         assert all(np.isfinite(array).all() for array in safetensors.numpy.load_file(path).values())
 

@@ -1,0 +1,107 @@
+"""Telling one fit's data from another's. A digest has parts, and only those in common are compared."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...ir.types import ceil_div
+from ..data import DataLoader, DatasetLoader
+
+Digest = dict[str, str]
+
+TRAINING, VALIDATION = "training", "validation"
+
+# Stored digests depend on these three, and on everything that `_hashed` does.
+_WHOLE_ELEMENTS = 1 << 22
+_FEWEST_ROWS = 8
+_ITEMS = 32
+# So often that an augmentation which changes only a few items is all but sure to show itself.
+_DRAWS = 3
+_DEEPEST = 4
+
+
+def digest_of(loader: DataLoader, split: str, data_input: str, label_input: str) -> Digest:
+    """Of all that the loader stores, whatever its order, its validation split and its arrays' types."""
+    if isinstance(loader, DatasetLoader):
+        parts = _of_dataset(loader)
+    else:
+        arrays = loader._arrays(data_input, label_input)
+        parts = {repr(name): _of_array(array) for name, array in arrays.items()}
+    return {
+        f"{split} {part}": value for part, value in ({"sample count": str(loader._stored)} | parts).items()
+    }
+
+
+def differing(then: Digest, now: Digest) -> list[str]:
+    return [part for part, value in now.items() if then.get(part, value) != value]
+
+
+def _spread(count: int, picks: int) -> list[int]:
+    return [n * (count - 1) // max(picks - 1, 1) for n in range(picks)]
+
+
+def _hashed(arrays: Iterable[np.ndarray]) -> str:
+    running = hashlib.sha256()
+    with np.errstate(over="ignore", invalid="ignore"):
+        for array in arrays:
+            running.update(np.ascontiguousarray(array.reshape(-1), "<f4").data)
+    return running.hexdigest()[:16]
+
+
+def _of_array(array: np.ndarray) -> str:
+    if array.size <= _WHOLE_ELEMENTS:
+        return _hashed([array])
+    width = array.size // len(array)
+    # Few enough rows that a mapped file is not read from end to end.
+    picks = min(len(array), max(_FEWEST_ROWS, min(_WHOLE_ELEMENTS // width, 1 << 12)))
+    return _hashed(np.asarray(array[row]) for row in _spread(len(array), picks))
+
+
+def _of_dataset(loader: DatasetLoader) -> Digest:
+    """Items show what a random batcher hides, and batches what items that are names or numbers stand for."""
+    count, batch = loader._stored, min(loader.batch_size, loader._stored)
+    items = _spread(count, min(count, _ITEMS))
+    rows = _spread(count, batch * min(ceil_div(_ITEMS, batch), count // batch))
+    groups = [rows[start : start + batch] for start in range(0, len(rows), batch)]
+    return _steady("items", lambda: map(loader._get, items)) | _steady(
+        f"batches of {batch}", lambda: (loader._batcher(list(map(loader._get, group))) for group in groups)
+    )
+
+
+def _steady(name: str, draw: Callable[[], Iterable[Any]]) -> Digest:
+    """A part for each field of the values, less those that differ from one draw to the next."""
+    draws: list[Digest] = []
+    for _ in range(_DRAWS):
+        fields: Digest = {}
+        for value in draw():
+            for path, array in _numbers(value, name, _DEEPEST):
+                chained = fields.get(path, "") + _hashed([array])
+                fields[path] = hashlib.sha256(chained.encode()).hexdigest()[:16]
+        draws.append(fields)
+    return {path: value for path, value in draws[0].items() if all(d.get(path) == value for d in draws)}
+
+
+def _numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Text is left out, since it may be the path of a file that has moved."""
+    if isinstance(value, Mapping | tuple):
+        for key, part in (value.items() if isinstance(value, Mapping) else enumerate(value)) if depth else ():
+            yield from _numbers(part, f"{path}[{key!r}]", depth - 1)
+    elif isinstance(value, list):
+        # A list is as long as its data, so its entries make one field, and count or not together.
+        if all(isinstance(part, int | float) for part in value):
+            yield path, np.array(value, "float64")
+        else:
+            for part in value if depth else ():
+                yield from _numbers(part, path, depth - 1)
+    elif (
+        isinstance(value, int | float) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    ):
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            # Such as a tensor on a GPU, which is for the batcher to convert.
+            return
+        if array.dtype.kind in "biuf":
+            yield path, array
