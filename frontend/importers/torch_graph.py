@@ -20,6 +20,7 @@ from .torch_modes import arguments
 from .torch_operators import CONVERTERS
 from .torch_sizes import size_of
 from .torch_state import CHANGES_STATE
+from .torch_storage import View, viewed, views_among
 from .torch_trace import Program, Trace
 from .values import Contents, Value, dtype_of, hides_only, tensor
 
@@ -62,6 +63,7 @@ class _Importer:
         self.contents = Contents(self.g)
         self.inputs: dict[str, Tensor] = {}
         self.state: dict[str, Value] = {}
+        self.declared: dict[Any, Value] = {}
         self.example_sizes: dict[str, int] = {}
 
     def graph(self) -> Graph:
@@ -90,20 +92,34 @@ class _Importer:
     def _declare_state(self) -> None:
         """A tensor with several names is one parameter, under the first."""
         module = self.trace.module
-        declared: dict[int, Value] = {}
         saved = module.state_dict(keep_vars=True)
         buffers = dict(module.named_buffers(remove_duplicate=False))
-        for name, x in (dict(module.named_parameters(remove_duplicate=False)) | buffers).items():
-            self.state[name] = None
-            with self.refusals.noting("weights", repr(name)):
-                if id(x) not in declared:
+        held = dict(module.named_parameters(remove_duplicate=False)) | buffers
+        names: dict[Any, str] = {}
+        for name, x in held.items():
+            names.setdefault(x, name)
+        views = self._views(dict(names))
+        for x, name in names.items():
+            if x not in views:
+                with self.refusals.noting("weights", repr(name)):
                     array = _array(x)
                     fixed = name in buffers and (name not in saved or hides_only(array))
                     if fixed or array.dtype.kind != "f" or array.size == 0:
-                        declared[id(x)] = array
+                        self.declared[x] = array
                     else:
-                        declared[id(x)] = self.g.parameter(name, array.shape, array, x.requires_grad)
-                self.state[name] = declared[id(x)]
+                        self.declared[x] = self.g.parameter(name, array.shape, array, x.requires_grad)
+        for x, view in views.items():
+            if view.owner in self.declared:
+                self.declared[x] = viewed(self.g, self.declared[view.owner], view, x)
+        self.state = {name: self.declared.get(x) for name, x in held.items()}
+
+    def _views(self, names: dict[Any, str]) -> dict[Any, View]:
+        """A plain attribute may be one too, as after `self.kept = weight.detach()`."""
+        for program in filter(None, (self.trace.training, self.trace.evaluation)):
+            for target, x in program.exported.constants.items():
+                if isinstance(x, torch.Tensor):
+                    names.setdefault(x, program.weights.get(target, target))
+        return views_among(names, self.refusals)
 
     def _read(self, program: Program, evaluating: bool) -> dict[str, Tensor]:
         exported, symbols = program.exported, {symbol: named(name) for symbol, name in program.names.items()}
@@ -154,7 +170,8 @@ class _Importer:
                 values[node] = self.inputs.get(next(names))
             elif spec.kind is InputKind.CONSTANT_TENSOR:
                 with self.refusals.noting("constant", repr(program.weights.get(spec.target, spec.target))):
-                    values[node] = _array(exported.constants[spec.target])
+                    x = exported.constants[spec.target]
+                    values[node] = self.declared[x] if x in self.declared else _array(x)
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
                 values[node] = self.state[program.weights[spec.target]]
             else:

@@ -30,6 +30,12 @@ def refuse_if_read(program: Any, replaced: Collection[str]) -> None:
         refuse_unless(not (name in replaced and node.users), f"it assigns to {name!r}, but {CHANGES_STATE}")
 
 
+def held_in_eval(module: Any) -> list[Any]:
+    """The parts that stay in `eval()` in training: none if all are in it, as in a model just loaded."""
+    frozen = [each for each in module.modules() if not each.training]
+    return frozen if any(each.training for each in module.modules()) else []
+
+
 def cumulative_norms(module: Any) -> list[str]:
     """The batch norms whose momentum depends on their count of batches."""
     return [

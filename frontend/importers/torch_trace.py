@@ -12,10 +12,12 @@ from torch.utils import _pytree as pytree
 from ...ir.errors import GraphError, InputError
 from ..sizes import Size
 from .refusals import UnsupportedError, first_line, refuse_unless
+from .torch_hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .torch_modes import outline, prepare, same_path
 from .torch_operators import CONVERTERS
 from .torch_sizes import conditions
-from .torch_state import cumulative_norms, refuse_if_read, tensors_held, tracing
+from .torch_state import cumulative_norms, held_in_eval, refuse_if_read, tensors_held, tracing
+from .torch_storage import shared_statistics
 
 log = logging.getLogger("gradkiln.import")
 
@@ -64,17 +66,6 @@ def _tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, A
             yield from _tensors_in(each, (*path, str(position)))
 
 
-def _own_gradients(outputs: list[Any]) -> list[str]:
-    """The `autograd.Function`s that they come from. A trace keeps only the forward half of those."""
-    pending, seen = [x.grad_fn for x in outputs], set()
-    while pending:
-        step = pending.pop()
-        if step is not None and step not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    return sorted({step._forward_cls.__name__ for step in seen if hasattr(step, "_forward_cls")})
-
-
 class _Flat(torch.nn.Module):
     """The module as a function from tensors to tensors."""
 
@@ -101,15 +92,21 @@ class _Flat(torch.nn.Module):
             given = leaves | dict(zip(examples, tensors, strict=True))
             filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), layout))
             before = tensors_held(module)
-            returned = module(*filled.args, **filled.kwargs)
+            with HookWatch() as watch:
+                returned = module(*filled.args, **filled.kwargs)
             outputs, after = dict(_tensors_in(returned)), tensors_held(module)
             found["by_name"] = _fields(returned) is not None
             found["replaced"] = [name for name, x in before.items() if after.get(name) is not x]
-            found.update(outputs=list(outputs), own_gradients=_own_gradients(list(outputs.values())))
+            steps = backward_steps(list(outputs.values()))
+            found["own_gradients"] = {x._forward_cls.__name__ for x in steps if hasattr(x, "_forward_cls")}
+            found["hooks"] = watch.found + sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
+            found["outputs"] = list(outputs)
             return list(outputs.values())
 
         # Kept in closures, since `torch.export` inspects and restores a module's attributes.
         self.module, self.call, self.examples, self.found = module, call, lambda: examples, lambda: found
+        frozen = held_in_eval(module)
+        self.frozen = lambda: frozen
 
     def forward(self, *tensors: Any) -> list[Any]:
         return self.call(self.module, tensors)
@@ -117,11 +114,15 @@ class _Flat(torch.nn.Module):
 
 def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool) -> Program:
     flat.train(training)
+    for each in flat.frozen():
+        each.training = False
     varying = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in examples)
     exported = torch.export.export(flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False)
     if not flat.found()["outputs"]:
         raise UnsupportedError("it returns no tensor")
-    if own := flat.found()["own_gradients"]:
+    if hooks := flat.found()["hooks"]:
+        raise UnsupportedError(hooks_refused(hooks))
+    if own := sorted(flat.found()["own_gradients"]):
         raise UnsupportedError(f"a trace cannot keep the backward of {', '.join(own)}")
     refuse_if_read(exported, flat.found()["replaced"])
     given = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
@@ -193,6 +194,8 @@ def _cause(error: Exception, module: Any) -> str:
         return "TorchScript is not supported: give the module that it was made from"
     if norms := cumulative_norms(module):
         return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
+    if shared := shared_statistics(module):
+        return f"{shared[0]!r} and {shared[1]!r} share memory, but running statistics need their own"
     return f"torch.export failed: {first_line(error)}"
 
 
@@ -203,6 +206,8 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
     with tracing(module):
+        if hooks := list(standing_hooks(module)):
+            raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
         if named_sizes is None and rows:
             try:
                 first = next(iter(rows.values()))

@@ -1,0 +1,150 @@
+"""What a module means beyond its operators: modes, shared memory and hooks."""
+
+import numpy as np
+import pytest
+from support_operators import assert_close, run_slots
+
+import gradkiln as gk
+from gradkiln.frontend import graph_info
+from gradkiln.ir import slots
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from support_importers import (  # noqa: E402
+    Lambda,
+    assert_evaluates_alike,
+    assert_trains_alike,
+    evaluated,
+    randomised,
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("outer", [True, False])
+def test_parts_in_eval_stay_so(outer):
+    module = randomised(nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    module.train(outer)[:2].eval()
+    module[3].train()
+    modes, x = [each.training for each in module.modules()], torch.randn(5, 3) * 4 + 2
+    g = gk.from_torch(module, x)
+    assert modes == [each.training for each in module.modules()]
+    assert_evaluates_alike(g, module, [x])
+    written = run_slots(g, {"input": x})
+    assert_close(written[slots.output(0)], module(x).detach(), 1e-5, "output")
+    assert_close(written[slots.parameter("3.running_var")], module[3].running_var, 1e-5, "variance")
+    assert slots.parameter("0.running_var") not in written
+
+
+def _stepped(g, x):
+    """The first output after one step of SGD at 0.1 on half the sum of its squares."""
+    trained, inputs = graph_info.snapshot(g), {"inputs.0": x}
+    trained.set_outputs([trained.sum(trained.mul(*g.outputs * 2)) * 0.5])
+    written = run_slots(trained, inputs, wrt=graph_info.trainable(g))
+    state = {
+        slots.parameter(name): graph_info.initial_value(g, name, 0) - 0.1 * written[slots.gradient(name)]
+        for name in graph_info.trainable(g)
+    }
+    return run_slots(g, inputs, state=state)[slots.output(0)]
+
+
+def test_weights_that_share_memory_are_tied():
+    memory, halves, fixed = torch.randn(4, 6), torch.randn(3, 4), torch.randn(5)
+    parts = {
+        "rows": nn.Parameter(memory[1:3]),
+        "first": nn.Parameter(memory.T),
+        "same": nn.Parameter(memory.T),
+        "transposed": nn.Parameter(memory),
+        "reshaped": nn.Parameter(memory.view(2, 3, 4).permute(2, 0, 1)),
+        "columns": nn.Parameter(memory[:, 1::2]),
+        "frozen": nn.Parameter(memory, requires_grad=False),
+        "buffer": nn.Buffer(memory[2]),
+        "attribute": memory[:, 0],
+        "left": nn.Parameter(halves[:, :2]),
+        "right": nn.Parameter(halves[:, 2:]),
+        "low": nn.Buffer(fixed[:3]),
+        "high": nn.Buffer(fixed[2:]),
+    }
+
+    def forward(m, x):
+        return torch.cat([(getattr(m, name).flatten().cumsum(0) * x).sin() for name in parts])
+
+    module, x = Lambda(forward, **parts), torch.tensor([0.3])
+    g = gk.from_torch(module, x, named_sizes={})
+    assert list(g.parameters) == ["first", "left", "right", "low", "high"]
+    (module(x).square().sum() * 0.5).backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(_stepped(g, x), module(x).detach(), 1e-4, "after a step")
+
+
+def test_statistics_that_share_memory_are_refused():
+    module, x = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)), torch.randn(5, 3)
+    module[1].running_mean = module[0].running_mean.detach()
+    with pytest.raises(gk.GraphError, match=r"'0.running_mean' and '1.running_mean' share memory"):
+        gk.from_torch(module, x, named_sizes={})
+    module = Lambda(lambda m, x: m.norm(x) + m.kept, norm=module[0], kept=module[0].running_mean.detach())
+    with pytest.raises(gk.GraphError, match=r"'kept' and 'norm.running_mean' share memory"):
+        gk.from_torch(module, x, named_sizes={})
+
+
+@pytest.mark.parametrize("cut", [lambda x: (x[:3], x[1:]), lambda x: (x[:, :3], x[:, 1:])])
+def test_a_partial_overlap_is_refused(cut):
+    a, b = map(nn.Parameter, cut(torch.randn(4, 4)))
+    with pytest.raises(gk.GraphError, match=r"shares a part of its memory with 'a' \(at 'b'\)"):
+        gk.from_torch(Lambda(lambda m, x: m.a * m.b * x, a=a, b=b), torch.ones(1), named_sizes={})
+
+
+def _ignore(*_):
+    return None
+
+
+_GLOBAL = torch.nn.modules.module
+
+
+@pytest.mark.parametrize(
+    ("register", "place"),
+    [
+        (lambda m: m.weight.register_hook, "a hook on '0.weight'"),
+        (lambda m: m.bias.register_post_accumulate_grad_hook, "a hook on '0.bias'"),
+        (lambda m: m.register_full_backward_hook, "a backward hook on '0'"),
+        (lambda m: m.register_backward_hook, "a backward hook on '0'"),
+        (lambda m: m.register_full_backward_pre_hook, "a backward hook on '0'"),
+        (lambda m: _GLOBAL.register_module_full_backward_hook, "a global backward hook"),
+        (lambda m: _GLOBAL.register_module_full_backward_pre_hook, "a global backward hook"),
+    ],
+)
+def test_gradient_hooks_are_refused(register, place):
+    module = nn.Sequential(nn.Linear(2, 2))
+    with register(module[0])(_ignore), pytest.raises(gk.GraphError, match=f"gradient hooks .* {place}"):
+        gk.from_torch(module, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("register", "place"),
+    [
+        (lambda h: h.register_hook, "_ignore on a tensor"),
+        (lambda h: h.grad_fn.register_hook, "MulBackward"),
+        (lambda h: h.grad_fn.register_prehook, "MulBackward"),
+    ],
+)
+def test_hooks_from_the_forward_pass_are_refused(register, place):
+    def forward(m, x):
+        h = m.w * x
+        register(h)(_ignore)
+        return h + 1
+
+    with pytest.raises(gk.GraphError, match=f"gradient hooks .*{place}"):
+        gk.from_torch(Lambda(forward, w=nn.Parameter(torch.ones(2))), torch.ones(2), named_sizes={})
+
+
+def test_forward_hooks_and_removed_hooks_are_no_obstacle():
+    module, x = nn.Sequential(nn.Linear(2, 3)), torch.randn(4, 2)
+    module[0].weight.register_hook(_ignore).remove()
+    module[0].register_forward_hook(lambda m, given, y: y * y)
+    assert_trains_alike(gk.from_torch(module, x, named_sizes={}), module, [x])
+    with _GLOBAL.register_module_forward_hook(lambda m, given, y: y * 2 if torch.is_tensor(y) else y):
+        np.testing.assert_allclose(evaluated(gk.from_torch(module, x), [x])[0], module(x).detach(), 1e-5)
