@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("artifacts"),
         help="for checkpoints and logs (default: artifacts)",
     )
+    add("--new-data", action="store_true", help="goes on in a folder whose fit had other data")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--device", help="replaces the configuration's device_config")
     where(
@@ -64,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--metric", action="append", default=[], choices=METRICS, help="of the second output; may repeat")
     add("--seed", type=int, default=0, help="of the weights, the random operators, the split and the order")
-    add("--data-input", default="x", metavar="NAME", help="the input for MNIST's images (default: x)")
+    add("--data-input", default="x", metavar="NAME", help="the input for the images or x (default: x)")
     add("--label-input", default="labels", metavar="NAME", help="the input for labels (default: labels)")
     text.add_json_argument(parser)
 
@@ -83,7 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
     labels = arguments.label_input
     graph = load_for_training(arguments.model, bool(arguments.metric), labels)
     inputs = graph_info.inputs_needed(graph, range(len(graph_info.output_tensors(graph))), True)
-    train, valid = load_data(arguments.data, inputs, labels)
+    integers = [name for name in inputs if graph.inputs[name].dtype == "int32"]
+    train, valid = load_data(arguments.data, inputs, labels, arguments.data_input, integers)
     learner = Learner.from_config(
         graph,
         config,
@@ -100,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
     log.setLevel(logging.INFO)
     try:
         with learner.session():
-            learner.fit(train, valid)
+            learner.fit(train, valid, new_data=arguments.new_data)
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
