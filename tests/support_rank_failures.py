@@ -49,7 +49,8 @@ def _await_signal():
 
 EVENTS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    # Twice, as when a scheduler signals every process and the launcher passes on its own copy.
+    "terminate": lambda: [signal.raise_signal(signal.SIGTERM) for _ in range(2)],
     "raise": _fail,
     "exit": sys.exit,
     "await": _await_signal,
