@@ -133,6 +133,9 @@ class Core:
         self._origin: Origin | None = None
         self._scope: tuple[str, ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memo": {}}
+
     def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:
         check_extent(type.shape)
         if self._successors:

@@ -16,7 +16,7 @@ from ..ir.types import Origin, Shape, TensorType, show
 from .arguments import Needs, check_extent
 from .core import range_problem
 from .graph import Graph
-from .initializers import generator_for
+from .initializers import generator_for, is_stock
 from .operators.leaves import fit_initial
 from .sizes import name_of, names_in, resolve
 from .tensor import Tensor
@@ -123,7 +123,7 @@ def initial_value(graph: Graph, name: str, seed: int) -> np.ndarray | None:
 
 def has_stock_initializer(graph: Graph, name: str) -> bool:
     """Whether it is one of `initializers`, which touch nothing but their own generator."""
-    return getattr(graph._initial[name], "__globals__", None) is generator_for.__globals__
+    return is_stock(graph._initial[name])
 
 
 def fingerprint(graph: Graph) -> dict[str, str]:

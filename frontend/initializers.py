@@ -4,6 +4,7 @@ An initializer is any function `(generator, shape) -> array`. Its NumPy generato
 Session's seed and the parameter's name, so a value does not depend on what else the graph holds.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -29,17 +30,35 @@ def _number(initializer: str, value: float, name: str, least: float = -math.inf)
         raise ShapeError(f"{initializer} {error}") from None
 
 
+def is_stock(init: object) -> bool:
+    """Whether it was made here, and so touches nothing but its own generator."""
+    return callable(init) and getattr(init, "func", init) in (
+        _normal,
+        _uniform,
+        _kaiming_normal,
+        _xavier_uniform,
+    )
+
+
 def normal(std: float = 1.0, mean: float = 0.0) -> Initializer:
     """Gaussian values."""
     std, mean = _number("normal", std, "std", 0), _number("normal", mean, "mean")
-    return lambda generator, shape: generator.standard_normal(shape, np.float32) * std + mean
+    return functools.partial(_normal, std, mean)
+
+
+def _normal(std: float, mean: float, generator: "np.random.Generator", shape: Shape) -> np.ndarray:
+    return generator.standard_normal(shape, np.float32) * std + mean
 
 
 def uniform(low: float, high: float) -> Initializer:
     """Values spread evenly from `low` to `high`."""
     low = _number("uniform", low, "low")
     high = _number("uniform", high, "high", low)
-    return lambda generator, shape: generator.random(shape, np.float32) * (high - low) + low
+    return functools.partial(_uniform, low, high)
+
+
+def _uniform(low: float, high: float, generator: "np.random.Generator", shape: Shape) -> np.ndarray:
+    return generator.random(shape, np.float32) * (high - low) + low
 
 
 def _fans(shape: Shape) -> tuple[int, int]:
@@ -51,14 +70,18 @@ def _fans(shape: Shape) -> tuple[int, int]:
 
 def kaiming_normal() -> Initializer:
     """Gaussian values of variance 2 / fan-in, for a layer that feeds a ReLU."""
-    return lambda generator, shape: normal(math.sqrt(2 / _fans(shape)[0]))(generator, shape)
+    return _kaiming_normal
+
+
+def _kaiming_normal(generator: "np.random.Generator", shape: Shape) -> np.ndarray:
+    return _normal(math.sqrt(2 / _fans(shape)[0]), 0.0, generator, shape)
 
 
 def xavier_uniform() -> Initializer:
     """Uniform values of variance 2 / (fan-in + fan-out)."""
+    return _xavier_uniform
 
-    def draw(generator: "np.random.Generator", shape: Shape) -> np.ndarray:
-        bound = math.sqrt(6 / sum(_fans(shape)))
-        return uniform(-bound, bound)(generator, shape)
 
-    return draw
+def _xavier_uniform(generator: "np.random.Generator", shape: Shape) -> np.ndarray:
+    bound = math.sqrt(6 / sum(_fans(shape)))
+    return _uniform(-bound, bound, generator, shape)

@@ -68,6 +68,10 @@ class Tensor:
         self._origin: Origin | None = graph._origin
         self._scope: tuple[str, ...] = graph._scope
 
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """The graph first: it lists its nodes in order, so pickling never recurses along a deep chain."""
+        return None, {name: getattr(self, name) for name in ("_graph", *self.__slots__)}
+
     @property
     def shape(self) -> Dims:
         """Ints, and named sizes, which compare equal to their names and can be used in other shapes."""

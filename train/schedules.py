@@ -4,6 +4,7 @@ Any such function serves. Those made here also take an array of steps, so that t
 `warmup=n` spends the first n of a schedule's steps rising evenly to its first value, reached at n - 1.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,11 +36,19 @@ _LARGEST = float(np.finfo("float32").max)
 
 
 class _Made:
-    """`_pure` is false if a user's function is a part of it, which must not be asked about future steps."""
+    """`_pure` is false if a user's function is a part of it, which must not be asked about future steps.
 
-    def __init__(self, text: str, curve: _Curve, parts: Sequence[Schedule] = ()) -> None:
-        self._text, self._curve = text, curve
+    `remake` is the call that makes it, which is what gets pickled.
+    """
+
+    def __init__(
+        self, text: str, curve: _Curve, remake: Callable[[], Schedule], parts: Sequence[Schedule] = ()
+    ) -> None:
+        self._text, self._curve, self._remake = text, curve, remake
         self._pure = all(map(is_pure, parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._remake, ()
 
     def __call__(self, step: Any) -> Any:
         steps = np.asarray(step)
@@ -95,9 +104,9 @@ def fit_device(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _made(name: str, curve: _Curve, warm: int, **arguments: Any) -> Schedule:
-    shown = [f"{key}={value!r}" for key, value in arguments.items()]
-    text = f"{name}({', '.join([*shown, f'warmup={warm}'] if warm else shown)})"
-    return _Made(text, _warmed(curve, warm))
+    arguments |= {"warmup": warm} if warm else {}
+    text = f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+    return _Made(text, _warmed(curve, warm), functools.partial(globals()[name], **arguments))
 
 
 def _warmed(curve: _Curve, steps: int) -> _Curve:
@@ -178,14 +187,16 @@ def noam(warmup: int, model_size: int | None = None) -> Schedule:
     warm = _count(warmup, "warmup", 1)
     peak = 1.0 if model_size is None else (_count(model_size, "model_size", 1) * warm) ** -0.5
     text = f"noam(warmup={warm}, model_size={model_size})"
-    return _Made(text, lambda t: peak * np.minimum((t + 1) / warm, np.sqrt(warm / (t + 1))))
+    remake = functools.partial(noam, warm, model_size)
+    return _Made(text, lambda t: peak * np.minimum((t + 1) / warm, np.sqrt(warm / (t + 1))), remake)
 
 
 def warmup(steps: int, schedule: Schedule | None = None) -> Schedule:
     """An even rise over `steps`, after which `schedule` starts from its own step 0."""
     steps = _count(steps, "steps")
     then = constant() if schedule is None else check_schedule(schedule)
-    return _Made(f"warmup({steps}, {then!r})", _warmed(lambda t: factors(then, t), steps), [then])
+    remake = functools.partial(warmup, steps, then)
+    return _Made(f"warmup({steps}, {then!r})", _warmed(lambda t: factors(then, t), steps), remake, [then])
 
 
 def chain(schedules: Sequence[Schedule], milestones: Sequence[int]) -> Schedule:
@@ -206,11 +217,12 @@ def chain(schedules: Sequence[Schedule], milestones: Sequence[int]) -> Schedule:
             values[owners == n] = factors(parts[n], t[owners == n] - starts[n])
         return values
 
-    return _Made(f"chain({parts!r}, {starts[1:]})", curve, parts)
+    return _Made(f"chain({parts!r}, {starts[1:]})", curve, functools.partial(chain, parts, starts[1:]), parts)
 
 
 def product(first: Schedule, *others: Schedule) -> Schedule:
     """All at once: the product of their factors."""
     parts = [check_schedule(each) for each in (first, *others)]
     text = f"product({', '.join(map(repr, parts))})"
-    return _Made(text, lambda t: math.prod(factors(each, t) for each in parts), parts)
+    remake = functools.partial(product, *parts)
+    return _Made(text, lambda t: math.prod(factors(each, t) for each in parts), remake, parts)
