@@ -38,10 +38,11 @@ typedef enum {
   ${NAME}_UNKNOWN_WEIGHT,
   ${NAME}_WRONG_COUNT,
   ${NAME}_NO_DRIVER,
-  ${NAME}_DEVICE_FAILED
+  ${NAME}_DEVICE_FAILED,
+  ${NAME}_FORKED
 } ${name}_status;
 
-/* One thread at a time may use a model. Models are independent of each other. */
+/* Calls on one model take turns, but none may overlap its close. Models are independent of each other. */
 typedef struct ${name}_model ${name}_model;
 
 /* `threads` counts the caller, and is from 1 to $most_threads. A library for a GPU starts none. */

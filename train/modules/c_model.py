@@ -6,6 +6,7 @@ from ...backends.cpu.host import MAX_THREADS
 from .c_tables import ALIGNMENT, TYPES, Tables
 
 _SOURCE = r"""
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,10 +51,39 @@ typedef struct { char **blocks, **operands; Recording *recording; } Bound;
 /* `changed` has the new values of the weights that stay on the host. */
 struct ${name}_model {
   Device *device;
-  int folded;
+  pthread_mutex_t lock;
+  ${name}_model *next;
+  int folded, abandoned;
   char *lasting[LASTING], *changed[WEIGHTS + 1];
   Bound bound[VARIANTS + 1];
 };
+
+/* The open models. The child of a fork abandons those that another thread was half-way through using. */
+static pthread_mutex_t models_lock = PTHREAD_MUTEX_INITIALIZER;
+static ${name}_model *models;
+
+static void lock_models(void) { pthread_mutex_lock(&models_lock); }
+static void unlock_models(void) { pthread_mutex_unlock(&models_lock); }
+
+static void abandon_busy_models(void) {
+  for (${name}_model *model = models; model; model = model->next)
+    if (pthread_mutex_trylock(&model->lock)) model->abandoned = 1;
+    else pthread_mutex_unlock(&model->lock);
+  unlock_models();
+}
+
+__attribute__((constructor)) static void watch_models(void) {
+  pthread_atfork(lock_models, unlock_models, abandon_busy_models);
+}
+
+static Status take_turn(${name}_model *model) {
+  if (model->abandoned) return ${NAME}_FORKED;
+  return pthread_mutex_lock(&model->lock), ${NAME}_OK;
+}
+
+static Status end_turn(${name}_model *model, Status status) {
+  return pthread_mutex_unlock(&model->lock), status;
+}
 
 /* Such a weight is read where it lies in the library. A GPU holds it only while folding reads it. */
 static int stays_on_host(int block) {
@@ -136,6 +166,10 @@ Status ${name}_open(${name}_model **result, int threads) {
   if (!result || threads < 1 || threads > $most_threads) return ${NAME}_BAD_ARGUMENT;
   ${name}_model *model = calloc(1, sizeof *model);
   if (!model) return ${NAME}_NO_MEMORY;
+  pthread_mutex_init(&model->lock, NULL);
+  lock_models();
+  model->next = models, models = model;
+  unlock_models();
   Status status = start(&model->device, threads);
   if (!status && !(status = enter(model->device))) status = fill(model), leave(model->device);
   if (status) ${name}_close(model);
@@ -144,7 +178,13 @@ Status ${name}_open(${name}_model **result, int threads) {
 }
 
 void ${name}_close(${name}_model *model) {
-  if (!model) return;
+  if (!model || model->abandoned) return;
+  lock_models();
+  ${name}_model **link = &models;
+  while (*link != model) link = &(*link)->next;
+  *link = model->next;
+  unlock_models();
+  pthread_mutex_destroy(&model->lock);
   if (model->device) {
     Status failed = enter(model->device);
     for (int number = 0; number <= FOLDING; number++) unbind(model, number);
@@ -178,8 +218,11 @@ static Status change_weight(${name}_model *model, int n, const float *values) {
 Status ${name}_set_weight(${name}_model *model, const char *name, const float *values, int64_t count) {
   if (!model || !name || !values) return ${NAME}_BAD_ARGUMENT;
   for (int n = 0; n < WEIGHTS; n++)
-    if (!strcmp(name, weights[n].name))
-      return count == weights[n].count ? change_weight(model, n, values) : ${NAME}_WRONG_COUNT;
+    if (!strcmp(name, weights[n].name)) {
+      if (count != weights[n].count) return ${NAME}_WRONG_COUNT;
+      TRY(take_turn(model));
+      return end_turn(model, change_weight(model, n, values));
+    }
   return ${NAME}_UNKNOWN_WEIGHT;
 }
 
@@ -271,9 +314,10 @@ Status ${name}_run(${name}_model *model, const int64_t *sizes, const void *const
       if ((ids[n] < range->low || ids[n] >= range->high) && !(range->ignores && ids[n] == range->ignore))
         return ${NAME}_OUT_OF_RANGE;
   }
-  TRY(enter(model->device));
-  Status status = run_pieces(model, last, sizes, inputs, outputs);
-  return leave(model->device), status;
+  TRY(take_turn(model));
+  Status status = enter(model->device);
+  if (!status) status = run_pieces(model, last, sizes, inputs, outputs), leave(model->device);
+  return end_turn(model, status);
 }
 
 int64_t ${name}_input_elements(int index, const int64_t *sizes) {
@@ -300,6 +344,7 @@ const char *${name}_message(Status status) {
     case ${NAME}_WRONG_COUNT: return "the weight has another number of elements";
     case ${NAME}_NO_DRIVER: return "there is no NVIDIA driver of version 580 or later, or it sees no GPU";
     case ${NAME}_DEVICE_FAILED: return "the GPU or its driver failed";
+    case ${NAME}_FORKED: return "the process was forked while another thread was using the model";
   }
   return "unknown status";
 }
