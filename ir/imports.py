@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from .forks import loading
 from .workers import Workers
 
 _hiding = threading.RLock()
@@ -21,6 +22,12 @@ _hiding = threading.RLock()
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C takes effect on the way out. A package whose import is cut short stays broken until exit."""
+    with loading(), _interrupt_put_off():
+        yield
+
+
+@contextlib.contextmanager
+def _interrupt_put_off() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(
         signal.getsignal(signal.SIGINT)
     ):
@@ -49,7 +56,7 @@ class _Deferred(ModuleType):
 
 
 def _import_without(module: str, *extras: str, deferred: str | None = None) -> None:
-    with _hiding, uninterrupted():
+    with uninterrupted(), _hiding:
         stand_ins = dict.fromkeys(extras) | ({deferred: _Deferred(deferred)} if deferred else {})
         hidden = [name for name in stand_ins if name not in sys.modules and module not in sys.modules]
         sys.modules.update({name: stand_ins[name] for name in hidden})  # type: ignore[misc]

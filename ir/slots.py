@@ -3,6 +3,8 @@
 SEED = "seed"  # int32 scalar
 DRAWS = "draws"  # int32 scalar; a program that draws random numbers reads it and adds one
 FAULT = "fault"  # int32 scalar; set to the code of an index that was found out of range
+FAULT_ELSEWHERE = 2**31 - 1  # the code of a fault that only another rank met
+OUTPUTS = "output:"  # how the names of outputs start
 STATISTICS = "statistic:"  # how the names of accumulators start
 
 
@@ -25,4 +27,4 @@ def statistic(metric: int, term: int) -> str:
 
 
 def output(index: int) -> str:
-    return f"output:{index}"
+    return f"{OUTPUTS}{index}"

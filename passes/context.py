@@ -64,6 +64,7 @@ class PassContext:
     observer  called with each pass's name and the module that it made
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
+    guarded   whether a fault keeps the program from changing any state
     spread    how ranks share the step, or None where there is one
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     """
@@ -79,3 +80,4 @@ class PassContext:
     recompute: bool = False
     spread: Spread | None = None
     tile_sums: bool = True
+    guarded: bool = False

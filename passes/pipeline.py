@@ -18,6 +18,7 @@ from .autodiff import autodiff
 from .batch_weight import batch_weight
 from .context import PassContext
 from .fuse import fuse, unfused
+from .guard import guard
 from .half_images import keep_halves, round_images
 from .layout import layout
 from .padding import pad_rows
@@ -75,6 +76,7 @@ PASSES = (
     Pass("all_reduce", all_reduce, Stage.DIFFERENTIATED, serves=_among_ranks),
     # Before the rewrite, so that the optimizer's arithmetic is simplified too.
     Pass("update", update, Stage.DIFFERENTIATED),
+    Pass("guard", guard, Stage.DIFFERENTIATED, serves=lambda c: c.guarded),
     Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),

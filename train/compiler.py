@@ -17,6 +17,7 @@ from ..ir import slots
 from ..ir.collector import collector_paused
 from ..ir.device import DeviceSpec
 from ..ir.errors import DeviceError
+from ..ir.forks import check_compiler
 from ..ir.imports import import_compiler, uninterrupted
 from ..ir.kernel import Launch
 from ..ir.layout import StateLayout
@@ -71,6 +72,8 @@ class Compiler:
         ranks: Ranks = ALONE,
     ) -> None:
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
+        # Whether its plans leave all state alone once they have met a fault.
+        self.guarded = True
         self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
         self._disabled, self._records = disabled_passes(), records or Records(spec)
         self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
@@ -113,6 +116,7 @@ class Compiler:
             "sizes": dict(entry.sizes),
         }
         context = self.context()
+        context.guarded = self.guarded
         if self.precision != Precision():
             parts |= {"precision": self.precision.name, "loss scaling": self.precision.scaled}
         if entry.kind != RUN:
@@ -222,6 +226,7 @@ def compile_module(
                 observer(done, module)
 
         bar.show(note="loading the compiler")
+        check_compiler()
         import_compiler()
         with uninterrupted():
             from ..passes.pipeline import run_passes

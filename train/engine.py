@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from .half_copies import HalfCopies
 from .meter import Meter
 from .ports import Held, InputChecker, Ports
 from .replay import Replay, replay_of
-from .state import Parameter, State, allocate, word
+from .state import Parameter, State, allocate
 
 log = logging.getLogger("gradkiln")
 
@@ -81,7 +82,8 @@ class Engine:
         self.bound: OrderedDict[tuple[Any, ...], Bound] = OrderedDict()
         self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
-        self._fault_possible = False
+        # Those of the Sessions that share parameters, and so should hear of each other's faults.
+        self.relatives = weakref.WeakSet([self])
 
     def needed(self, kind: str, outputs: tuple[int, ...], meter: Meter | None = None) -> list[str]:
         if kind == APPLY:
@@ -107,6 +109,10 @@ class Engine:
         named = [name for name in batched if not isinstance(self.graph.inputs[name].shape[0], int)]
         counts = Counter(types[name].shape[0] for name in named or batched)
         return max(counts, key=counts.__getitem__, default=1)
+
+    def named_types(self) -> dict[str, TensorType]:
+        """Of the inputs that `set_input` gave. Any other that is held belongs to an earlier batch."""
+        return {name: self.training.inputs[name].type for name in self.set_by_name}
 
     def known_types(self) -> dict[str, TensorType]:
         """Of the inputs that are fixed in shape or have been set."""
@@ -171,12 +177,15 @@ class Engine:
             self.state.check_not_averaged(self.state.layout.trained, "train")
         if kind in (STEP, APPLY):
             self.state.start_averages()
-            self.state.recount()
+            if self.state.count_lost:
+                self.state.recount()
         return bound
 
     def prepare_apply(self) -> Bound:
         """An update by the gradients in `applied`."""
         state = self.state
+        # This plan has no guard, and must not go ahead behind a step that met a fault.
+        self.check_faults()
         if not self.applied:
             types = {name: state.parameters[name].type for name in state.layout.trained}
             self.applied = {name: allocate(self.device, type, "a gradient") for name, type in types.items()}
@@ -234,7 +243,7 @@ class Engine:
 
     def launch(self, bound: Bound, steps: int = 1, replay: Replay | None = None) -> None:
         """`replay` stands in for the bound plan's own when it does more around each step."""
-        self._fault_possible |= bound.may_fault
+        self.state.faults.launched += bound.may_fault
         self.half_copies.refresh()
         if self.state.is_shared:
             for parameter, kept in bound.written:
@@ -271,17 +280,24 @@ class Engine:
         self.faults_later()()
 
     def faults_later(self) -> Callable[[], None]:
-        """A function that raises if the work queued so far met an index out of range."""
-        if not self._fault_possible:
-            return lambda: None
-        memory = self.state.memory[slots.FAULT]
-        read = self.device.read_later(memory)
-        self.device.write(memory, word(0))
-        self._fault_possible = False
+        """A function that raises if the work queued so far met a fault, such as an index out of range."""
+        engines = self.relatives if self.state.is_shared else (self,)
+        codes = [(each, each.state.faults.code_later()) for each in engines if each.state.faults.possible]
 
         def check() -> None:
-            code = int(read()[:4].view("<i4")[0])
-            if code:
-                raise InputError(graph_info.fault_message(self.graph, code))
+            for engine, read in codes:
+                if code := read():
+                    raise engine._fault(code)
 
         return check
+
+    def _fault(self, code: int) -> InputError:
+        self.state.dismiss_fault()
+        self.state.faults.reported, self.has_gradients = True, False
+        message = (
+            "another rank's batch has an index or an integer that is out of range"
+            if code == slots.FAULT_ELSEWHERE
+            else graph_info.fault_message(self.graph, code)
+        )
+        undone = "\n  that call, and any steps queued behind it, changed nothing"
+        return InputError(message + undone * (self.loss is not None))

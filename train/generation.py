@@ -33,7 +33,7 @@ class Generator:
     A Session's weights are shared, so the text follows its training, and its precision is the default.
     A prompt and its continuation may be `capacity` tokens long: by default 512, or as many as the model has
     positions for. `batch` prompts run together. The other keywords are those of `build_inference_session`.
-    Plans are compiled when first needed.
+    Plans are compiled when first needed. Calls from several threads take turns.
     """
 
     def __init__(
@@ -74,6 +74,8 @@ class Generator:
         engine = build_engine(graph, self._keywords, training=False)
         # A step is one chain of short kernels, in which sharing a launch is quicker than branching.
         engine.compiler.spec = dataclasses.replace(engine.compiler.spec, branches=False)
+        # Each text starts afresh, so nothing that a faulty step leaves in the caches is ever read.
+        engine.compiler.guarded = False
         return Session(engine, self._keywords.get("share"))
 
     def generate(
@@ -103,8 +105,12 @@ class Generator:
                 f"a prompt of {longest} tokens and {count} new ones need a capacity of {longest + count}, "
                 f"but the Generator has capacity={self._capacity}"
             )
-        session, settings = self._chooser(temperature, top_k, top_p, seed)
-        texts = self._continue(session, settings, prompts, count, stops) if count else [[] for _ in prompts]
+        # For the whole text, since all calls use the same caches.
+        with self._greedy._backlog.lock:
+            session, settings = self._chooser(temperature, top_k, top_p, seed)
+            texts = (
+                self._continue(session, settings, prompts, count, stops) if count else [[] for _ in prompts]
+            )
         return texts if several else texts[0]
 
     def _checked(self, prompt: Any) -> np.ndarray:
@@ -198,9 +204,10 @@ class Generator:
 
     def close(self) -> None:
         """Frees the device memory, except weights that a Session shares."""
-        for session in (self._greedy, self._reader, *self._samplers.values()):
-            if session:
-                session.close()
+        with self._greedy._backlog.lock:
+            for session in (self._greedy, self._reader, *self._samplers.values()):
+                if session:
+                    session.close()
 
     def __enter__(self) -> "Generator":
         return self

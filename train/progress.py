@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and nothing elsewhere."""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,6 +10,16 @@ from typing import Any
 # A terminal has room for one live display; a build in the middle of training borrows the trainer's.
 _display: Any = None
 _lock = threading.Lock()
+
+
+def _forget_display() -> None:
+    """The child of a fork lacks the thread that draws it, which may have held its locks."""
+    global _display, _lock
+    _display, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_display)
 
 
 class Bar:

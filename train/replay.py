@@ -2,11 +2,15 @@
 
 import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from ..backends.runtime import HOST_STEP, Call, Device, QueuedStep
+from ..ir.forks import refusal
 from . import trace
 
 # A recording takes longer to make the more steps it holds, and gains little beyond this many.
@@ -101,13 +105,15 @@ class Backlog:
     """Steps that were asked for and not yet submitted. Sessions that share memory share one Backlog.
 
     While `owner` is set, its Session may repeat its last step by adding one to `steps`. Whoever does
-    anything else with the memory calls `flush` first.
+    anything else with the memory holds `lock`, and calls `flush` first. Repeating needs no lock, because
+    Python switches threads only at a call or a loop, and there is none between the test and the addition.
     """
 
-    __slots__ = ("__weakref__", "_submit", "limit", "owner", "steps", "thread")
+    __slots__ = ("__weakref__", "_submit", "limit", "lock", "owner", "steps", "thread")
 
     def __init__(self) -> None:
         self.owner: object = None
+        self.lock: Any = threading.RLock()
         self.steps = self.limit = self.thread = 0
         self._submit: Callable[[int], None] | None = None
         _backlogs.add(self)
@@ -117,18 +123,42 @@ class Backlog:
         self.thread = threading.get_ident()
 
     def submit(self) -> None:
-        steps, self.steps = self.steps, 0
-        if steps and self._submit:
-            self._submit(steps)
+        with self.lock:
+            steps, self.steps = self.steps, 0
+            if steps and self._submit:
+                self._submit(steps)
 
     def flush(self) -> None:
         if self.owner is not None:
-            self.owner = None
-            self.submit()
-            self._submit = None
+            with self.lock:
+                self.owner = None
+                self.submit()
+                self._submit = None
+
+
+class _Abandoned(AbstractContextManager[None]):
+    """Stands for a lock whose holder a fork left behind, half-way through its work."""
+
+    def __enter__(self) -> None:
+        raise refusal("while another thread was using the Session, and cannot use it")
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 _backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
+
+
+def _abandon_busy_backlogs() -> None:
+    for backlog in list(_backlogs):
+        if isinstance(backlog.lock, _Abandoned) or not backlog.lock.acquire(blocking=False):
+            backlog.owner, backlog.lock = None, _Abandoned()
+        else:
+            backlog.lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_busy_backlogs)
 
 
 def flush_backlogs() -> None:

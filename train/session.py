@@ -4,19 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from ..ir.errors import InputError
 from ..ir.plan import ExecutionPlan
 from ..ir.precision import half_copy
-from . import checkpoint
+from . import checkpointing
+from .answers import Answers
 from .arrays import check_name, listed, real_number, stored, whole_number
 from .compiler import BACKWARD, RUN
 from .data import Filler
-from .distributed.saving import read_together
 from .engine import Bound, Engine
 from .files import PathLike, as_path
 from .meter import Meter
@@ -27,17 +27,32 @@ from .replay import Backlog
 from .report import MemorySummary
 from .schedules import Schedule
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def call(session: "Session", *args: Any, **keywords: Any) -> Any:
+        with session._backlog.lock:
+            return method(session, *args, **keywords)
+
+    return cast(_Method, call)
+
 
 class Session:
     """Made by the build functions. Work is queued in order; only `wait`, `run` and the reads wait for it.
 
-    A Session, with those that share its parameters, belongs to one thread at a time.
+    Calls from several threads take turns, on a Session and on those that share its parameters.
     """
 
     def __init__(self, engine: Engine, share: "Session | None" = None) -> None:
         self._open: Engine | None = engine
         self._backlog: Backlog = share._backlog if share else Backlog()
-        self._token = object()
+        self._token, self._answers = object(), Answers()
+        if share:
+            with self._backlog.lock:
+                engine.relatives = share._engine().relatives
+                engine.relatives.add(engine)
         # The Trainer whose configuration was applied last.
         self._configured_by: object = None
         # Whatever else keeps device memory for this Session, to be cleared when it closes.
@@ -63,11 +78,13 @@ class Session:
         """Whether the build found its plans in the cache file and compiled nothing."""
         return self._from_cache
 
+    @_in_turn
     def set_parameter(self, name: str, array: Any) -> None:
         state = self._engine().state
         check_name(name, state.parameters, "parameter")
         state.set_parameter(name, stored(array, state.parameters[name].type, f"parameter {name!r}"))
 
+    @_in_turn
     def set_input(self, name: str, array: Any) -> None:
         """The value stays until it is replaced."""
         engine = self._engine()
@@ -75,24 +92,33 @@ class Session:
         engine.training.write(engine.checker.check({name: array}))
         engine.set_by_name.add(name)
 
+    @_in_turn
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """It stays set. Moments carry over from an optimizer of the same kind, or else start at zero."""
         engine = self._trainable("set_optimizer")
         engine.state.set_optimizer(check_optimizer(optimizer))
         engine.unbind_stale_steps()
 
+    @_in_turn
     def set_learning_rate(self, lr: float) -> None:
         state = self._trainable("set_learning_rate").state
         assert state.optimizer
         state.set_optimizer(dataclasses.replace(state.optimizer, learning_rate=lr))
 
-    def set_schedule(self, schedule: Schedule | None, step: int = 0) -> None:
-        """Multiplies the rate by `schedule(n)`, where n starts at `step` and counts updates."""
+    @_in_turn
+    def set_schedule(self, schedule: Schedule | None, step: int | None = None) -> None:
+        """Multiplies the rate by `schedule(n)`, where n starts at `step` and counts updates.
+
+        By default it starts at 0, or where a checkpoint that has just been loaded left off.
+        """
         engine = self._trainable("set_schedule")
-        engine.state.recount()
-        engine.state.set_schedule(schedule, whole_number(step, "step"))
+        state = engine.state
+        resumes = step is None and state.position_loaded
+        state.set_schedule(schedule, None if resumes else whole_number(0 if step is None else step, "step"))
+        state.position_loaded = resumes
         engine.unbind_stale_steps()
 
+    @_in_turn
     def set_lr_multiplier(self, prefix: str, factor: float) -> None:
         """Scales the rate of each trained parameter whose name starts with `prefix`. The latest call wins."""
         state = self._trainable("set_lr_multiplier").state
@@ -106,29 +132,41 @@ class Session:
             state.set_multiplier(name, factor)
 
     def step(self, inputs: Mapping[str, Any] | None = None) -> None:
-        """Queues forward, backward and update. An inference Session does the forward pass alone."""
+        """Queues forward, backward and update. An inference Session does the forward pass alone.
+
+        An input that `inputs` leaves out must come from `set_input`. With none, it repeats the last ones.
+        """
         backlog = self._backlog
         if inputs is None and backlog.owner is self._token:
             backlog.steps += 1
             if backlog.steps >= backlog.limit:
                 backlog.submit()
             return
-        engine = self._engine()
-        bound = self._launch(engine, engine.main_kind, inputs)
-        backlog.open(self._token, functools.partial(engine.launch, bound), bound.replay.most)
+        with backlog.lock:
+            engine = self._engine()
+            self._answers.before_step(engine)
+            bound = self._launch(engine, engine.main_kind, inputs)
+            if self._answers.may_repeat():
+                backlog.open(self._token, functools.partial(engine.launch, bound), bound.replay.most)
 
+    @_in_turn
     def backward(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Queues forward and backward, with no update, and keeps the gradients."""
         engine = self._trainable("backward")
+        self._answers.before_step(engine)
         self._launch(engine, BACKWARD, inputs)
         engine.has_gradients = True
 
+    @_in_turn
     def _launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
         given = {} if inputs is None else engine.checker.check(inputs)
-        types = {
-            name: each.type for source in (engine.training.inputs, given) for name, each in source.items()
-        }
-        check_present(engine.needed(kind, engine.all_outputs), types, "pass it in, or call set_input")
+        self._backlog.flush()
+        if given:
+            types = engine.named_types() | {name: each.type for name, each in given.items()}
+        else:
+            types = {name: held.type for name, held in engine.training.inputs.items()}
+        remedy = "pass it with the other inputs of each step, or call set_input to keep one value"
+        check_present(engine.needed(kind, engine.all_outputs), types, remedy)
         bound = engine.prepare(kind, engine.all_outputs, types, engine.training)
         engine.checker.recheck(bound.entry.sizes, engine.training.ids, given)
         engine.training.write(given)
@@ -141,6 +179,7 @@ class Session:
         engine.outputs = bound.outputs
         return bound
 
+    @_in_turn
     def run(
         self, inputs: Mapping[str, Any] | None = None, outputs: Sequence[int | str] | None = None
     ) -> list[np.ndarray]:
@@ -161,6 +200,7 @@ class Session:
         bound = self._evaluate(engine, tuple(sorted(set(chosen))), given)
         return engine.read_all([bound.outputs[index] for index in chosen])
 
+    @_in_turn
     def _evaluate(
         self,
         engine: Engine,
@@ -168,6 +208,7 @@ class Session:
         given: Mapping[str, Checked],
         meter: Meter | None = None,
     ) -> Bound:
+        self._backlog.flush()
         needed = engine.needed(RUN, outputs, meter)
         kept = {
             name: engine.training.inputs[name]
@@ -190,22 +231,27 @@ class Session:
         state = self._trainable("use_ema").state
         if state.ema_decay is None:
             raise InputError("use_ema needs a Session that was built with ema_decay=")
-        state.check_not_averaged(state.layout.trained, "average")
-        state.start_averages()
         sizes = {state.parameters[name].type.nbytes for name in state.layout.trained}
-        spares = {nbytes: state.device.allocate(nbytes) for nbytes in sizes}
-        state.swap_averages(spares)
+        with self._backlog.lock:
+            self._backlog.flush()
+            state.check_not_averaged(state.layout.trained, "average")
+            state.start_averages()
+            spares = {nbytes: state.device.allocate(nbytes) for nbytes in sizes}
+            state.swap_averages(spares)
         try:
             yield self
         finally:
-            self._backlog.flush()
-            state.swap_averages(spares)
+            with self._backlog.lock:
+                self._backlog.flush()
+                state.swap_averages(spares)
 
+    @_in_turn
     def wait(self) -> None:
         engine = self._engine()
         engine.device.wait()
         engine.check_faults()
 
+    @_in_turn
     def read_loss(self) -> float:
         """The loss of the last step or backward pass, from before its update."""
         loss = self.read_output(self._engine().loss or 0)
@@ -213,14 +259,16 @@ class Session:
             raise InputError(f"the first output has {loss.size} elements, so it is no loss: use read_output")
         return float(loss.item())
 
+    @_in_turn
     def read_output(self, index: int | str = 0) -> np.ndarray:
         """An output, by index or name, of the last step or backward pass."""
         engine = self._engine()
         position = output_index(engine.output_names, index)
         if not engine.outputs:
             raise InputError("there is no output to read before the first step (run returns its own)")
-        return engine.read(engine.outputs[position])
+        return self._answers.read(engine, position)
 
+    @_in_turn
     def read_param(self, name: str) -> np.ndarray:
         engine = self._engine()
         check_name(name, engine.state.parameters, "parameter")
@@ -228,6 +276,7 @@ class Session:
         parameter = engine.state.parameters[name]
         return engine.read(Held(parameter.type, parameter.memory))
 
+    @_in_turn
     def read_param_grad(self, name: str) -> np.ndarray:
         """The gradient from the last `backward`."""
         engine = self._trainable("read_param_grad")
@@ -244,6 +293,7 @@ class Session:
     def param_names(self) -> list[str]:
         return list(self._engine().state.parameters)
 
+    @_in_turn
     def plan(self) -> ExecutionPlan:
         """The plan of `step`, for the optimizer and the named sizes now set."""
         engine = self._engine()
@@ -251,6 +301,7 @@ class Session:
         check_present(engine.needed(kind, outputs), types, "its named sizes decide the plan, so set it first")
         return engine.compiler.plan(engine.entry(kind, outputs, types), engine.state.layout)
 
+    @_in_turn
     def memory_summary(self) -> MemorySummary:
         """What the Session holds once the next step is bound, if that step's sizes are known."""
         engine = self._engine()
@@ -268,25 +319,28 @@ class Session:
             scratch=sum(sum(bound.plan.arenas) for bound in engine.bound.values()),
         )
 
+    @_in_turn
     def save_checkpoint(self, path: PathLike) -> None:
         """Writes the parameters and the optimizer's state as safetensors, all at once or not at all."""
         engine = self._engine()
         engine.check_faults()
-        checkpoint.save(engine.state, as_path(path))
+        checkpointing.save(engine, as_path(path))
 
+    @_in_turn
     def load_checkpoint(self, path: PathLike) -> None:
         """Restores what `save_checkpoint` wrote. A file that does not fit changes nothing."""
-        engine = self._engine()
-        saved = read_together(engine.state.ranks, lambda: checkpoint.read(as_path(path)))
-        assert saved
-        checkpoint.restore(engine.state, saved, f"the checkpoint {as_path(path)}")
-        engine.unbind_stale_steps()
+        checkpointing.load(self._engine(), as_path(path))
 
+    @_in_turn
     def close(self) -> None:
         """Frees the device memory, except parameters that another Session shares."""
         if self._open is not None:
             try:
-                self._engine().device.wait()
+                engine = self._engine()
+                engine.device.wait()
+                # The parameters live on, so their users must learn of steps that changed nothing.
+                if engine.state.is_shared and engine.loss is not None:
+                    engine.check_faults()
             finally:
                 self._open = None
                 for store in self._stores:

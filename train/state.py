@@ -17,6 +17,7 @@ from ..ir.spread import RANK, SLOTS
 from ..ir.types import STORAGE, TensorType
 from .arrays import from_bytes, listed, real_number, whole_number
 from .distributed.ranks import ALONE, Ranks
+from .faults import Faults
 from .optimizer import Optimizer
 from .pace import Pace
 from .schedules import Schedule, check_schedule
@@ -64,7 +65,11 @@ class Parameter:
 
 
 class State:
-    """`steps` and `losses_stored` mirror the device's step counter and loss cursor."""
+    """`steps` and `losses_stored` mirror the device's step counter and loss cursor.
+
+    `position_loaded` and `averages_loaded` hold from when the user loads those until the next update, so
+    that the calls which set up a resumed run may come in any order.
+    """
 
     def __init__(
         self, device: Device, layout: StateLayout, seed: int, shared: "State | None", ranks: Ranks = ALONE
@@ -83,6 +88,7 @@ class State:
             self.parameters[name] = found or Parameter(allocate(device, type, f"parameter {name!r}"), type)
         self.memory = {slots.parameter(name): each.memory for name, each in self.parameters.items()}
         self.memory |= {slot: device.allocate(4) for slot in (slots.SEED, slots.DRAWS, slots.FAULT)}
+        self.faults = Faults(device, self.memory[slots.FAULT])
         self._add_precision_slots()
         self.copies_stale = bool(layout.precision.copied)
         if layout.ranks > 1:
@@ -98,7 +104,7 @@ class State:
         self.averages_started = False
         self.multipliers: dict[str, float] = {}
         self.steps = self.losses_stored = 0
-        self.count_lost = False
+        self.count_lost = self.position_loaded = self.averages_loaded = False
         self.pace = Pace()
         self._latest: tuple[float, int] | None = None
 
@@ -136,13 +142,13 @@ class State:
     def read(self, slot: str) -> np.ndarray:
         return from_bytes(self.device.read(self.memory[slot]), self.layout.types[slot])
 
-    def set_parameter(self, name: str, words: np.ndarray) -> None:
-        """Its moving average starts again from the new value."""
+    def set_parameter(self, name: str, words: np.ndarray, keep_average: bool = False) -> None:
+        """Its moving average starts again from the new value, unless it is kept."""
         self.check_not_averaged([name], "set")
         self.write(slots.parameter(name), words)
         self.parameters[name].is_set = self.parameters[name].edited = True
         self.parameters[name].changed()
-        if self.averages_started and name in self.layout.trained:
+        if self.averages_started and name in self.layout.trained and not keep_average:
             self.write(update_rule.average(name), words)
 
     def check_set(self, names: Iterable[str]) -> None:
@@ -164,7 +170,9 @@ class State:
                 raise InputError(
                     f"without_decay({pattern!r}) matches no parameter; they are {listed(self.parameters)}"
                 )
-        self.recount()
+        # A new rate, which may come before every step, must not wait for the device.
+        if self.count_lost or rule != self.layout.update or optimizer.accumulation != self.pace.group:
+            self.recount()
         regrouped = rule.accumulate != (self.pace.group > 1)
         if rule != self.layout.update:
             layout = dataclasses.replace(self.layout, update=rule)
@@ -198,13 +206,15 @@ class State:
         Having one or not is compiled in, so call Engine.unbind_stale_steps afterwards. Which one is not.
         """
         assert self.optimizer
+        self.recount()
         self.pace.schedule = None if schedule is None else check_schedule(schedule)
         self.set_position(self.pace.position if position is None else position)
         self.set_optimizer(self.optimizer)
 
     def set_position(self, position: int) -> None:
         """Moves the schedule, whose step is `pace.position`."""
-        self.pace.position = whole_number(position, "the schedule's step")
+        self.recount()
+        self.pace.position, self.position_loaded = whole_number(position, "the schedule's step"), False
         self.pace.forget()
 
     def rate(self) -> float:
@@ -266,6 +276,7 @@ class State:
         self.set_skipped(0)
 
     def set_steps(self, steps: int, updates: int | None = None) -> None:
+        self.recount()
         self.steps = steps
         self.write(update_rule.STEP, word(steps))
         self._set_pending(steps // self.pace.group if updates is None else updates, 0, 0.0)
@@ -278,18 +289,33 @@ class State:
             self._latest = self.optimizer.learning_rate, pace.position - (fused and not pace.pending)
         self.steps += steps
         self.losses_stored += steps * fused
+        self.position_loaded = self.averages_loaded = False
 
     def recount(self) -> None:
-        """After a launch was cut short, as by Ctrl-C, only the device knows how many steps it made."""
-        if self.count_lost:
-            stored = self.losses_stored
-            made = (int(self.read(update_rule.STEP)) - self.steps) % 2**32
-            if made:
-                self.count_steps(
-                    made, (int(self.read(update_rule.LOSS_CURSOR)[0]) - stored) % update_rule.RING > 0
-                )
-            self.losses_stored = int(self.read(update_rule.LOSS_CURSOR)[0])
-            self.count_lost = False
+        """After a fault, or a launch cut short as by Ctrl-C, only the device knows how many steps it made."""
+        if self.layout.update and (self.count_lost or self.faults.is_set()):
+            cursor = int(self.read(update_rule.LOSS_CURSOR)[0])
+            made = int(word(int(self.read(update_rule.STEP)) - self.steps)[0])
+            if made > 0:
+                self.count_steps(made, (cursor - self.losses_stored) % update_rule.RING > 0)
+            elif made < 0:
+                self._take_back(-made)
+            self.losses_stored, self.count_lost = cursor, False
+
+    def _take_back(self, steps: int) -> None:
+        """The last fused steps that were counted, which a fault kept from changing anything."""
+        pace, updates = self.pace, steps
+        if pace.group > 1:
+            updates = (pace.updates - int(self.read(update_rule.UPDATES))) % 2**32
+            pace.pending = min(int(self.read(update_rule.PENDING)), pace.group - 1)
+        self.steps, self._latest = self.steps - steps, None
+        pace.updates, pace.position, pace.closing = pace.updates - updates, pace.position - updates, -1
+        self._write_group()
+
+    def dismiss_fault(self) -> None:
+        """Lets steps take effect again."""
+        self.recount()
+        self.faults.clear()
 
     def set_multiplier(self, name: str, factor: float) -> None:
         if self.multipliers.get(name, 1.0) != factor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...ir.forks import check_compiler
 from ...ir.imports import import_egglog
 
 import_egglog()
@@ -26,6 +27,7 @@ class EGraph:
     """An e-graph with the rules of `files`, and with `facts` in the relations that they declare."""
 
     def __init__(self, files: Iterable[Path], facts: Facts) -> None:
+        check_compiler()
         self.matches: Counter[str] = Counter()
         with tempfile.TemporaryDirectory(prefix="gradkiln-") as folder:
             self._egraph = bindings.EGraph(fact_directory=folder)

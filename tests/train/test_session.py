@@ -263,7 +263,7 @@ def test_ids_are_range_checked_on_the_host_and_on_the_device(build, device):
             session.set_input("ids", ids)
     for finish in (session.wait, session.read_loss):
         session.step({"ids": np.array([0, 5, 1], "int64"), "shift": 1})
-        session.step({"shift": 0})
+        session.step({"ids": [0, 5, 1], "shift": 0})
         with pytest.raises(gk.InputError, match=r"computed .* out of range(.|\n)*ids \+ shift"):
             finish()
         assert session.read_loss() == 2 * (1 + 21 + 5)
@@ -273,7 +273,8 @@ def test_ids_are_checked_against_a_size_that_another_input_gives(any_device):
     g = gk.Graph()
     g.set_outputs([g.embedding(g.input("ids", [2], dtype="int32"), g.input("table", ["rows", 2]))])
     session = gk.build_inference_session(g, device=any_device)
-    session.step({"ids": [0, 3], "table": np.ones((4, 2))})
+    session.set_input("ids", [0, 3])
+    session.step({"table": np.ones((4, 2))})
     with pytest.raises(gk.InputError, match="'ids'"):
         session.step({"table": np.ones((3, 2))})
     session.set_input("ids", [0, 4])

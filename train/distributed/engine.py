@@ -39,6 +39,10 @@ class RankEngine(Engine):
     def align(self) -> None:
         """Checks that the ranks update alike, and gives them the leader's values of edited parameters."""
         state, ranks = self.state, self.state.ranks
+        # All the ranks hold a fault, but perhaps only some have looked, and so cleared it.
+        if any(ranks.meet(_ALIGNING, state.faults.reported)):
+            state.dismiss_fault()
+        state.faults.reported = False
         ranks.agree(_ALIGNING, lambda: describe_state(state))
         edited = ranks.collect(_ALIGNING, [name for name, each in state.parameters.items() if each.edited])
         doubtful = {name: state.parameters[name] for name in sorted(set().union(*edited))}
@@ -60,7 +64,7 @@ class RankEngine(Engine):
         """A rate or a weight that was set on some ranks alone would otherwise part their models unseen."""
         if bound.entry.kind != RUN:
             state = self.state
-            edited = any(parameter.edited for parameter in state.parameters.values())
+            edited = state.faults.reported or any(each.edited for each in state.parameters.values())
             summary = -1 if edited else zlib.crc32(repr(describe_state(state)).encode())
             summaries = set(state.ranks.meet(_STARTING[bound.entry.kind], summary))
             if summaries != {summary} or edited:

@@ -61,7 +61,7 @@ def compile_plans(
 
 def _rewritten(module: Any, spec: DeviceSpec, precision: str) -> Any:
     # With no half copies on offer, the casts of weights stay in the program, to be folded.
-    context = PassContext(spec, precision=Precision(precision))
+    context = PassContext(spec, precision=Precision(precision), guarded=True)
     for step in itertools.takewhile(lambda step: step.name != _FIRST_LATE_PASS, PASSES):
         if step.serves(context) and step.name not in context.disabled:
             module = step.run(module, context)
