@@ -68,10 +68,16 @@ def cosh(g: Graph, x: Tensor) -> Tensor:
     return g.exp(x - math.log(2)) + g.exp(-x - math.log(2))
 
 
+def sinh(g: Graph, x: Tensor) -> Tensor:
+    """The difference of powers would cancel near zero, but its gradient is right everywhere."""
+    return g._emit("surrogate", g.tanh(x) * cosh(g, x), g.exp(x - math.log(2)) - g.exp(-x - math.log(2)))
+
+
 def expm1(g: Graph, x: Tensor) -> Tensor:
     """Near zero it is `tanh(x / 2) * (exp(x) + 1)`, where nothing cancels."""
     powers = g.exp(x)
-    return g.where(g.abs(x) < 1.0, g.tanh(x * 0.5) * (powers + 1.0), powers - 1.0)
+    result = g.where(g.abs(x) < 1.0, g.tanh(x * 0.5) * (powers + 1.0), powers - 1.0)
+    return g._emit("surrogate", result, powers)
 
 
 def elu(g: Graph, x: Tensor, alpha: float, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:

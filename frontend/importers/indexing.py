@@ -12,6 +12,7 @@ from ..graph import Graph
 from ..sizes import Dim, Size, is_negative, names_in
 from ..tensor import Tensor
 from .arithmetic import product
+from .last_writes import last_writes
 from .refusals import refuse_unless
 from .values import Value, dtype_of, is_empty, tensor
 
@@ -73,11 +74,18 @@ def _cropped(g: Graph, x: Tensor, pairs: Sequence[Sequence[Dim]]) -> Tensor:
     return x
 
 
-def padded(g: Graph, x: Tensor, pairs: Sequence[Sequence[Dim]], mode: str, value: float = 0) -> Tensor:
-    """`mode` is one of NumPy's constant, edge, reflect and wrap. A negative pad crops."""
+def padded(
+    g: Graph, x: Tensor, pairs: Sequence[Sequence[Dim]], mode: str, value: float = 0, crops_first: bool = True
+) -> Tensor:
+    """`mode` is one of NumPy's constant, edge, reflect and wrap.
+
+    A negative pad crops. With `crops_first`, the other pads cannot copy from what it removes.
+    """
     grown = [[0 if is_negative(amount) else amount for amount in pair] for pair in pairs]
     if mode == "constant":
         return _cropped(g, g.pad(x, grown, value), pairs)
+    if not crops_first:
+        return _cropped(g, padded(g, x, grown, mode), pairs)
     x = _cropped(g, x, pairs)
     refuse_unless(mode in ("edge", "reflect", "wrap"), f"the mode {mode!r} is not supported")
     for axis, (before, after) in enumerate(grown):
@@ -119,17 +127,42 @@ def gathered(g: Graph, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return g._emit("take", *_rows(g, x, coordinates), axis=0)
 
 
+def _counting_axes(coordinates: Sequence[Tensor], rows: Tensor) -> list[int]:
+    """The axes of `rows` along which one of the coordinates just counts."""
+    counters = (each.shape for each in coordinates if each._op == "iota")
+    return [
+        len(rows.shape) - len(shape) + n for shape in counters for n, size in enumerate(shape) if size != 1
+    ]
+
+
+def _writes_to_each(g: Graph, flat: Tensor, rows: Tensor) -> Tensor:
+    return g.scatter_add(g.broadcast_to(0.0, (flat.shape[0], *(1 for _ in flat.shape[1:]))), rows, 1.0)
+
+
+def _replaced(g: Graph, flat: Tensor, rows: Tensor, updates: Tensor, apart: Sequence[int]) -> Tensor:
+    """The last write to a row stays, but every write gets its gradient, as in PyTorch."""
+    written = _writes_to_each(g, flat, rows) > 0.0
+    cleared = g.where(written, 0.0, flat)
+    if updates._type.size == 1:
+        result = g.where(written, g.reshape(updates, []), flat)
+    else:
+        last = last_writes(g, rows, flat.shape[0], apart)
+        last = g.reshape(last, last.shape + (1,) * (len(flat.shape) - 1))
+        result = g.scatter_add(cleared, rows, g.where(last, updates, 0.0))
+    return g._emit("surrogate", result, g.scatter_add(cleared, rows, updates))
+
+
 def scattered(g: Graph, x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
-    """`x` with `x[*coordinates]` replaced or combined. A place replaced twice gets the mean."""
+    """`x` with `x[*coordinates]` replaced or combined."""
     refuse_unless(x.dtype == "float32", f"a scatter into {x.dtype} is not supported")
     flat, rows = _rows(g, x, coordinates)
     rest, ones = flat.shape[1:], (1,) * (len(flat.shape) - 1)
     if reduction == "add":
         result = g.scatter_add(flat, rows, updates)
-    elif reduction in ("none", "mean"):
-        counts = g.scatter_add(g.broadcast_to(0.0, (flat.shape[0], *ones)), rows, 1.0)
-        kept = g.cast(counts < 1.0, "float32") if reduction == "none" else g.scalar(1.0)
-        result = g.scatter_add(g.where(kept > 0.0, flat, 0.0), rows, updates) / (counts + kept)
+    elif reduction == "none":
+        result = _replaced(g, flat, rows, updates, _counting_axes(coordinates, rows))
+    elif reduction == "mean":
+        result = g.scatter_add(flat, rows, updates) / (_writes_to_each(g, flat, rows) + 1.0)
     else:
         refuse_unless(reduction in _COMBINATIONS, f"the reduction {reduction!r} is not supported")
         # Graph scatters only sums, so every row looks at every update.

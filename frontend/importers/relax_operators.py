@@ -145,7 +145,7 @@ RULES: dict[str, Rule] = {
     "round": _plain(arithmetic.nearest),
     "tan": lambda g, attrs, x: g.sin(x) / g.cos(x),
     "cosh": _plain(arithmetic.cosh),
-    "sinh": lambda g, attrs, x: g.tanh(x) * arithmetic.cosh(g, x),
+    "sinh": _plain(arithmetic.sinh),
     "clip": _clip,
     "astype": lambda g, attrs, x: g.cast(x, held_as(attrs.dtype)),
     "isnan": lambda g, attrs, x: differ(g, x, x),

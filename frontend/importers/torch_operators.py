@@ -18,6 +18,7 @@ from ..tensor import Tensor
 from . import arithmetic, indexing
 from .refusals import refuse_unless
 from .torch_call import Call
+from .torch_composites import COMPOSITES, root
 from .torch_layers import LAYERS
 from .values import Value, dtype_of, is_empty, tensor
 
@@ -59,6 +60,9 @@ def _binary(c: Call) -> Tensor:
     _promoted(c)
     if c.args.get("alpha", 1) != 1:
         c.args["other"] = c["other"] * c["alpha"]
+    if "alpha" in c.args:
+        combine = c.g.add if c.target.__name__.startswith("add") else c.g.sub
+        return c.g.cast(combine(c["self"], c["other"]), c.dtype)
     return c.g.cast(c.by_tvm(), c.dtype)
 
 
@@ -71,7 +75,11 @@ def _rounded_division(c: Call) -> Tensor:
 
 
 def _clamp(c: Call) -> Tensor:
-    return c.g.clip(c.tensor("self", c.dtype), c.optional("min", c.dtype), c.optional("max", c.dtype))
+    g, low, high = c.g, c.optional("min", c.dtype), c.optional("max", c.dtype)
+    if isinstance(c["min"], Tensor) and low is not None and high is not None and c.dtype == "float32":
+        # PyTorch gives the lower bound a gradient only where it is below the upper.
+        low = g.where(low < high, low, g.stop_gradient(low))
+    return g.clip(c.tensor("self", c.dtype), low, high)
 
 
 def _hardtanh(c: Call) -> Tensor:
@@ -99,19 +107,13 @@ def _extreme_with_position(c: Call) -> tuple[Tensor, Tensor]:
     return g.reshape(value, shape), g.reshape(position, shape)
 
 
-def _root(c: Call, total: Tensor, order: float) -> Tensor:
-    """Its gradient at zero is zero, as that of PyTorch's norms and deviations is."""
-    zero = c.g.equal(total, 0.0)
-    return c.g.where(zero, 0.0, c.g.where(zero, 1.0, total) ** (1 / order))
-
-
 def _vector_norm(c: Call) -> Tensor:
     g, order, over = c.g, c["ord"], (c["dim"] or None, c["keepdim"])
     sizes = g.abs(c.x)
     if math.isinf(order):
         return (g.max if order > 0 else g.min)(sizes, *over)
     refuse_unless(order >= 1, f"the order {order} is not supported")
-    return _root(c, g.sum(sizes**order, *over), order)
+    return root(g, g.sum(sizes**order, *over), order)
 
 
 def _variance(c: Call) -> Tensor:
@@ -201,7 +203,8 @@ def _pad(c: Call) -> Tensor:
     mode = {"replicate": "edge", "circular": "wrap"}.get(
         c.args.get("mode", ""), c.args.get("mode", "constant")
     )
-    return indexing.padded(c.g, c.x, [(0, 0)] * (len(c.x.shape) - len(pairs)) + pairs, mode, c["value"] or 0)
+    pairs = [(0, 0)] * (len(c.x.shape) - len(pairs)) + pairs
+    return indexing.padded(c.g, c.x, pairs, mode, c["value"] or 0, crops_first=mode == "wrap")
 
 
 def _joined(c: Call) -> Value:
@@ -231,6 +234,7 @@ CONVERTERS: dict[str, Converter] = {
     **_each(_BINARY, _binary, "Tensor", "Scalar"),
     **_each("maximum minimum", _binary),
     **LAYERS,
+    **COMPOSITES,
     **_each("div", _rounded_division, "Tensor_mode", "Scalar_mode"),
     **_each("clamp", _clamp, "default", "Tensor"),
     **_each(
@@ -252,9 +256,9 @@ CONVERTERS: dict[str, Converter] = {
     **_each("prod", _reduction(arithmetic.product), "default", "dim_int"),
     **_each("max min", _extreme_with_position, "dim"),
     "var.correction": _variance,
-    "std.correction": lambda c: _root(c, _variance(c), 2),
+    "std.correction": lambda c: root(c.g, _variance(c)),
     "std_mean.correction": lambda c: (
-        _root(c, _variance(c), 2),
+        root(c.g, _variance(c)),
         c.g.mean(c.x, c["dim"] or None, c["keepdim"]),
     ),
     "linalg_vector_norm.default": _vector_norm,

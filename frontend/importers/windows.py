@@ -76,16 +76,24 @@ def overhang(window: Window, size: Dim) -> int:
     return max(last - room, 0) if last < size + window.before else 0
 
 
+def _first_largest(g: Graph, taps: Sequence[Tensor]) -> Tensor:
+    best = taps[0]
+    for tap in taps[1:]:
+        best = g._emit("surrogate", g.maximum(best, tap), g.where(tap > best, tap, best))
+    return best
+
+
 def _pooled(g: Graph, x: Tensor, windows: Sequence[Window], largest: bool) -> Tensor:
     """Over an input that is padded already."""
     if len(windows) <= 2 and all(window.dilation == 1 for window in windows):
         size, stride, *_ = _fields(windows)
         result = (g.max_pool_2d if largest else g.avg_pool_2d)(_planar(x), size, stride)
         return result if len(windows) == 2 else result[:, :, 0]
-    for axis, window in enumerate(windows, 2):
+    # From the last axis, so that a tie goes to the first in row-major order.
+    for axis, window in reversed(list(enumerate(windows, 2))):
         starts = range(0, window.reach, window.dilation)
         taps = [g.slice(x, axis, at, at + 1 - window.reach or None, window.stride) for at in starts]
-        x = functools.reduce(g.maximum, taps) if largest else functools.reduce(g.add, taps) / len(taps)
+        x = _first_largest(g, taps) if largest else functools.reduce(g.add, taps) / len(taps)
     return x
 
 
