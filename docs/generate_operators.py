@@ -80,7 +80,7 @@ An id, index or class out of range raises an error and touches no other memory.
 | --- | --- |
 | a constant | when the operator is declared |
 | an input | when the array is given |
-| computed, or a slice of an input | from the next wait or read after the step, which has then run |
+| computed, or a slice of an input | from the next wait or read after the step, which has changed nothing |
 
 ## Modes and gradients
 

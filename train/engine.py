@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +85,7 @@ class Engine:
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
         # Those of the Sessions that share parameters, and so should hear of each other's faults.
         self.relatives = weakref.WeakSet([self])
+        self._looping = threading.RLock()
 
     def needed(self, kind: str, outputs: tuple[int, ...], meter: Meter | None = None) -> list[str]:
         if kind == APPLY:
@@ -131,6 +133,16 @@ class Engine:
     def idling(self) -> contextlib.AbstractContextManager[None]:
         """Among ranks, the batches of the steps inside count for nothing."""
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        """Around a Trainer's or a Learner's epochs. Two at once would take each other's losses."""
+        if not self._looping.acquire(blocking=False):
+            raise InputError("another thread is already training this Session")
+        try:
+            yield
+        finally:
+            self._looping.release()
 
     def unbind_stale_steps(self) -> None:
         """Lets go of steps that are bound to another optimizer's state."""
@@ -300,4 +312,7 @@ class Engine:
             else graph_info.fault_message(self.graph, code)
         )
         undone = "\n  that call, and any steps queued behind it, changed nothing"
-        return InputError(message + undone * (self.loss is not None))
+        message += undone * (self.loss is not None)
+        # Not the one that is raised, whose traceback would keep its callers' memory.
+        self.state.faults.last = InputError(message)
+        return InputError(message)

@@ -8,13 +8,14 @@ from ..backends.runtime import Device, Memory
 
 
 class Faults:
-    """`reported` is set when one is raised, for the ranks that have not looked at theirs."""
+    """`last` is the latest that was raised. `reported` holds from then until the other ranks know of it."""
 
     def __init__(self, device: Device, memory: Memory) -> None:
         self._device, self._memory = device, memory
         # Launches that could set it, and how many of the first of those are known not to have.
         self.launched = self._clean = 0
         self.reported = False
+        self.last: Exception | None = None
 
     @property
     def possible(self) -> bool:

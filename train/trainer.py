@@ -114,14 +114,17 @@ class Trainer:
         self._configure()
         if not epochs:
             return []
-        config, ranks = self._config, self._session._engine().state.ranks
-        ranks.agree("starting a Trainer", lambda: describe_loader(loader, "training") | {"epochs": epochs})
-        self._session._engine().align()
-        log_interval = config.log_interval if ranks.leads else 0
-        source = source_for(self._session, loader, config.data_input, config.label_input, self._store)
-        with progress_bar("Training", len(epochs) * len(loader), log_interval > 0) as bar:
-            watcher = _Reporter(self._callbacks, bar, log_interval)
-            Loop(self._session, source, watcher).run(epochs)
+        with self._session._engine().looping():
+            config, ranks = self._config, self._session._engine().state.ranks
+            ranks.agree(
+                "starting a Trainer", lambda: describe_loader(loader, "training") | {"epochs": epochs}
+            )
+            self._session._engine().align()
+            log_interval = config.log_interval if ranks.leads else 0
+            source = source_for(self._session, loader, config.data_input, config.label_input, self._store)
+            with progress_bar("Training", len(epochs) * len(loader), log_interval > 0) as bar:
+                watcher = _Reporter(self._callbacks, bar, log_interval)
+                Loop(self._session, source, watcher).run(epochs)
         return watcher.finished
 
     def session(self) -> Session:

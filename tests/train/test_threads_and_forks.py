@@ -120,3 +120,23 @@ def test_a_child_forked_while_another_thread_is_busy_is_refused(build, need, bus
     thread.join()
     assert outcome == "refused"
     assert np.isfinite(session.read_param("fc.w")).all()
+
+
+def test_a_trainer_is_not_disturbed_by_threads_that_run_and_refuses_a_second(build, gpu_like, pool):
+    session, twin, data = build(regression(), gpu_like), Twin(), samples(40)
+    loader, asked = gk.DataLoader(data, batch_size=4, shuffle=True), []
+
+    class Asker:
+        def on_epoch(self, stats):
+            asked.extend(pool.submit(session.run, samples(seed=n)) for n in range(20))
+            with pytest.raises(gk.InputError, match="already training"):
+                pool.submit(gk.Trainer(session).train, loader, 1).result()
+            asked.extend(pool.submit(session.run, samples(seed=n)) for n in range(20))
+
+    gk.Trainer(session, callbacks=[Asker()]).train(loader, 3)
+    for epoch in range(3):
+        twin.epoch(data, 4, epoch)
+    twin.assert_matches(session)
+    for n, answer in enumerate(asked):
+        loss, predicted = answer.result()
+        close(loss, np.mean((predicted - samples(seed=n % 20)["labels"]) ** 2))

@@ -48,6 +48,7 @@ def load_optimizer(engine: Engine, record: Any) -> None:
         raise DataError(
             f"the optimizer record does not fit: only one of the two trains {listed(sorted(others))}"
         )
+    resumes = engine.state.position_loaded
     header = dataclasses.replace(
         record._header,
         seed=now.header.seed,
@@ -58,6 +59,7 @@ def load_optimizer(engine: Engine, record: Any) -> None:
     checkpoint.restore(
         engine.state, Checkpoint({**now.weights(), **record.state}, header), "the optimizer record"
     )
+    engine.state.averages_loaded, engine.state.position_loaded = engine.state.averages_started, resumes
     engine.unbind_stale_steps()
 
 
@@ -74,4 +76,4 @@ def load_weights(engine: Engine, model: Any) -> None:
         raise DataError("the weights do not fit this model:\n  " + "\n  ".join(problems))
     state.check_not_averaged(types, "load")
     for name, type in types.items():
-        state.set_parameter(name, to_storage(weights[name], type.dtype))
+        state.set_parameter(name, to_storage(weights[name], type.dtype), state.averages_loaded)

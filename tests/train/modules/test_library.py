@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -242,6 +243,23 @@ def test_a_missing_or_failing_compiler_is_named(tmp_path, monkeypatch):
     with pytest.raises(gk.DeviceError, match="needs a C compiler, but there is no cc"):
         write_library(tmp_path / "libm.so", contents, values)
     assert os.listdir(tmp_path) == []
+
+
+@runs_kept
+def test_threads_that_share_a_model_get_their_own_rows(cc, tmp_path):
+    write_library(tmp_path / "libkept.so", *read_module(KEPT))
+    library, model, rows = ctypes.CDLL(str(tmp_path / "libkept.so")), ctypes.c_void_p(), 4096
+    assert library.kept_open(ctypes.byref(model), 1) == OK
+
+    def run(value):
+        x, ids, y = np.full((rows, 16), value / 8, "f"), np.zeros(rows, "i"), np.zeros((rows, 5), "f")
+        assert library.kept_run(model, (ctypes.c_int64 * 1)(rows), pointers([x, ids]), pointers([y])) == OK
+        return y
+
+    alone = [run(value) for value in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(run, [0, 1, 2, 3] * 25)), alone * 25)
+    library.kept_close(model)
 
 
 @runs_kept
