@@ -15,7 +15,8 @@ _HIDING = -1e4
 
 class TorchNames(NamedTuple):
     """linear   the weights of Linear layers, which PyTorch keeps as [n_out, n_in]
-    aliases  the parameter that each further name of a tied weight stands for
+    aliases  the parameter that each further name of a tied weight stands for; a parameter that an ONNX
+             file had merged with another stands for that one in a file that lacks it
     fixed    the digest of each saved buffer that the import compiled in, or None if it does not matter
     """
 

@@ -65,6 +65,12 @@ class Checkpoint(NamedTuple):
     def weights(self) -> Tensors:
         return Tensors.of(self.tensors).only(name for name in self.tensors if not name.startswith(_STATE))
 
+    def with_weights(self, weights: Tensors) -> "Checkpoint":
+        own = Tensors.of(self.tensors)
+        outlines = weights.outlines | own.only(name for name in own if name.startswith(_STATE)).outlines
+        tensors = Tensors(outlines, lambda name: (weights if name in weights else own)[name])
+        return self._replace(tensors=tensors)
+
     def training_state(self) -> dict[str, np.ndarray]:
         return {name: self.tensors[name] for name in self.tensors if name.startswith(_STATE)}
 

@@ -26,9 +26,8 @@ def save(engine: Engine, path: Path) -> None:
 def read_for(engine: Engine, path: Path) -> Checkpoint:
     """With the names and layouts of the engine's graph, if PyTorch wrote it."""
     saved, shapes = checkpoint.read(path), {name: x.type.shape for name, x in engine.state.parameters.items()}
-    if saved.header:
-        return saved
-    return Checkpoint(torch_weights.converted(saved, shapes, names_of(engine.graph), path))
+    weights = torch_weights.converted(saved, shapes, names_of(engine.graph), path)
+    return saved.with_weights(weights)
 
 
 def load(engine: Engine, path: Path) -> None:

@@ -56,9 +56,8 @@ def _sources(
         elif name.rpartition(".")[2] != COUNT_OF_BATCHES:
             sources[name] = source
     # save_model stores tied weights once, and notes where each name that it dropped has gone.
-    dropped = {
-        name: metadata[name] for name in parameters if name not in sources and metadata.get(name) in stored
-    }
+    elsewhere = {name: metadata.get(name) or names.aliases.get(name, name) for name in parameters}
+    dropped = {name: source for name, source in elsewhere.items() if name not in sources and source in stored}
     kept = set(dropped.values()).difference(parameters)
     return {name: source for name, source in sources.items() if name not in kept} | dropped
 

@@ -25,8 +25,14 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
     _import_extra("onnx")
     from .onnx_file import read_model
     from .onnx_graph import graph_of
+    from .onnx_merged import part_merged
 
-    return graph_of(read_model(path))
+    file = read_model(path)
+    merges = part_merged(file)
+    g = graph_of(file)
+    g._aliases |= {name: source for name, source in merges.parted.items() if name in g._parameters}
+    g._maybe_merged |= merges.doubtful
+    return g
 
 
 def from_torch(

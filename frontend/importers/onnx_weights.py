@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..graph import Graph
+from ..tensor import Tensor
 from .onnx_file import OnnxFile, nodes_within
+from .onnx_merged import FOLDED_FROM, KIND, notes_on
 from .onnx_node import dtype_numbered
 from .refusals import Refusals
 from .values import Value, hides_only
@@ -32,7 +34,8 @@ _SETTINGS = {
 _TABLES = {("RotaryEmbedding", 1), ("RotaryEmbedding", 2)}
 _WEIGHTS = {("MatMul", 1), *((op, n) for op in ("Conv", "ConvTranspose", "Gemm") for n in (1, 2))}
 _MADE_UP_NAME = re.compile(r"val_\d+|onnx::\w+_\d+|t(_\d+)?|permute(_\d+)?")
-_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+# The older exporter names the nodes of a layer's later calls /layer_1/MatMul, and so on.
+_LATER_CALL = re.compile(r"_\d+(?=/)")
 
 
 def uses_of(graph: Any) -> dict[str, set[Use]]:
@@ -52,6 +55,18 @@ def _copies(graph: Any) -> dict[str, str]:
         node.output[0]: node.input[0]
         for node in graph.node
         if node.op_type == "Identity" and node.input[0] in stored
+    }
+
+
+def _repeats(graph: Any, made_up: set[str]) -> dict[str, str]:
+    """The older exporter transposes a layer's weight anew for each call. Gives the first for each later one."""
+    copies = _copies(graph)
+    reads = [(node.name, name) for node in graph.node for name in node.input if name in made_up]
+    first = {(reader, copies.get(name, name)): name for reader, name in reads}
+    return {
+        name: first[key]
+        for reader, name in reads
+        if name in copies and (key := (_LATER_CALL.sub("", reader), copies[name])) in first and key[0] != reader
     }
 
 
@@ -76,8 +91,10 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals) -> dict[str, V
     if from_torch:
         arrays |= {name: arrays[source] for name, source in _copies(graph).items() if source in arrays}
     described = (*graph.value_info, *graph.input)
-    kinds = {x.name: note.value for x in described for note in x.metadata_props if note.key == _KIND}
+    kinds = {x.name: note.value for x in described for note in x.metadata_props if note.key == KIND}
+    folded = {x.name: notes_on(x)[FOLDED_FROM] for x in described if FOLDED_FROM in notes_on(x)}
     made_up = {name for name in arrays if from_torch and _MADE_UP_NAME.fullmatch(name)}
+    repeats = _repeats(graph, made_up)
     values: dict[str, Value] = dict(arrays)
     named: dict[str, np.ndarray] = {}
     for name in sorted(arrays, key=made_up.__contains__):
@@ -90,7 +107,11 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals) -> dict[str, V
             trains = array.ndim > 0 or (from_torch and name not in made_up)
         if hides_only(array) or (not trains and (array.ndim == 0 or (name in made_up and not array.any()))):
             continue
-        source = _transposed_from(array, named) if name in made_up else None
+        if name in repeats and isinstance(values[repeats[name]], Tensor):
+            values[name] = values[repeats[name]]
+            continue
+        sources = {n: x for n, x in named.items() if repr([n]) == folded[name]} if name in folded else named
+        source = _transposed_from(array, sources) if name in made_up else None
         if source is not None:
             values[name] = g.transpose(values[source])
             continue

@@ -104,6 +104,11 @@ class Place:
             math.isnan(value)
 
 
+def _access(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_mode, status.st_gid
+
+
 class CheckpointFolder:
     """A new file is whole before an old one goes, so a kill at any moment leaves one to resume from."""
 
@@ -120,7 +125,7 @@ class CheckpointFolder:
 
     def save(self, saved: Checkpoint, step: int, is_best: bool) -> None:
         path = self.path / f"step-{step:09}.safetensors"
-        checkpoint.write(saved, path)
+        checkpoint.write(saved, path, like=self.latest())
         self.settle(path, is_best)
 
     def settle(self, latest: Path, is_best: bool) -> None:
@@ -135,15 +140,17 @@ class CheckpointFolder:
                 old.unlink()
 
     def _publish(self, path: Path) -> None:
+        """As a second name for the file, unless the file system has none or the permissions would change."""
         link = self.path / f".{BEST_FILE}.partial"
-        try:
-            os.link(path, link)
-        except OSError:
-            with open(path, "rb") as source, replacing(self.best) as target:
-                shutil.copyfileobj(source, target)
-        else:
+        with contextlib.suppress(OSError):
+            if not self.best.exists() or _access(self.best) == _access(path):
+                os.link(path, link)
+        if link.exists():
             os.replace(link, self.best)
             link.unlink(missing_ok=True)
+        else:
+            with open(path, "rb") as source, replacing(self.best, like=path) as target:
+                shutil.copyfileobj(source, target)
 
     def _sync(self) -> None:
         """So that a power cut cannot keep the removals and lose the new name. Not every system can."""

@@ -8,15 +8,13 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import numpy as np
-
 from ...ir.errors import InputError, TrainingError
-from .. import checkpoint
+from .. import checkpoint, finite
 from ..arrays import check_name, listed
 from ..callbacks import EpochStats
 from ..checkpoint import Checkpoint
 from ..data import DataLoader
-from ..distributed.saving import read_together
+from ..distributed.saving import read_together, write_together
 from ..loop import Loop, Steps, Tally, Watcher
 from ..meter import Meter, Totals
 from ..progress import Bar, progress_bar
@@ -251,7 +249,10 @@ class Fit(Watcher):
         if self._folder:
             self._save()
         elif self._goal.patience and self._at_best():
-            self._best = self._capture()
+            saved = self._checked_view()
+            # So that there are never two copies.
+            self._best = None
+            self._best = saved._replace(tensors=dict(saved.tensors))
         if self._goal.says_stop(place.history):
             self._loop.stop()
 
@@ -264,7 +265,7 @@ class Fit(Watcher):
         whose = (
             f"best epoch's, {best.epoch}" if best and self._goal.patience and self._restore(best) else "last"
         )
-        model = Checkpoint(self._capture().weights())
+        model = Checkpoint(self._checked_view().weights())
         if not self._settings.folder:
             return f"The Session's weights are the {whose}"
         path = self._settings.folder / UNFINISHED_FILE
@@ -275,17 +276,11 @@ class Fit(Watcher):
         best = self._goal.best(self.place.history)
         return best is not None and best.step == self.place.step
 
-    def _capture(self) -> Checkpoint:
+    def _checked_view(self) -> Checkpoint:
         """A loss is from before its update, so the last update may have gone wrong unseen."""
-        state = self._session._engine().state
-        saved = checkpoint.capture(state)
-        trained = set(state.layout.trained)
-        broken = [
-            name
-            for name, array in saved.weights().items()
-            if (not np.isfinite(array).all() if name in trained else np.isnan(array).any())
-        ]
-        if broken:
+        engine = self._session._engine()
+        saved = checkpoint.view(engine.state)
+        if broken := finite.broken_weights(engine):
             raise self._diverged(f"{listed(broken[:3])} is no longer finite after step {self.place.step}")
         return saved
 
@@ -295,12 +290,13 @@ class Fit(Watcher):
         self._save()
 
     def _save(self) -> None:
-        saved, folder = self._capture(), self._folder
+        saved, folder = self._checked_view(), self._folder
         assert folder and saved.header
         saved.header.fit = self.place.record()
         if self._logs:
             self._logs.flush()
-        self._ranks.led("saving a checkpoint", lambda: folder.save(saved, self.place.step, self._at_best()))
+        state = self._session._engine().state
+        write_together(state, saved, lambda saved: folder.save(saved, self.place.step, self._at_best()))
         self._record_data()
         self._unsaved = 0
         if self._interrupts.poll():
@@ -325,7 +321,7 @@ class Fit(Watcher):
                 f"Best epoch: {best.epoch}, with {watched} {number(goal.value(best))}{restored}."
             )
         if folder:
-            model = Checkpoint(self._capture().weights())
+            model = Checkpoint(self._checked_view().weights())
             self._record_data()
             self._notes.append(f"The model, logs and curves are in {folder}")
             self._ranks.led("saving the model", lambda: self._write_results(model, folder))

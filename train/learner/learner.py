@@ -316,7 +316,7 @@ class Learner:
         twin._spanning, twin._history = self._spanning, self.history()
         if engine.state.layout.sharded:
             twin.grad_sharded()
-        checkpoint.restore(twin._session._engine().state, checkpoint.capture(engine.state), "the Learner")
+        checkpoint.restore(twin._session._engine().state, checkpoint.view(engine.state), "the Learner")
         for name in engine.set_by_name:
             twin._session.set_input(name, engine.read(engine.training.inputs[name]))
         return twin
