@@ -12,6 +12,7 @@ from ..frontend import graph_info
 from ..train import classification
 from ..train.distributed import job
 from ..train.distributed.relaunch import own_device
+from ..train.files import as_path
 from ..train.learner.config import TrainingConfig
 from ..train.learner.data_files import load_data
 from ..train.learner.history import EpochRecord
@@ -41,18 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_tuning_argument(parser)
     add = parser.add_argument
     add(
-        "--config", type=Path, metavar="FILE", help="a TrainingConfig in JSON or TOML (default: its defaults)"
+        "--config", type=as_path, metavar="FILE", help="a TrainingConfig in JSON or TOML (default: its defaults)"
     )
     add(
         "--data",
-        type=Path,
+        type=as_path,
         metavar="PATH",
         required=True,
         help="an .npz file, or a folder of MNIST-format files",
     )
     add(
         "--out",
-        type=Path,
+        type=as_path,
         metavar="FOLDER",
         default=Path("artifacts"),
         help="for checkpoints and logs (default: artifacts)",
