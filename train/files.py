@@ -70,21 +70,20 @@ def _copy_permissions(old: Path, new: Path) -> None:
 @contextlib.contextmanager
 def _claimed(partial: Path, wait: bool) -> Iterator[bool]:
     """Whether its lock could be taken. The system lets go of that of a process that is killed."""
-    import filelock
-
-    path = partial.with_suffix(_LOCK)
-    lock = filelock.FileLock(path, timeout=-1 if wait else 0)
+    path, stack = partial.with_suffix(_LOCK), contextlib.ExitStack()
     try:
-        lock.acquire()
-    # Where the file system has no locks, saving goes on and nothing is cleared away.
-    except (OSError, NotImplementedError):
+        import filelock
+
+        stack.enter_context(filelock.FileLock(path, timeout=-1 if wait else 0))
+    # A file system may have no locks, and an install that only runs modules no library. Saving goes on.
+    except (OSError, NotImplementedError, ImportError):
         held = False
     else:
         held = True
     try:
         yield held
     finally:
-        lock.release()
+        stack.close()
         if held or wait:
             with contextlib.suppress(OSError):
                 path.unlink()
