@@ -42,7 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_tuning_argument(parser)
     add = parser.add_argument
     add(
-        "--config", type=as_path, metavar="FILE", help="a TrainingConfig in JSON or TOML (default: its defaults)"
+        "--config",
+        type=as_path,
+        metavar="FILE",
+        help="a TrainingConfig in JSON or TOML (default: its defaults)",
     )
     add(
         "--data",

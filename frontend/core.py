@@ -119,6 +119,8 @@ class Core:
         self._linear: set[str] = set()
         self._aliases: dict[str, str] = {}
         self._fixed: dict[str, int | None] = {}
+        # Parameters that may each be several weights, which an ONNX exporter stored as one.
+        self._maybe_merged: set[str] = set()
         self._outputs: list[Tensor] = []
         self._output_names: list[str] | None = None
         # Tensors never change, so that copies of the graph can share them: `replace` is recorded here.

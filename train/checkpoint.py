@@ -75,18 +75,6 @@ class Checkpoint(NamedTuple):
         return {name: self.tensors[name] for name in self.tensors if name.startswith(_STATE)}
 
 
-def save(state: State, path: Path) -> None:
-    """Of several ranks the leader writes it, and needs the others only for their shards."""
-    gathered = capture(state) if state.layout.sharded else None
-    state.ranks.behind("saving a checkpoint", lambda: write(gathered or view(state), path))
-
-
-def capture(state: State) -> Checkpoint:
-    """A copy on the host, which later steps leave as it is."""
-    saved = view(state)
-    return saved._replace(tensors=dict(saved.tensors))
-
-
 def sharded_names(state: State) -> list[str]:
     """Those of a view that all the ranks must read together."""
     return [_STATE + slot for slot in moment_types(state)] if state.layout.sharded else []

@@ -34,4 +34,6 @@ def load(engine: Engine, path: Path) -> None:
     saved = read_together(engine.state.ranks, lambda: read_for(engine, path))
     assert saved
     checkpoint.restore(engine.state, saved, f"the checkpoint {path}")
+    header, trained = saved.header, set(engine.state.layout.trained)
+    engine.state.position_loaded = bool(header and header.pace and set(header.trained) == trained)
     engine.unbind_stale_steps()

@@ -16,8 +16,9 @@ FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _CALL = "pkg.torch.onnx.fx_node"
 _DECLARED = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.MULTILINE)
-# Their nodes take the weights in the order of the call's arguments.
-_IN_ORDER = re.compile(r"target=torch\.ops\.aten\.\w*(linear|conv|layer_norm|batch_norm|instance_norm)")
+_CALLED = re.compile(r"target=torch\.ops\.aten\.(\w+)")
+_PRODUCT = re.compile(r"linear|addmm|conv\w*")
+_NORM = re.compile(r"\w*(layer|batch|instance)_norm\w*")
 
 
 class Merges(NamedTuple):
@@ -41,6 +42,11 @@ class _Use(NamedTuple):
     @property
     def initializer(self) -> str:
         return str(self.node.input[self.position])
+
+    @property
+    def is_bias(self) -> bool:
+        """If it is a product's operand at all."""
+        return bool(self.node.op_type == "Add" or self.position == 2)
 
 
 def notes_on(proto: Any) -> dict[str, str]:
@@ -81,6 +87,8 @@ def part_merged(file: OnnxFile) -> Merges:
     some_are_lost = any(weight.kind == "PARAMETER" and weight not in traced for weight in weights.values())
     merges, copier = Merges({}, set()), _Copier(graph)
     for name, found in origins.items():
+        if len(found) == 1:
+            continue
         own = owners.get(name) or next((weight for _, weight in found if weight), None)
         for use, weight in found:
             if weight and weight != own:
@@ -103,13 +111,21 @@ def _matched(
     call: str, uses: list[_Use], given: list[_Weight], owners: dict[str, _Weight]
 ) -> list[_Weight | None]:
     """Which of a call's weights each use stands for, where that is certain."""
-    if len(uses) == len(given) and _IN_ORDER.search(call):
+    called = "".join(_CALLED.findall(call)[:1])
+    if called == "addmm":
+        given = given[::-1]
+    # A later call may have been fused into the node, which then has that one's notes.
+    fused = not _PRODUCT.fullmatch(called) and any(use.node.op_type in ("Conv", "Gemm") for use in uses)
+    if _PRODUCT.fullmatch(called) and len(given) == 2 and [use.is_bias for use in uses] == [False]:
+        # A bias of zeros is left out.
+        return [given[0]]
+    if len(uses) == len(given) and not fused and (_PRODUCT.fullmatch(called) or _NORM.fullmatch(called)):
         return list(given)
     found, left = list[_Weight | None](), list(given)
     for use in uses:
         owner = owners.get(use.initializer)
         found.append(left.pop(left.index(owner)) if owner and owner in left else None)
-    if len(left) == found.count(None) == 1:
+    if len(left) == found.count(None) == 1 and not fused:
         found[found.index(None)] = left[0]
     return found
 
@@ -138,7 +154,7 @@ class _Copier:
 
 
 def _fresh_and_shared(file: OnnxFile, stored: dict[str, Any], uses: list[_Use]) -> set[str]:
-    """Without notes, a tie cannot be told from a merge. Weights that are equal by chance are all one number."""
+    """Without notes, a tie cannot be told from a merge. Fresh weights that are equal hold one number."""
     # PyTorch's older exporter, which names its nodes otherwise, keeps a name for each weight.
     newer = file.from_torch and any(node.name.startswith("node_") for node in file.model.graph.node)
     if not (newer or file.model.producer_name == "tf2onnx"):

@@ -59,14 +59,16 @@ def _copies(graph: Any) -> dict[str, str]:
 
 
 def _repeats(graph: Any, made_up: set[str]) -> dict[str, str]:
-    """The older exporter transposes a layer's weight anew for each call. Gives the first for each later one."""
+    """The older exporter transposes a weight anew for each call. Gives the first, by each later one."""
     copies = _copies(graph)
     reads = [(node.name, name) for node in graph.node for name in node.input if name in made_up]
     first = {(reader, copies.get(name, name)): name for reader, name in reads}
     return {
         name: first[key]
         for reader, name in reads
-        if name in copies and (key := (_LATER_CALL.sub("", reader), copies[name])) in first and key[0] != reader
+        if name in copies
+        and (key := (_LATER_CALL.sub("", reader), copies[name])) in first
+        and key[0] != reader
     }
 
 

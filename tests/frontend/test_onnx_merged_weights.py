@@ -45,8 +45,8 @@ def with_loss(path):
     return g
 
 
-def assert_trains_as_in_pytorch(g, build, device):
-    model, session = Model(), build(g, device, optimizer=gk.Optimizer.sgd(0.1))
+def assert_trains_as_in_pytorch(g, device):
+    model, session = Model(), gk.build_session(g, device=device, optimizer=gk.Optimizer.sgd(0.1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(3):
         session.step({"ids": IDS})
@@ -56,17 +56,17 @@ def assert_trains_as_in_pytorch(g, build, device):
     np.testing.assert_allclose(session.run({"ids": IDS})[1], model(IDS).detach(), rtol=1e-4, atol=1e-5)
 
 
-def test_merged_weights_train_apart_and_tied_ones_together(merged, build, any_device):
+def test_merged_weights_train_apart_and_tied_ones_together(merged, any_device):
     g = with_loss(merged)
     assert {"first.weight", "second.weight", "second.bias", "gain", "b.bias"} < set(graph_info.trainable(g))
-    assert_trains_as_in_pytorch(g, build, any_device)
+    assert_trains_as_in_pytorch(g, any_device)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_layer_that_the_older_exporter_saw_twice_stays_one(tmp_path, build, any_device):
+def test_a_layer_that_the_older_exporter_saw_twice_stays_one(tmp_path, any_device):
     g = with_loss(exported(tmp_path / "model.onnx", dynamo=False))
     g.freeze("shift")
-    assert_trains_as_in_pytorch(g, build, any_device)
+    assert_trains_as_in_pytorch(g, any_device)
 
 
 def test_a_file_of_the_merged_weights_still_loads(merged, tmp_path, any_device):

@@ -133,7 +133,7 @@ def test_weights_that_are_not_finite_replace_nothing(build, any_device, tmp_path
 def test_gradients_that_will_break_the_weights_replace_nothing(build, any_device, tmp_path):
     g = gk.Graph()
     g.set_outputs([g.mse_loss(g.input("x", [1, 2]) * g.parameter("w", [2], 1.0), g.constant([[0.0, 0.0]]))])
-    session = build(g, any_device, optimizer=gk.Optimizer.sgd(0.1).accumulate(2))
+    session = build(g, any_device, optimizer=gk.Optimizer.sgd(0.1).with_accumulation(2))
     session.save_checkpoint(tmp_path / "model")
     session.step({"x": [[1, np.nan]]})
     with pytest.raises(gk.TrainingError, match="'w'"):

@@ -71,7 +71,10 @@ def test_the_mark_decides_how_a_linear_weight_lies(tmp_path):
     session = gk.build_inference_session(g, device="cpu")
     gk.export(session, tmp_path / "module")
     ours = {name: np.ascontiguousarray(x.numpy().T) for name, x in model.state_dict().items()}
-    for save in (lambda: save_arrays(ours, path), lambda: safetensors_torch.save_file(copies(model), path, MARK)):
+    for save in (
+        lambda: save_arrays(ours, path),
+        lambda: safetensors_torch.save_file(copies(model), path, MARK),
+    ):
         save()
         session.set_parameter("0.weight", np.zeros((4, 4)))
         session.load_checkpoint(path)
