@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,7 +120,7 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, binaries: Sequence[bytes], kernels: Sequence[KernelCode]) -> list[Any]:
-        """A function for each kernel, to put in a Call."""
+        """A function for each kernel, to put in a Call. Equal `arguments` foretell operands that alias."""
 
     @abstractmethod
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
@@ -164,12 +164,22 @@ def place(device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory]) -> l
     ]
 
 
+def _as_called(plan: ExecutionPlan, operands: Sequence[Sequence[Region]]) -> list[KernelCode]:
+    """Each kernel, with one argument for the operands that are the same memory in one of its dispatches."""
+    used = {dispatch.kernel: regions for dispatch, regions in zip(plan.dispatches, operands, strict=True)}
+    kernels = list(plan.kernels)
+    for number in used.keys() - {NO_KERNEL}:
+        places, code = [region[:3] for region in used[number]], kernels[number]
+        kernels[number] = replace(code, arguments=tuple(places.index(places[n]) for n in code.arguments))
+    return kernels
+
+
 def bind(
     device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory], exchanger: Exchanger | None = None
 ) -> list[Call]:
     """Loads a plan's code and gives it scratch memory, which lives as long as the calls do."""
     operands = place(device, plan, slots)
-    functions = device.load(plan.binaries, plan.kernels)
+    functions = device.load(plan.binaries, _as_called(plan, operands))
     calls = []
     for dispatch, regions in zip(plan.dispatches, operands, strict=True):
         if not dispatch.collective:

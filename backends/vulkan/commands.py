@@ -1,7 +1,7 @@
 """What a submission holds, and writing that into a command encoder."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +32,24 @@ class Snapshot(Copy):
     data: np.ndarray | None = None
 
 
-def encode(encoder: Any, commands: list[Command | Copy]) -> None:
+@dataclass(eq=False)
+class Timed:
+    """Dispatches with time stamps, which write themselves into an encoder."""
+
+    encode: Callable[[Any], None]
+
+
+Work = Command | Copy | Timed
+
+
+def encode(encoder: Any, commands: list[Work]) -> None:
     for kind, run in itertools.groupby(commands, type):
-        (_encode_dispatches if kind is tuple else _encode_copies)(encoder, run)
+        _ENCODERS.get(kind, _encode_copies)(encoder, run)
+
+
+def _encode_timed(encoder: Any, runs: Iterable[Any]) -> None:
+    for run in runs:
+        run.encode(encoder)
 
 
 def _encode_copies(encoder: Any, copies: Iterable[Any]) -> None:
@@ -57,3 +72,9 @@ def _encode_dispatches(encoder: Any, commands: Iterable[Any]) -> None:
         lib.wgpuComputePassEncoderEnd(compute)
     finally:
         lib.wgpuComputePassEncoderRelease(compute)
+
+
+_ENCODERS: dict[type, Callable[[Any, Iterable[Any]], None]] = {
+    tuple: _encode_dispatches,
+    Timed: _encode_timed,
+}

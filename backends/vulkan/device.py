@@ -19,8 +19,9 @@ from ...ir.plan import KernelCode
 from ...ir.workers import Workers, core_count
 from ..runtime import Call, Device, Memory, Stamps
 from .adapters import Adapter
-from .commands import Command, Copy, Snapshot
+from .commands import Command, Copy, Snapshot, Timed, Work
 from .connection import Connection
+from .durations import SUBMISSION_US, call_us, copy_us, cut
 from .grid import fold
 from .native import ffi, lib, owned, require_owner
 from .pipelines import Pipelines
@@ -32,6 +33,9 @@ from .timestamps import Timestamps
 GATHER_SECONDS = 1e-3
 GATHER_COMMANDS = 512
 GATHER_WRITE_BYTES = 2**20
+
+# Among the gathered commands, where one submission must end and the next begin.
+_CUT: Any = object()
 
 # One thread copies more slowly than the bus does, so several share a large write.
 PIECE_BYTES = 4 * 2**20
@@ -58,13 +62,15 @@ class WgpuDevice(Device):
         self._pipelines = Pipelines(self._connection)
         self._submitter = Submitter(self._connection)
         self._lock = threading.RLock()
-        self._gathered: list[Command | Copy] = []
+        self._gathered: list[Work] = []
+        self._gathered_us = 0
         self._submitted_at = 0.0
         self._staged = 0
         self._allocated = 0
         atexit.register(self._drain)
 
     def allocate(self, nbytes: int) -> Memory:
+        require_owner()
         if nbytes > self.spec.max_buffer_bytes:
             raise DeviceError(
                 f"a buffer of {nbytes:,} bytes is past the limit of {self.spec.name}, "
@@ -120,14 +126,17 @@ class WgpuDevice(Device):
 
     def copy(self, target: Memory, source: Memory) -> None:
         if target is not source:
-            self._gather([Copy(source.handle, target.handle, source.nbytes)])
+            self._gather(
+                [Copy(source.handle, target.handle, source.nbytes)], copy_us(source.nbytes, self.spec)
+            )
 
     def read_later(self, memory: Memory) -> Callable[[], np.ndarray]:
         copy = self._snapshot(memory.handle, memory.nbytes)
-        self._gather([copy])
+        self._gather([copy], copy_us(memory.nbytes, self.spec))
         return functools.partial(self._fetch, copy)
 
     def _snapshot(self, source: Any, nbytes: int) -> Snapshot:
+        require_owner()
         with self._lock:
             return Snapshot(source, self._buffer(nbytes, BufferUsage.MAP_READ | BufferUsage.COPY_DST), nbytes)
 
@@ -137,36 +146,39 @@ class WgpuDevice(Device):
             return self._pipelines.load(binaries, kernels)
 
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        return functools.partial(self._gather, self._commands(calls))
+        commands, durations = self._commands(calls)
+        marked = [each for run in cut(durations) for each in (_CUT, *commands[run])][1:]
+        return functools.partial(self._gather, marked, sum(durations))
 
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
-        commands = self._commands(calls)
+        commands, durations = self._commands(calls)
         with self._lock:
             queries = Timestamps(self._connection, len(commands))
             resolved = self._buffer(queries.nbytes, BufferUsage.QUERY_RESOLVE | BufferUsage.COPY_SRC)
+        timed: list[Any] = []
+        for run in cut(durations):
+            timed += _CUT, Timed(functools.partial(queries.encode, commands, run, resolved))
+        # A measurement starts at once, with a submission of its own.
+        us = sum(durations) + SUBMISSION_US
 
-        def run() -> Stamps:
-            with self._lock:
-                copy = self._snapshot(resolved, queries.nbytes)
-                self._submit(lambda encoder: queries.encode(encoder, commands, resolved))
-                self._gather([copy])
+        def run_timed() -> Stamps:
+            copy = self._snapshot(resolved, queries.nbytes)
+            self._gather([*timed[1:], copy], us)
             return lambda: queries.nanoseconds(self._fetch(copy))
 
-        return run
+        return run_timed
 
-    def _commands(self, calls: Sequence[Call]) -> list[Command]:
+    def _commands(self, calls: Sequence[Call]) -> tuple[list[Command], list[int]]:
+        """And an estimate of each one's time."""
         require_owner()
-        groups: dict[Any, Any] = {}
-        commands = []
         with self._lock:
-            for call in calls:
-                if call.regions not in groups:
-                    groups[call.regions] = self._pipelines.bind(call.regions)
-                grid = fold(call.code.blocks, self.spec.max_grid)
-                commands.append((call.function.handle, groups[call.regions], *grid))
-        return commands
+            attached = self._pipelines.attach(calls)
+        grids = (fold(call.code.blocks, self.spec.max_grid) for call in calls)
+        commands = [(*each, *grid) for each, grid in zip(attached, grids, strict=True)]
+        return commands, [call_us(call, self.spec) for call in calls]
 
     def wait(self) -> None:
+        require_owner()
         with self._lock:
             self._connection.check("finish its work")
             if self._gathered or self._staged:
@@ -190,23 +202,36 @@ class WgpuDevice(Device):
         self._connection.check(f"allocate {nbytes:,} bytes with {self._allocated:,} in use")
         return buffer
 
-    def _gather(self, commands: Sequence[Command | Copy]) -> None:
+    def _gather(self, commands: Sequence[Work], us: int) -> None:
+        """They are queued all at once, so that an interrupt never leaves a step half done."""
         require_owner()
         with self._lock:
             self._connection.check("run its work")
+            if self._gathered and self._gathered_us + us > SUBMISSION_US:
+                self._submit()
+            self._gathered_us += us
             self._gathered += commands
             idle = time.perf_counter() - self._submitted_at > GATHER_SECONDS
-            if idle or len(self._gathered) >= GATHER_COMMANDS:
+            if idle or len(self._gathered) >= GATHER_COMMANDS or self._gathered_us > SUBMISSION_US:
                 self._submit()
 
-    def _submit(self, more: Callable[[Any], None] | None = None) -> None:
-        """Hands over the gathered commands and then `more`. An interrupted encoding loses nothing."""
-        encoder = self._submitter.encode(self._gathered, more)
-        commands, wrote, self._gathered, self._staged = self._gathered, self._staged, [], 0
+    def _submit(self) -> None:
+        """Hands over the gathered commands. Only those that are too long for one submission hold cuts."""
+        while self._gathered_us > SUBMISSION_US and _CUT in self._gathered:
+            self._submit_first(self._gathered.index(_CUT))
+        self._submit_first(len(self._gathered))
+        self._gathered_us = 0
+
+    def _submit_first(self, count: int) -> None:
+        """An interrupted encoding loses nothing."""
+        commands, rest = self._gathered[:count], self._gathered[count + 1 :]
+        encoder = self._submitter.encode(commands)
+        wrote, self._gathered, self._staged = self._staged, rest, 0
         self._submitter.submit(encoder, commands, wrote)
         self._submitted_at = time.perf_counter()
 
     def _fetch(self, snapshot: Snapshot) -> np.ndarray:
+        require_owner()
         with self._lock:
             if not snapshot.sent:
                 self._submit()

@@ -4,14 +4,15 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from wgpu import ShaderStage
 
 from ...ir.plan import KernelCode
 from ...ir.workers import Workers, core_count
-from ..runtime import Region
+from ..runtime import Call, Memory
+from .aliases import bindings_of, merge_aliases
 from .connection import Connection
 from .native import ffi, lib, owned, string
 
@@ -23,9 +24,24 @@ BOUNDS_CHECKS, LOOP_BOUNDING = 1, 2
 _KEPT = 64
 
 
+class _Key(NamedTuple):
+    source: bytes
+    name: str
+    checks: int
+    bindings: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Pipeline:
+    """`rebound` keeps the handles of the same kernel, compiled for calls that alias other parameters."""
+
     handle: Any
+    key: _Key
+    rebound: dict[tuple[int, ...], Any] = field(default_factory=dict)
+
+    @property
+    def source(self) -> bytes:
+        return self.key.source
 
 
 def _runtime_checks() -> int:
@@ -44,36 +60,53 @@ class Pipelines:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._layouts: dict[int, tuple[Any, Any]] = {}
-        self._loaded: weakref.WeakValueDictionary[tuple[bytes, str, int], Pipeline] = (
-            weakref.WeakValueDictionary()
-        )
+        self._loaded: weakref.WeakValueDictionary[_Key, Pipeline] = weakref.WeakValueDictionary()
         self._kept: deque[Pipeline] = deque(maxlen=_KEPT)
 
     def load(self, binaries: Sequence[bytes], kernels: Sequence[KernelCode]) -> list[Pipeline]:
         checks = _runtime_checks()
-        keys = [(binaries[code.binary], code.name, checks) for code in kernels]
+        return self._load(
+            [_Key(binaries[code.binary], code.name, checks, bindings_of(code.arguments)) for code in kernels]
+        )
+
+    def attach(self, calls: Sequence[Call]) -> list[tuple[Any, Any]]:
+        """Each call's pipeline and bind group, in which no memory is bound twice."""
+        distinct = dict.fromkeys((call.function, call.regions) for call in calls)
+        places = {regions: [region[:3] for region in regions] for _, regions in distinct}
+        bindings = {regions: bindings_of(each) for regions, each in places.items()}
+        missing = dict.fromkeys(
+            (pipeline, bindings[regions])
+            for pipeline, regions in distinct
+            if bindings[regions] != pipeline.key.bindings and bindings[regions] not in pipeline.rebound
+        )
+        made = self._load([pipeline.key._replace(bindings=wanted) for pipeline, wanted in missing])
+        for (pipeline, wanted), other in zip(missing, made, strict=True):
+            pipeline.rebound[wanted] = other.handle
+        groups = {regions: self._bind(list(dict.fromkeys(each))) for regions, each in places.items()}
+        return [
+            (call.function.rebound.get(bindings[call.regions], call.function.handle), groups[call.regions])
+            for call in calls
+        ]
+
+    def _load(self, keys: Sequence[_Key]) -> list[Pipeline]:
         ready = {key: pipeline for key in keys if (pipeline := self._loaded.get(key))}
-        missing = {
-            key: self._layout(len(code.arguments))[1]
-            for key, code in zip(keys, kernels, strict=True)
-            if key not in ready
-        }
+        missing = {key: self._layout(len(set(key.bindings)))[1] for key in keys if key not in ready}
         with Workers(min(8, core_count())) as pool:
-            jobs = {key: pool.submit(self._compile, *key, layout) for key, layout in missing.items()}
+            jobs = {key: pool.submit(self._compile, key, layout) for key, layout in missing.items()}
         ready.update({key: job.result() for key, job in jobs.items()})
         self._loaded.update(ready)
         self._kept.extend(ready[key] for key in missing)
         return [ready[key] for key in keys]
 
-    def bind(self, regions: Sequence[Region]) -> Any:
+    def _bind(self, places: Sequence[tuple[Memory, int, int]]) -> Any:
         entries = ffi.new(
             "WGPUBindGroupEntry[]",
             [
-                {"binding": n, "buffer": region.memory.handle, "offset": region.offset, "size": region.nbytes}
-                for n, region in enumerate(regions)
+                {"binding": n, "buffer": memory.handle, "offset": offset, "size": nbytes}
+                for n, (memory, offset, nbytes) in enumerate(places)
             ],
         )
-        descriptor = {"layout": self._layout(len(regions))[0], "entryCount": len(entries), "entries": entries}
+        descriptor = {"layout": self._layout(len(places))[0], "entryCount": len(entries), "entries": entries}
         group = lib.wgpuDeviceCreateBindGroup(
             self._connection.device, ffi.new("WGPUBindGroupDescriptor *", descriptor)
         )
@@ -102,7 +135,10 @@ class Pipelines:
             self._layouts[buffers] = group, layout
         return self._layouts[buffers]
 
-    def _compile(self, source: bytes, name: str, checks: int, layout: Any) -> Pipeline:
+    def _compile(self, key: _Key, layout: Any) -> Pipeline:
+        source, name, checks, bindings = key
+        if len(set(bindings)) < len(bindings):
+            source = merge_aliases(source.decode(errors="replace"), bindings).encode()
         device, code, entry = self._connection.device, string(source), string(name.encode())
         wgsl = ffi.new("WGPUShaderSourceWGSL *", [{"sType": lib.WGPUSType_ShaderSourceWGSL}, code])
         module = lib.wgpuDeviceCreateShaderModuleTrusted(
@@ -115,4 +151,4 @@ class Pipelines:
         lib.wgpuShaderModuleRelease(module)
         pipeline = owned(pipeline, lib.wgpuComputePipelineRelease)
         self._connection.check("compile a kernel")
-        return Pipeline(pipeline)
+        return Pipeline(pipeline, key)

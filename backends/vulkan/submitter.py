@@ -6,7 +6,6 @@ That needs no interpreter, so the shield's thread does it while the caller encod
 
 import itertools
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from wgpu import MapMode
 
 from ...ir.errors import DeviceError
-from .commands import Command, Copy, Snapshot, encode
+from .commands import Snapshot, Work, encode
 from .connection import Connection
 from .native import ffi, lib, owned
 from .shield import Job
@@ -54,16 +53,14 @@ class Submitter:
         """Whether work that was handed over may not have reached the queue."""
         return bool(self._jobs) and not self._jobs[-1].done()
 
-    def encode(self, commands: list[Command | Copy], more: Callable[[Any], None] | None) -> Any:
+    def encode(self, commands: list[Work]) -> Any:
         self._connection.check("run its work")
         made = lib.wgpuDeviceCreateCommandEncoder(self._connection.device, ffi.NULL)
         encoder = owned(made, lib.wgpuCommandEncoderRelease)
         encode(encoder, commands)
-        if more:
-            more(encoder)
         return encoder
 
-    def submit(self, encoder: Any, commands: list[Command | Copy], wrote: int) -> None:
+    def submit(self, encoder: Any, commands: list[Work], wrote: int) -> None:
         """`wrote` is the bytes written since the last submission."""
         snapshots = [each for each in commands if type(each) is Snapshot]
         for snapshot in snapshots:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.errors import DeviceError
+from .commands import Command
 from .connection import Connection
 from .native import ffi, lib, owned
 
@@ -34,17 +35,21 @@ class Timestamps:
             self._sets.append(owned(made, lib.wgpuQuerySetRelease))
         connection.check("make timestamp queries")
 
-    def encode(self, encoder: Any, commands: Sequence[tuple[Any, Any, int, int]], target: Any) -> None:
+    def encode(self, commands: Sequence[Command], run: slice, target: Any, encoder: Any) -> None:
+        """One submission's run of the commands. The last run also brings all the stamps to `target`."""
         for number, queries in enumerate(self._sets):
-            first = number * _DISPATCHES_PER_SET
-            part = commands[first : first + _DISPATCHES_PER_SET]
-            if self._inside:
-                _pass(encoder, part, ffi.NULL, queries)
-            else:
-                for n, command in enumerate(part):
+            base = number * _DISPATCHES_PER_SET
+            first, stop = max(run.start, base), min(run.stop, base + _DISPATCHES_PER_SET)
+            if not self._inside:
+                for n in range(first - base, stop - base):
                     writes = ffi.new("WGPUPassTimestampWrites *", [ffi.NULL, queries, 2 * n, 2 * n + 1])
-                    _pass(encoder, [command], writes, None)
-            lib.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, 2 * len(part), target, 16 * first)
+                    _pass(encoder, [commands[base + n]], writes, None, 0)
+            elif first < stop:
+                _pass(encoder, commands[first:stop], ffi.NULL, queries, first - base)
+            if run.stop == len(commands):
+                lib.wgpuCommandEncoderResolveQuerySet(
+                    encoder, queries, 0, 2 * (stop - base), target, 16 * base
+                )
 
     def nanoseconds(self, resolved: np.ndarray) -> np.ndarray:
         ticks = resolved.view("<i8").reshape(-1, 2)
@@ -54,11 +59,11 @@ class Timestamps:
         return np.rint((ticks - origin) * self._period).astype("int64") + origin * numerator // denominator
 
 
-def _pass(encoder: Any, commands: Sequence[tuple[Any, Any, int, int]], writes: Any, queries: Any) -> None:
+def _pass(encoder: Any, commands: Sequence[Command], writes: Any, queries: Any, first: int) -> None:
     descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
     compute = lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
     try:
-        for n, (pipeline, group, width, depth) in enumerate(commands):
+        for n, (pipeline, group, width, depth) in enumerate(commands, first):
             lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
             lib.wgpuComputePassEncoderSetBindGroup(compute, 0, group, 0, ffi.NULL)
             if queries:

@@ -1,6 +1,7 @@
 """The ways in which TVM's WGSL, or a Vulkan driver, could give a wrong number."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -94,6 +95,26 @@ def test_comparisons_see_a_nan(gpu):
         return [b.emit("equal", x, x), b.emit("not", less), b.emit("relu", x), b.emit("sign", x), picked]
 
     check("vulkan", [case("nan", compared, np.float32([NAN, 1, -INF, 5]), np.float32([2, 2, 2, 2]))])
+
+
+def test_infinities_are_looked_for_in_the_bits_where_fast_math_cannot_fold_them(gpu):
+    def tests(b, x):
+        pairs = [("less", INF), ("greater", -INF), ("equal", INF), ("equal", -INF)]
+        return [b.emit(op, x, limit) for op, limit in pairs] + [b.emit("less", b.full(-INF, (8,)), x)]
+
+    special = case("special", tests, np.float32([NAN, -NAN, INF, -INF, 3.4028234e38, -3.4028234e38, 0, 1]))
+    check("vulkan", [special])
+    source = compile_launches([special.launch], SPEC)[0][0].decode()
+    floats = "|".join(re.findall(r"let (\w+) : f32", source))
+    assert not re.search(rf"\(({floats}) (<|>|==)|(<|>|==) ({floats})\)", source)
+
+
+def test_a_maximum_tests_both_operands_for_nan(gpu):
+    x = np.float32([NAN, 1, NAN, -INF, 2])
+    both = case("both", lambda b, x, y: b.emit("maximum", x, y), x, np.roll(x, 2))
+    check("vulkan", [both])
+    source = compile_launches([both.launch], SPEC)[0][0].decode()
+    assert len(set(re.findall(r"bitcast<u32>\((\w+)\)", source))) >= 2 * source.count("select(")
 
 
 def test_values_shared_along_a_chain_compile_in_linear_time(gpu):

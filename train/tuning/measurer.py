@@ -119,7 +119,9 @@ class Measurer:
             ):
                 code = codes[dispatch.kernel].placed(0)
                 calls.append(
-                    Call(functions[dispatch.kernel], code, tuple(regions[n] for n in code.arguments))
+                    Call(
+                        functions[dispatch.kernel], code, tuple(regions[n] for n in code.arguments), dispatch
+                    )
                 )
             replay = Replay(self._device, calls)
             self._memory.check_outputs(self._plan(names[0]), replay.run)
