@@ -1,16 +1,14 @@
 """Threads that share a caller's work."""
 
-import contextlib
 import math
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from .cgroups import core_limit
 
-_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+T = TypeVar("T")
 
 
 def usable_cores() -> list[int]:
@@ -20,11 +18,7 @@ def usable_cores() -> list[int]:
 def core_count() -> int:
     """How many cores this process can keep busy: a container or a batch job may get few of a machine's."""
     cores = len(usable_cores())
-    with contextlib.suppress(OSError):
-        quota, _, period = _QUOTA.read_text().partition(" ")
-        if quota.isdecimal():
-            return min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min(cores, math.ceil(core_limit() or cores))
 
 
 class Workers(ThreadPoolExecutor):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__
 
+from ...ir.cgroups import memory_limit
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ...ir.workers import core_count
@@ -70,8 +71,7 @@ def thread_count() -> int:
 def memory_bytes() -> int:
     """All the memory that this process could ever hold."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _read("/sys/fs/cgroup/memory.max").strip()
-    return min(installed, int(limit)) if limit.isdecimal() else installed
+    return min(installed, memory_limit() or installed)
 
 
 def available_bytes() -> int:

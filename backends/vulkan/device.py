@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from wgpu import BufferUsage
 
+from ...ir.cgroups import memory_limit
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ...ir.plan import KernelCode
@@ -44,11 +45,13 @@ PIECE_BYTES = 4 * 2**20
 ASSUMED_CARD_BYTES = 4 * 2**30
 
 
+@functools.cache
 def _host_bytes() -> int:
     try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return 2 * ASSUMED_CARD_BYTES
+    return min(installed, memory_limit() or installed)
 
 
 class WgpuDevice(Device):
