@@ -10,6 +10,7 @@ from . import dialect
 from .errors import CompileError, ShapeError
 from .ops import Kind
 from .program import Program, Value, read
+from .types import MAX_ELEMENTS
 
 
 class Stage(IntEnum):
@@ -53,6 +54,13 @@ def _check_value(value: Value, stage: Stage) -> None:
     given, expected = value.var.ty, dialect.relax_type(value.type)
     if not given.same_as(expected) and given != expected:
         _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
+    # A view is never stored, and its positions fold into those of its operand.
+    if value.type.size > MAX_ELEMENTS and (value.op == "fused" or value.kind is not Kind.MOVEMENT):
+        _refuse(
+            value,
+            f"is {value.type}, which is past the {MAX_ELEMENTS:,} elements that kernels can index: "
+            "use a smaller batch",
+        )
     if value.op == "fused":
         kernel = value.attrs["kernel"]
         if stage < Stage.FUSED:
