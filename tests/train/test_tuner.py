@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,8 @@ import gradkiln as gk
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.space import as_text, settings_space
 from gradkiln.cli import main
-from gradkiln.train.tuning import driver, entry, search, workers, workshop
+from gradkiln.ir.device import DeviceSpec
+from gradkiln.train.tuning import confirmation, driver, entry, search, worker, workers, workshop
 from gradkiln.train.tuning.records import Records
 from gradkiln.train.tuning.variants import DEFAULT
 
@@ -136,6 +138,22 @@ def test_a_worker_imports_no_compiler_until_it_is_one():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 
+def test_nothing_is_called_that_windows_lacks(monkeypatch, folder):
+    for module, name in [(os, "nice"), (os, "sched_getaffinity"), (signal, "SIGKILL")]:
+        monkeypatch.delattr(module, name, raising=False)
+    card = DeviceSpec("vulkan", "a card", "discrete", 100, 4, 1e6, 1.5e7)
+    worker.Compiler(card, {})
+    with open(folder / "errors", "w+b") as errors:
+        errors.write(b"out of memory\n")
+        assert workers._cause(-9, errors) == "out of memory"
+    program = (
+        "import sys; sys.modules.update(torch=None); import tvm\n"
+        "sys.modules.update(fcntl=None, resource=None, termios=None, pwd=None)\n"
+        "import gradkiln.cli.tune, gradkiln.train.tuning.driver, gradkiln.train.tuning.worker"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def assert_tuned_and_right(report, device, path):
     assert not report.failures and report.tuned_us <= report.default_us
     assert all(kernel.tried == kernel.candidates for kernel in report.kernels)
@@ -152,6 +170,8 @@ def assert_tuned_and_right(report, device, path):
 
 def test_an_interrupted_run_keeps_its_trials_and_the_next_resumes(any_device, folder, monkeypatch):
     shorten_spaces(monkeypatch, 2)
+    # Whether another way of fusing wins, and so which kernels there are to try, would depend on the clock.
+    monkeypatch.setattr(confirmation, "_LEAST_VARIANT_GAIN", 1)
     path, graph, real = folder / "new" / "records.jsonl", small_training_step(), search.Search.measure
 
     def measure_then_interrupt(self, subject, text, final=False):
@@ -171,6 +191,29 @@ def test_an_interrupted_run_keeps_its_trials_and_the_next_resumes(any_device, fo
     assert report.resumed == 1 and not report.variants
     assert report.trials == sum(kernel.candidates for kernel in report.kernels) - 1
     assert_tuned_and_right(report, any_device, path)
+
+
+def test_a_variant_that_wins_by_chance_gives_the_search_back_to_the_default(any_device, monkeypatch):
+    searched = []
+
+    def compare(self, setups, rounds, seconds, patience):
+        """The variant wins only its first comparison."""
+        other = 200.0 if searched else 50.0
+        return [[100.0 if setup.plan.variant == DEFAULT else other] * rounds for setup in setups]
+
+    def run(self, *arguments, real=search.Search.run):
+        searched.append(set(self.subjects))
+        return real(self, *arguments)
+
+    monkeypatch.setattr(workshop.Workshop, "compare", compare)
+    monkeypatch.setattr(search.Search, "run", run)
+    monkeypatch.setattr(driver, "_CLOSE", 100)
+    shorten_spaces(monkeypatch, 2)
+    compare_only(monkeypatch, "no rewrite")
+    report = gk.tune(small_training_step(), device=any_device, budget="10h", tuning="records.jsonl")
+    assert (report.variants, report.variant) == ({"no rewrite": 0.5}, DEFAULT)
+    assert searched[0] != searched[-1] == {kernel.key for kernel in report.kernels}
+    assert_tuned_and_right(report, any_device, "records.jsonl")
 
 
 def test_the_other_devices_tune(device, any_device, monkeypatch):

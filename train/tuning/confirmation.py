@@ -223,6 +223,9 @@ class Confirmation:
             self.saved_us = self.default_us * ratio(samples[best], samples[0])
         else:
             self.saved, self.saved_us = self.default, self.default_us
+        if self.current.plan is not self.saved.plan:
+            # A way of fusing that was not borne out must not take the rest of the budget.
+            self.current = self.saved
         if self.saved != before or self.compared != self._written:
             self._write()
         return self.saved != before

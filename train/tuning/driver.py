@@ -146,19 +146,24 @@ class Tuner:
                 confirmation.current != confirmation.saved
                 and workshop.left() > 4 * confirmation.seconds_to_settle()
             ):
-                self._settle(confirmation, search)
+                more |= self._settle(confirmation, search)
             more |= confirmation.refine(search, workshop.deadline - 1.3 * confirmation.seconds_to_settle())
-            self._settle(confirmation, search)
+            more |= self._settle(confirmation, search)
             if not more:
                 return
             needed = min(adopting, assembling) + 2 * confirmation.seconds_to_settle()
         # Too little is left to confirm anything, but the next run starts from these trials.
         search.run(workshop.deadline, self._tick)
 
-    def _settle(self, confirmation: Confirmation, search: Search) -> None:
+    def _settle(self, confirmation: Confirmation, search: Search) -> bool:
+        """True if the step has gone back to another way of fusing, whose kernels are yet to be searched."""
         if confirmation.settle():
             times = duration(confirmation.saved_us), duration(confirmation.default_us)
             self._tell(f"after {search.trials} trials the step takes {times[0]}, against {times[1]} untuned")
+        if search.plan is confirmation.current.plan:
+            return False
+        search.follow(confirmation.current.plan)
+        return True
 
     def _try_variants(self, confirmation: Confirmation) -> None:
         workshop, default = self._workshop, confirmation.default.plan
@@ -206,6 +211,9 @@ class Tuner:
         if confirmation is None and not interrupted:
             log.warning("the budget ran out during start-up, so nothing was tuned: give it a longer one")
         saved = confirmation.saved if confirmation else None
+        if search and saved:
+            # The run may have ended before the way of fusing that it searched was confirmed.
+            search.follow(saved.plan)
         subjects = search.by_share() if search else []
         return TuneReport(
             device=device,

@@ -100,19 +100,30 @@ class Subject:
 class Search:
     def __init__(self, plan: Plan, step_us: float, workshop: Workshop, records: Records) -> None:
         self._workshop, self._records = workshop, records
-        self.subjects = {k.key: Subject(k, count, workshop) for k, count in plan.counts.items()}
-        # Until a kernel has been timed, the cost model says what part of the step is its own.
-        scale = step_us / sum(subject.share for subject in self.subjects.values())
-        for subject in self.subjects.values():
-            subject.default_us *= scale
-        self._reference_seconds = min(workshop.budget * workshop.compilers.count / (8 * len(plan.counts)), 2)
+        self._step_us, self._met, self.trials, self.resumed = step_us, dict[str, Subject](), 0, 0
         self._flights: list[tuple[Subject, str]] = []
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """Turns to this plan's kernels, and keeps what is known of those that it has met before."""
+        workshop = self._workshop
+        fresh = {k.key: Subject(k, count, workshop) for k, count in plan.counts.items()}
+        # Until a kernel has been timed, the cost model says what part of the step is its own.
+        scale = self._step_us / sum(subject.share for subject in fresh.values())
+        new = {key: subject for key, subject in fresh.items() if key not in self._met}
+        for subject in new.values():
+            subject.default_us *= scale
+        for record in self._records.of_kind["trial"]:
+            if record["kernel"] in new:
+                self._recall(new[record["kernel"]], record)
+        self.resumed += sum(len(subject.issued) for subject in new.values())
+        self._met |= new
+        self.plan, self.subjects = plan, {key: self._met[key] for key in fresh}
+        for key, subject in self.subjects.items():
+            subject.count = fresh[key].count
+        self._reference_seconds = min(workshop.budget * workshop.compilers.count / (8 * len(plan.counts)), 2)
+        self._flights = [flight for flight in self._flights if flight[0].kernel.key in fresh]
         self._open = list(self.subjects.values())
-        self.trials = 0
-        for record in records.of_kind["trial"]:
-            if record["kernel"] in self.subjects:
-                self._recall(self.subjects[record["kernel"]], record)
-        self.resumed = sum(len(subject.issued) for subject in self.subjects.values())
 
     @staticmethod
     def _recall(subject: Subject, record: dict[str, Any]) -> None:

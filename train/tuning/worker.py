@@ -29,7 +29,7 @@ class Compiler:
 
     def __init__(self, spec: DeviceSpec, kept: dict[str, Any]) -> None:
         self._spec, self._kept = spec, kept
-        if not is_processor(spec):
+        if not is_processor(spec) and hasattr(os, "nice"):
             # The measurer runs beside it, and comes first.
             os.nice(5)
         import_compiler()
@@ -72,8 +72,14 @@ class Compiler:
 
 def _end_with(parent: int) -> None:
     """A worker that hangs would otherwise outlive a tuner that was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
+    if sys.platform == "win32":
+        # There a process keeps the number of a parent that has gone.
+        import _winapi
+
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+    else:
+        while os.getppid() == parent:
+            time.sleep(1)
     os._exit(1)
 
 

@@ -21,6 +21,7 @@ from .wire import receive, send
 WORKER_MODULE = f"{__package__}.worker"
 
 _START_SECONDS = 300
+_KILLED = 9  # SIGKILL, which Windows has no name for
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -139,7 +140,7 @@ class _Worker(threading.Thread):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         environment.pop("GRADKILN_TRACE", None)
         try:
-            # In a session of its own, it is spared the Ctrl-C that is meant for the tuner.
+            # In a session or group of its own, it is spared the Ctrl-C that is meant for the tuner.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", WORKER_MODULE],
                 stdin=subprocess.PIPE,
@@ -147,6 +148,7 @@ class _Worker(threading.Thread):
                 stderr=self._errors,
                 env=environment,
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
             raise Failure(f"a worker could not be started: {error}") from None
@@ -196,6 +198,6 @@ def _cause(status: int, errors: Any) -> str:
     lines = errors.read().decode(errors="replace").strip().splitlines()
     errors.seek(0)
     errors.truncate()
-    if status < 0 and (-status != signal.SIGKILL or not lines):
+    if status < 0 and (-status != _KILLED or not lines):
         return signal.strsignal(-status) or f"signal {-status}"
     return lines[-1][:200] if lines else f"exit status {status}"
