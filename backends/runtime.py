@@ -13,12 +13,16 @@ from ..ir.plan import NO_KERNEL, Access, Dispatch, ExecutionPlan, KernelCode
 
 
 class DeviceInfo(NamedTuple):
-    """A usable device has a `spec`. An unusable one has a `problem`: why, and how to get it."""
+    """A usable device has a `spec`. An unusable one has a `problem`: why, and how to get it.
+
+    `absent` says that the problem comes with no sign of such hardware, so that nothing is passed over.
+    """
 
     name: str
     spec: DeviceSpec | None = None
     problem: str = ""
     software: bool = False
+    absent: bool = False
 
 
 class Ceilings(NamedTuple):

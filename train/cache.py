@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from ..backends.cuda.versions import newest_cuda
 from ..ir.device import DeviceSpec
 from ..ir.errors import DataError
 from ..ir.plan import ExecutionPlan
@@ -20,7 +21,7 @@ _ROOT = Path(__file__).resolve().parent.parent
 _SOURCE_FOLDERS = ("backends", "frontend", "ir", "passes", "train")
 # Distributions, and the module that each installs.
 _COMPILERS = {"apache-tvm": "tvm", "apache-tvm-ffi": "tvm_ffi", "egglog": "egglog"}
-_CUDA_COMPILERS = {"nvidia-cuda-nvrtc": "cuda"}
+_CUDA_COMPILERS = {13: {"nvidia-cuda-nvrtc": "cuda"}, 12: {"nvidia-cuda-nvrtc-cu12": "cuda"}}
 _LONGEST_SHOWN = 48
 
 
@@ -97,7 +98,7 @@ def _differences(old: Key, new: Key) -> list[str]:
 
 def toolchain_parts(spec: DeviceSpec) -> dict[str, str]:
     """The parts of a key that do not come from the model."""
-    compilers = _COMPILERS | (_CUDA_COMPILERS if spec.backend == "cuda" else {})
+    compilers = _COMPILERS | (_CUDA_COMPILERS[newest_cuda()] if spec.backend == "cuda" else {})
     return {
         "gradkiln source": _source_digest(),
         **{f"{name} version": _version(name, module) for name, module in compilers.items()},

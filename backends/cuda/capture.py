@@ -6,7 +6,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ..runtime import HOST_STEP, Call
-from .driver import checked
+from .driver import as_in_13, checked
 
 Edges = list[tuple[int, int]]
 
@@ -28,7 +28,7 @@ def capture_steps(graph: Any, calls: Sequence[Call], nodes: Sequence[Any], edges
     for n, last in zip(steps, _capture(graph, list(steps.values()), before), strict=True):
         end = checked(cu.cuGraphAddEmptyNode(graph, last, len(last)))
         if after := [nodes[b] for a, b in edges if a == n and b not in steps]:
-            checked(cu.cuGraphAddDependencies(graph, [end] * len(after), after, None, len(after)))
+            checked(as_in_13("cuGraphAddDependencies")(graph, [end] * len(after), after, None, len(after)))
     return [(a, b) for a, b in edges if a not in steps and b not in steps]
 
 
@@ -36,12 +36,13 @@ def _capture(graph: Any, steps: Sequence[Any], before: Sequence[Sequence[Any]]) 
     """The last nodes of each step. It is one capture, as NCCL orders its work on the host only within one."""
     stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
     ends: list[list[Any]] = [[]]
+    depend_on = as_in_13("cuStreamUpdateCaptureDependencies")
     try:
         checked(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, _MODE))
         try:
             for step, kernels in zip(steps, before, strict=True):
                 first = list({int(node): node for node in (*ends[-1], *kernels)}.values())
-                checked(cu.cuStreamUpdateCaptureDependencies(stream, first, None, len(first), _REPLACE))
+                checked(depend_on(stream, first, None, len(first), _REPLACE))
                 step.queue(stream)
                 ends.append(list(checked(cu.cuStreamGetCaptureInfo(stream))[3]))
         finally:

@@ -19,6 +19,10 @@ _REMEDIES = {
     "NOT_INITIALIZED": "If this process was forked after CUDA was first used, it cannot use it: "
     "start workers with multiprocessing's spawn method",
     "SYSTEM_DRIVER_MISMATCH": "If the driver has just been updated, restart the machine",
+    **dict.fromkeys(
+        ("INVALID_IMAGE", "NO_BINARY_FOR_GPU"),
+        "Code that was compiled with CUDA 13 needs a driver of version 580 or later",
+    ),
     "DEVICE_UNAVAILABLE": "Another process may hold the card in its exclusive compute mode",
 }
 
@@ -32,6 +36,11 @@ def checked(result: tuple[Any, ...]) -> Any:
         remedy = _REMEDIES.get(status.name.removeprefix("CUDA_ERROR_"))
         raise DeviceError(f"{message}. {remedy}" if remedy else message)
     return values[0] if len(values) == 1 else values
+
+
+def as_in_13(name: str) -> Callable[..., Any]:
+    """A function that CUDA 13 changed. The bindings for 12 have the new form as its second version."""
+    return getattr(cu, name if cu.CUDA_VERSION >= 13000 else f"{name}_v2")
 
 
 def attribute(device: Any, name: str) -> int:

@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 from ...ir.plan import TensorMap, dependencies
 from ..runtime import HOST_STEP, Call
 from .capture import capture_steps
-from .driver import Context, checked
+from .driver import Context, as_in_13, checked
 
 STAMP_BYTES = 16
 
@@ -37,7 +37,7 @@ class Replay:
                 if edges:
                     sources, targets = ([nodes[edge[end]] for edge in edges] for end in (0, 1))
                     kinds = [_edge(overlap)] * len(edges)
-                    checked(cu.cuGraphAddDependencies(graph, sources, targets, kinds, len(edges)))
+                    checked(as_in_13("cuGraphAddDependencies")(graph, sources, targets, kinds, len(edges)))
                 self._executable, self._nodes = checked(cu.cuGraphInstantiate(graph, 0)), nodes
             finally:
                 context.release_with(self, cu.cuGraphDestroy, graph)

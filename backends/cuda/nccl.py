@@ -12,8 +12,7 @@ from typing import Any
 
 from ...ir.errors import DeviceError
 from ..runtime import Region
-
-INSTALL = "pip install nvidia-nccl-cu13"
+from .versions import newest_cuda
 
 # The first that was built for CUDA 13.
 _OLDEST = 22700
@@ -45,15 +44,24 @@ def _path() -> str:
     return next((str(path) for each in folders if (path := Path(each, "nccl", "lib", _FILE)).exists()), _FILE)
 
 
+def _install() -> str:
+    """The wheels for CUDA 12 and 13 write the same files, so a second would break a PyTorch that has one."""
+    from importlib import metadata
+
+    names = [f"nvidia-nccl-cu{major}" for major in (12, 13)]
+    present = (name for name in names if any(metadata.distributions(name=name)))
+    return f"pip install {next(present, f'nvidia-nccl-cu{newest_cuda()}')}"
+
+
 @functools.cache
 def _library() -> Any:
     try:
         library = ctypes.CDLL(_path())
     except OSError as error:
-        raise DeviceError(f"NCCL cannot be loaded ({error}): {INSTALL}") from None
+        raise DeviceError(f"NCCL cannot be loaded ({error}): {_install()}") from None
     if (found := _version_of(library)) < _OLDEST:
         raise DeviceError(
-            f"NCCL is {_dotted(found)}, but must be {_dotted(_OLDEST)} or later: {INSTALL} --upgrade"
+            f"NCCL is {_dotted(found)}, but must be {_dotted(_OLDEST)} or later: {_install()} --upgrade"
         )
     for name, types in _SIGNATURES.items():
         getattr(library, name).argtypes = types
@@ -93,9 +101,9 @@ def unique_id() -> bytes:
 
 def card_of(device: Any) -> str:
     """The card's UUID. Its number says nothing, since each rank may be shown other cards."""
-    from .driver import checked, cu
+    from .driver import as_in_13, checked
 
-    return bytes(checked(cu.cuDeviceGetUuid(device._context.device)).bytes).hex()
+    return bytes(checked(as_in_13("cuDeviceGetUuid")(device._context.device)).bytes).hex()
 
 
 def _address(region: Region) -> int:

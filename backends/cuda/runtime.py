@@ -1,15 +1,16 @@
 """Finding CUDA devices. The bindings are an extra, so they are imported only here and below."""
 
-import ctypes
 import functools
-import sys
+import glob
 
 from ...ir.device import DeviceSpec
 from ...ir.errors import DeviceError
 from ..runtime import Device, DeviceInfo
+from . import versions
 
-OLDEST_DRIVER = 13000
-# That driver still runs older cards, but NVRTC 13 compiles for none of them.
+_OLDEST_DRIVER, _OLDEST_BINDINGS = 12040, 12090
+_CARD_FILES = "/dev/nvidia[0-9]*"
+# Drivers still run older cards, but NVRTC 13 compiles for none of them.
 _OLDEST_CARD = 75
 
 # The most shared memory that a block can ask for, where that is more than the 99 KiB of other recent cards.
@@ -37,26 +38,37 @@ def spec_for(arch: str, name: str = "", cores: int = 132, bytes_per_us: float = 
     )
 
 
-def _specs() -> list[DeviceSpec]:
+def _require_bindings(driver: int) -> None:
+    remedy = f"install gradkiln's `{versions.EXTRAS[versions.newest_cuda()]}` extra"
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise DeviceError("there is no NVIDIA driver; install version 580 or later") from None
-    try:
-        from .driver import attribute, checked, cu
+        from .driver import cu
     except ImportError:
-        raise DeviceError("cuda-bindings is not installed; install gradkiln's `cuda` extra") from None
-    # A PyTorch for CUDA 12 brings its own version along, whose functions take other arguments.
-    if cu.CUDA_VERSION < OLDEST_DRIVER:
+        raise DeviceError(f"cuda-bindings is not installed; {remedy}") from None
+    if cu.CUDA_VERSION < _OLDEST_BINDINGS:
+        raise DeviceError(f"cuda-bindings is for CUDA {_dotted(cu.CUDA_VERSION)}, older than 12.9; {remedy}")
+    if driver // 1000 < cu.CUDA_VERSION // 1000:
         raise DeviceError(
-            f"cuda-bindings is for CUDA {cu.CUDA_VERSION // 1000}; install gradkiln's `cuda` extra"
+            f"cuda-bindings is for CUDA {cu.CUDA_VERSION // 1000} and the driver for {_dotted(driver)}; "
+            f"{remedy}, or a driver of version 580 or later"
         )
-    checked(cu.cuInit(0))
-    version = checked(cu.cuDriverGetVersion())
-    if version < OLDEST_DRIVER:
-        raise DeviceError(
-            f"the driver is for CUDA {version // 1000}; install version 580 or later, for CUDA 13"
-        )
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _specs() -> list[DeviceSpec]:
+    if not (driver := versions.driver_version()):
+        return []
+    if driver < _OLDEST_DRIVER:
+        raise DeviceError(f"the driver is for CUDA {_dotted(driver)}; install version 550 or later")
+    _require_bindings(driver)
+    from .driver import attribute, checked, cu
+
+    started = cu.cuInit(0)
+    if started[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return []
+    checked(started)
 
     def describe(index: int) -> DeviceSpec:
         device = checked(cu.cuDeviceGet(index))
@@ -75,7 +87,7 @@ def _info(index: int, spec: DeviceSpec) -> DeviceInfo:
     level = int(spec.arch.removeprefix("sm_"))
     if level >= _OLDEST_CARD:
         return DeviceInfo(f"cuda:{index}", spec)
-    problem = f"{spec.name} has compute capability {level / 10}, and CUDA 13 needs 7.5: try vulkan"
+    problem = f"{spec.name} has compute capability {level / 10}, and gradkiln needs 7.5: try vulkan"
     return DeviceInfo(f"cuda:{index}", problem=problem)
 
 
@@ -84,7 +96,10 @@ def survey(backend: str) -> list[DeviceInfo]:
         found = [_info(index, spec) for index, spec in enumerate(_specs())]
     except DeviceError as error:
         return [DeviceInfo("cuda", problem=str(error))]
-    return found or [DeviceInfo("cuda", problem="the driver sees no GPU")]
+    if found or versions.driver_library():
+        return found or [DeviceInfo("cuda", problem="the driver sees no GPU", absent=True)]
+    problem = "there is no NVIDIA driver; install version 580 or later"
+    return [DeviceInfo("cuda", problem=problem, absent=not glob.glob(_CARD_FILES))]
 
 
 def open_device(backend: str, index: int) -> Device:

@@ -11,11 +11,22 @@ LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.dylib"}
 
 # Linux drivers reach a GPU through one of these: DRM, NVIDIA's own, WSL's, Adreno's, Mali's and PowerVR's.
 DEVICE_FILES = ("/dev/dri/*", "/dev/nvidia*", "/dev/dxg", "/dev/kgsl*", "/dev/mali*", "/dev/pvr*")
+# Those that only a GPU has. A server's display chip has a DRM file too, but none to render with.
+GPU_FILES = ("/dev/dri/renderD*", "/dev/nvidia[0-9]*", *DEVICE_FILES[2:])
+
+DRIVER_ADVICE = "install your GPU's Vulkan driver"
 
 
 def may_have_hardware() -> bool:
     """False only where a survey, which takes most of a second, could find software adapters alone."""
     return sys.platform != "linux" or any(map(glob.glob, DEVICE_FILES))
+
+
+def shows_gpu(backend: str) -> bool:
+    """Whether the machine has a GPU that this back end is there to reach."""
+    if sys.platform == "linux":
+        return backend == "vulkan" and any(map(glob.glob, GPU_FILES))
+    return (backend == "metal") == (sys.platform == "darwin")
 
 
 def _platform_problem(backend: str) -> str:
@@ -30,6 +41,11 @@ def _platform_problem(backend: str) -> str:
 
 
 def survey(backend: str) -> list[DeviceInfo]:
+    found = _survey(backend)
+    return [found[0]._replace(absent=not shows_gpu(backend))] if found[0].name == backend else found
+
+
+def _survey(backend: str) -> list[DeviceInfo]:
     if problem := _platform_problem(backend):
         return [DeviceInfo(backend, problem=problem)]
     try:
@@ -45,7 +61,7 @@ def survey(backend: str) -> list[DeviceInfo]:
         problem = adapters.problem(adapter)
         spec = None if problem else adapters.describe(backend, adapter)
         found.append(DeviceInfo(f"{backend}:{index}", spec, problem, adapter.kind == "software"))
-    advice = ": install your GPU's Vulkan driver, or mesa-vulkan-drivers for a software one"
+    advice = f": {DRIVER_ADVICE}, or mesa-vulkan-drivers for a software one"
     problem = f"no {backend.title()} adapter was found" + (advice if backend == "vulkan" else "")
     return found or [DeviceInfo(backend, problem=problem)]
 

@@ -5,7 +5,7 @@ It opens the driver at run time and declares what it uses of it, so it needs no 
 
 import string
 
-from ...backends.cuda.runtime import OLDEST_DRIVER, overlaps_launches
+from ...backends.cuda.runtime import overlaps_launches
 from ...ir.plan import TensorMap
 from .c_header import literal
 from .c_tables import Tables
@@ -267,7 +267,7 @@ def back_end(tables: Tables, arch: str) -> str:
     return string.Template(_SOURCE).substitute(
         functions="\n".join(f"static int (*{symbol})({takes});" for symbol, takes in DRIVER.items()),
         found=" &&\n".join(f'(*(void **)&{symbol} = dlsym(driver, "{symbol}"))' for symbol in DRIVER),
-        oldest_driver=OLDEST_DRIVER,
+        oldest_driver=13000,
         level=arch.removeprefix("sm_"),
         overlap=int(overlaps_launches(arch)),
         ones=", ".join("1" * MOST_MAP_AXES),
