@@ -1,10 +1,12 @@
 """Finding and opening devices by name."""
 
+import functools
 import importlib
 import logging
 import os
 import re
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 
 from ..ir.errors import DeviceError
@@ -29,11 +31,34 @@ def survey(backend: str) -> list[DeviceInfo]:
 
 
 def _best_present() -> str:
-    for backend in ("cuda", "vulkan", "metal") if _runtime("vulkan").may_have_hardware() else ("cuda",):
-        for info in survey(backend):
-            if info.spec and not info.software:
-                return info.name
-    return "cpu"
+    name, passed_over = "cpu", []
+    for info in _in_order():
+        if info.spec and not info.software:
+            name = info.name
+            break
+        if info.problem and not info.absent:
+            passed_over.append(f"{info.name}: {info.problem}")
+    if passed_over:
+        _warn_once(
+            f"device auto chose {name}, passing over a GPU that it cannot use ({'. '.join(passed_over)}). "
+            f"To do without it and this warning, ask for the device {name!r}"
+        )
+    return name
+
+
+def _in_order() -> Iterator[DeviceInfo]:
+    """A back end is surveyed only if those before it have nothing usable."""
+    yield from survey("cuda")
+    vulkan = _runtime("vulkan")
+    for backend in ("vulkan", "metal") if vulkan.may_have_hardware() else ():
+        yield from (found := survey(backend))
+        if found and all(info.software for info in found) and vulkan.shows_gpu(backend):
+            yield DeviceInfo(backend, problem=f"only a software adapter was found: {vulkan.DRIVER_ADVICE}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def open_device(name: str | None = None) -> Device:
@@ -49,10 +74,9 @@ def open_device(name: str | None = None) -> Device:
             f"unknown device {asked!r}: use auto, cpu, cuda, vulkan or metal, with :N to pick one"
         )
     key = parsed[1] or "cpu", int(parsed[2] or 0)
-    with _lock:
+    with uninterrupted(), _lock:
         if key not in _opened:
-            with uninterrupted():
-                _opened[key] = _runtime(key[0]).open_device(*key)
+            _opened[key] = _runtime(key[0]).open_device(*key)
         return _opened[key]
 
 
