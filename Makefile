@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-HAS_NVIDIA := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1')" 2>/dev/null && echo yes)
+# The extra that suits NVIDIA's driver, or nothing where there is none.
+CUDA := $(shell $(PYTHON) -c "import runpy; v = runpy.run_path('backends/cuda/versions.py'); \
+	print(v['EXTRAS'][v['newest_cuda']()] if v['driver_version']() else '')" 2>/dev/null)
 
 .PHONY: demo test lint benchmark
 
-demo: $(VENV)/$(if $(HAS_NVIDIA),cuda,base).installed
+demo: $(VENV)/$(or $(CUDA),base).installed
 	$(BIN)/python examples/diffusion.py --optimizer adam
 
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(if $(filter cuda12,$(CUDA)),$(VENV)/cuda12.installed)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The repository's root is the package, so mypy has to find it under the package's name.
