@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -13,12 +13,11 @@ from ..ir.types import ceil_div, show
 from ..ir.workers import Workers
 from .arrays import as_array, type_name, whole_number
 from .distributed import job
+from .padding import Padding
 
 Batch = dict[str, np.ndarray]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_IGNORED_LABEL = -100
 
 
 class Filler(Batch):
@@ -76,16 +75,20 @@ class DataLoader:
         batch_size: int,
         workers: int = 0,
         pad_to_multiple: int | None = None,
+        pad_values: Mapping[str, float] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool | None = None,
     ) -> "DataLoader":
         """Batches made by `batcher` from lists of the data set's items, ahead of time on `workers` threads.
 
-        `pad_to_multiple` lengthens the second axis with zeros (integer labels with -100, which
-        cross-entropy ignores), so that sequences come in few lengths.
+        `pad_to_multiple` lengthens the second axis, so that sequences come in few lengths. Each input gets
+        its entry of `pad_values`, or else a value that the graph ignores. A change of the loss is refused.
         """
-        loader = DatasetLoader(dataset, batcher, workers, pad_to_multiple)
+        if pad_to_multiple is None and pad_values is not None:
+            raise InputError("pad_values is for pad_to_multiple, which was not given")
+        padding = None if pad_to_multiple is None else Padding(pad_to_multiple, pad_values)
+        loader = DatasetLoader(dataset, batcher, workers, padding)
         loader._arrange(len(dataset), batch_size, shuffle, seed, drop_last)
         return loader
 
@@ -211,7 +214,7 @@ class DatasetLoader(DataLoader):
     """What `DataLoader.from_dataset` returns."""
 
     def __init__(
-        self, dataset: Any, batcher: Callable[[list[Any]], Any], workers: int, multiple: int | None
+        self, dataset: Any, batcher: Callable[[list[Any]], Any], workers: int, padding: Padding | None
     ) -> None:
         get = getattr(dataset, "__getitem__", None) or getattr(dataset, "get", None)
         if get is None or not hasattr(dataset, "__len__"):
@@ -222,33 +225,22 @@ class DatasetLoader(DataLoader):
             raise DataError(f"a batcher is a function of a list of items, but got {type(batcher).__name__}")
         self._get, self._batcher = get, batcher
         self._workers = whole_number(workers, "workers")
-        self._multiple = 1 if multiple is None else whole_number(multiple, "pad_to_multiple", 1)
+        self._padding = padding
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._marked(self._batches(self._batch_rows(0), "labels"))
+        batches = self._batches(self._batch_rows(0))
+        return self._marked(map(self._padding.blindly, batches) if self._padding else batches)
 
-    def _batches(
-        self, batch_rows: Iterable[np.ndarray], label_input: str, fixed_width: Collection[str] = ()
-    ) -> Iterator[Batch]:
+    def _batches(self, batch_rows: Iterable[np.ndarray]) -> Iterator[Batch]:
+        """As the batcher makes them, with no padding."""
+
         def make(rows: np.ndarray) -> Batch:
             made = self._batcher([self._get(row) for row in rows.tolist()])
             if not isinstance(made, Mapping):
                 raise DataError(f"a batcher must return {{input name: array}}, but got {type(made).__name__}")
-            batch = {name: as_array(array, f"the batcher's {name!r}") for name, array in made.items()}
-            return {
-                name: array if name in fixed_width else self._padded(array, name == label_input)
-                for name, array in batch.items()
-            }
+            return {name: as_array(array, f"the batcher's {name!r}") for name, array in made.items()}
 
         return made_ahead(make, batch_rows, self._workers) if self._workers else map(make, batch_rows)
-
-    def _padded(self, array: np.ndarray, is_label: bool) -> np.ndarray:
-        if array.ndim < 2 or array.shape[1] % self._multiple == 0:
-            return array
-        widths = [(0, -size % self._multiple if axis == 1 else 0) for axis, size in enumerate(array.shape)]
-        if is_label and array.dtype.kind in "iu":
-            return np.pad(array.astype("int64"), widths, constant_values=_IGNORED_LABEL)
-        return np.pad(array, widths)
 
 
 def made_ahead(

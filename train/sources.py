@@ -43,11 +43,6 @@ Epoch = Generator[Queued, None, None]
 Limit = Callable[[], int]
 
 
-def fixed_widths(engine: Engine, inputs: list[str]) -> set[str]:
-    shapes = {name: engine.graph.inputs[name].shape for name in inputs}
-    return {name for name, shape in shapes.items() if shape[1:] and isinstance(shape[1], int)}
-
-
 def all_batches_fixed(engine: Engine, inputs: list[str]) -> bool:
     return all(isinstance(size, int) for name in inputs for size in engine.graph.inputs[name].shape[:1])
 
@@ -60,20 +55,19 @@ def any_batch_fixed(engine: Engine, inputs: Iterable[str]) -> bool:
 class BatchSource:
     """A batcher's batches, uploaded one step at a time."""
 
-    def __init__(self, session: Session, loader: DatasetLoader, label_input: str) -> None:
-        self._session, self.loader, self._label_input = session, loader, label_input
+    def __init__(self, session: Session, loader: DatasetLoader) -> None:
+        self._session, self.loader = session, loader
         engine = session._engine()
         needed = engine.needed(STEP, engine.all_outputs)
-        self._fixed_width = fixed_widths(engine, needed)
         loader._fit_graph(all_batches_fixed(engine, needed))
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         left = self.loader.num_samples - done
-        batches = self.loader._batches(
-            self.loader._batch_rows(number, done), self._label_input, self._fixed_width
-        )
+        batches = self.loader._batches(self.loader._batch_rows(number, done))
         for batch in trace.each("wait for data", batches):
-            bound = self._session._launch(self._session._engine(), STEP, batch)
+            engine, padding = self._session._engine(), self.loader._padding
+            padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
+            bound = self._session._launch(engine, STEP, padded)
             yield Queued(1, min(left, self.loader.batch_size), len(bound.plan.dispatches))
             left -= self.loader.batch_size
 
@@ -237,7 +231,7 @@ def source_for(
     session: Session, loader: DataLoader, data_input: str, label_input: str, store: FeedStore
 ) -> Source:
     own = (
-        BatchSource(session, loader, label_input)
+        BatchSource(session, loader)
         if isinstance(loader, DatasetLoader)
         else ArraySource(session, loader, data_input, label_input, store)
     )

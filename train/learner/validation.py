@@ -12,7 +12,7 @@ from ..meter import Meter, Totals
 from ..metrics import AnyMetric, LossMetric
 from ..ports import check_present
 from ..session import Session
-from ..sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types, fixed_widths
+from ..sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from ..throttle import Throttle
 
 # The device sums in float32, so its sums move into the host's float64 this often.
@@ -36,12 +36,12 @@ class Validation:
         if self._ranks.size > 1:
             loader = copy.copy(loader)
             loader._rank, loader._ranks = 0, 1
-        self._session, self._loader, self._meter, self._label_input = session, loader, meter, label_input
+        self._session, self._loader, self._meter = session, loader, meter
         engine = session._engine()
         needed = engine.needed(RUN, engine.all_outputs, meter)
         count, batch = loader.num_samples, loader.batch_size
         if isinstance(loader, DatasetLoader):
-            self._fixed_width, fixed = fixed_widths(engine, needed), all_batches_fixed(engine, needed)
+            fixed = all_batches_fixed(engine, needed)
         else:
             self._arrays = arrays_for(engine, loader, data_input, label_input, needed)
             remedy = "the validation data does not supply it, so add it there or call set_input"
@@ -68,7 +68,9 @@ class Validation:
         """The same in every epoch."""
         own = itertools.islice(self._loader._batch_rows(0), self._ranks.rank, None, self._ranks.size)
         if isinstance(self._loader, DatasetLoader):
-            yield from self._loader._batches(own, self._label_input, self._fixed_width)
+            engine, padding = self._session._engine(), self._loader._padding
+            for batch in self._loader._batches(own):
+                yield padding.for_graph(engine, batch, False, self._meter) if padding else batch
             return
         for rows in own:
             types = self._types[len(rows)]
