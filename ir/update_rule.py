@@ -29,6 +29,8 @@ CORRECTION = "update:correction"
 RING = 1024
 LOSSES = "update:losses"
 LOSS_CURSOR = "update:loss_cursor"
+# Stands in the ring for the loss of a batch with no labels. A NaN would not do: it must stop a fit.
+NO_LABELS = -(2.0**127)
 
 # The schedule's factor for the step that STEP counts as n is FACTORS[n % FACTOR_RING]. The host writes ahead.
 FACTOR_RING = 8192

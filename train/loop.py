@@ -36,15 +36,24 @@ class Steps(NamedTuple):
 
 @dataclass
 class Tally:
-    """The steps of the current epoch that have been reported, and the sum of their samples' losses."""
+    """The steps of the current epoch that have been reported, and the sum of their samples' losses.
+
+    `unlabelled` counts the samples of the steps that had no labels, which the mean leaves out.
+    """
 
     steps: int = 0
     samples: int = 0
     loss_sum: float = 0.0
+    unlabelled: int = 0
 
-    def add(self, steps: Steps) -> None:
+    @property
+    def mean_loss(self) -> float:
+        return self.loss_sum / max(self.samples - self.unlabelled, 1)
+
+    def add(self, steps: Steps, unlabelled: int = 0) -> None:
         self.steps += len(steps.batches)
         self.samples += sum(steps.batches)
+        self.unlabelled += unlabelled
         # One by one, so that the sum is the same wherever a run was cut.
         with np.errstate(invalid="ignore"):
             terms = np.concatenate([[self.loss_sum], steps.losses * np.array(steps.batches, "float64")])
@@ -197,8 +206,11 @@ class Loop:
             if self._throttle:
                 self._throttle.done()
             check_faults()
-            steps = Steps(epoch, first, ring[(cursor + np.arange(len(batches))) % update_rule.RING], batches)
-            self.tally.add(steps)
+            losses = ring[(cursor + np.arange(len(batches))) % update_rule.RING]
+            empty = np.flatnonzero(losses == update_rule.NO_LABELS)
+            losses[empty] = 0
+            steps = Steps(epoch, first, losses, batches)
+            self.tally.add(steps, sum(batches[n] for n in empty))
             with trace.span("report steps"):
                 self._watcher.steps_done(steps)
 
@@ -211,5 +223,5 @@ class Loop:
     def _finish(self, epoch: int) -> None:
         tally = self.tally
         with trace.span("report the epoch"):
-            self._watcher.epoch_done(EpochStats(epoch, tally.loss_sum / tally.samples, tally.steps))
+            self._watcher.epoch_done(EpochStats(epoch, tally.mean_loss, tally.steps))
         self.tally = Tally()

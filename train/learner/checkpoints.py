@@ -50,7 +50,7 @@ class Place:
         return (self.history[-1].step if self.history else 0) + self.tally.steps
 
     def cut_epoch_short(self) -> None:
-        train = {"loss": self.tally.loss_sum / max(self.tally.samples, 1)}
+        train = {"loss": self.tally.mean_loss}
         self.history.append(EpochRecord(self.epoch, self.step, self.seconds, train))
         self.tally, self.totals, self.seconds = Tally(), Totals(), 0.0
 
@@ -86,6 +86,7 @@ class Place:
         counts = [
             self.tally.steps,
             self.tally.samples,
+            self.tally.unlabelled,
             self.totals.steps,
             self.totals.samples,
             self.first_epoch,
