@@ -3,9 +3,10 @@
 import contextlib
 import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir.errors import GradientError, GraphError
+from ..ir.types import Origin, TensorType
 from .arguments import need
 from .core import current, operator
 from .operators.losses import Losses
@@ -13,8 +14,29 @@ from .tensor import Tensor
 from .traversal import operands, reachable
 
 
+class Source(NamedTuple):
+    """An operator of an imported model, and the line that called it."""
+
+    operator: str
+    origin: Origin | None
+
+
 class Graph(Losses):
     """Each method checks its shapes and dtypes, and gives a Tensor. Nothing is computed until a build."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_full_precision = False
+        self._precise: set[Tensor] = set()
+        # Integer arithmetic that an imported model does in 64 bits, and that therefore must not wrap.
+        self._must_fit: dict[Tensor, Source] = {}
+
+    def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:
+        node = super()._node(op, args, type, **attrs)
+        # An outer product, as of positions and rotary frequencies, would gain nothing from being rounded.
+        if self._in_full_precision or (op == "matmul" and args[0].shape[-1] == 1):
+            self._precise.add(node)
+        return node
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -54,6 +76,27 @@ class Graph(Losses):
             yield
         finally:
             self._scope = outer
+
+    @contextlib.contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """`with g.full_precision():` keeps the operators made inside, and their gradients, in float32.
+
+        That holds in a build of any [precision](precision.md#keeping-a-part-in-float32).
+        """
+        with self._precise_if(True):
+            yield
+
+    @contextlib.contextmanager
+    def _precise_if(self, precise: bool) -> Iterator[None]:
+        outer, self._in_full_precision = self._in_full_precision, precise
+        try:
+            yield
+        finally:
+            self._in_full_precision = outer
+
+    def _overflow_sources(self) -> list[Source]:
+        """Each has a fault code. The highest code wins, so the earliest comes last: it is the cause."""
+        return list(dict.fromkeys(self._must_fit.values()))[::-1]
 
     @operator
     def freeze(self, pattern: str) -> None:

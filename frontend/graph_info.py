@@ -91,7 +91,7 @@ def reached(graph: Graph, loss: int) -> list[str]:
 
 
 def contracted(graph: Graph) -> list[str]:
-    """The parameters that a contraction or attention reads as they are, or only rearranged."""
+    """The parameters that a contraction or attention reads as they are, or only rearranged, and rounds."""
 
     def kind(node: Tensor) -> Kind | None:
         return OPS[node._op].kind if node._op in OPS else None
@@ -103,7 +103,7 @@ def contracted(graph: Graph) -> list[str]:
 
     nodes = ordered(graph, graph._outputs)
     anchors = (x for x in nodes if kind(x) in (Kind.CONTRACTION, Kind.ATTENTION) or x._op == "factor")
-    found = reachable((arg for anchor in anchors for arg in operands(graph, anchor)), follow)
+    found = reachable((arg for x in anchors if x not in graph._precise for arg in operands(graph, x)), follow)
     return [name for name, x in graph._parameters.items() if x in found and x.dtype == "float32"]
 
 
@@ -131,7 +131,7 @@ def fingerprint(graph: Graph) -> dict[str, str]:
     nodes = ordered(graph, graph._outputs)
     number = {node: n for n, node in enumerate(nodes)}
     constants = [node for node in nodes if node._op in ("constant", "full")]
-    parts = {
+    parts: dict[str, Any] = {
         "operators": [(node._op, [number[arg] for arg in operands(graph, node)]) for node in nodes],
         "attributes": [node._attrs for node in nodes if node._op not in ("constant", "full")],
         "constants": [node._attrs for node in constants],
@@ -140,6 +140,14 @@ def fingerprint(graph: Graph) -> dict[str, str]:
         "parameters": [(name, x.shape, name in graph._frozen) for name, x in graph._parameters.items()],
         "outputs": ([number[output] for output in graph._outputs], graph._output_names),
     }
+    if precise := [number[node] for node in nodes if node in graph._precise]:
+        parts["attributes"] = parts["attributes"], precise
+    if graph._must_fit:
+        order = {source: n for n, source in enumerate(graph._overflow_sources())}
+        parts["dtypes"] = (
+            parts["dtypes"],
+            [(number.get(x), order[each]) for x, each in graph._must_fit.items()],
+        )
     return {name: hashlib.sha256(repr(part).encode()).hexdigest() for name, part in parts.items()}
 
 
@@ -225,7 +233,12 @@ def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[s
 
 
 def fault_message(graph: Graph, code: int) -> str:
-    node = range_checks(graph)[code - 1]
+    checks = range_checks(graph)
+    if code > len(checks):
+        operator, origin = graph._overflow_sources()[code - len(checks) - 1]
+        problem = f"a result of {operator} does not fit in the 32 bits that integers are computed in"
+        return f"{problem}\n  {describe(origin)}"
+    node = checks[code - 1]
     what, low, high = (node._attrs[key] for key in ("what", "low", "high"))
     problem = f"a computed {what} is out of range: it must be from {low} to {high - 1}"
     return f"{problem} for {node._operator}\n  {describe(node._origin)}"

@@ -7,14 +7,18 @@ import numpy as np
 
 from ..ir import slots
 from ..ir.errors import GradientError, ShapeError
+from ..ir.ops import OPS, Kind
+from ..ir.ops.halves import FULL
 from ..ir.origins import describe
 from ..ir.program import Builder, Value
 from ..ir.types import Constant, TensorType, show
 from . import graph_info
+from .arguments import INT_MAX, INT_MIN
 from .core import known_values, range_problem
 from .graph import Graph
 from .loss_terms import Use, loss_terms
 from .operators.attention import rope_table
+from .overflow import Overflows
 from .segments import OUTSIDE, segments
 from .sizes import resolve
 from .tensor import Tensor
@@ -33,6 +37,7 @@ def lower(
     wrt: Sequence[str] = (),
     extend: Callable[[Builder, dict[int, Value]], dict[str, Value]] | None = None,
     recompute: int | None = None,
+    among_ranks: bool = False,
 ) -> Any:
     """The module that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
@@ -58,6 +63,9 @@ def lower(
         for name in wrt:
             weights = b.slot(slots.parameter(name), graph._parameters[name]._type)
             results[slots.gradient(name)] = b.emit("grad", y, weights)
+    if among_ranks and graph._must_fit:
+        # Ranks exchange the fault code, so each must have one, even if all fits at its own sizes.
+        lowering.report(b.full(0, dtype="int32"))
     if extend:
         results |= extend(b, {index: values[tensors[index]] for index in outputs})
     return b.finish(results | lowering.written)
@@ -71,6 +79,10 @@ class _Lowering:
         self.b = Builder()
         self.written: dict[str, Value] = {}
         self.codes = {node: n + 1 for n, node in enumerate(graph_info.range_checks(graph))}
+        codes = {source: n for n, source in enumerate(graph._overflow_sources(), len(self.codes) + 1)}
+        self.overflows = Overflows(
+            self.b, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
+        )
 
     def run(self, roots: Sequence[Tensor], recompute: int | None = None) -> dict[Tensor, Value]:
         nodes = ordered(self.graph, roots, self.training)
@@ -90,12 +102,19 @@ class _Lowering:
             args = [self.marked(arg, (node, place)) for place, arg in enumerate(args)]
             try:
                 attrs = {key: resolve(value, self.sizes) for key, value in node._attrs.items()}
-                value = self._value(node, type, args, attrs)
+                precise = node in self.graph._precise and node._op in OPS
+                value = (
+                    self._precise(node, type, args, attrs)
+                    if precise
+                    else self._value(node, type, args, attrs)
+                )
             except ShapeError as error:
                 raise graph_info.at_sizes(node, str(error), self.sizes) from None
+            self.overflows.follow(node, operands(self.graph, node, self.training), args, value)
             if node in watched and node._op not in ("input", "parameter"):
                 value = self.b.emit("watch", value, number=len(values))
             values[node] = value
+        self.overflows.use(roots)
         return values | {
             root: self._leaving(values[root], segment[root]) for root in roots if segment[root] != OUTSIDE
         }
@@ -106,6 +125,20 @@ class _Lowering:
     def _leaving(self, value: Value, segment: int) -> Value:
         return self.b.emit("edge", value, segment=segment, backward=0) if value.args else value
 
+    def _precise(self, node: Tensor, type: TensorType, args: list[Value], attrs: dict[str, Any]) -> Value:
+        """Half precisions round products, and the images around convolutions."""
+
+        def unrounded(x: Value) -> Value:
+            is_image = len(x.shape) == 4 and x.dtype == "float32" and bool(x.args)
+            return self.b.emit("unrounded", x) if is_image and x.op != "unrounded" else x
+
+        kind = OPS[node._op].kind
+        if kind is Kind.MARKER:
+            return self._value(node, type, args, attrs)
+        if kind in (Kind.CONTRACTION, Kind.ATTENTION):
+            attrs = attrs | {FULL: 1}
+        return unrounded(self._value(node, type, [unrounded(arg) for arg in args], attrs))
+
     def _value(self, node: Tensor, type: TensorType, args: list[Value], attrs: dict[str, Any]) -> Value:
         b = self.b
         match node._op:
@@ -114,6 +147,8 @@ class _Lowering:
             case "parameter":
                 return b.slot(slots.parameter(attrs["name"]), type)
             case "full":
+                if type.dtype == "int32" and not INT_MIN <= attrs["value"] <= INT_MAX:
+                    raise ShapeError(f"the integer {attrs['value']} does not fit in 32 bits")
                 return b.full(**attrs)
             case "random":
                 return self._random(type, attrs["stream"])
@@ -127,6 +162,7 @@ class _Lowering:
                 self.written[slots.parameter(attrs["name"])] = args[1]
             case "checked":
                 self._check_ids(node, args[0], attrs)
+                self.overflows.checked(args[0], attrs["low"], attrs["high"], attrs["ignore"])
             case "required":
                 if attrs["positive"] < 1:
                     raise ShapeError(f"{node._operator} {attrs['problem']}, but got {type}")
@@ -158,11 +194,15 @@ class _Lowering:
             bad = b.emit("or", b.emit("less", ids, limits["low"]), b.emit("greater", ids, limits["high"] - 1))
             if limits["ignore"] is not None:
                 bad = b.emit("and", bad, b.emit("not", b.emit("equal", ids, limits["ignore"])))
-            code = b.emit("where", bad, b.full(self.codes[node], dtype="int32"), 0)
-            if code.type.size > 1:
-                code = b.emit("max", code, axes=tuple(range(len(code.shape))))
-            earlier = self.written.get(slots.FAULT) or b.slot(slots.FAULT, _COUNTER)
-            self.written[slots.FAULT] = b.emit("maximum", earlier, b.reshape(code, ()))
+            self.report(b.emit("where", bad, b.full(self.codes[node], dtype="int32"), 0))
+
+    def report(self, codes: Value) -> None:
+        """The fault slot keeps the highest code that it has seen."""
+        b = self.b
+        if codes.type.size > 1:
+            codes = b.emit("max", codes, axes=tuple(range(len(codes.shape))))
+        earlier = self.written.get(slots.FAULT) or b.slot(slots.FAULT, _COUNTER)
+        self.written[slots.FAULT] = b.emit("maximum", earlier, b.reshape(codes, ()))
 
 
 def _check_slice(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> None:

@@ -59,7 +59,9 @@ _RELAX_OPS = {
     for name, op in OPS.items()
     if name not in ("slot", "constant")
 }
-_PRIMITIVES = {op.__chandle__(): name for name, op in _RELAX_OPS.items()}
+# Relax's own has no room for attributes.
+_FULL_MATMUL = _register("gradkiln.matmul")
+_PRIMITIVES = {op.__chandle__(): name for name, op in (*_RELAX_OPS.items(), ("matmul", _FULL_MATMUL))}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,14 +96,22 @@ def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, ori
     if op == "constant":
         # `relax.const` would import ml_dtypes, which takes a second.
         return ir.GenericConst(runtime.tensor(attrs["data"].array.astype(type.dtype)), relax_type(type))
+    if op == "matmul" and attrs:
+        return _typed_call(_FULL_MATMUL, operands, attrs, type, origin)
     if op in _NATIVE:
         call = _NATIVE[op][0](*operands, **attrs)
         return ir.Call(call.op, call.args, call.attrs, span=span(origin))
     if OPS[op].relax:
         return ir.Call(_RELAX_OPS[op], operands, span=span(origin))
+    return _typed_call(_RELAX_OPS[op], operands, attrs, type, origin)
+
+
+def _typed_call(
+    op: Any, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None
+) -> Any:
     # With its type given, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
     known = relax_type(type)
-    return ir.Call(_RELAX_OPS[op], operands, attrs or None, [known], span(origin), known)
+    return ir.Call(op, operands, attrs or None, [known], span(origin), known)
 
 
 def _plain(value: Any) -> Any:
@@ -119,8 +129,9 @@ def decode(expr: Any) -> tuple[str, list[Any], Attrs]:
         raise CompileError(f"not in gradkiln's dialect: {expr}")
     # A slice asks TVM for the length once, where iterating asks for each element.
     operands = expr.args[:]
-    if op in _NATIVE:
+    ours = not OPS[op].relax or (op == "matmul" and expr.op.same_as(_FULL_MATMUL))
+    if op in _NATIVE and not ours:
         tensors = operands[0].fields[:] if op == "concat" else operands[: 2 if op == "matmul" else 1]
         return op, tensors, _NATIVE[op][1](expr)
-    attrs = None if OPS[op].relax else expr.attrs
+    attrs = expr.attrs if ours else None
     return op, operands, {} if attrs is None else {str(key): _plain(value) for key, value in attrs.items()}

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from ..ir.ops import Kind
-from ..ir.ops.halves import narrowed, rounded_to
+from ..ir.ops.halves import FULL, narrowed, rounded_to
 from ..ir.program import Builder, Program, Value, read
 from .context import PassContext
 
@@ -34,6 +34,8 @@ def _made_by_convolutions(program: Program) -> set[Value]:
     """Not a float32 image that convolutions only add to, which would lose their small changes if rounded."""
     found: set[Value] = set()
     for value in program.values:
+        if value.op == "unrounded" or FULL in value.attrs:
+            continue
         kept = (arg for arg in value.args if arg not in found and _passes_into(arg, value))
         if value.op in _MAKE_IMAGES or (not found.isdisjoint(value.args) and next(kept, None) is None):
             found.add(value)
@@ -74,7 +76,7 @@ def round_images(module: Any, context: PassContext) -> Any:
             or any(user.op == "windows" and user.attrs["fill"] for user in users[value])
             or _is_small_position(value)
         )
-        and all(user.op != "grad" for user in users[value])
+        and all(user.op not in ("grad", "unrounded") for user in users[value])
     }
     if not chosen:
         return module
@@ -110,7 +112,7 @@ def keep_halves(module: Any, context: PassContext) -> Any:
         if value not in images:
             continue
         args, by_zero = copy.args, copy.args[-1].op == "full" and copy.args[-1].attrs["value"] == 0
-        if value.op == "conv2d_input_grad":
+        if value.op == "conv2d_input_grad" and FULL not in value.attrs:
             copies[value] = rounded_to(b, copy, dtype)
         elif is_cast(value, dtype):
             copies[value] = narrowed(b, args[0], dtype)

@@ -1,11 +1,12 @@
 """Mixed precision: contractions and attention get narrow operands, and all else stays float32."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..ir import slots
 from ..ir.kernel import Kernel, Node
 from ..ir.ops import Kind
-from ..ir.ops.halves import narrowed, rounded_to
+from ..ir.ops.halves import FULL, narrowed, rounded_to
 from ..ir.precision import half_copy
 from ..ir.program import Builder, Program, Value, read
 from ..ir.types import TensorType
@@ -13,8 +14,10 @@ from .context import PassContext
 from .loss_scale import scaled_gradient
 
 
-def _narrow_operands(op: str, kind: Kind) -> int:
+def _narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
     """How many of an operator's first operands take the narrow type."""
+    if FULL in attrs:
+        return 0
     if kind is Kind.ATTENTION:
         return 3 if op in ("attention", "attention_lse") else 4
     return 2 if kind is Kind.CONTRACTION else 0
@@ -28,7 +31,7 @@ def precision(module: Any, context: PassContext) -> Any:
     dtype, program, b = context.precision.dtype, read(module), Builder()
     copies: dict[Value, Value] = {}
     for value in program.values:
-        b.origin, count = value.origin, _narrow_operands(value.op, value.kind)
+        b.origin, count = value.origin, _narrow_operands(value.op, value.kind, value.attrs)
         if count and value.args[0].dtype != dtype:
             args = [copies[arg] for arg in value.args]
             args[:count] = (narrowed(b, arg, dtype) for arg in args[:count])
@@ -114,7 +117,7 @@ def round_tf32(module: Any, context: PassContext) -> Any:
             if value.attrs["output"] == 0:
                 outputs = b.call(_with_tf32(value.attrs["kernel"]), args, value.attrs["origins"])
             copies[value] = outputs[value.attrs["output"]]
-        elif count := _narrow_operands(value.op, value.kind):
+        elif count := _narrow_operands(value.op, value.kind, value.attrs):
             args[:count] = (b.emit("round_tf32", arg) for arg in args[:count])
             copies[value] = b.emit(value.op, *args, **value.attrs)
         else:
@@ -128,7 +131,7 @@ def _with_tf32(kernel: Kernel) -> Kernel:
     rounded: dict[int, int] = {}
     for n, node in enumerate(kernel.nodes):
         args = [number[arg] for arg in node.args]
-        for position, arg in enumerate(args[: _narrow_operands(node.op, node.kind)]):
+        for position, arg in enumerate(args[: _narrow_operands(node.op, node.kind, node.attr)]):
             if nodes[arg].op != "round_tf32" and arg not in rounded:
                 rounded[arg] = len(nodes)
                 nodes.append(Node("round_tf32", (arg,), (), nodes[arg].type))

@@ -178,7 +178,7 @@ def _split(b: Builder, value: Value, parts: int, spec: DeviceSpec) -> Value:
         op, (partial, axes) = value.op, _partial_reduction(b, value, parts)
     elif value.op == "matmul":
         op, axes = "sum", (len(value.shape) - 2,)
-        partial = _partial_matmul(b, *value.args, parts=parts)
+        partial = _partial_matmul(b, value, parts)
     elif value.kind is Kind.ATTENTION:
         op, axes, partial = "sum", (2,), _per_query_head(b, value, parts)
     else:
@@ -230,7 +230,9 @@ def _per_query_head(b: Builder, value: Value, group: int) -> Value:
     return b.reshape(apart, with_size(value.shape, 1, value.shape[1], group))
 
 
-def _partial_matmul(b: Builder, left: Value, right: Value, *, parts: int) -> Value:
+def _partial_matmul(b: Builder, value: Value, parts: int) -> Value:
+    left, right = value.args
     rows = len(left.shape) - 2
     left, right = _cut(b, left, rows + 1, parts, 0.0), _cut(b, right, rows, parts, 0.0)
-    return b.emit("transpose", left, axes=(*range(rows), rows + 1, rows, rows + 2)) @ right
+    left = b.emit("transpose", left, axes=(*range(rows), rows + 1, rows, rows + 2))
+    return b.emit("matmul", left, right, **value.attrs)

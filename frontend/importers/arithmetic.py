@@ -4,7 +4,7 @@ import math
 import string
 from collections.abc import Sequence
 
-from ..arguments import INT_MIN
+from ..core import operator
 from ..graph import Graph
 from ..sizes import Size
 from ..tensor import Tensor
@@ -27,6 +27,7 @@ def sign(g: Graph, x: Tensor) -> Tensor:
     return g._emit("sign", x) if x.dtype == "float32" else g.clip(x, -1, 1)
 
 
+@operator
 def truncated(g: Graph, x: Tensor) -> Tensor:
     if x.dtype != "float32":
         return x
@@ -46,22 +47,6 @@ def nearest(g: Graph, x: Tensor) -> Tensor:
     odd = differ(g, floor(g, below * 0.5) * 2.0, below)
     up = (x - below > 0.5) | (g.equal(x - below, 0.5) & odd)
     return g.where(up, below + 1.0, below)
-
-
-def quotient(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    """Towards zero. A divisor of zero counts as one, since the CPU would trap on it."""
-    refuse_unless(a.dtype == "int32", "a whole quotient or a remainder of floats is not supported")
-    # The lowest integer has no absolute value, so one divisor is taken out of it first.
-    lowest, by_lowest = g.equal(a, INT_MIN), g.equal(b, INT_MIN)
-    divisor, taken = g.maximum(g.abs(g.where(by_lowest, 1, b)), 1), g.cast(lowest, "int32")
-    size = g.where(by_lowest, 0, g._emit("quotient", g.abs(a + taken * divisor), divisor)) + taken
-    return g.where(g.equal(a < 0, b < 0), size, -size)
-
-
-def floor_quotient(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    towards_zero = quotient(g, a, b)
-    above = differ(g, a < 0, b < 0) & differ(g, towards_zero * b, a)
-    return g.where(above, towards_zero - 1, towards_zero)
 
 
 def cosh(g: Graph, x: Tensor) -> Tensor:
@@ -99,7 +84,7 @@ def power(g: Graph, x: Tensor, exponent: Tensor) -> Tensor:
     for _ in range(max(fixed.bit_length(), 1) if isinstance(fixed, int) else 31):
         half = g._emit("quotient", left, g.scalar(2, "int32"))
         result, square, left = g.where(left > half * 2, result * square, result), square * square, half
-    return g.where((exponent < 0) & (g.abs(x) > 1), 0, result)
+    return g.where((exponent < 0) & ((x > 1) | (x < -1)), 0, result)
 
 
 def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:

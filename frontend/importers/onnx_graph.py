@@ -8,9 +8,12 @@ import numpy as np
 import onnx
 
 from ...ir.errors import DataError
-from ..graph import Graph
+from ...ir.origins import printable
+from ..core import user_line
+from ..graph import Graph, Source
 from ..graph_info import initial_value
 from ..tensor import Tensor
+from .integers import may_outgrow
 from .onnx_file import OnnxFile, nodes_within
 from .onnx_node import Node, dtype_numbered
 from .onnx_operators import CONVERTERS
@@ -179,7 +182,11 @@ class _Importer:
                 inputs[3:5] = [self._statistic(x, proto.output[0]) for x in inputs[3:5]]
             attrs = {name: self._plain(each) for name, each in given.items()}
             node = Node(self.contents, proto, context.opset, inputs, attrs, self.file.from_torch)
+            start = len(self.g._nodes)
             results = CONVERTERS[proto.op_type](node)
+            if growing := may_outgrow(self.g._nodes[start:]):
+                label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
+                self.g._must_fit |= dict.fromkeys(growing, Source(label, user_line()))
             if results is not None:
                 for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
                     usual = name in defaults and self._plain(defaults[name]) == attrs[name]

@@ -10,7 +10,8 @@ from ..arguments import as_axes
 from ..graph import Graph
 from ..tensor import Tensor
 from . import arithmetic, indexing, windows
-from .arithmetic import differ, floor, floor_quotient, quotient
+from .arithmetic import differ, floor
+from .integers import quotient, remainder
 from .refusals import UnsupportedError, refuse_unless
 from .values import vector_of
 
@@ -134,9 +135,9 @@ RULES: dict[str, Rule] = {
     "multiply": _plain(Graph.mul),
     "negative": _plain(Graph.neg),
     "divide": lambda g, attrs, a, b: a / b if a.dtype == "float32" else quotient(g, a, b),
-    "floor_divide": _plain(floor_quotient),
-    "mod": lambda g, attrs, a, b: a - quotient(g, a, b) * b,
-    "floor_mod": lambda g, attrs, a, b: a - floor_quotient(g, a, b) * b,
+    "floor_divide": lambda g, attrs, a, b: quotient(g, a, b, floor=True),
+    "mod": _plain(remainder),
+    "floor_mod": lambda g, attrs, a, b: remainder(g, a, b, floor=True),
     "power": _plain(arithmetic.power),
     "sign": _plain(arithmetic.sign),
     "floor": _plain(floor),

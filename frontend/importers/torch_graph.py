@@ -2,6 +2,8 @@
 
 import contextlib
 import operator
+import os
+import re
 from collections.abc import Container
 from typing import Any
 
@@ -9,12 +11,15 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from ...ir.types import show
-from ..graph import Graph
+from ...ir.types import Origin, show
+from ..core import user_line
+from ..graph import Graph, Source
 from ..sizes import Dim, named, resolve
 from ..tensor import Tensor
 from ..traversal import reachable
+from .integers import may_outgrow
 from .refusals import Refusals, UnsupportedError, refuse_unless
+from .torch_autocast import in_full_precision
 from .torch_call import Call, dtype_held
 from .torch_modes import arguments
 from .torch_operators import CONVERTERS
@@ -26,6 +31,7 @@ from .values import Contents, Value, dtype_of, hides_only, tensor
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 _operands = operator.attrgetter("all_input_nodes")
 
 
@@ -55,6 +61,14 @@ def _label(node: Any) -> str:
     return str(
         node.target if hasattr(node.target, "_schema") else getattr(node.target, "__name__", node.target)
     )
+
+
+def _line(node: Any) -> Origin | None:
+    """The innermost line of the module's own code that led to a call."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    theirs = (_TORCH_FOLDER, os.path.dirname(__file__))
+    own = [Origin(file, int(line)) for file, line in frames if not file.startswith(theirs)]
+    return own[-1] if own else user_line()
 
 
 class _Importer:
@@ -132,6 +146,7 @@ class _Importer:
         for node in (node for node in exported.graph.nodes if node in live and node.op == "call_function"):
             with (
                 self.refusals.noting(_label(node), (_layers(node) or [""])[-1]),
+                self.g._precise_if(in_full_precision(node)),
                 contextlib.ExitStack() as scopes,
             ):
                 for layer in _layers(node):
@@ -210,7 +225,10 @@ class _Importer:
             if isinstance(example, torch.Tensor):
                 dtype_held(example.dtype)
             args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
+            start = len(self.g._nodes)
             result = CONVERTERS[node.target.__name__](Call(self.g, node, args, symbols, evaluating))
+            if growing := may_outgrow(self.g._nodes[start:], getattr(example, "dtype", None) is torch.int32):
+                self.g._must_fit |= dict.fromkeys(growing, Source(_label(node), _line(node)))
         values[node] = result if isinstance(result, tuple) else self._as_traced(result, example, symbols)
 
     def _as_traced(self, x: Value, example: Any, symbols: dict[Any, Dim]) -> Value:

@@ -15,7 +15,7 @@ from ...ir.ops.base import broadcast, with_size
 from ..arguments import as_axis
 from ..sizes import Size, is_negative, names_in
 from ..tensor import Tensor
-from . import arithmetic, indexing
+from . import arithmetic, indexing, integers
 from .refusals import refuse_unless
 from .torch_call import Call
 from .torch_composites import COMPOSITES, root
@@ -70,8 +70,7 @@ def _rounded_division(c: Call) -> Tensor:
     _promoted(c)
     if c["rounding_mode"] is None:
         return c["self"] / c["other"]
-    divide = arithmetic.floor_quotient if c["rounding_mode"] == "floor" else arithmetic.quotient
-    return divide(c.g, c["self"], c["other"])
+    return integers.quotient(c.g, c["self"], c["other"], floor=c["rounding_mode"] == "floor")
 
 
 def _clamp(c: Call) -> Tensor:

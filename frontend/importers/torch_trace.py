@@ -1,5 +1,6 @@
 """Tracing a module with `torch.export`, in both of its modes."""
 
+import contextlib
 import dataclasses
 import inspect
 import logging
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ...ir.errors import GraphError, InputError
 from ..sizes import Size
 from .refusals import UnsupportedError, first_line, refuse_unless
+from .torch_autocast import has_halves, mark_full_precision, seeming_autocast
 from .torch_hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .torch_modes import outline, prepare, same_path
 from .torch_operators import CONVERTERS
@@ -92,7 +94,7 @@ class _Flat(torch.nn.Module):
             given = leaves | dict(zip(examples, tensors, strict=True))
             filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), layout))
             before = tensors_held(module)
-            with HookWatch() as watch:
+            with found["autocast"](), HookWatch() as watch:
                 returned = module(*filled.args, **filled.kwargs)
             outputs, after = dict(_tensors_in(returned)), tensors_held(module)
             found["by_name"] = _fields(returned) is not None
@@ -117,7 +119,14 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
     for each in flat.frozen():
         each.training = False
     varying = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in examples)
-    exported = torch.export.export(flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False)
+    # A module that answers autocast with a half type of its own choice is read as it is without.
+    for autocast in (seeming_autocast, contextlib.nullcontext):
+        flat.found()["autocast"] = autocast
+        exported = torch.export.export(
+            flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False
+        )
+        if not has_halves(exported):
+            break
     if not flat.found()["outputs"]:
         raise UnsupportedError("it returns no tensor")
     if hooks := flat.found()["hooks"]:
@@ -145,6 +154,7 @@ def _decomposed(program: Program) -> Program:
     for op in [op for op in table if op.namespace == "aten" and op.__name__ in CONVERTERS]:
         del table[op]
     weights = prepare(program.exported)
+    mark_full_precision(program.exported)
     core = program.exported.run_decompositions(table)
     assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
     return program._replace(exported=core, weights=weights, conditions=assumed)

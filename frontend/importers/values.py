@@ -96,6 +96,11 @@ def _work_out(node: Tensor, operands: list[np.ndarray]) -> Any:
         ids, limits = operands[0], node._attrs
         if not all(least(n - limits["low"]) >= 0 and least(limits["high"] - n) > 0 for n in ids.flat):
             raise _UndecidedError
+    if node._op == "cast" and node.dtype == "int32" and node._args[0].dtype == "float32":
+        # What does not fit is left to the device, which reports it if it is used.
+        fits = (operands[0] >= INT_MIN) & (operands[0] < -INT_MIN)
+        if not np.all(fits):
+            raise _UndecidedError
     if node._op in _SAME_VALUE:
         return operands[0]
     if node._op not in OPS or names_in(tuple(node._attrs.values())):

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir.errors import GraphError
+from ...ir.ops import OPS, Kind
 from ..arguments import as_int, as_list, as_real, need
 from ..core import current, current_operands, operator
 from ..graph import Graph
 from ..graph_info import snapshot
 from ..initializers import uniform
 from ..tensor import Tensor
-from ..traversal import operands, stored_matrix
+from ..traversal import operands, reachable, stored_matrix
 
 _ROLES = ".lora_A.weight", ".lora_B.weight"
 _NAMES_SHOWN = 12
@@ -128,7 +129,8 @@ def _adapt(g: Graph, base: Tensor, uses: list[_Use], rank: int, scale: float) ->
     b = g.parameter(name + _ROLES[1], [n_out, rank], 0.0)
     # Their product has the weight's own layout.
     left, right = (g.transpose(a), g.transpose(b)) if inputs_first else (b, a)
-    successors = {weight: base + g.reshape((left * scale) @ right, weight.shape)}
+    with g._precise_if(weight in reachable(g._precise, lambda node: _moved_from(g, node))):
+        successors = {weight: base + g.reshape((left * scale) @ right, weight.shape)}
     for node, transposed in uses:
         with _in_place_of(g, node):
             wide, down, up = map(g.transpose, (base, right, left)) if transposed else (base, left, right)
@@ -141,11 +143,18 @@ def _adapt(g: Graph, base: Tensor, uses: list[_Use], rank: int, scale: float) ->
     return successors
 
 
+def _moved_from(g: Graph, node: Tensor) -> tuple[Tensor, ...]:
+    """The operands of a node in full precision, and of one that only rearranges them."""
+    moves = node._op == "alias" or (node._op in OPS and OPS[node._op].kind is Kind.MOVEMENT)
+    return operands(g, node) if moves or node in g._precise else ()
+
+
 @contextlib.contextmanager
 def _in_place_of(g: Graph, node: Tensor) -> Iterator[None]:
-    """New nodes belong to that node's layer and line."""
+    """New nodes belong to that node's layer, line and precision."""
     outer, (g._scope, g._origin) = (g._scope, g._origin), (node._scope, node._origin)
     try:
-        yield
+        with g._precise_if(node in g._precise):
+            yield
     finally:
         g._scope, g._origin = outer

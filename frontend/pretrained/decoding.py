@@ -71,7 +71,10 @@ class _Step:
         copies: dict[Tensor, Tensor] = {}
         for node in model.nodes:
             g._operator, g._origin, g._scope = node._operator, node._origin, node._scope
-            copies[node] = self._copy(node, [copies[arg] for arg in model.operands(node)])
+            with g._precise_if(node in model.graph._precise):
+                copies[node] = self._copy(node, [copies[arg] for arg in model.operands(node)])
+            if node in model.graph._must_fit:
+                g._must_fit[copies[node]] = model.graph._must_fit[node]
         g._operator, g._scope = "", ()
         self.logits = copies[model.logits]
 
@@ -103,7 +106,8 @@ class _Step:
                 every = attrs | {"shape": with_size(type.shape, axes[0], self._capacity)}
                 return self._rows(g._emit("slice", args[0], **every), axes[0])
             case "matmul" if type.shape[0] == 1 and (found := stored_matrix(g, args[1])):
-                return one_token.row_product(g, args[0], *found, self._dtype)
+                dtype = "float32" if node in model.graph._precise else self._dtype
+                return one_token.row_product(g, args[0], *found, dtype)
             case "attention" if axes:
                 return self._attention(args[0], args[1], args[2], attrs["window"], attrs["scale"])
         return g._node(node._op, tuple(args), type, **attrs)

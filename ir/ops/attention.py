@@ -14,7 +14,7 @@ import numpy as np
 
 from ..types import FLOATS, TensorType, show
 from .base import Kind, Op, broadcast, require
-from .halves import narrowed, rounded_to
+from .halves import narrowed, rounded_to, with_full_precision
 
 TWINS = (("attention", "attention_lse"), ("attention_dk", "attention_dv"))
 
@@ -83,7 +83,7 @@ def _attention_gradient(
     return gradients + [None] * len(mask)
 
 
-OPS = [
+_OPS = [
     Op("attention", Kind.ATTENTION, _infer, _attention, _attention_gradient),
     # log(sum(exp(scores))) as [batch, heads, queries, 1]; zero for a query that sees no key.
     Op("attention_lse", Kind.ATTENTION, lambda q, *_, **__: TensorType((*q.shape[:3], 1)), _lse),
@@ -91,3 +91,4 @@ OPS = [
     _gradient_op("attention_dk", 1),
     _gradient_op("attention_dv", 2),
 ]
+OPS = [with_full_precision(op) for op in _OPS]

@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import ShapeError
 from ..types import FLOATS, Shape, TensorType, ceil_div, show
 from .base import Kind, Op, require
-from .halves import narrowed
+from .halves import narrowed, with_full_precision
 from .movement import window_count
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -164,10 +164,11 @@ def _convolution(
     return Op(name, Kind.CONTRACTION, infer_either, either, gradient)
 
 
-def _matmul_gradient(b: Any, g: Any, y: Any, left: Any, right: Any) -> tuple[Any, Any]:
+def _matmul_gradient(b: Any, g: Any, y: Any, left: Any, right: Any, **attrs: Any) -> tuple[Any, Any]:
     rank, g = len(y.shape), narrowed(b, g, left.dtype)
     swap = (*range(rank - 2), rank - 1, rank - 2)
-    return g @ b.emit("transpose", right, axes=swap), b.emit("transpose", left, axes=swap) @ g
+    to_left = b.emit("matmul", g, b.emit("transpose", right, axes=swap), **attrs)
+    return to_left, b.emit("matmul", b.emit("transpose", left, axes=swap), g, **attrs)
 
 
 # The three convolutions are the three derivatives of one trilinear form, so each one's are the other two.
@@ -199,7 +200,7 @@ def _weight_grad_gradient(
     return _to_image(b, result, g, x, attrs), b.emit("conv2d", x, g, **attrs)
 
 
-OPS = [
+_OPS = [
     Op("matmul", Kind.CONTRACTION, _infer_matmul, np.matmul, _matmul_gradient, relax="matmul"),
     _convolution("conv2d", _infer_conv, _conv, _conv_gradient),
     # (gradient of the result, weights) to the gradient of an image of height and width `size`.
@@ -220,3 +221,4 @@ OPS = [
         _weight_grad_by_pixels,
     ),
 ]
+OPS = [with_full_precision(op) for op in _OPS]

@@ -40,6 +40,8 @@ OPS = [
     Op("watch", Kind.MARKER, lambda x, number: x, lambda x, number: x, lambda b, g, y, x, number: (g,)),
     # A term of the loss, of a kind that says how it is weighted when batches are joined.
     Op("term", Kind.MARKER, lambda x, kind: x, lambda x, kind: x, lambda b, g, y, x, kind: (g,)),
+    # An image that enters or leaves an operator in full precision, and so must not be rounded.
+    Op("unrounded", Kind.MARKER, lambda x: x, lambda x: x, lambda b, g, y, x: (g,)),
     # Its gradient goes to the second operand: the same value, written so that ties break as they should.
     Op("surrogate", Kind.MARKER, lambda x, _: x, lambda x, _: x, lambda b, g, *_: (None, g)),
 ]

@@ -7,6 +7,7 @@ from ...ir.device import DeviceSpec
 from ...ir.ops import OPS
 from ...ir.ops.base import with_size
 from ...ir.ops.contraction import TO_FIRST
+from ...ir.ops.halves import precision_of
 from ...ir.program import Builder, Value
 from ...ir.types import MAX_ELEMENTS, Shape, ceil_div
 from ..cost import on_tensor_cores
@@ -67,17 +68,21 @@ def _dense(b: Builder, op: str, left: Value, right: Value, attrs: Attrs, unit: i
         right = padded(right, 0)
     window = attrs.get("window", right.shape[1:3])
     if (window, attrs["stride"], attrs["padding"]) == ((1, 1), (1, 1), (0, 0)):
-        whole = b.reshape(_matmul(b, op, left, right), OPS[op].infer(left.type, right.type, **attrs).shape)
+        whole = b.reshape(
+            _matmul(b, op, left, right, attrs), OPS[op].infer(left.type, right.type, **attrs).shape
+        )
     else:
         whole = b.emit(op, left, right, **attrs)
     return _resized(b, _resized(b, whole, 0, shape[0]), 3, shape[3])
 
 
-def _matmul(b: Builder, op: str, left: Value, right: Value) -> Value:
+def _matmul(b: Builder, op: str, left: Value, right: Value, attrs: Attrs) -> Value:
     left, right = (b.reshape(x, (math.prod(x.shape[:3]), x.shape[3])) for x in (left, right))
     if op == "conv2d_weight_grad":
-        return transposed(b, right, (1, 0)) @ left
-    return left @ (transposed(b, right, (1, 0)) if op == "conv2d" else right)
+        left, right = transposed(b, right, (1, 0)), left
+    elif op == "conv2d":
+        right = transposed(b, right, (1, 0))
+    return b.emit("matmul", left, right, **precision_of(attrs))
 
 
 def _folding_pays(image: Shape, weights: Shape, result: Shape, attrs: Attrs, unit: int) -> bool:

@@ -73,7 +73,8 @@ class Loaded:
             return self._leaf(value)
         if op == "cast":
             return self._term("unary", type, f"cast {attrs['dtype']}", *args)
-        if op in ("where", "matmul"):
+        # A matmul in full precision must not be merged with others, so the rules do not see it as one.
+        if op in ("where", "matmul") and not attrs:
             return self._term(op, type, *args)
         if value.kind is Kind.POINTWISE and not attrs and len(args) <= 2 and op != "barrier":
             return self._term("unary" if len(args) == 1 else "binary", type, op, *args)

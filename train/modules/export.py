@@ -156,7 +156,7 @@ def build(
         # Without the second line, which quotes the model's source.
         faults=tuple(
             graph_info.fault_message(graph, code + 1).splitlines()[0]
-            for code in range(len(graph_info.range_checks(graph)))
+            for code in range(len(graph_info.range_checks(graph)) + len(graph._overflow_sources()))
         ),
         unused_inputs=tuple(name for name in graph.inputs if name not in signature.input_names),
         unused_weights=tuple(name for name in graph.parameters if name not in used),
