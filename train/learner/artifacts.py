@@ -10,10 +10,12 @@ from ...ir.errors import DataError, InputError
 from ...ir.limits import parse_json
 from ...ir.types import TensorType
 from .. import checkpoint
+from ..data import DataLoader
 from ..files import replacing
-from .checkpoints import FOLDER, Place
-from .digests import Digest, differing
+from .checkpoints import FOLDER, CheckpointFolder, Place
+from .digests import Digest, differing, digest_of
 from .logs import EPOCHS_FILE
+from .settings import Settings
 
 MODEL_FILE, UNFINISHED_FILE, SUMMARY_FILE = "model.safetensors", "unfinished.safetensors", "summary.txt"
 NEW_DATA = "new_data=True (--new-data)"
@@ -49,7 +51,25 @@ def other_data(path: Path, parts: list[str]) -> DataError:
     )
 
 
-def check_model(folder: Path, types: Mapping[str, TensorType], data: Digest) -> None:
+def checked_digest(
+    folder: Path, settings: Settings, types: Mapping[str, TensorType], loaders: Mapping[str, DataLoader]
+) -> Digest:
+    """That of the loaders' data, if the folder holds no other fit's work. A resume checks its checkpoint."""
+    recorded = _recorded_data(folder / _DATA_FILE)
+    data: Digest = {}
+    for split, loader in loaders.items():
+        expected = {part: value for part, value in recorded.items() if part.startswith(split)}
+        data |= digest_of(loader, split, settings.data_input, settings.label_input, expected)
+    compared = {} if settings.new_data else data
+    _check_model(folder, types, differing(recorded, compared))
+    checkpoints = CheckpointFolder(folder, 1)
+    latest = checkpoints.latest()
+    if not (settings.keep and latest) and (path := latest or checkpoints.best).is_file():
+        _check_checkpoint(path, types, compared)
+    return data
+
+
+def _check_model(folder: Path, types: Mapping[str, TensorType], other_parts: list[str]) -> None:
     """Refuses unless the folder's model, if it has one, is that of an earlier run of this fit."""
     path = folder / MODEL_FILE
     if not path.is_file():
@@ -57,12 +77,11 @@ def check_model(folder: Path, types: Mapping[str, TensorType], data: Digest) -> 
     _read_fitting(path, types)
     if not any((folder / name).exists() for name in (_DATA_FILE, EPOCHS_FILE, FOLDER)):
         raise DataError(f"{path} was not written by a fit, and this one would replace it: use another folder")
-    if parts := differing(_recorded_data(folder / _DATA_FILE), data):
-        raise other_data(path, parts)
+    if other_parts:
+        raise other_data(path, other_parts)
 
 
-def check_checkpoint(path: Path, types: Mapping[str, TensorType], data: Digest) -> None:
-    """For one that is not resumed from."""
+def _check_checkpoint(path: Path, types: Mapping[str, TensorType], data: Digest) -> None:
     if parts := differing(Place.of(_read_fitting(path, types), path).data, data):
         raise other_data(path, parts)
 

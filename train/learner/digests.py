@@ -17,15 +17,18 @@ TRAINING, VALIDATION = "training", "validation"
 _WHOLE_ELEMENTS = 1 << 22
 _FEWEST_ROWS = 8
 _ITEMS = 32
-# So often that an augmentation which changes only a few items is all but sure to show itself.
-_DRAWS = 3
+# Random augmentation shows as draws that differ. It may take many, if it acts rarely or on whole batches.
+_DRAWS, _DRAWS_IN_DOUBT = 3, 24
 _DEEPEST = 4
 
 
-def digest_of(loader: DataLoader, split: str, data_input: str, label_input: str) -> Digest:
-    """Of all that the loader stores, whatever its order, its validation split and its arrays' types."""
+def digest_of(loader: DataLoader, split: str, data_input: str, label_input: str, expected: Digest) -> Digest:
+    """Of all that the loader stores, whatever its order, its validation split and its arrays' types.
+
+    A part that is not as `expected` is looked at harder, in case it is random.
+    """
     if isinstance(loader, DatasetLoader):
-        parts = _of_dataset(loader)
+        parts = _of_dataset(loader, {part.removeprefix(f"{split} "): expected[part] for part in expected})
     else:
         arrays = loader._arrays(data_input, label_input)
         parts = {repr(name): _of_array(array) for name, array in arrays.items()}
@@ -59,28 +62,38 @@ def _of_array(array: np.ndarray) -> str:
     return _hashed(np.asarray(array[row]) for row in _spread(len(array), picks))
 
 
-def _of_dataset(loader: DatasetLoader) -> Digest:
+def _of_dataset(loader: DatasetLoader, expected: Digest) -> Digest:
     """Items show what a random batcher hides, and batches what items that are names or numbers stand for."""
     count, batch = loader._stored, min(loader.batch_size, loader._stored)
     items = _spread(count, min(count, _ITEMS))
     rows = _spread(count, batch * min(ceil_div(_ITEMS, batch), count // batch))
     groups = [rows[start : start + batch] for start in range(0, len(rows), batch)]
-    return _steady("items", lambda: map(loader._get, items)) | _steady(
-        f"batches of {batch}", lambda: (loader._batcher(list(map(loader._get, group))) for group in groups)
-    )
+
+    def batches() -> Iterator[Any]:
+        return (loader._batcher(list(map(loader._get, group))) for group in groups)
+
+    of_items = _steady(lambda: _of_fields(map(loader._get, items), "items"), expected)
+    return of_items | _steady(lambda: _of_fields(batches(), f"batches of {batch}"), expected)
 
 
-def _steady(name: str, draw: Callable[[], Iterable[Any]]) -> Digest:
-    """A part for each field of the values, less those that differ from one draw to the next."""
-    draws: list[Digest] = []
-    for _ in range(_DRAWS):
-        fields: Digest = {}
-        for value in draw():
-            for path, array in _numbers(value, name, _DEEPEST):
-                chained = fields.get(path, "") + _hashed([array])
-                fields[path] = hashlib.sha256(chained.encode()).hexdigest()[:16]
-        draws.append(fields)
-    return {path: value for path, value in draws[0].items() if all(d.get(path) == value for d in draws)}
+def _steady(draw: Callable[[], Digest], expected: Digest) -> Digest:
+    """The parts that are the same in every draw."""
+    parts = draw()
+    for count in range(1, _DRAWS_IN_DOUBT):
+        if count >= _DRAWS and not differing(expected, parts):
+            break
+        again = draw()
+        parts = {part: value for part, value in parts.items() if again.get(part) == value}
+    return parts
+
+
+def _of_fields(values: Iterable[Any], name: str) -> Digest:
+    fields: Digest = {}
+    for value in values:
+        for path, array in _numbers(value, name, _DEEPEST):
+            chained = fields.get(path, "") + _hashed([array])
+            fields[path] = hashlib.sha256(chained.encode()).hexdigest()[:16]
+    return fields
 
 
 def _numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, np.ndarray]]:

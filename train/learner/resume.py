@@ -113,5 +113,9 @@ def resume(
         log.warning("resuming with other settings: %s", "; ".join(changes.values()))
     if "validation split" in changes and setup["validation split"] != NO_SPLIT:
         log.warning("the validation data may now hold samples that the model has been trained on")
-    place.setup, place.data = setup, place.data | start.data
+    if any(part.startswith(VALIDATION) for part in start.data):
+        place.data = {}
+    # The history outlasts validation data that is dropped, and so does its digest.
+    dropped = {part: value for part, value in place.data.items() if part.startswith(VALIDATION)}
+    place.setup, place.data = setup, dropped | start.data
     return place

@@ -1,5 +1,6 @@
 """An artifact folder belongs to one fit, of one model, on one data set."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -126,8 +127,8 @@ def test_new_data_goes_on_mid_epoch_and_its_epochs_alone_compete(make):
     assert history[3].valid["loss"] < history[6].valid["loss"] and "Best epoch: 6," in learner.summary()
 
 
-def digest(loader):
-    return digest_of(loader, "training", "x", "labels")
+def digest(loader, expected=None):
+    return digest_of(loader, "training", "x", "labels", expected or {})
 
 
 def test_a_large_array_is_sampled_from_end_to_end():
@@ -170,6 +171,23 @@ def test_random_augmentation_is_the_same_data_and_hides_no_other(place, chance):
         assert differing(digests[0], of(blobs(100, seed=1)))
 
 
+def test_augmentation_of_whole_batches_resumes_though_it_hid_from_the_first_draws(make):
+    data = blobs(32)
+
+    def flipping(flips):
+        def batcher(rows):
+            return {"x": data["x"][rows] * next(flips), "labels": data["labels"][rows]}
+
+        return gk.DataLoader.from_dataset(range(32), batcher, batch_size=BATCH)
+
+    make().fit(flipping(itertools.repeat(1)))
+    with pytest.raises(gk.DataError, match="other data"):
+        make().fit(flipping(itertools.repeat(-1)), epochs=2)
+    learner = make()
+    learner.fit(flipping(itertools.cycle([-1] * 40 + [1])), epochs=2)
+    assert len(learner.history()) == 2
+
+
 def test_items_that_are_only_numbers_of_rows_are_told_apart_by_their_batches():
     def of(data):
         return digest(gk.DataLoader.from_dataset(range(9), lambda rows: {"x": data["x"][rows]}, batch_size=4))
@@ -194,6 +212,16 @@ def test_a_validation_loss_that_is_not_finite_is_an_error_that_loses_nothing(sav
             each.fit(loader(), loader(16), epochs=2)
         assert_same(again.model(), whole.model())
         assert [record.valid for record in again.history()] == [record.valid for record in whole.history()]
+
+
+def test_a_fit_that_diverges_with_no_checkpointer_keeps_its_best_epoch(make, tmp_path):
+    whole = make(saves=False, folder="whole")
+    whole.fit(loader(), epochs=2)
+    learner = make(saves=False, callback=At(10, lambda: learner.session().set_learning_rate(3e38)))
+    with pytest.raises(gk.TrainingError, match="weights of the best epoch, 1, are in"):
+        learner.fit(loader(), epochs=9)
+    assert_same(learner.model(), whole.model())
+    assert_same(safetensors.numpy.load_file(tmp_path / "run/unfinished.safetensors"), whole.model())
 
 
 def test_a_watched_metric_that_is_nan_is_no_lack_of_progress():
