@@ -25,7 +25,6 @@ from . import artifacts
 from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
 from .curves import draw_curves
-from .digests import digest_of
 from .history import TRAIN, VALID, EpochRecord, Goal
 from .interrupts import Interrupted, Interrupts
 from .logs import Logs
@@ -40,6 +39,8 @@ log = logging.getLogger("gradkiln")
 # The device sums metrics in float32, so its sums move into the host's float64 this often.
 _STEPS_BETWEEN_SNAPSHOTS = 2048
 _SECONDS_BETWEEN_LIVE_METRICS = 0.5
+
+_CHECKING = "checking the folder"
 
 
 def settled_goal(goal: Goal, train: Meter, valid: Meter | None) -> Goal:
@@ -93,25 +94,15 @@ class Fit(Watcher):
                 self._ranks.led("starting a fit", lambda: stack.enter_context(artifacts.holding(folder)))
             yield
 
-    def _check_folder(self, folder: Path, loaders: Mapping[str, DataLoader]) -> None:
-        """The checkpoint that the fit resumes from is checked as it does so."""
-        settings, state = self._settings, self._session._engine().state
-        for split, loader in loaders.items():
-            self.place.data |= digest_of(loader, split, settings.data_input, settings.label_input)
-        data = {} if settings.new_data else self.place.data
-        types = {name: parameter.type for name, parameter in state.parameters.items()}
-        artifacts.check_model(folder, types, data)
-        checkpoints = CheckpointFolder(folder, 1)
-        latest = checkpoints.latest()
-        if not (self._folder and latest) and (path := latest or checkpoints.best).is_file():
-            artifacts.check_checkpoint(path, types, data)
-
     def resume(self, loaders: Mapping[str, DataLoader]) -> None:
         """From the latest checkpoint, if there is one. A folder with another fit's work changes nothing."""
         folder, ranks = self._folder, self._ranks
         if home := self._settings.folder:
-            ranks.led("checking the folder", lambda: self._check_folder(home, loaders))
-            self.place.data = ranks.collect("checking the folder", self.place.data)[0]
+            types = {name: each.type for name, each in self._session._engine().state.parameters.items()}
+            data = ranks.led(
+                _CHECKING, lambda: artifacts.checked_digest(home, self._settings, types, loaders)
+            )
+            self.place.data = ranks.collect(_CHECKING, data)[0]
         if folder is None:
             return
         # Only the leader need see the folder, so the others name no file in their errors.
@@ -217,6 +208,7 @@ class Fit(Watcher):
     def _diverged(self, what: str) -> TrainingError:
         latest = self._folder and self._folder.latest()
         kept = f"; the last good checkpoint is {latest}" if latest else ""
+        kept = f". {self._keep_work()}" if self._best else kept
         return TrainingError(f"{what}: check the data, or lower the learning rate{kept}")
 
     def epoch_queued(self, loop: Loop) -> bool:
@@ -261,16 +253,15 @@ class Fit(Watcher):
         if self._folder:
             self._save_within_epoch()
             return f"The fit is saved in {self._folder.path}; with mended data, {NEW_DATA} goes on from there"
-        best = self._goal.best(self.place.history)
-        whose = (
-            f"best epoch's, {best.epoch}" if best and self._goal.patience and self._restore(best) else "last"
-        )
-        model = Checkpoint(self._checked_view().weights())
+        whose = "best epoch so far" if self._best else "last epoch"
+        if self._best:
+            self._return_to(self._best)
+        model = Checkpoint((self._best or self._checked_view()).weights())
         if not self._settings.folder:
-            return f"The Session's weights are the {whose}"
+            return f"The Session has the weights of the {whose}"
         path = self._settings.folder / UNFINISHED_FILE
         self._ranks.led("saving the model", lambda: checkpoint.write(model, path))
-        return f"The weights in {path} are the {whose}"
+        return f"The weights of the {whose} are in {path}"
 
     def _at_best(self) -> bool:
         best = self._goal.best(self.place.history)
@@ -322,7 +313,8 @@ class Fit(Watcher):
             )
         if folder:
             model = Checkpoint(self._checked_view().weights())
-            self._record_data()
+            if not self._folder:
+                self._record_data()
             self._notes.append(f"The model, logs and curves are in {folder}")
             self._ranks.led("saving the model", lambda: self._write_results(model, folder))
 
@@ -344,10 +336,13 @@ class Fit(Watcher):
                 "the weights of the best epoch, %d, are no longer kept, so the last ones stay", best.epoch
             )
             return False
+        self._return_to(saved)
+        return True
+
+    def _return_to(self, saved: Checkpoint) -> None:
         engine = self._session._engine()
         checkpoint.restore(engine.state, saved, "the best checkpoint")
         engine.unbind_stale_steps()
-        return True
 
     def summary(self) -> str:
         return closing_summary(self.place.history, self._notes)

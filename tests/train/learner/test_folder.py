@@ -218,7 +218,7 @@ def test_a_fit_that_diverges_with_no_checkpointer_keeps_its_best_epoch(make, tmp
     whole = make(saves=False, folder="whole")
     whole.fit(loader(), epochs=2)
     learner = make(saves=False, callback=At(10, lambda: learner.session().set_learning_rate(3e38)))
-    with pytest.raises(gk.TrainingError, match="weights of the best epoch, 1, are in"):
+    with pytest.raises(gk.TrainingError, match="weights of the best epoch so far are in"):
         learner.fit(loader(), epochs=9)
     assert_same(learner.model(), whole.model())
     assert_same(safetensors.numpy.load_file(tmp_path / "run/unfinished.safetensors"), whole.model())
