@@ -22,6 +22,7 @@ from .files import PathLike, as_path
 from .meter import Meter
 from .optimizer import Optimizer, check_optimizer
 from .options import output_index
+from .padding import repadded
 from .ports import Checked, Held, check_present
 from .replay import Backlog
 from .report import MemorySummary
@@ -159,7 +160,7 @@ class Session:
 
     @_in_turn
     def _launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
-        given = {} if inputs is None else engine.checker.check(inputs)
+        given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, kind != RUN))
         self._backlog.flush()
         if given:
             types = engine.named_types() | {name: each.type for name, each in given.items()}
@@ -194,7 +195,7 @@ class Session:
         else:
             asked = outputs if np.iterable(outputs) and not isinstance(outputs, str) else [outputs]
             chosen = [output_index(engine.output_names, each) for each in asked]
-        given = {} if inputs is None else engine.checker.check(inputs)
+        given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, False))
         if not chosen:
             return []
         bound = self._evaluate(engine, tuple(sorted(set(chosen))), given)
