@@ -132,7 +132,7 @@ class Loop:
             _REPORTS_IN_FLIGHT if engine.device.burst > 1 and engine.state.ranks.size == 1 else 0
         )
         self._coming: deque[Callable[[], None]] = deque()
-        self._stopped = False
+        self._stopped, self._earlier_fault = False, engine.state.faults.last
         # Of the steps queued since the last snapshot: their epoch, the first one's number, and their sizes.
         self._epoch = self._first = self._dispatches = 0
         self._batches: list[int] = []
@@ -194,10 +194,11 @@ class Loop:
         if not batches:
             return
         self._first, self._batches, self._dispatches = first + len(batches), [], 0
-        engine = self._session._engine()
-        cursor = engine.state.losses_stored - len(batches)
-        read = engine.device.read_later(engine.state.memory[update_rule.LOSSES])
-        check_faults = engine.faults_later()
+        with self._session._backlog.lock:
+            engine = self._session._engine()
+            cursor = engine.state.losses_stored - len(batches)
+            read = engine.device.read_later(engine.state.memory[update_rule.LOSSES])
+            check_faults = engine.faults_later()
         if self._throttle:
             self._throttle.queued(len(batches))
 
@@ -205,7 +206,11 @@ class Loop:
             ring = read().view("<f4")[: update_rule.RING]
             if self._throttle:
                 self._throttle.done()
-            check_faults()
+            with self._session._backlog.lock:
+                check_faults()
+                # A callback or another thread may have met it first, and so cleared it.
+                if (fault := engine.state.faults.last) is not self._earlier_fault:
+                    raise InputError(str(fault))
             losses = ring[(cursor + np.arange(len(batches))) % update_rule.RING]
             empty = np.flatnonzero(losses == update_rule.NO_LABELS)
             losses[empty] = 0

@@ -114,7 +114,8 @@ class ArraySource:
             for name, array in self._arrays.items()
         }
         # The step takes its memory before the data is offered what is left.
-        engine.prepare(STEP, engine.all_outputs, self._types(engine, full), engine.training)
+        with session._backlog.lock:
+            engine.prepare(STEP, engine.all_outputs, self._types(engine, full), engine.training)
 
         read_only = all(map(is_read_only, self._arrays.values()))
         if not (read_only and store.holds(self._arrays)):
@@ -158,7 +159,7 @@ class ArraySource:
 
     @staticmethod
     def _types(engine: Engine, fed: dict[str, TensorType]) -> dict[str, TensorType]:
-        types = {name: held.type for name, held in engine.training.inputs.items()} | fed
+        types = engine.named_types() | fed
         remedy = "the loader does not supply it, so add it to the loader's data or call set_input"
         check_present(engine.needed(STEP, engine.all_outputs), types, remedy)
         return types
@@ -188,21 +189,22 @@ class ArraySource:
         batch, position = self._feed.batch, 0
         while position < ceil_div(samples, batch):
             # Looked up for each run, because a callback may have done anything with the Session in between.
-            engine = self._session._engine()
-            size = min(batch, samples - position * batch)
-            if size not in self._fed:
-                self._fed[size] = batch_types(engine, self._arrays, size)
-            types = self._types(engine, self._fed[size])
-            bound = engine.prepare(STEP, engine.all_outputs, types, engine.training)
-            replay = self._feed.replay(engine, bound, types)
-            submissions = max(1, min(RUN_DISPATCHES // len(replay.calls), LONGEST_RUN) // replay.most)
-            steps = min(submissions * replay.most, max(1, samples // batch - position), limit())
-            for name in self._samples:
-                engine.training.hold(name, types[name])
-                engine.set_by_name.discard(name)
-            self._feed.seek(engine.state.steps, position)
-            engine.launch(bound, steps, replay)
-            engine.outputs = bound.outputs
+            with self._session._backlog.lock:
+                engine = self._session._engine()
+                size = min(batch, samples - position * batch)
+                if size not in self._fed:
+                    self._fed[size] = batch_types(engine, self._arrays, size)
+                types = self._types(engine, self._fed[size])
+                bound = engine.prepare(STEP, engine.all_outputs, types, engine.training)
+                replay = self._feed.replay(engine, bound, types)
+                submissions = max(1, min(RUN_DISPATCHES // len(replay.calls), LONGEST_RUN) // replay.most)
+                steps = min(submissions * replay.most, max(1, samples // batch - position), limit())
+                for name in self._samples:
+                    engine.training.hold(name, types[name])
+                    engine.set_by_name.discard(name)
+                self._feed.seek(engine.state.steps, position)
+                engine.launch(bound, steps, replay)
+                engine.outputs = bound.outputs
             position += steps
             yield Queued(steps, size, len(replay.calls))
 

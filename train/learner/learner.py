@@ -139,6 +139,10 @@ class Learner:
 
         `new_data` lets it go on in a folder whose fit had other data.
         """
+        with self._session._engine().looping():
+            return self._fit(train, valid, epochs, new_data)
+
+    def _fit(self, train: Any, valid: Any, epochs: int | None, new_data: bool) -> Session:
         session, settings = self._session, self._settings
         train, valid = self._loader(train, True), None if valid is None else self._loader(valid, False)
         split = NO_SPLIT
@@ -171,7 +175,7 @@ class Learner:
             source = source_for(session, train, *names, self._store)
             if self._spanning:
                 updates = settings.epochs * ceil_div(len(train), engine.state.pace.group)
-                session.set_schedule(schedule_text.parse(self._spanning, max(updates, 1)))
+                session.set_schedule(schedule_text.parse(self._spanning, max(updates, 1)), step=0)
             fit = Fit(session, settings, meter, validation, describe(session, train, split) | self._asked)
             with fit.holding_folder():
                 fit.resume({TRAINING: train} | ({VALIDATION: valid} if valid and split == NO_SPLIT else {}))
@@ -240,10 +244,11 @@ class Learner:
 
     def train_step(self, batch: Any = None) -> TrainOutput:
         """Forward and backward, with no update. The gradients stay valid for as long as they are held."""
-        self._session.backward(self._batch(batch))
-        engine = self._session._engine()
-        grads = self._gradient_store().keep()
-        outputs = engine.read_all([engine.outputs[index] for index in engine.all_outputs])
+        with self._session._backlog.lock:
+            self._session.backward(self._batch(batch))
+            engine = self._session._engine()
+            grads = self._gradient_store().keep()
+            outputs = engine.read_all([engine.outputs[index] for index in engine.all_outputs])
         return TrainOutput(float(outputs[engine.loss or 0].item()), outputs, grads)
 
     def _gradient_store(self) -> GradientStore:
@@ -258,10 +263,12 @@ class Learner:
     def optimizer_step_multi(self, grads: Sequence[Mapping[str, Any]]) -> None:
         """One update by the mean of several sets of gradients."""
         self._check_schedule()
-        self._gradient_store().apply(grads)
+        with self._session._backlog.lock:
+            self._gradient_store().apply(grads)
 
     def lr_step(self) -> None:
-        self.load_scheduler(self.scheduler_record().step + 1)
+        with self._session._backlog.lock:
+            self._session._engine().state.set_position(self.scheduler_record().step + 1)
 
     def lr_current(self) -> float:
         """The rate of the next update."""
@@ -282,24 +289,32 @@ class Learner:
         return state.layout.sharded
 
     def model(self) -> dict[str, np.ndarray]:
-        return {name: self._session.read_param(name) for name in self._session.param_names()}
+        with self._session._backlog.lock:
+            return {name: self._session.read_param(name) for name in self._session.param_names()}
 
     def load_model(self, model: Mapping[str, Any] | PathLike) -> None:
         """From what `model` returns, or from a safetensors file. The optimizer's state stays."""
-        records.load_weights(self._session._engine(), model)
+        with self._session._backlog.lock:
+            records.load_weights(self._session._engine(), model)
 
     def optim_record(self) -> OptimizerRecord:
-        return records.optimizer_record(self._session._engine())
+        with self._session._backlog.lock:
+            return records.optimizer_record(self._session._engine())
 
     def load_optim(self, record: OptimizerRecord) -> None:
-        records.load_optimizer(self._session._engine(), record)
+        with self._session._backlog.lock:
+            records.load_optimizer(self._session._engine(), record)
 
     def scheduler_record(self) -> SchedulerRecord:
-        return SchedulerRecord(self._session._engine().state.pace.position)
+        state = self._session._engine().state
+        state.recount()
+        return SchedulerRecord(state.pace.position)
 
     def load_scheduler(self, record: SchedulerRecord | int) -> None:
         step = record.step if isinstance(record, SchedulerRecord) else record
-        self._session._engine().state.set_position(step)
+        state = self._session._engine().state
+        state.set_position(step)
+        state.position_loaded = True
 
     def clone(self) -> "Learner":
         """An independent copy on the same device. It writes to no artifact folder."""
@@ -316,9 +331,11 @@ class Learner:
         twin._spanning, twin._history = self._spanning, self.history()
         if engine.state.layout.sharded:
             twin.grad_sharded()
-        checkpoint.restore(twin._session._engine().state, checkpoint.view(engine.state), "the Learner")
-        for name in engine.set_by_name:
-            twin._session.set_input(name, engine.read(engine.training.inputs[name]))
+        with self._session._backlog.lock:
+            self._session._engine()
+            checkpoint.restore(twin._session._engine().state, checkpoint.view(engine.state), "the Learner")
+            for name in engine.set_by_name:
+                twin._session.set_input(name, engine.read(engine.training.inputs[name]))
         return twin
 
 
