@@ -3,174 +3,121 @@
 It reads the Graph, so the answer is the same at every size of the batch, as the ranks need it to be.
 """
 
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from ..ir.ops import OPS, Kind
-from ..ir.spread import COUNT, MEAN, SUM
+from ..ir.errors import GraphError
+from ..ir.origins import describe
+from ..ir.spread import COUNT, DIVISOR, LABELS, MEAN, PENALTY, RATIO, SUM, WEIGHT
 from .graph import Graph
-from .sizes import Dim, names_in
+from .loss_forms import LossForms, Term, Use, cause
 from .tensor import Tensor
-from .traversal import operands, ordered, reachable
 
-# A node, and the place of one of its operands. With no node, it is the loss itself.
-Use = tuple[Tensor | None, int]
-
-_SAME = ("alias", "by_mode", "required", "reshape", "cast")
-_LINEAR = (*_SAME, "neg", "sum", "transpose", "slice", "broadcast_to", "add", "sub", "concat")
+_REMEDY = (
+    'Pass reduction="mean" to the build if batches should count by their samples, '
+    'or reduction="sum" if their losses add up'
+)
 
 
-def loss_terms(graph: Graph, loss: Tensor, trained: Collection[str]) -> dict[Use, str]:
-    """The kind of each term that the loss adds up, where it uses it. Empty if they are all means."""
-    found = dict(_Terms(graph, loss, trained).of(loss))
-    return {} if set(found.values()) == {MEAN} else found
+@dataclass
+class LossTerms:
+    """The kinds of `term` that lowering puts on `nodes` and on `uses`, and the `divisors` that may be 0."""
+
+    nodes: defaultdict[Tensor, list[str]] = field(default_factory=lambda: defaultdict(list))
+    uses: dict[Use, str] = field(default_factory=dict)
+    divisors: set[Use] = field(default_factory=set)
 
 
-class _Terms:
-    """`batched` has the nodes that depend on the batch, and `axis` those of them that still have its rows."""
-
-    def __init__(self, graph: Graph, loss: Tensor, trained: Collection[str]) -> None:
-        self.graph, self.trained = graph, trained
-        nodes = ordered(graph, [loss], True)
-        sources = [x for x in nodes if x._op == "input" and x.shape]
-        sources = sources or [x for x in nodes if x._op == "random" and x.shape]
-        named = [x for x in sources if names_in(x.shape[0])]
-        sources = named or [x for x in sources if x.shape[0] != 1] or sources
-        # The inputs' first sizes: the batch's, and others where the inputs have rows of their own.
-        self.sizes: tuple[Dim, ...] = tuple({x.shape[0] for x in sources})
-        drawn = [x for x in nodes if x._op == "random" and x.shape and x.shape[0] in self.sizes]
-        self.axis = dict.fromkeys(sources + drawn, 0)
-        self.batched = set(self.axis)
-        for node in nodes:
-            if not self.batched.isdisjoint(self.args(node)):
-                self.batched.add(node)
-                if (axis := self._follow(node)) is not None:
-                    self.axis[node] = axis
-
-    def args(self, node: Tensor) -> tuple[Tensor, ...]:
-        return operands(self.graph, node, True)
-
-    def _follow(self, node: Tensor) -> int | None:
-        args = self.args(node)
-        arg = next((x for x in args if x in self.axis), None)
-        if arg is None or not node.shape:
-            return None
-        axis, rank = self.axis[arg], len(node.shape)
-        kind = OPS[node._op].kind if node._op in OPS else None
-        if kind is Kind.REDUCE:
-            return None if axis in node._attrs["axes"] else axis
-        if kind is Kind.POINTWISE or node._op == "broadcast_to":
-            return axis + rank - len(arg.shape)
-        if node._op == "transpose":
-            return node._attrs["axes"].index(axis)
-        if node._op == "take" and arg is args[1]:
-            return node._attrs["axis"] + axis
-        if node._op == "reshape":
-            before = math.prod(arg.shape[:axis])
-            places = (n for n in range(rank) if math.prod(node.shape[:n]) == before)
-            return next((n for n in places if node.shape[n] != 1 or 1 in self.sizes), 0)
-        return min(axis, rank - 1)
-
-    def of(self, root: Tensor, ratios: bool = True) -> Iterator[tuple[Use, str]]:
-        pending: list[tuple[Use, Tensor]] = [((None, 0), root)]
-        seen = set()
-        while pending:
-            use, node = pending.pop()
-            if node in self.axis:
-                yield use, MEAN if self._is_normalised(node, ratios) else SUM
-            elif parts := self._parts(node):
-                if node not in seen:
-                    seen.add(node)
-                    pending += [((node, n), self.args(node)[n]) for n in parts]
-            elif ratios and self._is_counted(node):
-                yield (node, 1), COUNT
-            else:
-                yield use, MEAN
-
-    def _parts(self, node: Tensor) -> Sequence[int]:
-        """The places of the operands that it adds up or scales. A mean has none: it is a term."""
-        args = self.args(node)
-        if node not in self.batched:
-            return ()
-        if node._op in _LINEAR:
-            return range(len(args))
-        if node._op not in ("mul", "div"):
-            return ()
-        place = int(node._op == "mul" and args[0] not in self.batched)
-        scales = args[1 - place] not in self.batched and not self._averages(
-            node, args[place], args[1 - place]
-        )
-        return [place] * scales
-
-    def _averages(self, node: Tensor, x: Tensor, number: Tensor) -> bool:
-        """Whether a product or quotient divides `x` by a size of the batch."""
-        fulls = (each for each in reachable([number], self.args) if each._op == "full")
-        if any(names_in(each._attrs["value"]) & names_in(self.sizes) for each in fulls):
-            return True
-        number, source = self._plain(number), self._plain(x)
-        value = number._attrs["value"] if number._op == "full" else 0
-        if not value or (node._op == "mul" and (names_in(value) or abs(value) >= 1)):
-            return False
-        divisor = value if node._op == "div" else 1 / value
-        if source._op == "sum":
-            (summed,), axes = self.args(source), source._attrs["axes"]
-            if _is_near(divisor, math.prod(summed.shape[n] for n in axes)):
-                return self.axis.get(summed) in axes
-        if names_in((self.sizes, divisor)):
-            return False
-        # Where the batch size is fixed, only its value tells a count from a weight.
-        if x in self.axis:
-            return any(_is_near(divisor, size) for size in (*self.sizes, math.prod(x.shape)))
-        most = 2**31 if node._op == "div" else 2
-        multiples = (abs(divisor) / size for size in self.sizes)
-        return any(times < most + 0.5 and _is_near(times, round(times)) for times in multiples)
-
-    def _is_normalised(self, rows: Tensor, ratios: bool) -> bool:
-        """Whether the rows were divided by the batch's size, or by a sum over it, before they are summed."""
-        for node in reachable([rows], self._factors):
-            if node._op not in ("mul", "div"):
-                continue
-            left, right = self.args(node)
-            x, number = (right, left) if node._op == "mul" and left not in self.batched else (left, right)
-            if number not in self.batched:
-                if x in self.batched and self._averages(node, x, number):
-                    return True
-            elif ratios and node._op == "div" and number not in self.axis and self._is_count(number):
-                return True
-        return False
-
-    def _factors(self, node: Tensor) -> Sequence[Tensor]:
-        args = self.args(node)
-        if node not in self.axis or node._op not in (*_SAME, "neg", "sum", "mul", "div"):
-            return ()
-        return args if node._op == "mul" else args[:1]
-
-    def _is_counted(self, node: Tensor) -> bool:
-        """Whether it is a mean over a count that the batch decides: the tokens that are not ignored, say."""
-        if node._op != "div" or math.prod(node.shape) != 1:
-            return False
-        summed, count = self.args(node)
-        sources = reachable([count], self.args)
-        if any(x._op == "parameter" and x._attrs["name"] in self.trained for x in sources):
-            return False
-        return self._is_sum(summed) and self._is_count(count)
-
-    def _is_count(self, node: Tensor) -> bool:
-        """A sum, which may be kept from zero as in `maximum(count, 1)` or `count + 1e-8`."""
-        node = self._plain(node)
-        guarded = [x for x in self.args(node) if x in self.batched] if node._op in ("add", "maximum") else []
-        return all(map(self._is_sum, guarded or [node]))
-
-    def _is_sum(self, node: Tensor) -> bool:
-        return all(kind == SUM for _, kind in self.of(node, ratios=False))
-
-    def _plain(self, node: Tensor) -> Tensor:
-        """A reshape that leaves one number stays, since with a batch of one it stands for the sum."""
-        while node._op in _SAME and (node in self.axis or self.args(node)[0] not in self.axis):
-            node = self.args(node)[0]
-        return node
+def label_counts(graph: Graph, loss: Tensor, trained: Collection[str], training: bool) -> LossTerms:
+    """For a batch that is joined with no other: all that is needed to get by one that has no labels."""
+    return _labels(LossForms(graph, loss, trained, training, by_size=False), loss)
 
 
-def _is_near(number: Dim, size: Dim) -> bool:
-    """As near as float32 holds a reciprocal."""
-    return number == size if names_in((number, size)) else math.isclose(number, size, rel_tol=1e-6)
+def loss_terms(
+    graph: Graph, loss: Tensor, trained: Collection[str], accumulates: bool, reduction: str | None = None
+) -> LossTerms:
+    """Refuses a loss whose batches it cannot weight exactly, unless `reduction` says how."""
+    forms = LossForms(graph, loss, trained, True, by_size=False)
+    found = _labels(forms, loss)
+    sized = LossForms(graph, loss, trained, True, by_size=True)
+    if len(sized.rows.names) > 1 or len({term.key for term in sized.terms[loss] if term.batched}) == 1:
+        forms = sized
+    terms = forms.terms[loss]
+    problem = _unproved(forms, loss) or (_unequal(forms, loss) if accumulates else None)
+    if problem and not reduction:
+        joined = "accumulated batches" if accumulates else "the ranks' batches"
+        raise GraphError(f"cannot tell how to weight {joined}, since {problem[0]}. {_REMEDY}\n  {problem[1]}")
+    kinds = set(map(_kind, terms)) - {PENALTY}
+    if reduction and (problem or (SUM in kinds) != (reduction == SUM)):
+        _mark(found, forms, loss, lambda term: PENALTY if _kind(term) == PENALTY else reduction)
+        return found
+    counts = [count for term in terms for count in term.counts]
+    if kinds == {RATIO} and len({t.key for t in terms if t.batched}) == 1 and not counts[0].guarded:
+        found.nodes[min((count.total for count in counts), key=lambda x: x._number)].append(WEIGHT)
+        return found
+    _mark(found, forms, loss, _kind)
+    for count in counts:
+        found.uses[count.use] = DIVISOR
+        found.nodes[count.total].append(COUNT)
+    return found
+
+
+def _labels(forms: LossForms, loss: Tensor) -> LossTerms:
+    terms = forms.terms[loss]
+    ratios = [term for term in terms if _kind(term) == RATIO]
+    counts = [count for term in ratios for count in term.counts]
+    found = LossTerms(divisors={count.use for count in counts})
+    if len(ratios) == sum(term.batched for term in terms):
+        # A sum need not be zero where its count is: a detector's false alarms, over the objects that it had.
+        sums = (forms.args(node)[0] for node, _ in found.divisors if node is not None)
+        scalars = {x for x in sums if x in forms.rows.batched and x._type.size == 1}
+        for node in scalars | {count.total for count in counts}:
+            found.nodes[node].append(LABELS)
+    return found
+
+
+def _kind(term: Term) -> str | None:
+    if term.opaque or term.power not in (0, 1):
+        return None
+    if term.counts:
+        return RATIO if term.power == 0 else None
+    if not term.batched:
+        return PENALTY if term.power == 0 else None
+    return SUM if term.power else MEAN
+
+
+def _unproved(forms: LossForms, loss: Tensor) -> tuple[str, str] | None:
+    if loss in forms.rows.axis and forms.terms[loss][0].power == 0:
+        return "the loss neither adds up nor averages its batch of one", describe(loss._origin)
+    for term in forms.terms[loss]:
+        if _kind(term) is None:
+            operator, origin = term.opaque or cause(loss)
+            return f"this {operator} gives no sum or mean over the batch", describe(origin)
+        if term.doubt and term.batched:
+            problem = "a number that scales the loss may be the batch's size (a named size leaves no doubt)"
+            return problem, describe(term.doubt.origin)
+    return None
+
+
+def _unequal(forms: LossForms, loss: Tensor) -> tuple[str, str] | None:
+    """One total of the gradients can be divided by one number only. Ranks exchange their counts first."""
+    divisors = {(_kind(term), term.key) for term in forms.terms[loss] if term.batched}
+    if len(divisors) <= 1 or (not forms.rows.names and {kind for kind, _ in divisors} == {SUM, MEAN}):
+        return None
+    return "the loss's terms are divided by different counts", describe(loss._origin)
+
+
+def _mark(found: LossTerms, forms: LossForms, loss: Tensor, kind: Callable[[Term], str | None]) -> None:
+    """Each of the largest parts of the loss whose terms are of one kind."""
+    pending: list[tuple[Use, Tensor]] = [((None, 0), loss)]
+    seen = set()
+    while pending:
+        use, node = pending.pop()
+        first, *others = {kind(term) for term in forms.terms[node]}
+        if not others:
+            assert first
+            found.uses[use] = first
+        elif node not in seen:
+            seen.add(node)
+            pending += [((node, place), forms.args(node)[place]) for place in forms.parts[node]]

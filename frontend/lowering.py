@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 
 from ..ir import slots
+from ..ir.counts import labelled
 from ..ir.errors import GradientError, ShapeError
 from ..ir.ops import OPS, Kind
 from ..ir.ops.halves import FULL
 from ..ir.origins import describe
 from ..ir.program import Builder, Value
+from ..ir.spread import LABELS
 from ..ir.types import Constant, TensorType, show
 from . import graph_info
 from .arguments import INT_MAX, INT_MIN
 from .core import known_values, range_problem
 from .graph import Graph
-from .loss_terms import Use, loss_terms
+from .loss_forms import Use
+from .loss_terms import LossTerms
 from .operators.attention import rope_table
 from .overflow import Overflows
 from .segments import OUTSIDE, segments
@@ -35,20 +38,21 @@ def lower(
     outputs: Sequence[int],
     loss: int | None = None,
     wrt: Sequence[str] = (),
-    extend: Callable[[Builder, dict[int, Value]], dict[str, Value]] | None = None,
+    extend: Callable[[Builder, dict[int, Value], Value | None], dict[str, Value]] | None = None,
     recompute: int | None = None,
+    terms: LossTerms | None = None,
     among_ranks: bool = False,
 ) -> Any:
     """The module that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
     Its results also hold new running statistics and caches, the draw counter and the fault code, where the
     graph has them. It may hold markers even with no `wrt`, so autodiff must run on it. `extend` makes
-    further results from the values of the outputs. `recompute` marks the edges of segments of so many layers.
+    further results from the values of the outputs, and one that is zero if the batch has no labels.
+    `terms` are the marks on the loss. `recompute` marks the edges of segments of so many layers.
     """
     tensors = graph_info.output_tensors(graph)
     roots = [tensors[index] for index in (*outputs, *([] if loss is None else [loss]))]
-    terms = loss_terms(graph, tensors[loss], set(wrt)) if loss is not None and training else {}
-    lowering = _Lowering(graph, sizes, training, terms)
+    lowering = _Lowering(graph, sizes, training, terms or LossTerms())
     values, b = lowering.run(roots, recompute), lowering.b
     results = {slots.output(index): values[tensors[index]] for index in outputs}
     if loss is not None:
@@ -67,14 +71,14 @@ def lower(
         # Ranks exchange the fault code, so each must have one, even if all fits at its own sizes.
         lowering.report(b.full(0, dtype="int32"))
     if extend:
-        results |= extend(b, {index: values[tensors[index]] for index in outputs})
+        marked = [x for x in b.values if x.op == "term" and x.attrs["kind"] == LABELS]
+        labels = labelled(b, marked) if marked else None
+        results |= extend(b, {index: values[tensors[index]] for index in outputs}, labels)
     return b.finish(results | lowering.written)
 
 
 class _Lowering:
-    def __init__(
-        self, graph: Graph, sizes: Mapping[str, int], training: bool, terms: Mapping[Use, str]
-    ) -> None:
+    def __init__(self, graph: Graph, sizes: Mapping[str, int], training: bool, terms: LossTerms) -> None:
         self.graph, self.sizes, self.training, self.terms = graph, sizes, training, terms
         self.b = Builder()
         self.written: dict[str, Value] = {}
@@ -113,6 +117,8 @@ class _Lowering:
             self.overflows.follow(node, operands(self.graph, node, self.training), args, value)
             if node in watched and node._op not in ("input", "parameter"):
                 value = self.b.emit("watch", value, number=len(values))
+            for kind in self.terms.nodes.get(node, ()):
+                value = self.b.emit("term", value, kind=kind)
             values[node] = value
         self.overflows.use(roots)
         return values | {
@@ -120,7 +126,11 @@ class _Lowering:
         }
 
     def marked(self, value: Value, use: Use) -> Value:
-        return self.b.emit("term", value, kind=self.terms[use]) if use in self.terms else value
+        b, kind = self.b, self.terms.uses.get(use)
+        if use in self.terms.divisors:
+            # The mean of nothing is then 0, with no gradient, where it would be NaN.
+            value = b.emit("where", b.emit("equal", value, 0.0), 1.0, value)
+        return b.emit("term", value, kind=kind) if kind else value
 
     def _leaving(self, value: Value, segment: int) -> Value:
         return self.b.emit("edge", value, segment=segment, backward=0) if value.args else value

@@ -122,6 +122,7 @@ class UpdateRule:
     undecayed     patterns of the parameters that weight decay leaves alone
     clip          the gradients are scaled together, so that their norm is at most MAX_NORM
     accumulate    the gradients of a group of steps make one update
+    reduction     what the user says that the loss is, "mean" or "sum"
     scheduled     the rate is multiplied by the step's entry of FACTORS
     """
 
@@ -135,6 +136,7 @@ class UpdateRule:
     clip: bool = False
     accumulate: bool = False
     scheduled: bool = False
+    reduction: str | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:

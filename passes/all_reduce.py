@@ -4,7 +4,7 @@ from typing import Any
 
 from ..ir import slots
 from ..ir.program import Builder, Value, read
-from ..ir.spread import BATCH_WEIGHT, PRESENT, SLOTS
+from ..ir.spread import BATCH_WEIGHT, LABELLED, PRESENT, SLOTS
 from .batch_weight import weighted
 from .buckets import GRADIENTS, Buckets, last_first, shard_places
 from .context import PassContext
@@ -36,6 +36,9 @@ def all_reduce(module: Any, context: PassContext) -> Any:
             results[BATCH_WEIGHT] = whole
     summed = total(weighted(loss, weight))
     results[context.loss] = summed / whole if share else summed
+
+    if LABELLED in results:
+        results[LABELLED] = total(weighted(results[LABELLED], present))
 
     written = [slot for slot in map(slots.parameter, spread.statistics) if slot in results]
     every_sample = total(samples) if written else samples

@@ -58,16 +58,12 @@ def _among_ranks(context: PassContext) -> bool:
     return bool(context.spread and context.loss)
 
 
-def _joins_batches(context: PassContext) -> bool:
-    return bool(context.loss and (context.spread or (context.update and context.update.accumulate)))
-
-
 def _has_tensor_halves(context: PassContext) -> bool:
     return context.precision.is_half and bool(context.spec.tensor_cores)
 
 
 PASSES = (
-    Pass("batch_weight", batch_weight, Stage.LOWERED, serves=_joins_batches),
+    Pass("batch_weight", batch_weight, Stage.LOWERED, serves=lambda c: c.loss is not None),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),

@@ -6,9 +6,9 @@ from typing import Any
 from ..ir import slots, update_rule
 from ..ir.errors import CompileError
 from ..ir.program import Builder, Value, read
-from ..ir.spread import BATCH_WEIGHT, Spread
+from ..ir.spread import BATCH_WEIGHT, GUARDED, LABELLED, Spread
 from ..ir.types import TensorType
-from ..ir.update_rule import RING, Settings, UpdateRule
+from ..ir.update_rule import NO_LABELS, RING, Settings, UpdateRule
 from .context import PassContext
 from .loss_scale import Overflow, less_skipped
 from .norm import sum_of_squares
@@ -45,8 +45,10 @@ def update(module: Any, context: PassContext) -> Any:
         if step.sharding and context.loss is None:
             ready = {name: step.sharding.own(gradient) for name, gradient in ready.items()}
         if context.update.accumulate:
-            weight = program.results.get(BATCH_WEIGHT)
-            ready = step.accumulated(ready, (weight and copies[weight]) if context.loss else b.full(1.0))
+            given = [
+                copies[program.results[slot]] for slot in (BATCH_WEIGHT, *GUARDED) if slot in program.results
+            ]
+            ready = step.accumulated(ready, *(given if context.loss else [b.full(1.0)]))
         if skips:
             overflow = Overflow(b, ready.values(), step.due, step.sharding.total if step.sharding else None)
             step.due = overflow.goes_ahead
@@ -54,9 +56,10 @@ def update(module: Any, context: PassContext) -> Any:
             b.origin = gradients[name].origin
             step.apply(name, gradient)
     kept = {slot: copies[value] for slot, value in program.results.items() if not slot.startswith(prefix)}
-    kept.pop(BATCH_WEIGHT, None)
+    for slot in (BATCH_WEIGHT, *GUARDED):
+        kept.pop(slot, None)
     if context.loss is not None:
-        step.remember(kept[context.loss])
+        step.remember(kept[context.loss], kept.pop(LABELLED, None))
     return b.finish(kept | step.results | (overflow.results(kept) if overflow else {}))
 
 
@@ -121,22 +124,31 @@ class _Step:
         self.store(update_rule.UPDATES, b.emit("where", self.due, updates + 1, updates))
         return updates + 1
 
-    def accumulated(self, gradients: dict[str, Value], weight: Value | None) -> dict[str, Value]:
-        """The weighted mean of the group's gradients so far, or with no weight their sum."""
+    def accumulated(
+        self,
+        gradients: dict[str, Value],
+        weight: Value | None = None,
+        count: Value | None = None,
+        divisor: Value | None = None,
+    ) -> dict[str, Value]:
+        """The weighted mean of the group's gradients so far, or with no weight their sum.
+
+        A loss over a guarded count adds up `count` in place of the weights, and has its own `divisor`.
+        """
         b, totals = self.b, {}
         assert self.due
         for name, gradient in gradients.items():
             b.origin, slot = gradient.origin, update_rule.state("accumulated", name)
             if weight is not None and weight.op != "full":
-                # The mean of nothing is NaN, but adds nothing to the larger batch.
+                # What has no weight adds nothing, even if it is NaN.
                 gradient = b.emit("where", b.emit("equal", weight, 0.0), 0.0, gradient)
             totals[name] = self.load(slot) + (gradient if weight is None else weight * gradient)
             self.store(slot, b.emit("where", self.due, 0.0, totals[name]))
         if weight is None:
             return totals
-        whole = self.load(update_rule.PENDING_WEIGHT) + weight
+        whole = self.load(update_rule.PENDING_WEIGHT) + (count or weight)
         self.store(update_rule.PENDING_WEIGHT, b.emit("where", self.due, 0.0, whole))
-        share = 1 / b.emit("where", b.emit("equal", whole, 0.0), 1.0, whole)
+        share = 1 / (divisor or b.emit("where", b.emit("equal", whole, 0.0), 1.0, whole))
         return {name: total * share for name, total in totals.items()}
 
     def clipped(self, gradients: dict[str, Value]) -> dict[str, Value]:
@@ -201,9 +213,11 @@ class _Step:
     def _approach(self, slot: str, target: Value, share: Value) -> Value:
         return self.store(slot, self.load(slot) + share * (target - self.load(slot)))
 
-    def remember(self, loss: Value) -> None:
+    def remember(self, loss: Value, labelled: Value | None) -> None:
         b = self.b
         b.origin = loss.origin
+        if labelled:
+            loss = b.emit("where", b.emit("equal", labelled, 0.0), NO_LABELS, loss)
         cursor = b.emit("remainder", self.load(update_rule.LOSS_CURSOR) + 1, RING)
         # By the advanced cursor, so that advancing it need not wait for this.
         here = b.emit("equal", b.emit("remainder", b.emit("iota", shape=(RING,)) + 1, RING), cursor)

@@ -11,14 +11,14 @@ from ..ir.errors import InputError
 from ..ir.layout import StateLayout
 from . import options, trace
 from .arrays import check_name, real_number, whole_number
-from .compiler import Compiler
+from .compiler import STEP, Compiler
 from .distributed import job
 from .distributed.placement import device_for
 from .distributed.ranks import ALONE, Ranks
 from .engine import Engine
 from .files import PathLike, as_path
 from .initial_values import initial_values
-from .optimizer import Optimizer, check_optimizer
+from .optimizer import Optimizer, check_optimizer, check_reduction
 from .report import OptimizeReport
 from .session import Session
 from .state import State
@@ -46,6 +46,7 @@ class TrainingOptions(BuildOptions, total=False):
     params     patterns of the parameters to train; all trainable ones by default
     ema_decay  keeps a moving average of each trained parameter
     recompute  the layers in a segment, whose inner values are computed again for the gradients
+    reduction  "mean" or "sum": what the loss is over a batch, where accumulation or ranks cannot tell
     """
 
     optimizer: Optimizer | None
@@ -53,12 +54,14 @@ class TrainingOptions(BuildOptions, total=False):
     params: str | Iterable[str] | None
     ema_decay: float | None
     recompute: int | None
+    reduction: str | None
 
 
 def build_session(graph: Graph, **keywords: Unpack[TrainingOptions]) -> Session:
     """Compiles the training step and logs the report.
 
-    The keywords are device, precision, seed, share, tuning, optimizer, loss, params and ema_decay.
+    The keywords are device, precision, seed, share, tuning, optimizer, loss, params, ema_decay, recompute
+    and reduction.
     """
     return build_session_with_report(graph, **keywords)[0]
 
@@ -67,6 +70,7 @@ def build_session_with_report(
     graph: Graph, **keywords: Unpack[TrainingOptions]
 ) -> tuple[Session, OptimizeReport]:
     engine = build_engine(graph, keywords, training=True, ranks=job.current())
+    engine.compiler.joined_terms(STEP, engine.state.layout)
     engine.bind_main()
     return Session(engine, keywords.get("share")), engine.compiler.report
 
@@ -77,6 +81,7 @@ def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[Traini
     The file holds native code, so trust it as you would a program.
     """
     engine = build_engine(graph, keywords, training=True, path=as_path(path).absolute(), ranks=job.current())
+    engine.compiler.joined_terms(STEP, engine.state.layout)
     engine.bind_main()
     return Session(engine, keywords.get("share"))
 
@@ -115,6 +120,7 @@ def build_engine(
     ema_decay = None if ema_decay is None else real_number(ema_decay, "ema_decay", below=1)
     recompute = keywords.get("recompute")
     recompute = None if recompute is None else whole_number(recompute, "recompute", 1)
+    reduction = check_reduction(keywords.get("reduction"))
     optimizer = keywords.get("optimizer")
     optimizer = Optimizer.sgd(0.01) if optimizer is None else check_optimizer(optimizer)
     loss = options.loss_index(graph, keywords.get("loss")) if training else None
@@ -143,7 +149,7 @@ def build_engine(
     if training:
         state.ema_decay = ema_decay
         state.set_optimizer(optimizer)
-    compiler = Compiler(graph, device.spec, loss, precision, path, records, recompute, ranks)
+    compiler = Compiler(graph, device.spec, loss, precision, path, records, recompute, ranks, reduction)
     if team.size == 1:
         return Engine(compiler, state, unreached)
     from .distributed.engine import RankEngine

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..backends import compile_launches
 from ..frontend import graph_info, segments
 from ..frontend.graph import Graph
+from ..frontend.loss_terms import LossTerms, label_counts, loss_terms
 from ..frontend.traversal import ordered
 from ..ir import slots
 from ..ir.collector import collector_paused
 from ..ir.device import DeviceSpec
-from ..ir.errors import DeviceError
+from ..ir.errors import DeviceError, InputError
 from ..ir.forks import check_compiler
 from ..ir.imports import import_compiler, uninterrupted
 from ..ir.kernel import Launch
@@ -70,10 +71,13 @@ class Compiler:
         records: Records | None = None,
         recompute: int | None = None,
         ranks: Ranks = ALONE,
+        reduction: str | None = None,
     ) -> None:
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
         # Whether its plans leave all state alone once they have met a fault.
         self.guarded = True
+        self.reduction = reduction
+        self._joined: dict[tuple[Any, ...], LossTerms] = {}
         self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
         self._disabled, self._records = disabled_passes(), records or Records(spec)
         self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
@@ -90,9 +94,18 @@ class Compiler:
         if entry.kind == APPLY:
             return _given_gradients(layout)
         extend = functools.partial(entry.meter.extend, sizes=dict(entry.sizes)) if entry.meter else None
+        terms = self.joined_terms(entry.kind, layout)
+        if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):
+            loss = graph_info.output_tensors(self.graph)[self.loss]
+            terms = label_counts(self.graph, loss, set(layout.trained), entry.kind != RUN)
         if entry.kind == RUN:
             return lower(
-                self.graph, sizes=dict(entry.sizes), training=False, outputs=entry.outputs, extend=extend
+                self.graph,
+                sizes=dict(entry.sizes),
+                training=False,
+                outputs=entry.outputs,
+                extend=extend,
+                terms=terms,
             )
         return lower(
             self.graph,
@@ -103,7 +116,25 @@ class Compiler:
             wrt=layout.trained,
             extend=extend,
             recompute=self._recompute,
+            terms=terms,
         )
+
+    def _reduction(self, layout: StateLayout) -> str | None:
+        given = layout.update.reduction if layout.update else None
+        if given and self.reduction and given != self.reduction:
+            raise InputError(f"the build has reduction={self.reduction!r}, but the optimizer has {given!r}")
+        return given or self.reduction
+
+    def joined_terms(self, kind: str, layout: StateLayout) -> LossTerms | None:
+        """The marks on a loss whose batch is one of several. Raises where they cannot be proved."""
+        accumulates = kind == STEP and bool(layout.update and layout.update.accumulate)
+        if self.loss is None or kind not in (STEP, BACKWARD) or not (accumulates or layout.ranks > 1):
+            return None
+        key = accumulates, self._reduction(layout)
+        if key not in self._joined:
+            loss = graph_info.output_tensors(self.graph)[self.loss]
+            self._joined[key] = loss_terms(self.graph, loss, set(layout.trained), *key)
+        return self._joined[key]
 
     def context(self) -> PassContext:
         return PassContext(self.spec, disabled=self._disabled, precision=self.precision)
@@ -128,7 +159,11 @@ class Compiler:
         if entry.kind in (STEP, APPLY) and layout.update and self.loss is not None:
             context.update, context.samples = layout.update, entry.samples
             context.loss = slots.output(self.loss) if entry.kind == STEP else None
-            parts |= {f"optimizer {name}": value for name, value in vars(layout.update).items()}
+            rule = vars(layout.update).items()
+            parts |= {f"optimizer {name}": value for name, value in rule if name != "reduction"}
+        # Not in lowering alone: a cached plan may be of a graph that differs only in the proof.
+        if self.joined_terms(entry.kind, layout) and (reduction := self._reduction(layout)):
+            parts["reduction"] = reduction
         if (
             layout.ranks > 1
             and self.loss is not None

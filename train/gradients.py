@@ -78,6 +78,7 @@ class GradientStore:
         if isinstance(sets, Mapping) or not np.iterable(sets) or not (sets := list(sets)):
             raise InputError("an update needs a list of at least one set of gradients")
         sources = [self._checked(each) for each in sets]
+        self._check_equal_among_ranks(sources)
         bound = self._engine.prepare_apply()
         self._load(self._engine.applied, sources[0])
         for count, source in enumerate(sources[1:], 2):
@@ -86,6 +87,21 @@ class GradientStore:
             self._device.write(share, np.array([1 / count], "<f4"))
             replay.run()
         self._engine.launch(bound)
+
+    def _check_equal_among_ranks(self, sources: Sequence[Mapping[str, Memory | np.ndarray]]) -> None:
+        """Those on the device came from the ranks' exchange. The user's own would part the models unseen."""
+        ranks = self._engine.state.ranks
+        if ranks.size == 1:
+            return
+        arrays = (x.view("<f4") for source in sources for x in source.values() if isinstance(x, np.ndarray))
+        own = [float(part.sum(dtype="float64")) for x in arrays for part in (np.abs(x), np.maximum(x, 0))]
+        first, *others = ranks.collect("starting an update", own)
+        # Other kinds of device may differ in the last bits.
+        if not all(len(x) == len(first) and np.allclose(x, first, 1e-4, 0, equal_nan=True) for x in others):
+            raise InputError(
+                "the ranks' gradients differ, so their models would part: "
+                "give optimizer_step the same on every rank, such as those of train_step"
+            )
 
     def _checked(self, gradients: Any) -> Mapping[str, Memory | np.ndarray]:
         if not isinstance(gradients, Mapping):

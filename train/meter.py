@@ -124,9 +124,11 @@ class Meter:
         self._own_sums: dict[str, np.ndarray] = {}
         self._started = self._delivered = 0.0
 
-    def extend(self, b: Any, outputs: Mapping[int, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    def extend(
+        self, b: Any, outputs: Mapping[int, Any], labelled: Any, sizes: Mapping[str, int]
+    ) -> dict[str, Any]:
         """The results that add a batch's terms to the accumulators."""
-        context, results = _Context(self, b, outputs, sizes), {}
+        context, results = _Context(self, b, outputs, labelled, sizes), {}
         for number, metric in enumerate(self._compiled):
             for position, term in enumerate(metric._terms(context)):
                 slot = slots.statistic(number, position)
@@ -229,6 +231,7 @@ class _Context:
     meter: Meter
     b: Any
     outputs: Mapping[int, Any]
+    labelled: Any
     sizes: Mapping[str, int]
 
     def output(self, output: int | str | None) -> Any:

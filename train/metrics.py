@@ -42,6 +42,8 @@ class Context(Protocol):
     """What a metric's terms are made from. The tensors are values of the Builder `b`."""
 
     b: Any
+    # Zero for a batch with no labels. None where the loss counts none.
+    labelled: Any
 
     def output(self, output: int | str | None) -> Any:
         """By index or name; None is the loss."""
@@ -76,16 +78,21 @@ def ratio(part: float, whole: float) -> float:
 
 @dataclass(frozen=True)
 class LossMetric(BuiltIn):
-    """The mean of the batches' losses, weighted by their samples."""
+    """The mean of the batches' losses, weighted by their samples. One with no labels is left out."""
 
     mode = "min"
     name = "loss"
 
     def _terms(self, context: Context) -> list[Any]:
-        return [context.output(None)]
+        loss, b = context.output(None), context.b
+        if context.labelled is None:
+            return [loss]
+        empty = b.emit("equal", context.labelled, 0.0)
+        return [b.emit("where", empty, 0.0, loss), b.emit("where", empty, 0.0, 1.0)]
 
     def _statistics(self, batches: Batches) -> np.ndarray:
-        return np.array([batches.sums[0].sum() * batches.samples, batches.steps * batches.samples], "float64")
+        steps = batches.sums[1].sum() if batches.sums[1:] else batches.steps
+        return np.array([batches.sums[0].sum(), steps], "float64") * batches.samples
 
 
 @dataclass(frozen=True)

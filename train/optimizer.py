@@ -1,11 +1,13 @@
 """Optimizers, as descriptions: the update itself is compiled into the step."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
 from ..ir import update_rule
 from ..ir.errors import InputError
+from ..ir.spread import REDUCTIONS
 from ..ir.update_rule import UpdateRule
 from .arrays import real_number, whole_number
 
@@ -27,6 +29,7 @@ class Optimizer:
     no_decay: tuple[str, ...] = ()
     grad_clip: float | None = None
     accumulation: int = 1
+    reduction: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "momentum", "weight_decay", "epsilon", "lr_decay"):
@@ -50,6 +53,7 @@ class Optimizer:
         )
         if self.accumulation >= 2**31:
             raise InputError(f"cannot accumulate {self.accumulation} batches: the count must fit in int32")
+        check_reduction(self.reduction)
         self._rule(ema=False)
 
     @staticmethod
@@ -101,9 +105,12 @@ class Optimizer:
         """A copy that first clips the gradients by their global norm, as `clip_grad_norm_` does."""
         return replace(self, grad_clip=max_norm)
 
-    def with_accumulation(self, batches: int) -> "Optimizer":
-        """A copy that makes one update from so many steps, as if their batches were one."""
-        return replace(self, accumulation=batches)
+    def with_accumulation(self, batches: int, reduction: str | None = None) -> "Optimizer":
+        """A copy that makes one update from so many steps, as if their batches were one.
+
+        `reduction` says whether the loss is a "mean" or a "sum" over the batch, where the graph does not.
+        """
+        return replace(self, accumulation=batches, reduction=check_reduction(reduction) or self.reduction)
 
     def __repr__(self) -> str:
         given = ((field, getattr(self, field.name)) for field in fields(self)[2:])
@@ -121,6 +128,7 @@ class Optimizer:
             undecayed=self.no_decay if self.weight_decay else (),
             clip=self.grad_clip is not None,
             accumulate=self.accumulation > 1,
+            reduction=self.reduction,
         )
 
     def _settings(self, ema_decay: float | None) -> np.ndarray:
@@ -134,6 +142,12 @@ class Optimizer:
             beta2=self.beta2,
             ema_decay=ema_decay or 0.0,
         )
+
+
+def check_reduction(reduction: Any) -> str | None:
+    if reduction is not None and not (isinstance(reduction, str) and reduction in REDUCTIONS):
+        raise InputError(f'reduction must be "mean", "sum" or None, but got {reduction!r}')
+    return reduction
 
 
 def check_optimizer(optimizer: object) -> Optimizer:

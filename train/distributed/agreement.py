@@ -28,6 +28,7 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
             for name, type in state.layout.parameters.items()
         },
         "the loss": f"output {compiler.loss}",
+        "reduction": compiler.reduction,
         "precision": state.layout.precision.name,
         "loss scaling": state.layout.precision.scaled,
         "ema_decay": state.ema_decay,

@@ -11,7 +11,7 @@ from typing import Any
 from ...ir.errors import DataError, GradkilnError, InputError
 from ..arrays import check_name, real_number, whole_number
 from ..files import PathLike, as_path, replacing
-from ..optimizer import Optimizer
+from ..optimizer import Optimizer, check_reduction
 from ..options import check_loss_scale
 from ..schedules import Schedule, check_schedule, is_pure
 from . import config_file, schedule_text
@@ -95,6 +95,7 @@ _READERS: dict[str, _Reader] = {
     "checkpoint_segment_size": _whole(1),
     "mixed_precision": _precision,
     "loss_scale": lambda value, _: check_loss_scale(config_file.as_number(value)),
+    "reduction": _optional(lambda value, _: check_reduction(str(value).strip().lower())),
 }
 
 
@@ -123,6 +124,7 @@ class TrainingConfig:
     checkpoint_segment_size: int = 2
     mixed_precision: str = "none"
     loss_scale: float = 1.0
+    reduction: str | None = None
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():
@@ -189,12 +191,16 @@ class TrainingConfig:
             keywords["precision"] = self.mixed_precision
         if self.mixed_precision == "fp16" or self.loss_scale != 1:
             keywords["loss_scale"] = self.loss_scale
+        if self.reduction:
+            keywords["reduction"] = self.reduction
         return keywords
 
     def _stored(self) -> dict[str, Any]:
         values = self._plain()
         if callable(values["scheduler"]):
             raise InputError("a file cannot hold a scheduler of your own: use those of gk.schedules")
+        if self.reduction is None:
+            del values["reduction"]
         return {"version": VERSION, **values}
 
     def to_json(self) -> str:

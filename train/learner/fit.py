@@ -195,7 +195,7 @@ class Fit(Watcher):
             losses = steps.losses[:bad][first::interval].tolist()
             numbers = range(before + first + 1, place.step + 1, interval)[: len(losses)]
             self._view.logged_steps(steps.epoch, numbers, losses)
-            self._view.advance(steps.epoch, len(steps.losses), place.tally.loss_sum / place.tally.samples)
+            self._view.advance(steps.epoch, len(steps.losses), place.tally.mean_loss)
             if self._logs:
                 self._logs.steps(steps.epoch, numbers, losses)
         if bad is not None:
