@@ -83,25 +83,32 @@ def _steps(program: Any) -> list[Any]:
     ]
 
 
-def same_path(fixed: Any, varying: Any, sizes: dict[Any, int]) -> bool:
-    """Whether a trace with varying sizes does, at `sizes`, what one with fixed sizes does."""
+def same_path(fixed: Any, varying: Any, sizes: dict[Any, int], squeezed: bool = False) -> bool:
+    """Whether a trace with varying sizes does, at `sizes`, what one with fixed sizes does.
 
-    def shape(node: Any) -> list[int]:
-        return [
+    With `squeezed`, axes of size 1 may be missing, except in a call that names an axis.
+    """
+
+    def shape(node: Any, exactly: bool) -> list[int]:
+        found = [
             size if isinstance(size, int) else int(size.node.expr.xreplace(sizes))
             for size in node.meta["val"].shape
         ]
+        return [size for size in found if exactly or size != 1]
 
-    def alike(a: Any, b: Any) -> bool:
+    def alike(a: Any, b: Any, exactly: bool) -> bool:
         if isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node):
-            return not isinstance(a.meta.get("val"), torch.Tensor) or shape(a) == shape(b)
+            return not isinstance(a.meta.get("val"), torch.Tensor) or shape(a, exactly) == shape(b, exactly)
         return not isinstance(b, int | float | str) or repr(a) == repr(b)
 
+    def same_call(a: Any, b: Any) -> bool:
+        exactly = not squeezed or arguments(a).get("dim") not in (None, -1, [-1])
+        left, right = (pytree.tree_leaves(arguments(node)) for node in (a, b))
+        fits = a.target == b.target and len(left) == len(right)
+        return fits and all(alike(*pair, exactly) for pair in zip(left, right, strict=True))
+
     calls = [[*_steps(program), program.graph.output_node()] for program in (fixed, varying)]
-    if [node.target for node in calls[0]] != [node.target for node in calls[1]]:
-        return False
-    operands = [pytree.tree_leaves([arguments(node) for node in nodes]) for nodes in calls]
-    return len(operands[0]) == len(operands[1]) and all(map(alike, *operands))
+    return len(calls[0]) == len(calls[1]) and all(map(same_call, *calls))
 
 
 def _is_written(node: Any) -> bool:

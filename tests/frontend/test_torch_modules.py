@@ -1,5 +1,7 @@
 """What a module means beyond its operators: modes, shared memory and hooks."""
 
+import random
+
 import numpy as np
 import pytest
 from support_operators import assert_close, run_slots
@@ -148,3 +150,74 @@ def test_forward_hooks_and_removed_hooks_are_no_obstacle():
     assert_trains_alike(gk.from_torch(module, x, named_sizes={}), module, [x])
     with _GLOBAL.register_module_forward_hook(lambda m, given, y: y * 2 if torch.is_tensor(y) else y):
         np.testing.assert_allclose(evaluated(gk.from_torch(module, x), [x])[0], module(x).detach(), 1e-5)
+
+
+def _counting(use):
+    def forward(m, x):
+        m.kept += 1
+        return use(m.kept, x)
+
+    return forward
+
+
+def _summed(m, x):
+    m.kept = x if m.kept is None else m.kept + x
+    return m.kept * 2
+
+
+def _centred_once(m, x):
+    if m.kept is None:
+        m.kept = x.mean()
+    return x - m.kept
+
+
+@pytest.mark.parametrize(
+    ("forward", "kept"),
+    [
+        (_counting(lambda n, x: x * n), 0),
+        (_counting(lambda n, x: x * 2 if n > 5000 else x + 1), 0),
+        (_counting(lambda n, x: x * 2 if n % 100 == 0 else x + 1), 0),
+        (_summed, None),
+        (_centred_once, None),
+    ],
+)
+def test_python_state_that_matters_is_refused(forward, kept):
+    module = Lambda(forward, kept=kept)
+    with pytest.raises(gk.GraphError, match="it changes 'kept', and a later call gives other results"):
+        gk.from_torch(module, torch.ones(2), named_sizes={})
+    assert module.kept == kept
+
+
+def test_python_state_that_does_not_matter_is_kept():
+    def forward(m, x):
+        if m.table is None:
+            m.table = torch.arange(3.0) * torch.tensor([2.0])
+        m.calls, m.last = m.calls + 1, m.drop(m.norm(x)) + m.table
+        return m.last * 2
+
+    module = Lambda(forward, table=None, calls=0, last=None, norm=nn.BatchNorm1d(3), drop=nn.Dropout())
+    x = torch.randn(4, 3)
+    assert_evaluates_alike(gk.from_torch(module, x), module, [x])
+
+
+@pytest.mark.parametrize("draw", [lambda m: random.random(), lambda m: m.rng.random()])
+def test_random_numbers_from_python_are_refused(draw):
+    module = Lambda(lambda m, x: x * draw(m), rng=np.random.default_rng(0))
+    with pytest.raises(gk.GraphError, match="draws from `random` or NumPy"):
+        gk.from_torch(module, torch.ones(2), named_sizes={})
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda m, x: x * (2 if x.shape[0] == 1 else 3), lambda m, x: x.squeeze().softmax(0)]
+)
+def test_a_batch_of_one_is_refused_where_it_takes_another_path(forward):
+    module, x = Lambda(forward), torch.randn(4, 3)
+    g = gk.from_torch(module, x)
+    assert_evaluates_alike(g, module, [x[:2]])
+    with pytest.raises(gk.ShapeError, match="needs batch > 1"):
+        evaluated(g, [x[:1]])
+
+
+def test_a_batch_of_one_may_lose_its_axis():
+    module, x = Lambda(lambda m, x: x.sum(1, True).squeeze().sigmoid()), torch.randn(4, 3)
+    assert_close(evaluated(gk.from_torch(module, x), [x[:1]])[0], module(x)[:1], 1e-6, "output")
