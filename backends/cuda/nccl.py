@@ -12,7 +12,6 @@ from typing import Any
 
 from ...ir.errors import DeviceError
 from ..runtime import Region
-from .versions import newest_cuda
 
 # The first that was built for CUDA 13.
 _OLDEST = 22700
@@ -48,9 +47,9 @@ def _install() -> str:
     """The wheels for CUDA 12 and 13 write the same files, so a second would break a PyTorch that has one."""
     from importlib import metadata
 
-    names = [f"nvidia-nccl-cu{major}" for major in (12, 13)]
-    present = (name for name in names if any(metadata.distributions(name=name)))
-    return f"pip install {next(present, f'nvidia-nccl-cu{newest_cuda()}')}"
+    majors = [major for major in (12, 13) if any(metadata.distributions(name=f"nvidia-nccl-cu{major}"))]
+    majors += [int(each.version.split(".")[0]) for each in metadata.distributions(name="cuda-bindings")]
+    return f"pip install nvidia-nccl-cu{majors[0] if majors else 13}"
 
 
 @functools.cache

@@ -80,7 +80,6 @@ def test_the_compiler_is_never_newer_than_the_driver(monkeypatch, tmp_path):
 
 
 def test_a_second_nccl_wheel_is_never_advised(monkeypatch, tmp_path):
-    monkeypatch.setattr(versions, "driver_version", lambda: 13000)
     (tmp_path / "nvidia_nccl_cu12-2.26.2.dist-info").mkdir()
     (tmp_path / "nvidia_nccl_cu12-2.26.2.dist-info/METADATA").write_text("Name: nvidia-nccl-cu12")
     monkeypatch.syspath_prepend(tmp_path)

@@ -94,6 +94,7 @@ def test_a_launch_that_cannot_fit_is_refused_with_the_real_limit():
 
 @pytest.mark.parametrize(("arch", "limit"), [("sm_75", 48 * 1024), ("sm_86", 99 * 1024)])
 def test_they_fit_beside_a_product_of_halves(arch, limit, monkeypatch):
+    pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
     made = []
     monkeypatch.setattr(codegen, "device_function", lambda *a: made.append(device_function(*a)) or made[-1])
     halves = part(lambda b, x, w: x @ w + 1, Half("float16", (64, 256)), Half("float16", (256, 64)))

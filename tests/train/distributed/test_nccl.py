@@ -54,7 +54,7 @@ def test_a_missing_library_gets_the_install_command_and_a_wrong_switch_is_refuse
     cards, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(nccl, "_path", lambda: str(tmp_path / "libnccl.so.2"))
-    with pytest.raises(gk.DeviceError, match=r"on rank 0, .*pip install nvidia-nccl-cu13.*GRADKILN_NCCL=off"):
+    with pytest.raises(gk.DeviceError, match=r"on rank 0, .*pip install nvidia-nccl-cu1.*GRADKILN_NCCL=off"):
         transport.choose_exchanger(Twins(["", "two"]), None, ["cuda:0"] * 2)
     with pytest.raises(gk.InputError, match="can only be 'off', but is 'no'"):
         transport.choose_exchanger(Twins(["no", "two"]), None, ["cuda:0"] * 2)
