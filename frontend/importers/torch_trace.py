@@ -11,8 +11,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...ir.errors import GraphError, InputError
-from ..sizes import Size
+from ..sizes import Size, named
 from .refusals import UnsupportedError, first_line, refuse_unless
+from .torch_attributes import noting_changes, refuse_if_remembered
 from .torch_autocast import has_halves, mark_full_precision, seeming_autocast
 from .torch_hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .torch_modes import outline, prepare, same_path
@@ -93,8 +94,8 @@ class _Flat(torch.nn.Module):
         def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
             given = leaves | dict(zip(examples, tensors, strict=True))
             filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), layout))
-            before = tensors_held(module)
-            with found["autocast"](), HookWatch() as watch:
+            before, found["changed"] = tensors_held(module), []
+            with found["autocast"](), noting_changes(module, found["changed"]), HookWatch() as watch:
                 returned = module(*filled.args, **filled.kwargs)
             outputs, after = dict(_tensors_in(returned)), tensors_held(module)
             found["by_name"] = _fields(returned) is not None
@@ -145,7 +146,35 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
             if names.setdefault(size.node.expr, wanted) != wanted:
                 raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
             environment = size.node.shape_env
-    return Program(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
+    program = Program(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
+    if changed := flat.found()["changed"]:
+        refuse_if_remembered(flat, tuple(examples.values()), changed, len(program.outputs))
+    return program
+
+
+def _with_single_rows_checked(
+    flat: _Flat, program: Program, examples: dict[str, Any], axes: Axes, training: bool
+) -> Program:
+    """PyTorch traces for sizes of 2 or more, so it misses a branch that only a batch of 1 takes."""
+    batch = next((each[0] for each in axes.values() if 0 in each), None)
+    if batch is None:
+        return program
+    single, sizes = {}, {}
+    for name, x in examples.items():
+        named_axes = axes.get(name, {})
+        single[name] = x[
+            tuple(slice(1 if named_axes.get(n) == batch else None) for n in range(x.ndim))
+        ].clone()
+        sizes |= {size: single[name].shape[axis] for axis, size in named_axes.items()}
+    try:
+        fixed = _exported(flat, single, {}, training).exported
+    except Exception as error:
+        # The module has no meaning of its own there, as with batch norm in training.
+        log.info("%s has no trace where %s is 1: %s", type(flat.module).__name__, batch, first_line(error))
+        return program
+    if same_path(fixed, program.exported, {x: sizes[name] for x, name in program.names.items()}, True):
+        return program
+    return program._replace(conditions={f"{batch} > 1": named(batch) - 1})
 
 
 def _decomposed(program: Program) -> Program:
@@ -157,7 +186,7 @@ def _decomposed(program: Program) -> Program:
     mark_full_precision(program.exported)
     core = program.exported.run_decompositions(table)
     assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
-    return program._replace(exported=core, weights=weights, conditions=assumed)
+    return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
 
 
 def _traced(flat: _Flat, axes: Axes) -> Trace:
@@ -177,8 +206,11 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
             f"it takes another path where {' or '.join(ones)} is 1, as in the example: give a larger one",
         )
     training = _exported(flat, examples, axes, True)
+    evaluation = _with_single_rows_checked(flat, evaluation, examples, axes, False)
     if outline(training.exported, True) == outline(evaluation.exported, False):
+        training = training._replace(conditions=evaluation.conditions)
         return Trace(flat.module, examples, axes, _decomposed(training), None)
+    training = _with_single_rows_checked(flat, training, examples, axes, True)
     return Trace(flat.module, examples, axes, _decomposed(training), _decomposed(evaluation))
 
 
