@@ -206,6 +206,13 @@ def refusals(batch, device, folder):
     refused("devices", lambda: gk.LearnerBuilder().devices(["cpu"] * 7).build(model(), gk.Optimizer.sgd(0.1)))
     refused("checkpoint", lambda: learner().session().load_checkpoint(folder / "absent"))
     refused("saving", lambda: learner().session().save_checkpoint(Path(__file__, "under a file")))
+    sharded = gk.Learner(model(), gk.Optimizer.adam(0.1), device=device)
+    sharded.grad_sharded()
+    sharded.session().save_checkpoint(folder / "shards")
+    refused("shards", lambda: sharded.session().save_checkpoint(Path(__file__, "under a file")))
+    sharded.session().set_parameter("head.bias", sharded.model()["head.bias"] * np.nan)
+    refused("broken", lambda: sharded.session().save_checkpoint(folder / "shards"))
+    sharded.session().load_checkpoint(folder / "shards")
     return found
 
 

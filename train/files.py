@@ -1,10 +1,12 @@
 """Users' paths, and replacing a file all at once."""
 
 import contextlib
+import math
 import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +19,7 @@ PathLike = str | os.PathLike[str]
 _PARTIAL, _LOCK = ".partial", ".saving"
 _LEFTOVER = re.compile(r"\.(.*)\.[0-9a-f]{12}(\.partial|\.saving)", re.DOTALL)
 _NAME_KEPT = 100
+_RECENT_SECONDS = 60
 
 
 def as_path(path: PathLike) -> Path:
@@ -35,20 +38,24 @@ def replacing(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         raise OSError("it is not a regular file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    _clear_leftovers(target)
+    # To make room. The newest wait until this file is safe, or has failed.
+    _clear_leftovers(target, older_than=_RECENT_SECONDS)
     partial = target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(6)}{_PARTIAL}")
     model = target if target.exists() else like
-    with _claimed(partial, wait=True):
-        try:
-            with open(partial, "xb", opener=_open_private if model else None) as file:
-                if model:
-                    _copy_permissions(model, partial)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
+    try:
+        with _claimed(partial, wait=True):
+            try:
+                with open(partial, "xb", opener=_open_private if model else None) as file:
+                    if model:
+                        _copy_permissions(model, partial)
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, target)
+            finally:
+                partial.unlink(missing_ok=True)
+    finally:
+        _clear_leftovers(target, older_than=-math.inf)
 
 
 def _open_private(path: str, flags: int) -> int:
@@ -89,12 +96,18 @@ def _claimed(partial: Path, wait: bool) -> Iterator[bool]:
                 path.unlink()
 
 
-def _clear_leftovers(target: Path) -> None:
+def _clear_leftovers(target: Path, older_than: float) -> None:
     """Of killed saves in its folder. A partial file with no lock is taken for one only under its own name."""
     with contextlib.suppress(OSError):
         for match in filter(None, map(_LEFTOVER.fullmatch, os.listdir(target.parent))):
             if match[2] == _LOCK or match[1] == target.name[:_NAME_KEPT]:
-                partial = target.with_name(match[0]).with_suffix(_PARTIAL)
-                with contextlib.suppress(OSError), _claimed(partial, wait=False) as abandoned:
-                    if abandoned:
-                        partial.unlink()
+                with contextlib.suppress(OSError):
+                    _clear(target.with_name(match[0]), older_than)
+
+
+def _clear(leftover: Path, older_than: float) -> None:
+    if time.time() - leftover.stat().st_mtime > older_than:
+        partial = leftover.with_suffix(_PARTIAL)
+        with _claimed(partial, wait=False) as abandoned:
+            if abandoned:
+                partial.unlink()

@@ -63,25 +63,27 @@ def export(
     """
     if not isinstance(session, Session):
         raise InputError(f"export takes a Session, but got {type(session).__name__}")
-    engine = session._engine()
-    engine.check_faults()
-    state, spec = engine.state, engine.device.spec if target is None else target_spec(target)
+    # The weights are read one by one as they are written, so no other thread may step meanwhile.
+    with session._backlog.lock:
+        engine = session._engine()
+        engine.check_faults()
+        state, spec = engine.state, engine.device.spec if target is None else target_spec(target)
 
-    def read(weights: Sequence[Weight]) -> Values:
-        state.check_set(weight.name for weight in weights)
-        return Tensors({w.name: Outline(w.shape, "float32") for w in weights}, session.read_param)
+        def read(weights: Sequence[Weight]) -> Values:
+            state.check_set(weight.name for weight in weights)
+            return Tensors({w.name: Outline(w.shape, "float32") for w in weights}, session.read_param)
 
-    source = Source(
-        engine.graph,
-        engine.compiler.precision.name,
-        read,
-        Records(spec, engine.compiler._records.path),
-        seed=int(state.read(slots.SEED)),
-        draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
-        seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
-        trained=state.layout.trained,
-    )
-    write(source, as_path(path), outputs, sizes, spec, format)
+        source = Source(
+            engine.graph,
+            engine.compiler.precision.name,
+            read,
+            Records(spec, engine.compiler._records.path),
+            seed=int(state.read(slots.SEED)),
+            draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
+            seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
+            trained=state.layout.trained,
+        )
+        write(source, as_path(path), outputs, sizes, spec, format)
 
 
 def write(

@@ -171,6 +171,8 @@ def test_sharding_divides_the_optimizers_memory(job):
         ("devices", f"one for each rank on a machine, but {RANKS} ranks were launched"),
         ("checkpoint", "DataError: there is no checkpoint file at"),
         ("saving", "DataError: "),
+        ("shards", "DataError: cannot write the checkpoint"),
+        ("broken", "TrainingError: 'head.bias' holds values that are not finite"),
     ],
 )
 def test_every_rank_refuses_with_the_cause(job, name, message):
