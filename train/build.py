@@ -1,5 +1,6 @@
 """The build functions."""
 
+import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -139,13 +140,14 @@ def build_engine(
     records = records_for_build(keywords.get("tuning"), device.spec)
     types = {name: graph_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE
-    state = State(
-        device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
-    )
-    state.set_loss_scale(loss_scale)
-    unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
-    for name, words in initial_values(graph, unset, seed):
-        state.set_parameter(name, words)
+    with share._backlog.lock if (share := keywords.get("share")) else contextlib.nullcontext():
+        state = State(
+            device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
+        )
+        state.set_loss_scale(loss_scale)
+        unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
+        for name, words in initial_values(graph, unset, seed):
+            state.set_parameter(name, words)
     if training:
         state.ema_decay = ema_decay
         state.set_optimizer(optimizer)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ..ir.device import DeviceSpec
 from ..ir.errors import DataError
 from ..ir.plan import ExecutionPlan
 from .distributed.ranks import ALONE, Ranks
-from .plan_file import Key, key_of, read_plans, write_plans
+from .plan_file import Key, holds_other_work, key_of, read_plans, write_plans
 
 log = logging.getLogger("gradkiln")
 
@@ -67,6 +68,10 @@ class PlanCache:
                 raise DataError("it is not a regular file")
             common, plans = read_plans(path)
         except (DataError, OSError) as error:
+            if os.path.isfile(path) and holds_other_work(path):
+                raise DataError(
+                    f"{path} holds weights or data, which a plan cache would replace: give it another path"
+                ) from None
             log.warning("rebuilding the plan cache %s: %s", path, error)
             return {}
         if common != self._common:

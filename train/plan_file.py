@@ -1,5 +1,6 @@
 """Plans on disk: a zip of one JSON manifest and binary members, each under the zip's own checksum."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -69,6 +70,20 @@ def read_plans(path: Path) -> tuple[Key, dict[Key, ExecutionPlan]]:
         raise DataError(f"it cannot be read ({error.strerror or error})") from None
     except (*_DAMAGED_ZIP, *_DAMAGED_MANIFEST) as error:
         raise DataError(f"it is damaged ({error})") from None
+
+
+def holds_other_work(path: Path) -> bool:
+    """Whether it is no damaged cache, but safetensors, an array, or a zip of something else."""
+    with contextlib.suppress(OSError, DataError, *_DAMAGED_ZIP, *_DAMAGED_MANIFEST):
+        with path.open("rb") as file:
+            start = file.read(10)
+        if start[4:] == b'\0\0\0\0{"' or start.startswith(b"\x93NUMPY"):
+            return True
+        with zipfile.ZipFile(path) as archive:
+            if _MANIFEST in archive.namelist():
+                return bool(parse_json(_member(archive, _MANIFEST))["format"] != FORMAT)
+            return any(name.endswith((".npy", ".pkl")) for name in archive.namelist())
+    return False
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:

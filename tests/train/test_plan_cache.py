@@ -5,6 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
+from support_modules import KEPT
 from support_train import Twin, close, regression, samples
 
 import gradkiln as gk
@@ -128,3 +129,17 @@ def test_a_warm_start_trains_without_the_compiler(device, tmp_path, request):
     assert (hit, heavy) == ("True", [])
     twin = Twin()
     close(float(loss), [np.mean(twin.epoch(samples(22), 4, epoch)) for epoch in range(2)][-1])
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "data.npy", "data.npz", "model.gkm"])
+def test_other_work_at_the_path_is_not_replaced(any_device, tmp_path, name):
+    from safetensors.numpy import save_file
+
+    save_file({"w": np.ones(3)}, tmp_path / "weights.safetensors")
+    np.save(tmp_path / "data.npy", np.ones(3))
+    np.savez(tmp_path / "data.npz", x=np.ones(3))
+    (tmp_path / "model.gkm").write_bytes(KEPT.read_bytes())
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(gk.DataError, match="another path"):
+        gk.build_session_cached(regression(), tmp_path / name, device=any_device)
+    assert (tmp_path / name).read_bytes() == before
