@@ -116,6 +116,7 @@ class Compiler:
             wrt=layout.trained,
             extend=extend,
             recompute=self._recompute,
+            among_ranks=layout.ranks > 1,
             terms=terms,
         )
 

@@ -69,7 +69,7 @@ def _open_blocks(module: Any) -> None:
         if node.target is _AUTOCAST and not node.args[2]:
             for inner in body.graph.nodes:
                 inner.meta["custom"] = {**inner.meta.get("custom", {}), _MARK: True}
-        elif node.target is _AUTOCAST or not any(map(in_full_precision, body.graph.nodes)):
+        elif not any(map(in_full_precision, body.graph.nodes)):
             continue
         _inline(module, node, body)
     module.recompile()

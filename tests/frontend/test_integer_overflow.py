@@ -122,6 +122,14 @@ def test_what_is_known_to_fit_is_not_checked(function):
     assert slots.FAULT not in read(lower(g, sizes={}, training=False, outputs=[0])).results
 
 
+def test_a_range_is_known_at_each_size_but_ranks_all_have_a_fault_code():
+    x = torch.ones(5)
+    g = gk.from_torch(Calls(lambda x: x * (torch.arange(x.shape[0]) * 2**20)), x)
+    for batch, ranks, faults in [(2048, False, False), (2049, False, True), (2048, True, True)]:
+        module = lower(g, sizes={"batch": batch}, training=True, outputs=[0], among_ranks=ranks)
+        assert (slots.FAULT in read(module).results) == faults
+
+
 class Bigrams(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -143,6 +151,19 @@ def test_a_hash_names_its_line_also_in_a_module(any_device, tmp_path):
         with pytest.raises(gk.InputError, match=rf"(?s)aten.mul.*32 bits.*{place}"):
             run({"ids": small + 100_000})
         np.testing.assert_array_equal(run({"ids": small})[0], model(small).detach())
+
+
+def test_a_step_that_overflows_trains_nothing(any_device):
+    ids = torch.full([2, 5], 100_000)
+    g = gk.from_torch(Bigrams(), ids, named_sizes={})
+    g.set_outputs([g.mean(g.outputs[0])])
+    session = gk.build_session(g, device=any_device)
+    session.set_optimizer(gk.Optimizer.sgd(1.0))
+    before = session.read_param("table.weight")
+    with pytest.raises(gk.InputError, match="32 bits"):
+        session.step({"ids": ids})
+        session.wait()
+    np.testing.assert_array_equal(session.read_param("table.weight"), before)
 
 
 def test_onnx(any_device, tmp_path):

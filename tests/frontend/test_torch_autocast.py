@@ -53,6 +53,7 @@ def precise_products(g):
         off_if_on,
         off_for_cuda_if_on,
         nested(off, off),
+        nested(lambda: torch.autocast("cpu", torch.bfloat16), off),
         nested(torch.no_grad, off_if_on),
         nested(off, torch.no_grad),
     ],

@@ -9,6 +9,8 @@ import gradkiln as gk
 from gradkiln.backends.cuda.runtime import spec_for
 from gradkiln.frontend import graph_info
 from gradkiln.frontend.lowering import lower
+from gradkiln.frontend.pretrained.causality import find_model
+from gradkiln.frontend.pretrained.decoding import token_graph
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
 from gradkiln.ir.rounding import rounded
@@ -113,6 +115,16 @@ def test_adapters_and_an_exported_module_keep_it(any_device, tmp_path):
     np.testing.assert_allclose(
         gk.load(tmp_path / "m.gkm", device=any_device).run({"x": X})[0], wanted, atol=5e-6
     )
+
+
+def test_the_graphs_for_generation_keep_it():
+    g = gk.Graph()
+    h = gk.nn.Embedding(g, "table", 6, 4)(g.input("input_ids", ["batch", "seq"], "int32"))
+    h = h @ g.parameter("plain", [4, 4], 0.5)
+    with g.full_precision():
+        g.set_outputs({"logits": h @ g.parameter("head", [4, 6], 0.5)})
+    for batch in (1, 2):
+        assert graph_info.contracted(token_graph(find_model(g), batch, 8, None, "bfloat16")) == ["plain"]
 
 
 def test_late_positions_stay_exact_without_being_asked(any_device):
