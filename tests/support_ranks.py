@@ -127,6 +127,23 @@ def summed(batch, device, folder):
     return weights(session) | {"epochs": history.epochs}
 
 
+def guarded(batch, device, folder):
+    """A clamped count and a penalty, accumulated. The first and the last step have no labels on any rank."""
+    g, ranks = gk.Graph(), job.current()
+    w, x, mask = g.parameter("w", [], 1.0), g.input("x", ["batch"]), g.input("mask", ["batch"])
+    g.set_outputs([g.sum(w * x * mask) / g.clip(g.sum(mask), min=1) + 0.25 * w * w])
+    learner = gk.Learner(g, gk.Optimizer.sgd(1).with_accumulation(3), device=device)
+    data = {"x": np.arange(3.0 * batch * ranks.size), "mask": np.zeros(3 * batch * ranks.size)}
+    data["mask"][batch * ranks.size :][: batch + 1] = 1
+    learner.fit(gk.DataLoader(data, batch_size=batch, shuffle=False), epochs=1)
+    found = learner.model() | {"loss": learner.history()[0].train["loss"]}
+    try:
+        learner.optimizer_step({"w": np.float32(ranks.rank)})
+    except gk.InputError as error:
+        found["refusal"] = str(error)
+    return found
+
+
 def apart(batch, device, folder):
     """What one process cannot be compared with: weights, masks and statistics that start out different."""
     rank = job.current().rank

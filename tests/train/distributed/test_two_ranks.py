@@ -17,7 +17,18 @@ from gradkiln.frontend.graph_info import initial_value
 
 RANKS = int(os.environ.get("GRADKILN_TEST_RANKS", "2"))
 SETUPS = os.environ.get("GRADKILN_TEST_RANK_DEVICES", "cpu cuda:0 nccl").split()
-RUNS = ["trainer", "own_loop", "summed", "gradients", "fit", "apart", "overflow", "refusals", "process"]
+RUNS = [
+    "trainer",
+    "own_loop",
+    "summed",
+    "guarded",
+    "gradients",
+    "fit",
+    "apart",
+    "overflow",
+    "refusals",
+    "process",
+]
 
 
 @pytest.fixture(scope="module", params=SETUPS)
@@ -101,6 +112,12 @@ def test_a_sum_adds_up_beside_other_terms_and_a_fixed_batch_size_drops_what_fill
     twin = Twin("sum")
     _, epochs = twin.train(samples(53), 2, 0.02, drop=True)
     assert_all_have(job, "summed", twin.weights | {"epochs": epochs})
+
+
+def test_a_clamped_count_is_of_all_ranks_and_steps_and_those_with_no_labels_add_nothing(job):
+    mean = BATCH * RANKS + BATCH / 2
+    assert_all_have(job, "guarded", {"w": 1 - mean - 0.5, "loss": mean + 0.25})
+    assert all("gradients differ" in str(each["refusal"]) for each in job.guarded)
 
 
 def test_adam_gets_the_combined_batchs_gradients_when_one_rank_has_no_labels(job):
