@@ -18,6 +18,10 @@ def pooled(g, z, kept):
     return g.mean((g.sum(z * kept, 1) / g.sum(kept, 1)) ** 2)
 
 
+def in_pairs(g, z):
+    return g.reshape(z, (z.shape[0], -1, 20))
+
+
 def graph(loss):
     g = gk.Graph()
     ids, targets = (g.input(name, ["b", "s"], "int32") for name in ("ids", "targets"))
@@ -51,6 +55,7 @@ def entropy(g, z, ids, targets, mask):
         (lambda g, z, i, t, m: g.cross_entropy_loss(attended(g, z, mask=m[:, None, None]), t), "mask", False),
         (lambda g, z, i, t, m: pooled(g, z, ~g.equal(i, 9)), "ids", 9),
         (lambda g, z, i, t, m: pooled(g, z, t > -1), "targets", -100),
+        (lambda g, z, i, t, m: g.sum(in_pairs(g, g.where(m[..., None], z, 0.0))), "mask", False),
     ],
 )
 def test_each_input_gets_what_the_graph_ignores(any_device, loss, name, value):
@@ -64,6 +69,7 @@ def test_each_input_gets_what_the_graph_ignores(any_device, loss, name, value):
     [
         lambda g, z, i, t, m: g.mean(z * z),
         lambda g, z, i, t, m: g.sum(z[:, -1]),
+        lambda g, z, i, t, m: g.mean(in_pairs(g, z)),
         lambda g, z, i, t, m: g.cross_entropy_loss(attended(g, z), t),
         lambda g, z, i, t, m: g.cross_entropy_loss(z, t, ignore_index=None),
         lambda g, z, i, t, m: g.cross_entropy_loss(z[:, :-1], i[:, 1:]),
@@ -83,6 +89,16 @@ def test_a_value_that_the_graph_does_not_show_must_be_given_and_right(any_device
             padded(g, any_device, pad_values=values)
     with pytest.raises(gk.InputError, match="did you mean 'ids'"):
         padded(g, any_device, pad_values={"idz": 9})
+
+
+def test_a_large_batch_is_checked_on_positions_from_all_along_it(any_device):
+    g = gk.Graph()
+    ids, mask = g.input("ids", ["b", "s"], "int32"), g.input("mask", ["b", "s"])
+    z = gk.nn.Linear(g, "head", 16, 8192)(gk.nn.Embedding(g, "e", 10, 16)(ids))
+    g.set_outputs([g.sum(g.cross_entropy_loss(z, ids, reduction="none") * mask) / g.sum(mask)])
+    batch = {"ids": np.ones((5, 1001), int), "mask": np.tile(np.arange(1001.0) > 900, (5, 1)) * 1.0}
+    found = loader()._padding.for_graph(gk.build_session(g, device=any_device)._engine(), batch, True, None)
+    assert found["mask"].shape == (5, 1008) and not found["mask"][:, 1001:].any()
 
 
 def test_a_fit_its_validation_and_a_loop_of_ones_own_have_the_plain_loss(any_device):

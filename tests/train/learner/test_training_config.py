@@ -31,6 +31,7 @@ CHANGES = {
     "checkpoint_segment_size": 1,
     "mixed_precision": "bf16",
     "loss_scale": 3.0,
+    "reduction": "sum",
 }
 
 
@@ -47,7 +48,9 @@ def observe(any_device, cached, caplog, monkeypatch):
         session = learner.fit(blobs(80))
         weights = hashlib.sha256(b"".join(array.tobytes() for array in learner.model().values()))
         step = next(bound for bound in session._engine().bound.values() if bound.entry.kind == "step")
+        among_ranks = dataclasses.replace(session._engine().state.layout, ranks=2)
         return {
+            "terms": set(session._engine().compiler.joined_terms("step", among_ranks).uses.values()),
             "weights": weights.hexdigest(),
             "device": session._engine().device.spec.backend,
             "metrics": list(learner.history()[0].train),
@@ -65,6 +68,7 @@ def test_each_field_changes_the_run(field, observe, need):
         need("cpu")
     base = {"checkpoint_segment_size": RECOMPUTING}.get(field, BASE)
     shows = {"device_config": "device", "track_metrics": "metrics", "log_interval": "lines"}
+    shows["reduction"] = "terms"
     shown = "plan" if "checkpoint" in field else shows.get(field, "weights")
     before = observe(base)[shown]
     assert observe(base)[shown] == before
