@@ -9,7 +9,7 @@ import numpy as np
 from ...backends.cpu.runtime import CpuDevice, Recording
 from ...backends.runtime import Device, Memory, bind
 from ...ir.types import STORAGE
-from .contents import FAULT, INPUT, OUTPUT, Contents, Values, port_slots, slot, slots_used
+from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, port_slots, slot, slots_used
 
 # A smaller input is copied in less time than Python takes to find its address.
 _LEAST_IN_PLACE_BYTES = 8192
@@ -31,7 +31,7 @@ class BoundPlan:
         self._device, self._variant, self._contents = device, variant, contents
         self._launch = device.record(self.calls)
 
-    def run(self, arrays: Values) -> Values:
+    def run(self, arrays: Arrays) -> Arrays:
         """The arrays are contiguous words."""
         for memory, array in zip(self.inputs, arrays, strict=True):
             self._device.write(memory, array)
@@ -65,7 +65,7 @@ class HostPlan(BoundPlan):
             for memory, port, shape in zip(self.outputs, contents.outputs, self._variant.outputs, strict=True)
         ]
 
-    def run(self, arrays: Values) -> Values:
+    def run(self, arrays: Arrays) -> Arrays:
         for (own, move), array in zip(self._sources, arrays, strict=False):
             flags = array.flags
             if move is None or not flags.aligned:

@@ -112,6 +112,7 @@ class Contents:
         }
 
 
+Arrays = list[np.ndarray]
 # By name, in the order of the weights. Each may be read only when it is asked for.
 Values = Mapping[str, np.ndarray]
 

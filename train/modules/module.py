@@ -19,7 +19,7 @@ from ..state import word
 from ..tensor_file import Tensors
 from .archive import opened_module
 from .bound import BoundPlan, bound_plan
-from .contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, slot, slots_used
+from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used
 from .routes import Route, find_route
 from .signature import output_indices
 from .targets import device_for
@@ -188,7 +188,7 @@ class Module:
             self._bound[number] = bound_plan(self._device, self._contents, number, self._memory)
         return self._bound[number]
 
-    def _run_once(self, number: int, arrays: Values) -> Values:
+    def _run_once(self, number: int, arrays: Arrays) -> Arrays:
         plan = self._bound.get(number) or self._plan(number)
         results = plan.run(arrays)
         if plan.may_fault:
@@ -201,7 +201,7 @@ class Module:
             self._device.write(self._memory[FAULT], word(0))
             raise InputError(dict(enumerate(self._contents.faults, 1)).get(code, "an index is out of range"))
 
-    def _run_in_pieces(self, route: Route, arrays: Values) -> Values:
+    def _run_in_pieces(self, route: Route, arrays: Arrays) -> Arrays:
         """Padding repeats the last row, which is valid wherever the real ones are."""
         contents, start = self._contents, 0
         arrays = [array.reshape(shape) for array, shape in zip(arrays, route.inputs, strict=True)]

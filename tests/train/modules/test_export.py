@@ -171,7 +171,8 @@ def test_state_draws_and_faults_go_on_as_in_the_session(any_device, tmp_path):
             )
     with pytest.raises(gk.InputError, match="a computed id is out of range"):
         module.run({"x": [3, 4], "at": 3})
-    assert module.run({"x": [3, 4], "at": 0})[0].all()
+    cache = module.run({"x": [3, 4], "at": 0})[0][0, 0]
+    assert cache[:3].all() and not cache[3].any()
 
 
 def test_a_module_is_built_for_a_gpu_that_is_not_there(any_device, tmp_path):
