@@ -13,7 +13,8 @@ class Answers:
     """Each is given once. After that a thread sees the latest step, as one that only watches does."""
 
     def __init__(self) -> None:
-        self.kept: weakref.WeakKeyDictionary[threading.Thread, dict[int, np.ndarray]] = (
+        self._any_kept = False
+        self._kept: weakref.WeakKeyDictionary[threading.Thread, dict[int, np.ndarray]] = (
             weakref.WeakKeyDictionary()
         )
         # The thread that stepped last, and the outputs that it has read since.
@@ -25,11 +26,12 @@ class Answers:
         if thread is not last:
             unread = {index: held for index, held in engine.outputs.items() if index not in self._read}
             if last and last.is_alive() and unread:
-                self.kept[last] = {
+                self._any_kept = True
+                self._kept[last] = {
                     index: from_bytes(engine.device.read(held.memory), held.type)
                     for index, held in unread.items()
                 }
-            self.kept.pop(thread, None)
+            self._kept.pop(thread, None)
             self._thread = thread
         self._read.clear()
 
@@ -37,11 +39,13 @@ class Answers:
         thread = threading.current_thread()
         if thread is self._thread:
             self._read.add(index)
-        elif index in self.kept.get(thread, ()):
+        elif index in self._kept.get(thread, ()):
             engine.check_faults()
-            return self.kept[thread].pop(index)
+            return self._kept[thread].pop(index)
         return engine.read(engine.outputs[index])
 
     def may_repeat(self) -> bool:
         """Whether bare steps may pass it by: not while a thread that might make one has outputs kept."""
-        return not self.kept or not any(kept and thread.is_alive() for thread, kept in self.kept.items())
+        if self._any_kept:
+            self._any_kept = any(kept and thread.is_alive() for thread, kept in self._kept.items())
+        return not self._any_kept

@@ -255,15 +255,18 @@ class Engine:
 
     def launch(self, bound: Bound, steps: int = 1, replay: Replay | None = None) -> None:
         """`replay` stands in for the bound plan's own when it does more around each step."""
-        self.state.faults.launched += bound.may_fault
-        self.half_copies.refresh()
-        if self.state.is_shared:
+        state, kind, meter = self.state, bound.entry.kind, bound.entry.meter
+        if bound.may_fault:
+            state.faults.launched += 1
+        if state.copies_stale:
+            self.half_copies.refresh()
+        if state.is_shared:
             for parameter, kept in bound.written:
                 parameter.changed(except_copy=kept)
-        state, kind, meter = self.state, bound.entry.kind, bound.entry.meter
         updates, most = kind in (STEP, APPLY), 1 if meter and meter.on_host else update_rule.FACTOR_RING
-        for done in range(0, steps, most):
-            count = min(most, steps - done)
+        while steps:
+            count = most if steps > most else steps
+            steps -= count
             if updates and state.pace.schedule:
                 state.supply_factors(count, kind == STEP)
             try:
@@ -293,6 +296,8 @@ class Engine:
 
     def faults_later(self) -> Callable[[], None]:
         """A function that raises if the work queued so far met a fault, such as an index out of range."""
+        if not (self.state.is_shared or self.state.faults.possible):
+            return lambda: None
         engines = self.relatives if self.state.is_shared else (self,)
         codes = [(each, each.state.faults.code_later()) for each in engines if each.state.faults.possible]
 

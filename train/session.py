@@ -146,7 +146,7 @@ class Session:
         with backlog.lock:
             engine = self._engine()
             self._answers.before_step(engine)
-            bound = self._launch(engine, engine.main_kind, inputs)
+            bound = self._queue(engine, engine.main_kind, inputs)
             if self._answers.may_repeat():
                 backlog.open(self._token, functools.partial(engine.launch, bound), bound.replay.most)
 
@@ -155,15 +155,21 @@ class Session:
         """Queues forward and backward, with no update, and keeps the gradients."""
         engine = self._trainable("backward")
         self._answers.before_step(engine)
-        self._launch(engine, BACKWARD, inputs)
+        self._queue(engine, BACKWARD, inputs)
         engine.has_gradients = True
 
     @_in_turn
     def _launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
-        given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, kind != RUN))
+        """For a loop, which holds no turn between its steps."""
         self._backlog.flush()
+        return self._queue(engine, kind, inputs)
+
+    def _queue(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
+        given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, kind != RUN))
         if given:
-            types = engine.named_types() | {name: each.type for name, each in given.items()}
+            types = {name: each.type for name, each in given.items()}
+            if engine.set_by_name:
+                types = engine.named_types() | types
         else:
             types = {name: held.type for name, held in engine.training.inputs.items()}
         remedy = "pass it with the other inputs of each step, or call set_input to keep one value"
