@@ -164,6 +164,16 @@ class ArraySource:
         check_present(engine.needed(STEP, engine.all_outputs), types, remedy)
         return types
 
+    def compile(self) -> None:
+        """The plans that an epoch would otherwise stop for, such as that of its short last batch."""
+        with self._session._backlog.lock:
+            engine = self._session._engine()
+            for size in sorted(self._fed, reverse=True):
+                types = self._types(engine, self._fed[size])
+                self._feed.replay(
+                    engine, engine.prepare(STEP, engine.all_outputs, types, engine.training), types
+                )
+
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         """Its steps once `done` samples have been visited."""
         order, rows = self.loader._order(number, done), self._feed.rows

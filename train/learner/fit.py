@@ -19,7 +19,7 @@ from ..loop import Loop, Steps, Tally, Watcher
 from ..meter import Meter, Totals
 from ..progress import Bar, progress_bar
 from ..session import Session
-from ..sources import Source
+from ..sources import ArraySource, Source
 from ..throttle import Throttle
 from . import artifacts
 from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
@@ -127,6 +127,9 @@ class Fit(Watcher):
             self._notes.append(self._validation.note)
         first = self._loader._steps_after(place.tally.samples)
         total = place.step + (first + (len(epochs) - 1) * len(self._loader) if epochs else 0)
+        if self._folder and epochs and isinstance(source, ArraySource):
+            # A signal that came during a compilation would have to wait for it.
+            source.compile()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._interrupts)
             if settings.folder and self._ranks.leads:

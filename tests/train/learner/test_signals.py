@@ -87,6 +87,21 @@ def test_no_timing_changes_a_bit(gpu_like, tmp_path, monkeypatch):
         assert history == outcomes[0][1]
 
 
+def test_no_plan_is_bound_while_a_signal_would_wait_for_it(any_device, cached, tmp_path, monkeypatch):
+    graph, handlers = classifier("batch"), []
+    builder = gk.LearnerBuilder(tmp_path).with_file_checkpointer()
+    learner = builder.build(graph, gk.Optimizer.sgd(0.1), **cached(graph, any_device))
+    device = learner.session()._engine().device
+
+    def load(*arguments, load=device.load):
+        handlers.append(signal.getsignal(signal.SIGTERM))
+        return load(*arguments)
+
+    monkeypatch.setattr(device, "load", load)
+    learner.fit(gk.DataLoader(blobs(2 * BATCH + 3), batch_size=BATCH))
+    assert set(handlers) == {signal.getsignal(signal.SIGTERM)} and learner.history()[0].step == 3
+
+
 def test_every_counts_steps(any_device, cached, tmp_path, saves):
     builder, graph = gk.LearnerBuilder(tmp_path).with_file_checkpointer(every=7), classifier()
     learner = builder.build(graph, gk.Optimizer.sgd(0.1), **cached(graph, any_device))
