@@ -40,7 +40,8 @@ def saved(session, path):
 def test_a_bad_step_and_those_behind_it_change_nothing(build, device, tmp_path, precision, accumulate):
     optimizer = gk.Optimizer.adam(0.1).with_accumulation(accumulate)
     hit, spared = pair = [
-        build(shifted(), device, optimizer=optimizer, ema_decay=0.5, precision=precision) for _ in range(2)
+        build(shifted(), device, optimizer=optimizer, ema_decay=0.5, precision=precision, reduction="mean")
+        for _ in range(2)
     ]
     for session in pair:
         session.set_schedule(gk.schedules.exponential(0.7))
