@@ -7,6 +7,7 @@ several calls in a row are traced, and their results must be the same function o
 import contextlib
 import math
 import numbers
+import operator
 import pickle
 import random
 from collections.abc import Iterator
@@ -101,7 +102,7 @@ def _same_each_time(program: Any, count: int) -> bool:
             what = node.target, repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda x: [numbered[x]]))
         numbered[node] = kinds.setdefault(what, len(kinds))
     results = program.graph.output_node().args[0]
-    remembers = not reachable(results[count:], lambda node: node.all_input_nodes).isdisjoint(copies)
+    remembers = not reachable(results[count:], operator.attrgetter("all_input_nodes")).isdisjoint(copies)
     return not remembers and all(numbered[x] == numbered[results[n % count]] for n, x in enumerate(results))
 
 

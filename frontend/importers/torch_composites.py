@@ -90,7 +90,18 @@ def _huber(c: Call) -> Tensor:
     return _reduced(c, losses * width if "delta" in c.args else losses)
 
 
-def _multilabel_margin(c: Call) -> tuple[Tensor]:
+def _multi_margin(c: Call) -> Tensor:
+    """A class that is exactly on the margin has no gradient."""
+    g, x = c.g, c.x
+    target = g._ids(g.reshape(c["target"], (*x.shape[:-1], 1)), "class", 0, x.shape[-1])
+    wanted = g.equal(g._iota(x.shape[-1]), target)
+    margins = g.relu(x - g.sum(g.where(wanted, x, 0.0), -1, True) + float(c["margin"])) ** c["p"]
+    if c["weight"] is not None:
+        margins = margins * g.take(c.tensor("weight"), target)
+    return g.reshape(_reduced(c, g.mean(g.where(wanted, 0.0, margins), -1)), c.shape)
+
+
+def _multilabel_margin(c: Call) -> Tensor:
     """PyTorch's decomposition also counts the entries of `target` from its first -1 on."""
     g, x, target = c.g, c.x, c.tensor("target")
     classes = g._iota(x.shape[-1])
@@ -99,7 +110,7 @@ def _multilabel_margin(c: Call) -> tuple[Tensor]:
     scores = indexing.gathered(g, x, indexing.element_coordinates(g, g.where(listed, target, 0), -1))
     margins = g.relu(1.0 - scores[..., None] + x[..., None, :])
     counted = g.where(listed[..., None] & ~wanted[..., None, :], margins, 0.0)
-    return (_reduced(c, g.sum(counted, (-2, -1)) / x.shape[-1]),)
+    return _reduced(c, g.sum(counted, (-2, -1)) / x.shape[-1])
 
 
 def _cosine_similarity(c: Call) -> Tensor:
@@ -144,7 +155,8 @@ COMPOSITES: dict[str, Callable[[Call], Any]] = {
     "binary_cross_entropy.default": _binary_cross_entropy,
     "huber_loss.default": _huber,
     "smooth_l1_loss.default": _huber,
-    "multilabel_margin_loss_forward.default": _multilabel_margin,
+    "whole_multi_margin_loss.default": _multi_margin,
+    "whole_multilabel_margin_loss.default": _multilabel_margin,
     "cosine_similarity.default": _cosine_similarity,
     "_euclidean_dist.default": _euclidean_distances,
     "index_fill.int_Tensor": _index_fill,

@@ -26,6 +26,13 @@ for _schema in ("stop_gradient(Tensor x)", "drop(Tensor x, float p, bool train, 
         _library.define(f"{_schema} -> Tensor"), lambda x, *_: x.clone(), "CompositeExplicitAutograd"
     )
 
+# PyTorch decomposes these whatever it is told, so they go under other names.
+_KEPT_WHOLE = {}
+for _op in (aten.multi_margin_loss.default, aten.multilabel_margin_loss.default):
+    _name = _library.define(str(_op._schema).replace("aten::", "whole_"))
+    _library.impl(_name, _op, "CompositeExplicitAutograd")
+    _KEPT_WHOLE[_op] = getattr(torch.ops.gradkiln, _name).default
+
 
 def arguments(node: Any) -> dict[str, Any]:
     """All of a call's arguments by name, with the defaults filled in."""
@@ -150,6 +157,8 @@ def prepare(program: Any) -> dict[str, str]:
             if node.target in _DROPOUTS:
                 node.args, node.kwargs = (*arguments(node).values(), _DROPOUTS[node.target]), {}
                 node.target = torch.ops.gradkiln.drop.default
+            elif node.target in _KEPT_WHOLE:
+                node.target = _KEPT_WHOLE[node.target]
             elif node.target in (aten.detach.default, aten.detach_.default):
                 if node.args[0].name not in buffers:
                     # The marker makes a copy, so a write to it would not reach the original.

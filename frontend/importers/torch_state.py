@@ -36,6 +36,18 @@ def held_in_eval(module: Any) -> list[Any]:
     return frozen if any(each.training for each in module.modules()) else []
 
 
+def refuse_if_modes_change_weights(module: Any) -> None:
+    """As when `eval()` merges an adapter into its layer. Both modes of a Graph read the same weights."""
+    for path, each in module.named_modules():
+        if type(each).train is not torch.nn.Module.train:
+            sums, mode = [], each.training
+            for training in (False, True):
+                each.train(training)
+                sums.append([repr(x.detach().sum().item()) for x in each.parameters()])
+            each.train(mode)
+            refuse_unless(sums[0] == sums[1], f"train() of {path or 'the module'} changes its weights")
+
+
 def cumulative_norms(module: Any) -> list[str]:
     """The batch norms whose momentum depends on their count of batches."""
     return [

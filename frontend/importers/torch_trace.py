@@ -19,7 +19,14 @@ from .torch_hooks import HookWatch, backward_steps, hooks_refused, is_hooked, st
 from .torch_modes import outline, prepare, same_path
 from .torch_operators import CONVERTERS
 from .torch_sizes import conditions
-from .torch_state import cumulative_norms, held_in_eval, refuse_if_read, tensors_held, tracing
+from .torch_state import (
+    cumulative_norms,
+    held_in_eval,
+    refuse_if_modes_change_weights,
+    refuse_if_read,
+    tensors_held,
+    tracing,
+)
 from .torch_storage import shared_statistics
 
 log = logging.getLogger("gradkiln.import")
@@ -159,12 +166,12 @@ def _with_single_rows_checked(
     batch = next((each[0] for each in axes.values() if 0 in each), None)
     if batch is None:
         return program
-    single, sizes = {}, {}
+    single: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
     for name, x in examples.items():
         named_axes = axes.get(name, {})
-        single[name] = x[
-            tuple(slice(1 if named_axes.get(n) == batch else None) for n in range(x.ndim))
-        ].clone()
+        first_row = tuple(slice(1 if named_axes.get(n) == batch else None) for n in range(x.ndim))
+        single[name] = x[first_row].clone()
         sizes |= {size: single[name].shape[axis] for axis, size in named_axes.items()}
     try:
         fixed = _exported(flat, single, {}, training).exported
@@ -197,6 +204,7 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
         # PyTorch takes an axis of size 1 to be fixed, and one tensor given twice to be one input.
         repeats = [2 if size == 1 and axis in axes.get(name, ()) else 1 for axis, size in enumerate(x.shape)]
         examples[name] = x.detach().repeat(repeats)
+    refuse_if_modes_change_weights(flat.module)
     evaluation = _exported(flat, examples, axes, False)
     if ones := [name for name, size in sizes.items() if size == 1]:
         fixed = _exported(flat, {name: x.detach().clone() for name, x in flat.examples().items()}, {}, False)

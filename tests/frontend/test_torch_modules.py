@@ -42,6 +42,16 @@ def test_parts_in_eval_stay_so(outer):
     assert slots.parameter("0.running_var") not in written
 
 
+def test_a_mode_that_changes_weights_is_refused():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    with pytest.raises(gk.GraphError, match=r"train\(\) of 0 changes its weights"):
+        gk.from_torch(nn.Sequential(Merging(2, 2)), torch.ones(2))
+
+
 def _stepped(g, x):
     """The first output after one step of SGD at 0.1 on half the sum of its squares."""
     trained, inputs = graph_info.snapshot(g), {"inputs.0": x}

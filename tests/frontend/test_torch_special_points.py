@@ -63,6 +63,7 @@ CASES = {
         _pairs([0, 1e-20, 0.3, 1], [0, 0.3, 1]),
     ),
     "ranking": (lambda x: F.margin_ranking_loss(x[:, 0], x[:, 1], torch.ones(6)), ROWS),
+    "multi margin": (lambda x: F.multi_margin_loss(x, LABELS[:, 0], 1, 2.0, torch.arange(1.0, 4)), ROWS),
     "multilabel margin": (lambda x: F.multilabel_margin_loss(x, LABELS, reduction="none"), ROWS),
     "norms": (lambda x: x.norm(2, 1) + x.norm(inf, 1) + x.std(1) + x.prod(1) + x.logsumexp(1), ROWS),
     "cosine": (lambda x: F.cosine_similarity(x, x[1:2].detach()), ROWS),
