@@ -97,6 +97,15 @@ def test_a_huge_constant_or_input_is_refused(any_device):
         session.run({"x": x * 2**40})
 
 
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: x << 40, "shift"), (lambda x: (x.to(torch.uint8) + 200).long(), "uint8")],
+)
+def test_shifts_and_narrow_integers_are_refused_by_name(function, cause):
+    with pytest.raises(gk.GraphError, match=cause):
+        imported(function, torch.ones(2, dtype=torch.long))
+
+
 def test_int32_wraps_as_in_pytorch(any_device):
     assert not assert_right_or_refused(lambda x: x * 128256, [[100_000, 3]], any_device, torch.int32)
 
