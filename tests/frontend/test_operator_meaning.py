@@ -85,7 +85,17 @@ def test_third_derivatives_of_pooling_and_convolution_match_pytorch():
 def test_the_cases_cover_every_method():
     used = {x._operator for group in GROUPS for x in Bench(cases(group, "one")).g._values}
     public = {name for name in dir(Graph) if not name.startswith("_")}
-    of_the_graph = {"inputs", "outputs", "parameters", "set_outputs", "scope", "freeze", "replace", "grad"}
+    of_the_graph = {
+        "inputs",
+        "outputs",
+        "parameters",
+        "set_outputs",
+        "scope",
+        "full_precision",
+        "freeze",
+        "replace",
+        "grad",
+    }
     with_state = {"dropout", "kv_cache", "random_int", "random_normal", "random_uniform"}
     assert public - used == of_the_graph | with_state
 
