@@ -7,8 +7,10 @@ from ..ir.ops import OPS, Kind
 from .sizes import Dim, names_in
 from .tensor import Tensor
 
-# The operators that reduce an axis. One of size 1 leaves no node but a reshape.
-MEANS = ("mean", "mean_all", "cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
+LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
+# The operators whose divisions of a sum are by its number of elements.
+MEANS = ("mean", "mean_all", "var", "batch_norm", "group_norm", "layer_norm", "rms_norm", *LOSSES)
+# An axis of size 1 that these reduce leaves no node but a reshape.
 REDUCERS = ("sum", "sum_all", *MEANS)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ..ir.types import Origin
-from .batch_rows import MEANS, REDUCERS, BatchRows
+from .batch_rows import LOSSES, MEANS, REDUCERS, BatchRows
 from .core import known_values
 from .graph import Graph
 from .sizes import Dim, Size, name_of, names_in, resolve
@@ -93,6 +93,9 @@ class LossForms:
         if not args:
             sized = op == "full" and not batched
             return [Term(self._degree(node._attrs["value"]) if sized else 0, batched)]
+        if op == "sub" and node in self.rows.axis and node._operator in (*LOSSES, "log_softmax"):
+            # Here a row's loss begins, whatever the model did to make the row.
+            return [Term()]
         if op in ("mul", "div", "matmul"):
             return self._product(node)
         if op == "where" and (node in self.rows.axis or args[0] not in self.rows.batched):

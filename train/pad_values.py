@@ -192,8 +192,8 @@ class Search:
             while sizes[size] >= 2 * fewest and self._model.largest(sizes) > _MOST_ELEMENTS:
                 sizes[size] //= 2
         for name, shape in shapes.items():
-            for axis, size in enumerate(map(name_of, shape) if batch[name].ndim == len(shape) else ()):
-                if size:
-                    spread = np.linspace(0, batch[name].shape[axis] - 1, sizes[size])
+            for axis, named in enumerate(map(name_of, shape) if batch[name].ndim == len(shape) else ()):
+                if named:
+                    spread = np.linspace(0, batch[name].shape[axis] - 1, sizes[named])
                     batch[name] = batch[name].take(spread.round().astype(int), axis)
         return batch

@@ -111,6 +111,26 @@ def test_each_term_is_of_its_kind_even_where_the_batch_is_one_row_or_square(name
     assert [kinds(model(name, batch)) for batch in ("batch", 1, WIDTH, 10)] == [LOSSES[name][1]] * 4
 
 
+@pytest.mark.parametrize("batch", ["batch", 1, 3])
+@pytest.mark.parametrize("length", ["seq", 4])
+def test_statistics_of_the_batch_inside_a_model_leave_its_loss_as_it_is(batch, length):
+    g = gk.Graph()
+    x, labels = g.input("x", [batch, length, 6]), g.input("labels", [batch, length], "int32")
+    rows = g.reshape(x, (-1, 6))
+    normal, by_hand = gk.nn.BatchNorm(g, "norm", 6)(rows), rows - g.sum(rows, 0) / rows.shape[0]
+    image = g.transpose(g.group_norm(g.batch_norm(g.transpose(x, (0, 2, 1))), 2), (0, 2, 1))
+    head, found = gk.nn.Linear(g, "head", 6, 6), []
+    for y in (normal, by_hand, g.reshape(image, (-1, 6)), (rows - g.mean(rows, 0)) / g.var(rows, 0)):
+        for loss in (
+            g.cross_entropy_loss(head(y), g.reshape(labels, -1)),
+            g.l1_loss(y, rows, reduction="sum"),
+        ):
+            g.set_outputs([loss])
+            found.append(kinds(g))
+    g.set_outputs([g.sum(head(normal))])
+    assert [*found, kinds(g)] == ["weight", "sum"] * 4 + ["sum"]
+
+
 @pytest.mark.parametrize("name", SIZED)
 def test_a_named_size_is_read_and_the_same_number_is_refused(name):
     assert kinds(model(name, "batch")) == SIZED[name][1]
