@@ -4,6 +4,8 @@ import math
 import string
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..core import operator
 from ..graph import Graph
 from ..sizes import Size
@@ -63,6 +65,25 @@ def expm1(g: Graph, x: Tensor) -> Tensor:
     powers = g.exp(x)
     result = g.where(g.abs(x) < 1.0, g.tanh(x * 0.5) * (powers + 1.0), powers - 1.0)
     return g._emit("surrogate", result, powers)
+
+
+def root(g: Graph, total: Tensor, order: float = 2) -> Tensor:
+    """Its gradient at zero is zero, as that of PyTorch's norms and deviations is."""
+    zero = g.equal(total, 0.0)
+    return g.where(zero, 0.0, g.where(zero, 1.0, total) ** (1 / order))
+
+
+def hard_sigmoid(g: Graph, x: Tensor, slope: float, offset: float) -> Tensor:
+    """Unlike a clip, it has no gradient at its corners."""
+    line = x * slope + offset
+    # Comparing `x` itself finds the corners however the line is rounded.
+    low, high = sorted(float(np.float32((end - offset) / slope)) for end in (0, 1)) if slope else (0.0, 0.0)
+    return g._emit("surrogate", g.clip(line, 0.0, 1.0), g.where((x > low) & (x < high), line, 0.0))
+
+
+def hard_swish(g: Graph, x: Tensor) -> Tensor:
+    inner = g.where(g.abs(x) >= 3.0, 0.0, x)
+    return g.where(x >= 3.0, x, inner * (inner + 3.0) / 6.0)
 
 
 def elu(g: Graph, x: Tensor, alpha: float, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:

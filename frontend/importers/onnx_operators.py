@@ -24,8 +24,8 @@ from .values import Value, dtype_of, is_empty, vector_of
 
 BY_TVM = """
     Abs Add And ArgMax ArgMin BiasGelu Ceil Cos Cosh DepthToSpace Div Equal Erf Exp FastGelu Flatten Floor
-    Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GroupNormalization HardSigmoid
-    HardSwish Hardmax IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mod Mul Neg Not Or Reciprocal
+    Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GroupNormalization
+    Hardmax IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mod Mul Neg Not Or Reciprocal
     Relu Round Shrink Sigmoid Sign Sin Sinh Softmax Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Transpose
     Where Xor
 """.split()  # noqa: SIM905
@@ -88,6 +88,8 @@ def _reduce(n: Node) -> Any:
     n.inputs, n.opset = [n.tensor(0), np.array(axes or [], "int64")], max(n.opset, 18)
     if n.op == "ReduceLogSumExp":
         return _log_sum_exp(n, axes or None)
+    if n.op == "ReduceL2" and (x := n.tensor(0)).dtype == "float32":
+        return arithmetic.root(n.g, n.g.sum(x * x, axes or None, bool(n.attrs.get("keepdims", 1))))
     return n.by_tvm()
 
 
@@ -249,6 +251,10 @@ CONVERTERS: dict[str, Callable[[Node], Any]] = {
     "Log1p": lambda n: n.g._emit("log1p", n.tensor(0)),
     "Expm1": lambda n: arithmetic.expm1(n.g, n.tensor(0)),
     "Softplus": lambda n: n.g.softplus(n.tensor(0)),
+    "HardSwish": lambda n: arithmetic.hard_swish(n.g, n.tensor(0)),
+    "HardSigmoid": lambda n: arithmetic.hard_sigmoid(
+        n.g, n.tensor(0), n.attrs.get("alpha", 0.2), n.attrs.get("beta", 0.5)
+    ),
     "Elu": lambda n: arithmetic.elu(n.g, n.tensor(0), n.attrs.get("alpha", 1.0)),
     "Selu": lambda n: arithmetic.elu(
         n.g, n.tensor(0), n.attrs.get("alpha", 1.6732632), n.attrs.get("gamma", 1.050701)

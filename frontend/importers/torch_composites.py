@@ -8,16 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..arguments import as_axis
-from ..graph import Graph
 from ..tensor import Tensor
 from . import arithmetic, indexing
+from .arithmetic import root
 from .torch_call import Call
-
-
-def root(g: Graph, total: Tensor, order: float = 2) -> Tensor:
-    """Its gradient at zero is zero, as that of PyTorch's norms and deviations is."""
-    zero = g.equal(total, 0.0)
-    return g.where(zero, 0.0, g.where(zero, 1.0, total) ** (1 / order))
 
 
 def _floats(c: Call, *names: str) -> list[Tensor]:
@@ -26,17 +20,6 @@ def _floats(c: Call, *names: str) -> list[Tensor]:
 
 def _reduced(c: Call, losses: Tensor) -> Tensor:
     return c.g._reduced(losses, ("none", "mean", "sum")[c["reduction"]])
-
-
-def _hardsigmoid(c: Call) -> Tensor:
-    g, x = c.g, c.x
-    return g.where(x <= -3.0, 0.0, g.where(x >= 3.0, 1.0, (x + 3.0) / 6.0))
-
-
-def _hardswish(c: Call) -> Tensor:
-    g, x = c.g, c.x
-    inner = g.where(g.abs(x) >= 3.0, 0.0, x)
-    return g.where(x >= 3.0, x, inner * (inner + 3.0) / 6.0)
 
 
 def _times_logarithm(plus_one: bool) -> Callable[[Call], Tensor]:
@@ -141,8 +124,8 @@ def _index_fill(c: Call) -> Tensor:
 
 
 COMPOSITES: dict[str, Callable[[Call], Any]] = {
-    "hardsigmoid.default": _hardsigmoid,
-    "hardswish.default": _hardswish,
+    "hardsigmoid.default": lambda c: arithmetic.hard_sigmoid(c.g, c.x, 1 / 6, 0.5),
+    "hardswish.default": lambda c: arithmetic.hard_swish(c.g, c.x),
     "celu.default": lambda c: arithmetic.elu(c.g, c.x, c["alpha"], input_scale=1 / c["alpha"]),
     **{f"xlogy.{kind}": _times_logarithm(False) for kind in ("Tensor", "Scalar_Self", "Scalar_Other")},
     **{

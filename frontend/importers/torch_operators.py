@@ -16,9 +16,10 @@ from ..arguments import as_axis
 from ..sizes import Size, is_negative, names_in
 from ..tensor import Tensor
 from . import arithmetic, indexing, integers
+from .arithmetic import root
 from .refusals import refuse_unless
 from .torch_call import Call
-from .torch_composites import COMPOSITES, root
+from .torch_composites import COMPOSITES
 from .torch_layers import LAYERS
 from .values import Value, dtype_of, is_empty, tensor
 

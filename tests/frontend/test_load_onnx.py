@@ -52,6 +52,20 @@ def classifier():
     return model_of(text, w=normal(3, 6), b=normal(3))
 
 
+def test_gradients_at_corners_and_zeros_are_pytorchs(load):
+    text = """(float[1] x) => (float[3] swish, float[3] sigmoid, float[1] norm) {
+        swish = HardSwish(a)
+        sigmoid = HardSigmoid<alpha=0.16666667>(b)
+        norm = ReduceL2(c)
+    }"""
+    corners = np.float32([-3, 0, 3])
+    g = load(model_of(text, a=corners, b=corners, c=corners * 0))
+    g.set_outputs([sum(g.sum(x) for x in g.outputs.values())])
+    written = run_slots(g, {"x": [0.0]}, wrt=list("abc"))
+    found = [written[slots.gradient(name)] for name in "abc"]
+    assert_close(found, [[0, 0.5, 1], [0, 1 / 6, 0], [0, 0, 0]], 1e-6, "gradients")
+
+
 def test_damaged_bytes_give_only_our_errors(tmp_path):
     text = """(float[batch, 1, 4, 4] x) => (float[batch, 2] scores) {
         features = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(x, filters)
