@@ -119,8 +119,14 @@ class Core:
         self._linear: set[str] = set()
         self._aliases: dict[str, str] = {}
         self._fixed: dict[str, int | None] = {}
-        # Parameters that may each be several weights, which an ONNX exporter stored as one.
-        self._maybe_merged: set[str] = set()
+        # Why an imported parameter would not train as the source's does, and the remedy.
+        self._untrainable: dict[str, str] = {}
+        # For checkpoints of earlier ONNX imports: the weight that each was merged with, the weight that each
+        # copy is now tied to, those that did not train, and those of them that were not parameters at all.
+        self._parted: dict[str, str] = {}
+        self._tied_copies: dict[str, str] = {}
+        self._once_fixed: set[str] = set()
+        self._once_constant: set[str] = set()
         self._outputs: list[Tensor] = []
         self._output_names: list[str] | None = None
         # Tensors never change, so that copies of the graph can share them: `replace` is recorded here.

@@ -30,7 +30,7 @@ VERSION = 1
 
 _HEADER = "gradkiln"
 _HEADER_CHECKSUM = "gradkiln_crc32"
-_STATE = "gradkiln/"
+STATE = "gradkiln/"
 
 
 @dataclass
@@ -63,21 +63,21 @@ class Checkpoint(NamedTuple):
     metadata: Metadata | None = None
 
     def weights(self) -> Tensors:
-        return Tensors.of(self.tensors).only(name for name in self.tensors if not name.startswith(_STATE))
+        return Tensors.of(self.tensors).only(name for name in self.tensors if not name.startswith(STATE))
 
     def with_weights(self, weights: Tensors) -> "Checkpoint":
         own = Tensors.of(self.tensors)
-        outlines = weights.outlines | own.only(name for name in own if name.startswith(_STATE)).outlines
+        outlines = weights.outlines | own.only(name for name in own if name.startswith(STATE)).outlines
         tensors = Tensors(outlines, lambda name: (weights if name in weights else own)[name])
         return self._replace(tensors=tensors)
 
     def training_state(self) -> dict[str, np.ndarray]:
-        return {name: self.tensors[name] for name in self.tensors if name.startswith(_STATE)}
+        return {name: self.tensors[name] for name in self.tensors if name.startswith(STATE)}
 
 
 def sharded_names(state: State) -> list[str]:
     """Those of a view that all the ranks must read together."""
-    return [_STATE + slot for slot in moment_types(state)] if state.layout.sharded else []
+    return [STATE + slot for slot in moment_types(state)] if state.layout.sharded else []
 
 
 def view(state: State) -> Checkpoint:
@@ -86,13 +86,13 @@ def view(state: State) -> Checkpoint:
     state.recount()
     state.check_set(names)
     state.check_not_averaged(names, "save")
-    reserved = [name for name in names if name.startswith(_STATE) or name == "__metadata__"]
+    reserved = [name for name in names if name.startswith(STATE) or name == "__metadata__"]
     if reserved:
         raise InputError(f"a checkpoint cannot hold a parameter named {listed(reserved)}")
     moments = moment_types(state)
-    homes = {name: slots.parameter(name) for name in names} | {_STATE + slot: slot for slot in moments}
+    homes = {name: slots.parameter(name) for name in names} | {STATE + slot: slot for slot in moments}
     if state.averages_started:
-        homes |= {_STATE + slot: slot for slot in _average_slots(state)}
+        homes |= {STATE + slot: slot for slot in _average_slots(state)}
     types = state.layout.types | moments
 
     def read_tensor(name: str) -> np.ndarray:
@@ -149,10 +149,10 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     if optimizer:
         roles = optimizer._rule(ema=False).roles
         kept = {update_rule.state(role, name): types[name] for role in roles for name in state.layout.trained}
-    averages = state.ema_decay is not None and all(_STATE + slot in tensors for slot in _average_slots(state))
+    averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:
         kept |= {update_rule.average(name): types[name] for name in state.layout.trained}
-    problems = differences(types | {_STATE + slot: type for slot, type in kept.items()}, tensors)
+    problems = differences(types | {STATE + slot: type for slot, type in kept.items()}, tensors)
     if problems:
         raise DataError(f"{source} does not fit this model:\n  " + "\n  ".join(problems))
 
@@ -163,9 +163,9 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     moments = set(state.moment_slots())
     for slot, type in kept.items():
         if slot in moments:
-            write_moment(state, slot, to_storage(tensors[_STATE + slot], type.dtype))
+            write_moment(state, slot, to_storage(tensors[STATE + slot], type.dtype))
         else:
-            state.write(slot, to_storage(tensors[_STATE + slot], type.dtype))
+            state.write(slot, to_storage(tensors[STATE + slot], type.dtype))
     state.averages_started = averages
     if header and optimizer:
         state.set_steps(header.steps)
@@ -256,7 +256,7 @@ def differences(wanted: dict[str, TensorType], tensors: Mapping[str, np.ndarray]
     problems, outlines = [], Tensors.of(tensors).outlines
     if missing := [name for name in wanted if name not in tensors]:
         problems.append(f"it lacks {listed(missing)}")
-    if extra := [name for name in tensors if name not in wanted and not name.startswith(_STATE)]:
+    if extra := [name for name in tensors if name not in wanted and not name.startswith(STATE)]:
         problems.append(f"the model has no {listed(extra)}")
     for name in filter(tensors.__contains__, wanted):
         (shape, dtype), type = outlines[name], wanted[name]

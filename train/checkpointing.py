@@ -7,6 +7,7 @@ from . import checkpoint, finite, torch_weights
 from .checkpoint import Checkpoint
 from .distributed.saving import SAVING, read_together, write_together
 from .engine import Engine
+from .upgrading import upgraded
 
 
 def save(engine: Engine, path: Path) -> None:
@@ -25,7 +26,8 @@ def save(engine: Engine, path: Path) -> None:
 
 def read_for(engine: Engine, path: Path) -> Checkpoint:
     """With the names and layouts of the engine's graph, if PyTorch wrote it."""
-    saved, shapes = checkpoint.read(path), {name: x.type.shape for name, x in engine.state.parameters.items()}
+    saved = upgraded(engine, checkpoint.read(path))
+    shapes = {name: x.type.shape for name, x in engine.state.parameters.items()}
     weights = torch_weights.converted(saved, shapes, names_of(engine.graph), path)
     return saved.with_weights(weights)
 

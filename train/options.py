@@ -96,12 +96,8 @@ def trained_names(
     if not chosen:
         raise GraphError("there is no parameter to train: use build_inference_session to run the graph alone")
     trained = tuple(name for name in graph_info.reached(graph, loss) if name in chosen)
-    if merged := [name for name in trained if name in graph._maybe_merged]:
-        raise GraphError(
-            f"the ONNX file does not tell whether {listed(merged)} is tied, or is several weights that its "
-            "exporter merged because they were equal: export with optimize=False, or stop training it with "
-            "g.freeze"
-        )
+    if reasons := {graph._untrainable[name]: None for name in trained if name in graph._untrainable}:
+        raise GraphError("the model would not train as its source does:\n  " + "\n  ".join(reasons))
     if not trained:
         raise GraphError(
             f"the loss has no gradient for any of the parameters to train: {listed(sorted(chosen))}"

@@ -20,8 +20,11 @@ def _import_extra(package: str) -> None:
     import_compiler()
 
 
-def load_onnx(path: str | os.PathLike[str]) -> Graph:
-    """The model in an ONNX file. Its weights are parameters with their names and values."""
+def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] | None = None) -> Graph:
+    """The model in an ONNX file. Its weights are parameters with their names and values.
+
+    `tied` says whether equal weights are one where the file does not tell: for all, or by the copy's name.
+    """
     _import_extra("onnx")
     from .onnx_file import read_model
     from .onnx_graph import graph_of
@@ -29,9 +32,15 @@ def load_onnx(path: str | os.PathLike[str]) -> Graph:
 
     file = read_model(path)
     merges = part_merged(file)
-    g = graph_of(file)
-    g._aliases |= {name: source for name, source in merges.parted.items() if name in g._parameters}
-    g._maybe_merged |= merges.doubtful
+    g = graph_of(file, tied)
+    g._parted = {name: source for name, source in merges.parted.items() if name in g._parameters}
+    g._aliases |= g._parted
+    g._once_constant -= {name for name, source in g._parted.items() if source not in g._once_constant}
+    for name in merges.doubtful:
+        g._untrainable[name] = (
+            f"the ONNX file does not tell whether {name!r} is tied, or is several weights that its exporter "
+            f"merged because they were equal: export with optimize=False, or call g.freeze({name!r})"
+        )
     return g
 
 

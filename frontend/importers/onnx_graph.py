@@ -17,6 +17,7 @@ from .integers import may_outgrow
 from .onnx_file import OnnxFile, nodes_within
 from .onnx_node import Node, dtype_numbered
 from .onnx_operators import CONVERTERS
+from .onnx_ties import Tied
 from .onnx_weights import STATISTICS, declare_weights, uses_of
 from .refusals import Refusals, UnsupportedError, refuse_unless
 from .values import Contents, Value, dtype_of, tensor
@@ -86,7 +87,7 @@ class _Importer:
         self.converted = 0
         self.statistics = {name for name, uses in uses_of(file.model.graph).items() if uses <= STATISTICS}
 
-    def graph(self) -> Graph:
+    def graph(self, tied: Tied) -> Graph:
         source, opset = self.file.model.graph, _opset_of(self.file.model, 1)
         newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if opset > newest:
@@ -105,7 +106,7 @@ class _Importer:
                     scope[declared.name] = (
                         np.zeros(shape, dtype) if empty else self.g.input(declared.name, shape, dtype)
                     )
-        scope |= declare_weights(self.g, self.file, self.refusals)
+        scope |= declare_weights(self.g, self.file, self.refusals, tied)
         nodes = [node for node in _needed(source) if not all(name in scope for name in node.output)]
         self._run(nodes, scope, _Context(opset, {}))
         outputs = {}
@@ -259,5 +260,5 @@ def _definition(schema: Any, proto: Any, attributes: Mapping[str, Any], inputs: 
     return onnx.FunctionProto.FromString(body)
 
 
-def graph_of(file: OnnxFile) -> Graph:
-    return _Importer(file).graph()
+def graph_of(file: OnnxFile, tied: Tied = None) -> Graph:
+    return _Importer(file).graph(tied)

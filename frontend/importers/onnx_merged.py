@@ -18,7 +18,7 @@ _CALL = "pkg.torch.onnx.fx_node"
 _DECLARED = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", re.MULTILINE)
 _CALLED = re.compile(r"target=torch\.ops\.aten\.(\w+)")
 _PRODUCT = re.compile(r"linear|addmm|conv\w*")
-_NORM = re.compile(r"\w*(layer|batch|instance)_norm\w*")
+_NORM = re.compile(r"\w*(layer|batch|instance|group)_norm\w*")
 
 
 class Merges(NamedTuple):
@@ -33,6 +33,9 @@ class _Weight(NamedTuple):
 
     name: str
     kind: str
+
+
+_NO_WEIGHT = _Weight("", "CONSTANT_TENSOR")
 
 
 class _Use(NamedTuple):
@@ -53,6 +56,20 @@ def notes_on(proto: Any) -> dict[str, str]:
     return {note.key: note.value for note in proto.metadata_props}
 
 
+def declared_weights(graph: Any) -> dict[str, _Weight]:
+    """By the names that calls have for them."""
+    signature = notes_on(graph).get(_SIGNATURE, "")
+    return {argument: _Weight(name, kind) for argument, kind, name in _DECLARED.findall(signature)}
+
+
+def folded_from(described: Any) -> list[str]:
+    return re.findall(r"'(.*?)'", notes_on(described).get(FOLDED_FROM, ""))
+
+
+def called_by(node: Any) -> str:
+    return "".join(_CALLED.findall(notes_on(node).get(_CALL, ""))[:1])
+
+
 def part_merged(file: OnnxFile) -> Merges:
     """Edits the model, so that each of the module's weights has an initializer of its own."""
     graph = file.model.graph
@@ -63,24 +80,23 @@ def part_merged(file: OnnxFile) -> Merges:
         for position, name in enumerate(node.input)
         if name in stored
     ]
-    signature = notes_on(graph).get(_SIGNATURE, "")
-    weights = {argument: _Weight(name, kind) for argument, kind, name in _DECLARED.findall(signature)}
+    weights = declared_weights(graph)
     if not weights:
         return Merges({}, _fresh_and_shared(file, stored, uses))
     notes = {each.name: notes_on(each) for each in (*graph.input, *graph.value_info)}
-    owners = {
-        name: weight
-        for name in stored
-        for weight in weights.values()
-        if name == weight.name or notes.get(name, {}).get(FOLDED_FROM) == repr([weight.name])
-    }
+    named = {weight.name: weight for weight in weights.values()}
+    owners = {name: named[name] for name in stored if name in named}
+    for each in (*graph.input, *graph.value_info):
+        sources = [named[part] for part in folded_from(each) if part in named]
+        if each.name in stored and len(sources) == 1:
+            owners.setdefault(each.name, sources[0])
     calls: dict[str, list[_Use]] = defaultdict(list)
     for use in uses:
         calls[notes_on(use.node).get(_CALL, "")].append(use)
     origins: dict[str, list[tuple[_Use, _Weight | None]]] = defaultdict(list)
     for call, its_uses in calls.items():
         given = [weights[x] for x in re.findall(r"%(\w+)", call.partition("args =")[2]) if x in weights]
-        for use, weight in zip(its_uses, _matched(call, its_uses, given, owners), strict=True):
+        for use, weight in zip(its_uses, _matched(its_uses, given, owners), strict=True):
             origins[use.initializer].append((use, weight))
 
     traced = {weight for found in origins.values() for _, weight in found}.union(owners.values())
@@ -93,7 +109,7 @@ def part_merged(file: OnnxFile) -> Merges:
         for use, weight in found:
             if weight and weight != own:
                 transposed = use.node.op_type == "MatMul" and "aten.linear" in notes_on(use.node)[_CALL]
-                computed = transposed or KIND not in notes.get(name, {})
+                computed = transposed or weight == _NO_WEIGHT or KIND not in notes.get(name, {})
                 use.node.input[use.position] = copier.copy(stored[name], weight, computed)
                 if use.initializer not in stored:
                     merges.parted[use.initializer] = name
@@ -107,11 +123,13 @@ def _holds_floats(stored: Any) -> bool:
     return bool(re.search("FLOAT|DOUBLE", stored.DataType.Name(stored.data_type)))
 
 
-def _matched(
-    call: str, uses: list[_Use], given: list[_Weight], owners: dict[str, _Weight]
-) -> list[_Weight | None]:
+def _matched(uses: list[_Use], given: list[_Weight], owners: dict[str, _Weight]) -> list[_Weight | None]:
     """Which of a call's weights each use stands for, where that is certain."""
-    called = "".join(_CALLED.findall(call)[:1])
+    called = called_by(uses[0].node)
+    if "group_norm" in called and any(use.node.op_type != "GroupNormalization" for use in uses):
+        # It is spelled out, around an instance norm whose scale and bias are the exporter's own.
+        roles = dict(zip(("Mul", "Add"), given, strict=False)) if len(given) == 2 else {}
+        return [(roles | {"InstanceNormalization": _NO_WEIGHT}).get(use.node.op_type) for use in uses]
     if called == "addmm":
         given = given[::-1]
     # A later call may have been fused into the node, which then has that one's notes.

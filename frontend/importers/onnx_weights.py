@@ -9,8 +9,10 @@ import numpy as np
 from ..graph import Graph
 from ..tensor import Tensor
 from .onnx_file import OnnxFile, nodes_within
+from .onnx_folded import folded_parameters, unfaithful
 from .onnx_merged import FOLDED_FROM, KIND, notes_on
 from .onnx_node import dtype_numbered
+from .onnx_ties import Tied, find_ties, settled
 from .refusals import Refusals
 from .values import Value, hides_only
 
@@ -34,8 +36,6 @@ _SETTINGS = {
 _TABLES = {("RotaryEmbedding", 1), ("RotaryEmbedding", 2)}
 _WEIGHTS = {("MatMul", 1), *((op, n) for op in ("Conv", "ConvTranspose", "Gemm") for n in (1, 2))}
 _MADE_UP_NAME = re.compile(r"val_\d+|onnx::\w+_\d+|t(_\d+)?|permute(_\d+)?")
-# The older exporter names the nodes of a layer's later calls /layer_1/MatMul, and so on.
-_LATER_CALL = re.compile(r"_\d+(?=/)")
 
 
 def uses_of(graph: Any) -> dict[str, set[Use]]:
@@ -58,20 +58,6 @@ def _copies(graph: Any) -> dict[str, str]:
     }
 
 
-def _repeats(graph: Any, made_up: set[str]) -> dict[str, str]:
-    """The older exporter transposes a weight anew for each call. Gives the first, by each later one."""
-    copies = _copies(graph)
-    reads = [(node.name, name) for node in graph.node for name in node.input if name in made_up]
-    first = {(reader, copies.get(name, name)): name for reader, name in reads}
-    return {
-        name: first[key]
-        for reader, name in reads
-        if name in copies
-        and (key := (_LATER_CALL.sub("", reader), copies[name])) in first
-        and key[0] != reader
-    }
-
-
 def _transposed_from(array: np.ndarray, named: dict[str, np.ndarray]) -> str | None:
     """Exporters fold the transpose of a tied weight into a second initializer, under a name of their own."""
     if array.ndim != 2 or array.min() == array.max():
@@ -82,7 +68,7 @@ def _transposed_from(array: np.ndarray, named: dict[str, np.ndarray]) -> str | N
     )
 
 
-def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals) -> dict[str, Value]:
+def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals, tied: Tied) -> dict[str, Value]:
     graph, from_torch = file.model.graph, file.from_torch
     uses, arrays = uses_of(graph), {}
     for stored in graph.initializer:
@@ -96,7 +82,12 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals) -> dict[str, V
     kinds = {x.name: note.value for x in described for note in x.metadata_props if note.key == KIND}
     folded = {x.name: notes_on(x)[FOLDED_FROM] for x in described if FOLDED_FROM in notes_on(x)}
     made_up = {name for name in arrays if from_torch and _MADE_UP_NAME.fullmatch(name)}
-    repeats = _repeats(graph, made_up)
+    origins = folded_parameters(graph)
+    computed = {name: array for name, array in arrays.items() if name in made_up}
+    whole = {name: each for name, each in origins.items() if len(each.parameters) == 1 and not each.calls}
+    ties = find_ties(graph, computed, whole)
+    repeats, doubtful = settled(ties, tied)
+    unlike = unfaithful({name: each for name, each in origins.items() if name not in ties.certain}, arrays)
     values: dict[str, Value] = dict(arrays)
     named: dict[str, np.ndarray] = {}
     for name in sorted(arrays, key=made_up.__contains__):
@@ -107,19 +98,34 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals) -> dict[str, V
             trains = kind == "PARAMETER" or (kind is None and array.ndim > 0 and bool(uses[name] & _WEIGHTS))
         else:
             trains = array.ndim > 0 or (from_torch and name not in made_up)
-        if hides_only(array) or (not trains and (array.ndim == 0 or (name in made_up and not array.any()))):
+        constant = not trains and (array.ndim == 0 or (name in made_up and not array.any()))
+        if hides_only(array) or (constant and name not in origins):
             continue
         if name in repeats and isinstance(values[repeats[name]], Tensor):
-            values[name] = values[repeats[name]]
+            values[name], g._tied_copies[name] = values[repeats[name]], repeats[name]
             continue
         sources = {n: x for n, x in named.items() if repr([n]) == folded[name]} if name in folded else named
-        source = _transposed_from(array, sources) if name in made_up else None
+        source = _transposed_from(array, sources) if name in made_up and not constant else None
         if source is not None:
             values[name] = g.transpose(values[source])
             continue
         if name not in made_up:
             named[name] = array
-        values[name] = g.parameter(
-            name, array.shape, array, trains and not uses[name] <= STATISTICS | _TABLES
-        )
+        trainable = (trains or name in origins) and not uses[name] <= STATISTICS | _TABLES
+        values[name] = g.parameter(name, array.shape, array, trainable)
+        if not trains and name in origins:
+            g._once_fixed.add(name)
+            if constant:
+                g._once_constant.add(name)
+            if name in unlike:
+                g._untrainable[name] = (
+                    f"the exporter folded {', '.join(map(repr, origins[name].parameters))} into the constant "
+                    f"{name!r}: export with optimize=False, or call g.freeze({name!r})"
+                )
+        if name in doubtful:
+            for each in (doubtful[name], name):
+                g._untrainable[each] = (
+                    f"the ONNX file does not tell whether {name!r} is tied to {doubtful[name]!r} or only "
+                    f"equal to it: give load_onnx tied=True or tied=False, or tied={{{name!r}: True}} for one"
+                )
     return values

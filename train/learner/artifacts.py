@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ...ir.errors import DataError, InputError
 from ...ir.limits import parse_json
-from ...ir.types import TensorType
 from .. import checkpoint
 from ..data import DataLoader
+from ..engine import Engine
 from ..files import replacing
+from ..upgrading import upgraded
 from .checkpoints import FOLDER, CheckpointFolder, Place
 from .digests import Digest, differing, digest_of
 from .logs import EPOCHS_FILE
@@ -52,7 +53,7 @@ def other_data(path: Path, parts: list[str]) -> DataError:
 
 
 def checked_digest(
-    folder: Path, settings: Settings, types: Mapping[str, TensorType], loaders: Mapping[str, DataLoader]
+    folder: Path, settings: Settings, engine: Engine, loaders: Mapping[str, DataLoader]
 ) -> Digest:
     """That of the loaders' data, if the folder holds no other fit's work. A resume checks its checkpoint."""
     recorded = _recorded_data(folder / _DATA_FILE)
@@ -61,37 +62,38 @@ def checked_digest(
         expected = {part: value for part, value in recorded.items() if part.startswith(split)}
         data |= digest_of(loader, split, settings.data_input, settings.label_input, expected)
     compared = {} if settings.new_data else data
-    _check_model(folder, types, differing(recorded, compared))
+    _check_model(folder, engine, differing(recorded, compared))
     checkpoints = CheckpointFolder(folder, 1)
     latest = checkpoints.latest()
     if not (settings.keep and latest) and (path := latest or checkpoints.best).is_file():
-        _check_checkpoint(path, types, compared)
+        _check_checkpoint(path, engine, compared)
     return data
 
 
-def _check_model(folder: Path, types: Mapping[str, TensorType], other_parts: list[str]) -> None:
+def _check_model(folder: Path, engine: Engine, other_parts: list[str]) -> None:
     """Refuses unless the folder's model, if it has one, is that of an earlier run of this fit."""
     path = folder / MODEL_FILE
     if not path.is_file():
         return
-    _read_fitting(path, types)
+    _read_fitting(path, engine)
     if not any((folder / name).exists() for name in (_DATA_FILE, EPOCHS_FILE, FOLDER)):
         raise DataError(f"{path} was not written by a fit, and this one would replace it: use another folder")
     if other_parts:
         raise other_data(path, other_parts)
 
 
-def _check_checkpoint(path: Path, types: Mapping[str, TensorType], data: Digest) -> None:
-    if parts := differing(Place.of(_read_fitting(path, types), path).data, data):
+def _check_checkpoint(path: Path, engine: Engine, data: Digest) -> None:
+    if parts := differing(Place.of(_read_fitting(path, engine), path).data, data):
         raise other_data(path, parts)
 
 
-def _read_fitting(path: Path, types: Mapping[str, TensorType]) -> checkpoint.Checkpoint:
+def _read_fitting(path: Path, engine: Engine) -> checkpoint.Checkpoint:
     try:
         saved = checkpoint.read(path)
     except DataError as error:
         raise DataError(f"{error}. Move it away, or use another folder") from None
-    if problems := checkpoint.differences(dict(types), saved.tensors):
+    types = {name: each.type for name, each in engine.state.parameters.items()}
+    if problems := checkpoint.differences(types, upgraded(engine, saved).tensors):
         raise DataError(f"{path} is another model's, so use another folder:\n  " + "\n  ".join(problems))
     return saved
 

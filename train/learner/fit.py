@@ -21,6 +21,7 @@ from ..progress import Bar, progress_bar
 from ..session import Session
 from ..sources import ArraySource, Source
 from ..throttle import Throttle
+from ..upgrading import upgraded
 from . import artifacts
 from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
@@ -98,9 +99,9 @@ class Fit(Watcher):
         """From the latest checkpoint, if there is one. A folder with another fit's work changes nothing."""
         folder, ranks = self._folder, self._ranks
         if home := self._settings.folder:
-            types = {name: each.type for name, each in self._session._engine().state.parameters.items()}
+            engine = self._session._engine()
             data = ranks.led(
-                _CHECKING, lambda: artifacts.checked_digest(home, self._settings, types, loaders)
+                _CHECKING, lambda: artifacts.checked_digest(home, self._settings, engine, loaders)
             )
             self.place.data = ranks.collect(_CHECKING, data)[0]
         if folder is None:
@@ -344,7 +345,7 @@ class Fit(Watcher):
 
     def _return_to(self, saved: Checkpoint) -> None:
         engine = self._session._engine()
-        checkpoint.restore(engine.state, saved, "the best checkpoint")
+        checkpoint.restore(engine.state, upgraded(engine, saved), "the best checkpoint")
         engine.unbind_stale_steps()
 
     def summary(self) -> str:

@@ -13,6 +13,7 @@ from ..data import DataLoader
 from ..schedules import is_pure
 from ..session import Session
 from ..state import State
+from ..upgrading import upgraded
 from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
 from .digests import VALIDATION, Digest, differing
@@ -69,6 +70,7 @@ def resume(
     setup = start.setup
     engine = session._engine()
     state, optimizer, multipliers = engine.state, engine.state.optimizer, dict(engine.state.multipliers)
+    saved = upgraded(engine, saved)
     place = Place.of(saved, path)
     place.setup.setdefault("ranks", "1")
     assert saved.header and optimizer
