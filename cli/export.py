@@ -66,10 +66,12 @@ def run(arguments: argparse.Namespace) -> None:
         ]
 
     def read(weights: Sequence[Weight]) -> Values:
+        # A file from an earlier import of an ONNX model may lack these.
+        wanted = [w._replace(state=True) if w.name in graph._once_constant else w for w in weights]
         given = (
             {}
             if arguments.weights is None
-            else fitted(arguments.weights, weights, graph.parameters, names_of(graph))
+            else fitted(arguments.weights, wanted, graph.parameters, names_of(graph))
         )
         return _with_initial_values(graph, weights, given)
 

@@ -18,8 +18,10 @@ _REARRANGING = re.compile(
 _SELECTING = re.compile("slice|select|narrow")
 _SPLITTING = re.compile(r"split\w*|chunk|unbind|getitem")
 _WITHOUT_GRADIENT = re.compile(r"detach|\w+_like|new_\w+")
-# Within these calls, the exporter does no more to a weight than to change its shape.
-_LAYER = re.compile(r"linear|conv\w*|\w*(group|layer|instance|rms)_norm\w*|_?prelu\w*|matmul|embedding")
+# Within these calls, the exporter does no more to a weight than to change its shape or type.
+_LAYER = re.compile(
+    r"linear|conv\w*|\w*(group|layer|instance|rms)_norm\w*|_?prelu\w*|matmul|embedding|clamp\w*"
+)
 
 
 class Folded(NamedTuple):

@@ -33,6 +33,7 @@ _SETTINGS = {
     }.items()
     for position in positions
 }
+_LEARNABLE = {("Clip", 1), ("Clip", 2), ("Pow", 1)}
 _TABLES = {("RotaryEmbedding", 1), ("RotaryEmbedding", 2)}
 _WEIGHTS = {("MatMul", 1), *((op, n) for op in ("Conv", "ConvTranspose", "Gemm") for n in (1, 2))}
 _MADE_UP_NAME = re.compile(r"val_\d+|onnx::\w+_\d+|t(_\d+)?|permute(_\d+)?")
@@ -92,14 +93,20 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals, tied: Tied) ->
     named: dict[str, np.ndarray] = {}
     for name in sorted(arrays, key=made_up.__contains__):
         array, kind = arrays[name], kinds.get(name)
-        if array.dtype.kind != "f" or array.size == 0 or uses[name] <= _SETTINGS:
+        setting = uses[name] <= _SETTINGS
+        learnt = kind == "PARAMETER" or name in origins
+        if (
+            array.dtype.kind != "f"
+            or array.size == 0
+            or (setting and not (learnt and uses[name] & _LEARNABLE))
+        ):
             continue
         if kinds:
             trains = kind == "PARAMETER" or (kind is None and array.ndim > 0 and bool(uses[name] & _WEIGHTS))
         else:
             trains = array.ndim > 0 or (from_torch and name not in made_up)
-        constant = not trains and (array.ndim == 0 or (name in made_up and not array.any()))
-        if hides_only(array) or (constant and name not in origins):
+        constant = setting or (not trains and (array.ndim == 0 or (name in made_up and not array.any())))
+        if hides_only(array) or (constant and not learnt):
             continue
         if name in repeats and isinstance(values[repeats[name]], Tensor):
             values[name], g._tied_copies[name] = values[repeats[name]], repeats[name]
@@ -111,9 +118,9 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals, tied: Tied) ->
             continue
         if name not in made_up:
             named[name] = array
-        trainable = (trains or name in origins) and not uses[name] <= STATISTICS | _TABLES
+        trainable = (trains or learnt) and not uses[name] <= STATISTICS | _TABLES
         values[name] = g.parameter(name, array.shape, array, trainable)
-        if not trains and name in origins:
+        if learnt and (setting or not trains):
             g._once_fixed.add(name)
             if constant:
                 g._once_constant.add(name)

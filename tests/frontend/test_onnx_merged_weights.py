@@ -56,15 +56,16 @@ class Folded(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.table, self.wide = nn.Embedding(9, 36), nn.Linear(36, 36)
-        self.first, self.second, self.layer = nn.GroupNorm(3, 3), nn.GroupNorm(1, 3), nn.LayerNorm(3)
+        self.first, self.second, self.layer = nn.GroupNorm(3, 3), nn.GroupNorm(1, 3), nn.LayerNorm(3, 0.1)
         self.gain, self.places = nn.Parameter(torch.randn(36)), nn.Parameter(torch.randn(5, 36))
         self.token, self.log = nn.Parameter(torch.zeros(1, 1, 36)), nn.Parameter(torch.tensor(0.3))
+        self.power, self.most = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.tensor(0.7))
         self.register_buffer("shift", torch.randn(36))
 
     def forward(self, ids):
         x = self.first(self.table(ids)) * self.gain.view(1, 1, 36) + self.places[:3]
         x = self.wide(self.second(self.wide(x)).tanh()) + self.shift.view(1, 1, 36)
-        x = self.layer(x.mT).mT + x
+        x = self.layer(x.mT).mT + x.sigmoid().clamp(max=self.most) ** self.power
         return torch.cat([self.token.expand(2, 1, 36), x], 1) * self.log.exp()
 
 
@@ -175,8 +176,8 @@ def test_a_fit_from_before_the_parting_resumes(folded, tmp_path, any_device):
     loader = gk.DataLoader({"ids": IDS.numpy()}, batch_size=2)
 
     def fit(epochs):
-        learner = gk.Learner(g, gk.Optimizer.adam(0.01), device=any_device, ema_decay=0.5)
-        return learner.artifact_dir(tmp_path).checkpoint().fit(loader, epochs=epochs)
+        builder = gk.LearnerBuilder(tmp_path).with_file_checkpointer().num_epochs(epochs)
+        return builder.build(g, gk.Optimizer.adam(0.01), device=any_device, ema_decay=0.5).fit(loader)
 
     fit(1)
     parted, fixed = g._parted, g._once_fixed
