@@ -202,7 +202,7 @@ def test_a_fit_from_before_the_parting_resumes(folded, tmp_path, any_device):
         name = key.split(":")[-1]
         source = parted.get(name, name)
         merged = key.removesuffix(name) + source
-        expected = 0 if "/state:" in key else before.get(source, 0)
+        expected = 0 if "/state:" in key else before.get(source, graph_info.initial_value(g, name, 0))
         np.testing.assert_array_equal(array, before.get(merged, expected), key)
     fit(2).save_checkpoint(tmp_path / "now")
     assert checkpoint.read(tmp_path / "now").header.steps == 2
