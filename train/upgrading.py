@@ -35,8 +35,8 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
     for name in copies:
         del outlines[name]
     for name in sorted(graph._once_constant - outlines.keys()):
-        outlines[name] = Outline(engine.state.parameters[name].type.shape, "float32")
-        added[name] = partial(graph_info.initial_value, graph, name, 0)
+        value = np.asarray(graph_info.initial_value(graph, name, 0))
+        outlines[name], added[name] = Outline(value.shape, value.dtype.name), value.copy
     parted = {name: source for name, source in graph._parted.items() if name not in stored}
     for name, source in parted.items():
         copy(name, source)
