@@ -21,7 +21,7 @@ lint: $(VENV)/dev.installed
 	cd $(VENV)/mypy && ../bin/mypy --config-file "$(CURDIR)/pyproject.toml" -p gradkiln
 
 benchmark: $(VENV)/dev.installed $(VENV)/peers.installed
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python -m benchmarks.training.mlps
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

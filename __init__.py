@@ -1,30 +1,40 @@
 """gradkiln compiles the whole training step of a network for CUDA, Vulkan or the CPU."""
 
+from .deploy.export.export import export
+from .deploy.generate.generator import Generator
+from .deploy.module.module import load
 from .frontend import models, nn
 from .frontend.graph import Graph
 from .frontend.importers import from_torch, load_onnx
 from .frontend.pretrained import load_pretrained
 from .frontend.tensor import Tensor
-from .ir.errors import CompileError as CompileError
-from .ir.errors import DataError as DataError
-from .ir.errors import DeviceError as DeviceError
-from .ir.errors import GradientError as GradientError
-from .ir.errors import GradkilnError, ShapeError
-from .ir.errors import GraphError as GraphError
-from .ir.errors import InputError as InputError
-from .ir.errors import TrainingError as TrainingError
 from .ir.plan import ExecutionPlan
-from .ir.version import __version__ as __version__
-from .train import profiler, schedules
-from .train.build import (
+from .ir.support.errors import CompileError as CompileError
+from .ir.support.errors import DataError as DataError
+from .ir.support.errors import DeviceError as DeviceError
+from .ir.support.errors import GradientError as GradientError
+from .ir.support.errors import GradkilnError, ShapeError
+from .ir.support.errors import GraphError as GraphError
+from .ir.support.errors import InputError as InputError
+from .ir.support.errors import TrainingError as TrainingError
+from .ir.support.version import __version__ as __version__
+from .tools.check.check import check
+from .tools.profile import profiler
+from .tools.tune.entry import tune
+from .train.build.report import OptimizeReport
+from .train.build.sessions import (
     build_inference_session,
     build_session,
     build_session_cached,
     build_session_with_report,
 )
 from .train.callbacks import EpochStats, LossHistory, MetricCallback, StepMetrics, TrainHistory
-from .train.check import check
-from .train.classification import (
+from .train.data.loader import DataLoader
+from .train.data.mnist import MnistDataset
+from .train.learner.builder import LearnerBuilder
+from .train.learner.config import TrainingConfig
+from .train.learner.learner import Learner, TrainOutput
+from .train.metrics.classification import (
     AccuracyMetric,
     F1Metric,
     PerplexityMetric,
@@ -32,20 +42,11 @@ from .train.classification import (
     RecallMetric,
     TopKAccuracyMetric,
 )
-from .train.data import DataLoader
-from .train.generation import Generator
-from .train.learner.builder import LearnerBuilder
-from .train.learner.config import TrainingConfig
-from .train.learner.learner import Learner, TrainOutput
-from .train.metrics import LearningRateMetric, LossMetric, Metric, ThroughputMetric
-from .train.mnist import MnistDataset
-from .train.modules.export import export
-from .train.modules.module import load
-from .train.optimizer import Optimizer
-from .train.report import OptimizeReport
+from .train.metrics.metric import LearningRateMetric, LossMetric, Metric, ThroughputMetric
+from .train.optim import schedules
+from .train.optim.optimizer import Optimizer
 from .train.session import Session
 from .train.trainer import TrainConfig, Trainer
-from .train.tuning.entry import tune
 
 # The narrower errors stay reachable as attributes, for `except` clauses.
 __all__ = [

@@ -10,11 +10,11 @@ from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel, Launch
 from ..ir.ops import Kind
 from ..ir.plan import KernelCode
-from .space import settings_space
+from .settings import settings_space
 
 log = logging.getLogger("gradkiln")
 
-PACKAGES = {"cuda": "cuda", "vulkan": "vulkan", "metal": "vulkan", "cpu": "cpu"}
+PACKAGES = {"cuda": "cuda", "vulkan": "wgpu", "metal": "wgpu", "cpu": "cpu"}
 
 
 def compile_launches(

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator
 from types import ModuleType
 
-from ..ir.errors import DeviceError
-from ..ir.imports import uninterrupted
+from ..ir.support.errors import DeviceError
+from ..ir.support.imports import uninterrupted
 from . import PACKAGES
 from .runtime import Device, DeviceInfo
 
@@ -21,7 +21,9 @@ _lock = threading.Lock()
 
 
 def _runtime(backend: str) -> ModuleType:
-    return importlib.import_module(f".{PACKAGES[backend]}.runtime", __package__)
+    return importlib.import_module(
+        f".{PACKAGES[backend]}.runtime.{'device' if backend == 'cpu' else 'discovery'}", __package__
+    )
 
 
 def survey(backend: str) -> list[DeviceInfo]:

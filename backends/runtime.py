@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.device import DeviceSpec
-from ..ir.errors import DeviceError
 from ..ir.plan import NO_KERNEL, Access, Dispatch, ExecutionPlan, KernelCode
+from ..ir.support.errors import DeviceError
 
 
 class DeviceInfo(NamedTuple):

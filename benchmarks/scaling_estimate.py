@@ -2,10 +2,10 @@
 
 import math
 
-from recompute import SCALES, transformer
+from gradkiln.cli.workloads import WORKLOADS
+from gradkiln.passes.distributed.buckets import BUCKET_BYTES
 
-from gradkiln.passes.buckets import BUCKET_BYTES
-from gradkiln.train.workloads import WORKLOADS
+from benchmarks.training.recompute import SCALES, transformer
 
 GPUS_IN_A_MACHINE = 8
 
@@ -24,7 +24,7 @@ CHARGPT, TRANSFORMER = WORKLOADS["chargpt"].graph(), transformer(*SCALES["full"]
 # Milliseconds for a step on one H200.
 STEPS = {
     "chargpt, bf16": (CHARGPT, 3.6),
-    "the 12-layer transformer of `benchmarks/recompute.py`, f32": (TRANSFORMER, 9.3),
+    "the 12-layer transformer of `benchmarks/training/recompute.py`, f32": (TRANSFORMER, 9.3),
 }
 
 

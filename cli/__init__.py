@@ -6,8 +6,8 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from ..ir.errors import GradkilnError
-from ..ir.version import __version__
+from ..ir.support.errors import GradkilnError
+from ..ir.support.version import __version__
 from . import devices, export, inspect, profile, run, train, tune
 
 COMMANDS = {

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from ..frontend import graph_info
+from ..deploy.c.library import header_path
+from ..deploy.export.export import FORMATS, Source, write
+from ..deploy.module.contents import Values, Weight
+from ..deploy.module.targets import target_spec
+from ..deploy.module.weights import fitted
+from ..frontend.analysis import graph_info
 from ..frontend.graph import Graph
 from ..frontend.torch_names import names_of
-from ..ir.errors import InputError
-from ..ir.precision import OPERAND_TYPES
-from ..train import options
-from ..train.arrays import listed
-from ..train.files import as_path
-from ..train.modules.contents import Values, Weight
-from ..train.modules.export import FORMATS, Source, write
-from ..train.modules.library import header_path
-from ..train.modules.targets import target_spec
-from ..train.modules.weights import fitted
-from ..train.tensor_file import Outline, Tensors
-from ..train.tuning.records import records_for_build
-from ..train.workloads import WORKLOADS
+from ..ir.state.precision import OPERAND_TYPES
+from ..ir.support.errors import InputError
+from ..ir.support.files import as_path
+from ..train.build import options
+from ..train.build.tuning_records import records_for_build
+from ..train.checkpoint.tensor_file import Outline, Tensors
+from ..train.engine.arrays import listed
 from . import text
 from .model import add_model_argument, add_tuning_argument, load_model
 from .run import describe, print_description
+from .workloads import WORKLOADS
 
 EXAMPLES = """\
 gradkiln export mnist --weights weights.safetensors --target cpu -o mnist.gkm

@@ -6,14 +6,14 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ..backends.source import LANGUAGES
-from ..ir.errors import DataError, InputError
-from ..ir.origins import printable
+from ..backends.launch_source import LANGUAGES
 from ..ir.plan import ExecutionPlan
-from ..train import picture
-from ..train.build import build_engine
-from ..train.files import as_path, replacing
-from ..train.inspection import Inspector, lifetimes
+from ..ir.support.errors import DataError, InputError
+from ..ir.support.files import as_path, replacing
+from ..ir.support.origins import printable
+from ..tools.inspect import picture
+from ..tools.inspect.stages import Inspector, lifetimes
+from ..train.build.sessions import build_engine
 from . import text
 from .model import add_model_arguments, add_tuning_argument, tuned_model_of
 

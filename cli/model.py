@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..frontend import graph_info
+from ..frontend.analysis import graph_info
 from ..frontend.graph import Graph
 from ..frontend.importers import load_onnx
 from ..frontend.tensor import Tensor
-from ..ir.errors import InputError
-from ..ir.precision import OPERAND_TYPES
-from ..train.build import TrainingOptions
-from ..train.files import as_path
-from ..train.optimizer import Optimizer
-from ..train.workloads import WORKLOADS
+from ..ir.state.precision import OPERAND_TYPES
+from ..ir.support.errors import InputError
+from ..ir.support.files import as_path
+from ..train.build.sessions import TrainingOptions
+from ..train.optim.optimizer import Optimizer
+from .workloads import WORKLOADS
 
 OPTIMIZERS = {
     "sgd": Optimizer.sgd(1e-3),

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..backends.runtime import Ceilings
-from ..ir.errors import InputError
-from ..train import profiler, trace
-from ..train.build import build_engine
-from ..train.ceilings import ceilings_of
+from ..ir.support.errors import InputError
+from ..tools.profile import profiler
+from ..tools.profile.ceilings import ceilings_of
+from ..tools.profile.step_profile import StepProfile, first_step, profile_step
+from ..tools.profile.timeline import lanes
+from ..train.build.sessions import build_engine
+from ..train.engine import trace
 from ..train.session import Session
-from ..train.step_profile import StepProfile, first_step, profile_step
-from ..train.timeline import lanes
 from . import text
 from .model import add_model_arguments, add_tuning_argument, tuned_model_of
 

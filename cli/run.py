@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.errors import DataError, InputError
-from ..ir.origins import printable
-from ..train.files import as_path, replacing
-from ..train.modules.archive import read_module
-from ..train.modules.contents import Contents
-from ..train.modules.module import load
-from ..train.modules.routes import served, show
-from ..train.modules.weights import read_arrays
+from ..deploy.module.archive import read_module
+from ..deploy.module.contents import Contents
+from ..deploy.module.module import load
+from ..deploy.module.routes import served, show
+from ..deploy.module.weights import read_arrays
+from ..ir.support.errors import DataError, InputError
+from ..ir.support.files import as_path, replacing
+from ..ir.support.origins import printable
 from . import text
 
 EXAMPLES = """\

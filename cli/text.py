@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ..ir.origins import place, printable
 from ..ir.plan import Dispatch, counted
+from ..ir.support.origins import place, printable
 from ..ir.types import Origin
 
 _MOST_PLACES = 6

@@ -8,15 +8,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..frontend import graph_info
-from ..train import classification
+from ..frontend.analysis import graph_info
+from ..ir.support.files import as_path
 from ..train.distributed import job
 from ..train.distributed.relaunch import own_device
-from ..train.files import as_path
 from ..train.learner.config import TrainingConfig
 from ..train.learner.data_files import load_data
 from ..train.learner.history import EpochRecord
 from ..train.learner.learner import Learner
+from ..train.metrics import classification
 from . import text
 from .model import add_model_argument, add_tuning_argument, load_for_training
 

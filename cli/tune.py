@@ -5,7 +5,7 @@ import dataclasses
 import sys
 import time
 
-from ..train.tuning.entry import parse_budget, run_tuner
+from ..tools.tune.entry import parse_budget, run_tuner
 from . import text
 from .model import add_model_arguments, tuned_model_of
 

@@ -20,7 +20,7 @@ from gradkiln.frontend.operators import (
 )
 from gradkiln.ir.ops import OPS, Kind
 
-PAGE = Path(__file__).with_name("operators.md")
+PAGE = Path(__file__).parent / "reference" / "operators.md"
 
 GROUPS: dict[str, type] = {
     "Leaves": leaves.Leaves,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.dlpack import from_dlpack
-from ..ir.errors import ShapeError
+from ..ir.support.dlpack import from_dlpack
+from ..ir.support.errors import ShapeError
 from ..ir.types import MAX_ELEMENTS, Shape, show
 from .sizes import Dim, Dims, Size, is_int, is_negative, named
 from .tensor import Tensor

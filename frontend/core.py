@@ -24,20 +24,17 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ..ir.errors import GradkilnError, GraphError, ShapeError
 from ..ir.ops import OPS
-from ..ir.origins import describe
+from ..ir.support.errors import GradkilnError, GraphError, ShapeError
+from ..ir.support.origins import describe
+from ..ir.support.source_tree import PACKAGES, ROOT
 from ..ir.types import Constant, Origin, TensorType
 from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_extent, need
 from .sizes import Dim, Dims, Size
 from .tensor import Operand, Tensor
 
-_ROOT = os.path.dirname(os.path.dirname(__file__))
-# Not the root itself: examples, tests and benchmarks lie under it, and they are the user's code.
-_SOURCE_FOLDERS = tuple(
-    os.path.join(_ROOT, folder, "") for folder in ("frontend", "ir", "passes", "backends", "train", "cli")
-)
-_BUILT_IN_MODELS = os.path.join(_ROOT, "train", "workloads.py")
+_SOURCE_FOLDERS = tuple(os.path.join(ROOT, package, "") for package in PACKAGES)
+_BUILT_IN_MODELS = str(ROOT / "cli" / "workloads.py")
 _FLOAT_MAX = float(np.finfo("float32").max)
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])

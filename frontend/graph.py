@@ -5,13 +5,13 @@ import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..ir.errors import GradientError, GraphError
+from ..ir.support.errors import GradientError, GraphError
 from ..ir.types import Origin, TensorType
+from .analysis.traversal import operands, reachable
 from .arguments import need
 from .core import current, operator
 from .operators.losses import Losses
 from .tensor import Tensor
-from .traversal import operands, reachable
 
 
 class Source(NamedTuple):
@@ -81,7 +81,7 @@ class Graph(Losses):
     def full_precision(self) -> Iterator[None]:
         """`with g.full_precision():` keeps the operators made inside, and their gradients, in float32.
 
-        That holds in a build of any [precision](precision.md#keeping-a-part-in-float32).
+        That holds in a build of any [precision](../guide/precision.md#keeping-a-part-in-float32).
         """
         with self._precise_if(True):
             yield

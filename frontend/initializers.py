@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ir.errors import ShapeError
+from ..ir.support.errors import ShapeError
 from ..ir.types import Shape
 from .arguments import Needs, as_real
 

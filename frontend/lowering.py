@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import slots
 from ..ir.counts import labelled
-from ..ir.errors import GradientError, ShapeError
 from ..ir.ops import OPS, Kind
 from ..ir.ops.halves import FULL
-from ..ir.origins import describe
 from ..ir.program import Builder, Value
-from ..ir.spread import LABELS
+from ..ir.state import slots
+from ..ir.state.ranks import LABELS
+from ..ir.support.errors import GradientError, ShapeError
+from ..ir.support.origins import describe
 from ..ir.types import Constant, TensorType, show
-from . import graph_info
+from .analysis import graph_info
+from .analysis.loss_forms import Use
+from .analysis.loss_terms import LossTerms
+from .analysis.segments import OUTSIDE, segments
+from .analysis.traversal import operands, ordered, source_of
 from .arguments import INT_MAX, INT_MIN
 from .core import known_values, range_problem
 from .graph import Graph
-from .loss_forms import Use
-from .loss_terms import LossTerms
 from .operators.attention import rope_table
 from .overflow import Overflows
-from .segments import OUTSIDE, segments
 from .sizes import resolve
 from .tensor import Tensor
-from .traversal import operands, ordered, source_of
 
 _COUNTER = TensorType((), "int32")
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from ..ir.ops import OPS, Kind
 from ..ir.program import Builder, Value
+from .analysis.ranges import INT32, Range, Ranges
 from .arguments import INT_MAX, INT_MIN
-from .ranges import INT32, Range, Ranges
 from .tensor import Tensor
 
 _REARRANGES = ("reshape", "transpose", "broadcast_to", "slice")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from ..ir.errors import ShapeError
+from ..ir.support.errors import ShapeError
 
 # An int or a Size. The operator table is typed for ints, and takes a Size by duck typing.
 Dim = Any

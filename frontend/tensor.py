@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..ir.errors import GraphError
+from ..ir.support.errors import GraphError
 from ..ir.types import Origin, TensorType
 from .sizes import Dims, Size
 

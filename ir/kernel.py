@@ -19,10 +19,10 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .errors import CompileError
 from .ops import ANCHORS, OPS, Kind
 from .ops.attention import TWINS
 from .ops.contraction import in_runs
+from .support.errors import CompileError
 from .types import TensorType
 
 

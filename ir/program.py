@@ -13,10 +13,10 @@ from typing import Any, Union
 
 from tvm import ir, relax
 
-from . import dialect
-from .errors import CompileError
+from . import encoding
 from .kernel import Kernel, Node
 from .ops import OPS, Kind
+from .support.errors import CompileError
 from .types import FLOATS, Origin, Shape, TensorType
 
 Operand = Union["Value", float]
@@ -119,7 +119,7 @@ class Builder:
 
     def slot(self, name: str, type: TensorType) -> Value:
         if name not in self._slots:
-            var = relax.Var(name, dialect.relax_type(type))
+            var = relax.Var(name, encoding.relax_type(type))
             attrs = {"slot": name, "shape": type.shape, "dtype": type.dtype}
             self._slots[name] = self._keep(Value(var, "slot", (), attrs, type, self.origin, self))
         return self._slots[name]
@@ -194,14 +194,14 @@ class Builder:
         found = []
         if output == 0:
             name, function = self._functions[kernel]
-            spans = ir.SequentialSpan([dialect.span(origin) for origin in value.attrs["origins"]])
+            spans = ir.SequentialSpan([encoding.span(origin) for origin in value.attrs["origins"]])
             call = ir.Call(name, [arg.var for arg in value.args], span=spans, ret_ty=function.ret_ty)
             found.append(relax.VarBinding(relax.DataflowVar(f"k{len(bindings)}", function.ret_ty), call))
         whole = found[0].var if found else bindings[-output - 1].var
         return [*found, relax.VarBinding(value.var, ir.TupleGetItem(whole, output))]
 
     def _var(self, type: TensorType) -> Any:
-        return relax.DataflowVar(f"v{len(self.values)}", dialect.relax_type(type))
+        return relax.DataflowVar(f"v{len(self.values)}", encoding.relax_type(type))
 
     def _keep(self, value: Value) -> Value:
         self.values.append(value)
@@ -211,12 +211,12 @@ class Builder:
 def _bind(value: Value) -> Any:
     operands = [arg.var for arg in value.args]
     return relax.VarBinding(
-        value.var, dialect.encode(value.op, operands, value.attrs, value.type, value.origin)
+        value.var, encoding.encode(value.op, operands, value.attrs, value.type, value.origin)
     )
 
 
 def _assemble(params: list[Value], bindings: list[Any], results: list[Value], attrs: dict[str, Any]) -> Any:
-    type = ir.TupleType([dialect.relax_type(value.type) for value in results])
+    type = ir.TupleType([encoding.relax_type(value.type) for value in results])
     returned = relax.Var("results", type)
     last = relax.VarBinding(returned, ir.Tuple([value.var for value in results]))
     body = relax.SeqExpr([relax.DataflowBlock([*bindings, last])], returned)
@@ -277,7 +277,7 @@ def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]
         return [by_var[var.__chandle__()] for var in variables]
 
     for var in function.params[:]:
-        type = dialect.read_type(var)
+        type = encoding.read_type(var)
         by_var[var.__chandle__()] = Value(
             var, "slot", (), {"slot": str(var.name), "shape": type.shape, "dtype": type.dtype}, type
         )
@@ -291,13 +291,13 @@ def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]
             name = expr.op.name_hint
             if name not in kernels:
                 kernels[name] = _read_kernel(module[name])
-            origins = tuple(map(dialect.origin_of, expr.span.spans[:]))
+            origins = tuple(map(encoding.origin_of, expr.span.spans[:]))
             calls[var.__chandle__()] = _fused_values(kernels[name], values_of(expr.args[:]), origins)
         else:
-            op, operands, attrs = dialect.decode(expr)
+            op, operands, attrs = encoding.decode(expr)
             args = values_of(operands)
             type = OPS[op].infer(*[arg.type for arg in args], **attrs)
-            by_var[var.__chandle__()] = Value(var, op, args, attrs, type, dialect.read_origin(expr))
+            by_var[var.__chandle__()] = Value(var, op, args, attrs, type, encoding.read_origin(expr))
     return list(by_var.values()), values_of(last.value.fields[:])
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from tvm import relax
 
-from . import dialect
-from .errors import CompileError, ShapeError
+from . import encoding
 from .ops import Kind
 from .program import Program, Value, read
+from .support.errors import CompileError, ShapeError
 from .types import MAX_ELEMENTS
 
 
@@ -51,7 +51,7 @@ def _refuse(value: Value, problem: str) -> None:
 
 
 def _check_value(value: Value, stage: Stage) -> None:
-    given, expected = value.var.ty, dialect.relax_type(value.type)
+    given, expected = value.var.ty, encoding.relax_type(value.type)
     if not given.same_as(expected) and given != expected:
         _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
     # A view is never stored, and its positions fold into those of its operand.

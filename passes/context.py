@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..ir.device import DeviceSpec
-from ..ir.errors import InputError
-from ..ir.precision import Precision
-from ..ir.spread import Spread
-from ..ir.update_rule import UpdateRule
+from ..ir.state.precision import Precision
+from ..ir.state.ranks import Spread
+from ..ir.state.update_rule import UpdateRule
+from ..ir.support.errors import InputError
 
 OPTIONAL_PASSES = ("layout", "rewrite", "pad_rows", "repeat_reductions", "split_reductions", "fuse", "join")
 

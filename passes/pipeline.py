@@ -7,28 +7,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..ir.collector import collector_paused
-from ..ir.errors import InputError
 from ..ir.ops import Kind
 from ..ir.printer import format_program
 from ..ir.program import Program, already_read
+from ..ir.support.collector import collector_paused
+from ..ir.support.errors import InputError
 from ..ir.verifier import Stage, verify
-from .all_reduce import all_reduce
-from .autodiff import autodiff
-from .batch_weight import batch_weight
 from .context import PassContext
+from .distributed.all_reduce import all_reduce
 from .fuse import fuse, unfused
-from .guard import guard
-from .half_images import keep_halves, round_images
-from .layout import layout
-from .padding import pad_rows
-from .precision import place_casts, precision, round_tf32
-from .recompute import recompute
-from .repeat import repeat_reductions
+from .precision.half_images import keep_halves, round_images
+from .precision.narrow_operands import place_casts, precision, round_tf32
 from .rewrite import rewrite
-from .split import split_reductions
-from .split_images import split_images
-from .update import update
+from .shaping.channels_last import layout
+from .shaping.pad_rows import pad_rows
+from .shaping.repeat_reductions import repeat_reductions
+from .shaping.split_images import split_images
+from .shaping.split_reductions import split_reductions
+from .training.autodiff import autodiff
+from .training.batch_weight import batch_weight
+from .training.fault_guard import guard
+from .training.recompute import recompute
+from .training.update import update
 
 Transform = Callable[[Any, PassContext], Any]
 

@@ -1,14 +1,14 @@
 import ast
 import re
 import tomllib
-from pathlib import Path
 
 import pytest
 
 import gradkiln
 
-ROOT = Path(__file__).parent.parent
-LAYERS = {"ir": 0, "frontend": 1, "passes": 1, "backends": 1, "train": 2, "cli": 3}
+from support.paths import ROOT
+
+LAYERS = {"ir": 0, "frontend": 1, "passes": 1, "backends": 1, "train": 2, "deploy": 3, "tools": 3, "cli": 4}
 SOURCES = [path for package in LAYERS for path in (ROOT / package).rglob("*.py")]
 
 
@@ -41,7 +41,7 @@ def test_every_folder_is_packaged():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
@@ -66,7 +66,7 @@ load_pretrained models nn profiler schedules tune
 
 def test_the_public_names_are_these_and_each_is_documented():
     assert sorted(gradkiln.__all__) == PUBLIC.split()
-    pages = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    pages = " ".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert [name for name in gradkiln.__all__ if not re.search(rf"\b{name}\b", pages)] == []
 
 

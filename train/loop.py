@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir import update_rule
-from ..ir.errors import InputError
-from . import trace
+from ..ir.state import update_rule
+from ..ir.support.errors import InputError
 from .callbacks import EpochStats, MetricCallback, StepMetrics
+from .data.sources import LONGEST_RUN, RUN_DISPATCHES, Source
+from .engine import trace
+from .engine.throttle import Throttle
 from .session import Session
-from .sources import LONGEST_RUN, RUN_DISPATCHES, Source
-from .throttle import Throttle
 
 # How many reports may be on their way while more steps are queued.
 _REPORTS_IN_FLIGHT = 8

@@ -9,24 +9,24 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ..ir.errors import InputError
 from ..ir.plan import ExecutionPlan
-from ..ir.precision import half_copy
-from . import checkpointing
-from .answers import Answers
-from .arrays import check_name, listed, real_number, stored, whole_number
-from .compiler import BACKWARD, RUN
-from .data import Filler
-from .engine import Bound, Engine
-from .files import PathLike, as_path
-from .meter import Meter
-from .optimizer import Optimizer, check_optimizer
-from .options import output_index
-from .padding import repadded
-from .ports import Checked, Held, check_present
-from .replay import Backlog
-from .report import MemorySummary
-from .schedules import Schedule
+from ..ir.state.precision import half_copy
+from ..ir.support.errors import InputError
+from ..ir.support.files import PathLike, as_path
+from .build.compiler import BACKWARD, RUN
+from .build.options import output_index
+from .build.report import MemorySummary
+from .checkpoint import saving
+from .data.loader import Filler
+from .data.padding import repadded
+from .engine.arrays import check_name, listed, real_number, stored, whole_number
+from .engine.engine import Bound, Engine
+from .engine.named_memory import Checked, Held, check_present
+from .engine.replay import Backlog
+from .engine.thread_outputs import Answers
+from .metrics.meter import Meter
+from .optim.optimizer import Optimizer, check_optimizer
+from .optim.schedules import Schedule
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -331,12 +331,12 @@ class Session:
         """Writes the parameters and the optimizer's state as safetensors, all at once or not at all."""
         engine = self._engine()
         engine.check_faults()
-        checkpointing.save(engine, as_path(path))
+        saving.save(engine, as_path(path))
 
     @_in_turn
     def load_checkpoint(self, path: PathLike) -> None:
         """Restores what `save_checkpoint` wrote. A file that does not fit changes nothing."""
-        checkpointing.load(self._engine(), as_path(path))
+        saving.load(self._engine(), as_path(path))
 
     @_in_turn
     def close(self) -> None:

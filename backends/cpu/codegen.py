@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
 from ...ir.plan import KernelCode
-from ...ir.workers import Workers
-from ..space import template_for
+from ...ir.support.threads import Workers
+from ..settings import template_for
 from ..tir.index import Index, at_least, below
 from . import objects
 from .binary import POOL_RUN, POOL_SERVE, pack
-from .frame import Frame, task_count, task_parameters
 from .host import INSTRUCTION_SETS, thread_count
-from .lanes import LaneWriter
-from .memory import Buffer
-from .routines import call, function
+from .kernels.frame import Frame, task_count, task_parameters
+from .kernels.lanes import LaneWriter
+from .kernels.routines import call, function
+from .kernels.vector_access import Buffer
 
 # Each object file has a fixed cost of about one kernel, and is compiled on a thread of its own.
 KERNELS_PER_OBJECT = 8

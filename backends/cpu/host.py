@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from numpy._core._multiarray_umath import __cpu_features__
 
-from ...ir.cgroups import memory_limit
 from ...ir.device import DeviceSpec
-from ...ir.errors import DeviceError
-from ...ir.workers import core_count
+from ...ir.support.cgroups import memory_limit
+from ...ir.support.errors import DeviceError
+from ...ir.support.threads import core_count
 
 MAX_THREADS = 1024
 

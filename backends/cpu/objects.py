@@ -9,8 +9,9 @@ from typing import Any
 
 import tvm
 
-from . import pool, routines
 from .host import InstructionSet
+from .kernels import routines
+from .runtime import pool
 
 _TVM_FFI_INT = 1
 

@@ -11,15 +11,16 @@ import tvm
 from tvm import tirx
 
 from ...ir.device import DeviceSpec
-from ...ir.errors import CompileError, DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
-from ...ir.workers import Workers, core_count
+from ...ir.support.errors import CompileError, DeviceError
+from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Schedule
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
 from ..tir.writer import Expr, Writer, integer
-from . import instructions, nvrtc
+from . import nvrtc
+from .kernels import instructions
 
 # In place of TVM's preamble, whose headers these kernels never use and which take most of a second to parse.
 _PREAMBLE = r"""

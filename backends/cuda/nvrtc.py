@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ...ir.errors import CompileError, DeviceError
+from ...ir.support.errors import CompileError, DeviceError
 from .versions import EXTRAS, newest_cuda
 
 _INVALID_OPTION = 5

@@ -15,8 +15,8 @@ import numpy as np
 from tvm import tirx
 
 from ...ir.device import DeviceSpec
-from ...ir.errors import DeviceError
 from ...ir.kernel import Kernel
+from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
 from ..tir.index import Index, below, flatten, unflatten, within
 from ..tir.views import Attention

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 
 from ...ir.device import DeviceSpec
-from ...ir.errors import DeviceError
 from ...ir.kernel import Kernel
+from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
 from ..tir.views import Contraction
 from .tiles import TiledContraction

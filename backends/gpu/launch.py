@@ -11,11 +11,11 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
-from ...ir.errors import DeviceError
 from ...ir.kernel import Launch
 from ...ir.plan import TensorMap
+from ...ir.support.errors import DeviceError
 from ...ir.types import HALVES, STORAGE, ceil_div
-from ..space import template_for
+from ..settings import template_for
 from ..tir.evaluator import Evaluator
 from ..tir.index import Index, within
 from ..tir.scalar import Math

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
-from ..space import nearest_first
+from ..settings import nearest_first
 from ..tir.index import within
 from .block import THREADS, Block
 

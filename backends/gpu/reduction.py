@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
-from ..space import nearest_first
+from ..settings import nearest_first
 from ..tir.index import Guard, Index, below, within
 from ..tir.views import Reduction
 from ..tir.writer import Array, Expr

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...ir.errors import GradkilnError
-from ...ir.imports import import_compiler
+from ...ir.support.errors import GradkilnError
+from ...ir.support.imports import import_compiler
 from ..graph import Graph
 
 __all__ = ["from_torch", "load_onnx"]
@@ -26,9 +26,9 @@ def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] |
     `tied` says whether equal weights are one where the file does not tell: for all, or by the copy's name.
     """
     _import_extra("onnx")
-    from .onnx_file import read_model
-    from .onnx_graph import graph_of
-    from .onnx_merged import part_merged
+    from .onnx.file import read_model
+    from .onnx.graph import graph_of
+    from .onnx.merged import part_merged
 
     file = read_model(path)
     merges = part_merged(file)
@@ -53,9 +53,9 @@ def from_torch(
     first axis is "batch", if the module allows any size there.
     """
     _import_extra("torch")
-    from .torch_graph import graph_of
-    from .torch_saved import note_saved_names
-    from .torch_trace import trace
+    from .pytorch.graph import graph_of
+    from .pytorch.saved import note_saved_names
+    from .pytorch.trace import trace
 
     g = graph_of(trace(module, example_inputs, named_sizes))
     note_saved_names(g, module)

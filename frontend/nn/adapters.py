@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.errors import GraphError
 from ...ir.ops import OPS, Kind
+from ...ir.support.errors import GraphError
+from ..analysis.graph_info import snapshot
+from ..analysis.traversal import operands, reachable, stored_matrix
 from ..arguments import as_int, as_list, as_real, need
 from ..core import current, current_operands, operator
 from ..graph import Graph
-from ..graph_info import snapshot
 from ..initializers import uniform
 from ..tensor import Tensor
-from ..traversal import operands, reachable, stored_matrix
 
 _ROLES = ".lora_A.weight", ".lora_B.weight"
 _NAMES_SHOWN = 12

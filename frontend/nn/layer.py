@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ...ir.errors import GradkilnError, ShapeError
-from ...ir.origins import describe
+from ...ir.support.errors import GradkilnError, ShapeError
+from ...ir.support.origins import describe
 from ...ir.types import Origin
 from ..arguments import Needs
 from ..core import user_line

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.errors import GraphError
+from ...ir.support.errors import GraphError
 from ...ir.types import TensorType, show
 from ..arguments import INT_MAX, as_array, as_dtype, as_flag, as_int, as_shape, need
 from ..core import Core, is_number, number_as, operator

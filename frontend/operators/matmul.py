@@ -2,8 +2,8 @@
 
 import math
 
-from ...ir.errors import ShapeError
 from ...ir.ops.base import broadcast
+from ...ir.support.errors import ShapeError
 from ...ir.types import show
 from ..arguments import need
 from ..core import operator

@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.errors import GraphError
 from ...ir.ops import OPS, Kind
-from ...ir.origins import describe
-from .. import graph_info
+from ...ir.support.errors import GraphError
+from ...ir.support.origins import describe
+from ..analysis import graph_info
+from ..analysis.traversal import operands, ordered, source_of
 from ..graph import Graph
 from ..sizes import Dim, Size, name_of, names_in
 from ..tensor import Tensor
-from ..traversal import operands, ordered, source_of
 
 # Each keeps positions apart as long as the axis that holds them keeps its size.
 _POSITIONWISE = {

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ...ir.errors import DataError
+from ...ir.support.errors import DataError
 from ..arguments import INT_MAX
 
 MOST_LAYERS = 1024

@@ -7,12 +7,12 @@ Parameters are float32, which holds ids and positions exactly up to 2^24.
 from typing import Any
 
 from ...ir.ops.base import with_size
-from .. import graph_info
+from ..analysis import graph_info
+from ..analysis.traversal import source_of, stored_matrix
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..sizes import name_of, resolve
 from ..tensor import Tensor
-from ..traversal import source_of, stored_matrix
 from . import one_token
 from .causality import CausalModel
 from .sampling import Sampling, choose

@@ -3,7 +3,7 @@
 import logging
 import os
 
-from ...ir.errors import DataError, InputError
+from ...ir.support.errors import DataError, InputError
 from ..graph import Graph
 from .config import Config
 from .decoder import HEAD, Decoder, Names

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...ir.errors import DataError, InputError
-from ...ir.limits import parse_json
+from ...ir.support.errors import DataError, InputError
+from ...ir.support.limits import parse_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MOST_JSON_BYTES = 16 << 20

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.errors import DataError
 from ...ir.rounding import from_memory
+from ...ir.support.errors import DataError
 from ...ir.types import STORAGE, Shape, show
 from .source import Source, read_json
 

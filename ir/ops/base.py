@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from ..errors import ShapeError
+from ..support.errors import ShapeError
 from ..types import Shape, TensorType, show
 
 

@@ -7,8 +7,8 @@ shard of one goes to `result_offset`. What is sharded has a size that the ranks 
 
 from typing import Any, NoReturn
 
-from ..errors import CompileError
-from ..spread import shard_type
+from ..state.ranks import shard_type
+from ..support.errors import CompileError
 from ..types import TensorType
 from .base import Kind, Op
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ShapeError
+from ..support.errors import ShapeError
 from ..types import FLOATS, Shape, TensorType, ceil_div, show
 from .base import Kind, Op, require
 from .halves import narrowed, with_full_precision

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..errors import CompileError
+from ..support.errors import CompileError
 from ..types import FLOATS, TensorType
 from .base import Kind, Op
 

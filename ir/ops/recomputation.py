@@ -1,4 +1,4 @@
-"""Two operators that have the value of their first operand, and exist for passes/recompute.py."""
+"""Two operators that have the value of their first operand, and exist for passes/training/recompute.py."""
 
 from typing import Any
 

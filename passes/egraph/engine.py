@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...ir.forks import check_compiler
-from ...ir.imports import import_egglog
+from ...ir.support.forks import check_compiler
+from ...ir.support.imports import import_egglog
 
 import_egglog()
 from egglog import bindings  # noqa: E402

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from gradkiln.backends import devices
-from gradkiln.backends.cuda import runtime as cuda
 from gradkiln.backends.cuda import versions
+from gradkiln.backends.cuda.runtime import discovery as cuda
 from gradkiln.backends.runtime import DeviceInfo
-from gradkiln.backends.vulkan import runtime as vulkan
+from gradkiln.backends.wgpu.runtime import discovery as vulkan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems have no device files")
 
@@ -38,7 +38,7 @@ def test_a_machine_without_a_gpu_gets_no_warning(dev, caplog):
 
 def test_missing_bindings_are_named_once(monkeypatch, caplog):
     monkeypatch.setattr(versions, "driver_version", lambda: 13000)
-    monkeypatch.setitem(sys.modules, "gradkiln.backends.cuda.driver", None)
+    monkeypatch.setitem(sys.modules, "gradkiln.backends.cuda.runtime.driver", None)
     assert devices._best_present() == devices._best_present() == "cpu"
     (warning,) = caplog.records
     assert warning.levelname == "WARNING" and "install gradkiln's `cuda` extra" in warning.message

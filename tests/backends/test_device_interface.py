@@ -5,11 +5,12 @@ import gc
 
 import numpy as np
 import pytest
-from support_kernels import case, load
 
 from gradkiln.backends.devices import open_device, survey
 from gradkiln.backends.runtime import Call, Region
-from gradkiln.ir.errors import DeviceError
+from gradkiln.ir.support.errors import DeviceError
+
+from support.kernels import case, load
 
 SIZE = 64 * 1031
 

@@ -5,11 +5,12 @@ import time
 
 import numpy as np
 import pytest
-from support_kernels import case, load
 
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
-from gradkiln.ir.errors import DeviceError
+from gradkiln.ir.support.errors import DeviceError
+
+from support.kernels import case, load
 
 SMALL, LARGE = 1031, 1031 * 4096
 

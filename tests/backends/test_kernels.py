@@ -3,8 +3,9 @@
 import functools
 
 import pytest
-from support_kernel_cases import GROUPS, cases
-from support_kernels import compare, execute, load
+
+from support.kernel_cases import GROUPS, cases
+from support.kernels import compare, execute, load
 
 EVERY_CASE = [
     pytest.param(group, case, id=f"{group}-{case.name}".replace(" ", ""))

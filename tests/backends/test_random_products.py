@@ -6,12 +6,12 @@ GRADKILN_TEST_PRODUCTS sets how many.
 import os
 import random
 
-from support_kernel_cases import convolutions, swapped
-from support_kernels import case, compare, execute
-
 from gradkiln.backends import compile_launches
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.space import settings_space
+from gradkiln.backends.settings import settings_space
+
+from support.kernel_cases import convolutions, swapped
+from support.kernels import case, compare, execute
 
 COUNT = int(os.environ.get("GRADKILN_TEST_PRODUCTS", "3"))
 

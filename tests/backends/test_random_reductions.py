@@ -8,10 +8,11 @@ import os
 import random
 
 import pytest
-from support_kernels import case, check_forced
 
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.space import settings_space
+from gradkiln.backends.settings import settings_space
+
+from support.kernels import case, check_forced
 
 COUNT = int(os.environ.get("GRADKILN_TEST_REDUCTIONS", "96"))
 TOGETHER = 24

@@ -6,16 +6,17 @@ import random
 
 import numpy as np
 import pytest
-from support_kernel_cases import GROUPS, cases
-from support_kernels import compare, execute, part
 
 from gradkiln.backends import compile_launches
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.space import settings_space
+from gradkiln.backends.settings import settings_space
 from gradkiln.ir.device import DeviceSpec
-from gradkiln.ir.errors import DeviceError
-from gradkiln.train.tuning import bench
-from gradkiln.train.tuning.wire import decode_launch, encode_launch
+from gradkiln.ir.support.errors import DeviceError
+from gradkiln.tools.tune import bench
+from gradkiln.tools.tune.messages import decode_launch, encode_launch
+
+from support.kernel_cases import GROUPS, cases
+from support.kernels import compare, execute, part
 
 SAMPLES = int(os.environ.get("GRADKILN_TEST_SETTINGS", "2"))
 

@@ -7,8 +7,8 @@ import pytest
 from gradkiln.backends.runtime import DeviceInfo
 from gradkiln.cli import devices, main
 from gradkiln.ir.device import DeviceSpec
-from gradkiln.ir.errors import DeviceError
-from gradkiln.ir.version import __version__
+from gradkiln.ir.support.errors import DeviceError
+from gradkiln.ir.support.version import __version__
 
 LAVAPIPE = DeviceSpec(
     "vulkan", "llvmpipe", "software", 4, 1, 1, 1, max_buffer_bytes=2**27, max_iterations=65535

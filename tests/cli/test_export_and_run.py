@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from support_modules import KEPT, in_smallest_environment, kept_inputs, kept_outputs, runs_kept
 
 from gradkiln.cli import main
+
+from support.modules import KEPT, in_smallest_environment, kept_inputs, kept_outputs, runs_kept
 
 MODEL = """
 import gradkiln as gk

@@ -8,12 +8,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support_trace import of_kind, read_trace
 
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Ceilings
 from gradkiln.cli import COMMANDS, _parser, main, profile
-from gradkiln.train import picture, trace
+from gradkiln.tools.inspect import picture
+from gradkiln.train.engine import trace
+
+from support.trace import of_kind, read_trace
 
 NAME = 'w "];<b>&amp;\\N\x1b\n'
 MODEL = f"""\

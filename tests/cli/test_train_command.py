@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support_learner import blobs
 
 from gradkiln.cli import main
-from gradkiln.ir.errors import DataError
+from gradkiln.ir.support.errors import DataError
 from gradkiln.train.learner.data_files import load_data
+
+from programs.killed_fit import blobs
 
 MODEL = """
 import gradkiln as gk

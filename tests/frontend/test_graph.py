@@ -5,11 +5,13 @@ import sys
 
 import numpy as np
 import pytest
-from support_operators import evaluate, run_slots
 
-from gradkiln.frontend import graph_info, initializers
+from gradkiln.frontend import initializers
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.graph import Graph
-from gradkiln.ir import slots
+from gradkiln.ir.state import slots
+
+from support.operators import evaluate, run_slots
 
 
 def small(scale=2.0, rows=3, init=0.0, trainable=True, axis=0, name="x", dtype="float32"):

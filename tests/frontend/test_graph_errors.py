@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from support_operators import run_slots
 
-from gradkiln.frontend import graph_info, initializers
+from gradkiln.frontend import initializers
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.graph import Graph
-from gradkiln.ir import slots
-from gradkiln.ir.errors import GradientError, GraphError, InputError, ShapeError
+from gradkiln.ir.state import slots
+from gradkiln.ir.support.errors import GradientError, GraphError, InputError, ShapeError
+
+from support.operators import run_slots
 
 
 def f(g, *shape, dtype="float32"):

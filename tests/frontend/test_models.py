@@ -3,18 +3,21 @@ import math
 
 import numpy as np
 import pytest
-from support_models import CASES, Pair, distance
-from support_plans import BRANCHING, SERIAL, plan_of
 
 import gradkiln as gk
-from gradkiln.frontend import graph_info, models
+from gradkiln.frontend import models
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir import reference, slots
-from gradkiln.ir.errors import ShapeError
-from gradkiln.ir.update_rule import UpdateRule
-from gradkiln.passes.autodiff import autodiff
+from gradkiln.ir import reference
+from gradkiln.ir.state import slots
+from gradkiln.ir.state.update_rule import UpdateRule
+from gradkiln.ir.support.errors import ShapeError
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.passes.training.autodiff import autodiff
+
+from support.models import CASES, Pair, distance
+from support.plans import BRANCHING, SERIAL, plan_of
 
 
 def lowered(g):

@@ -5,13 +5,14 @@ import operator
 
 import numpy as np
 import pytest
-from support_operator_cases import Draw
-from support_operators import evaluate
 
-from gradkiln.frontend import graph_info
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.sizes import named, resolve
-from gradkiln.ir.errors import InputError, ShapeError
+from gradkiln.ir.support.errors import InputError, ShapeError
+
+from support.operator_cases import Draw
+from support.operators import evaluate
 
 
 def test_size_arithmetic_agrees_with_ints():

@@ -8,7 +8,8 @@ import pytest
 
 import gradkiln as gk
 from gradkiln import schedules
-from gradkiln.frontend import graph_info, initializers
+from gradkiln.frontend import initializers
+from gradkiln.frontend.analysis import graph_info
 
 
 def sent(thing):

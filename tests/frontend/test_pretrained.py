@@ -5,13 +5,14 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support_mutations import of_bytes, of_values, refusals
-from support_operators import assert_close, evaluate, run_slots
-from support_pretrained import GPT2, LLAMA, VOCABULARY, random_weights, saved
 
 import gradkiln as gk
-from gradkiln.frontend import graph_info
-from gradkiln.ir import slots
+from gradkiln.frontend.analysis import graph_info
+from gradkiln.ir.state import slots
+
+from support.mutations import of_bytes, of_values, refusals
+from support.operators import assert_close, evaluate, run_slots
+from support.pretrained import GPT2, LLAMA, VOCABULARY, random_weights, saved
 
 IDS = np.random.default_rng(1).integers(VOCABULARY, size=(2, 11))
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

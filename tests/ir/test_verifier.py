@@ -1,9 +1,9 @@
 import pytest
 
-from gradkiln.ir.dialect import relax_type
-from gradkiln.ir.errors import CompileError
+from gradkiln.ir.encoding import relax_type
 from gradkiln.ir.printer import format_program
 from gradkiln.ir.program import Builder, kernel_of, read
+from gradkiln.ir.support.errors import CompileError
 from gradkiln.ir.types import Origin, TensorType
 from gradkiln.ir.verifier import Stage, verify
 

@@ -2,16 +2,19 @@ import itertools
 
 import numpy as np
 import pytest
-from support_plans import BRANCHING, SERIAL, execute, plan_of
 
-from gradkiln.frontend import graph_info, nn
+from gradkiln.frontend import nn
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir import reference, slots, update_rule
-from gradkiln.ir.errors import CompileError, InputError
-from gradkiln.ir.update_rule import UpdateRule
+from gradkiln.ir import reference
+from gradkiln.ir.state import slots, update_rule
+from gradkiln.ir.state.update_rule import UpdateRule
+from gradkiln.ir.support.errors import CompileError, InputError
 from gradkiln.passes import pipeline
 from gradkiln.passes.context import PassContext, disabled_passes
+
+from support.plans import BRANCHING, SERIAL, execute, plan_of
 
 NAMES = ["autodiff", "update", "rewrite", "split_reductions", "fuse"]
 ADAMW = UpdateRule("adamw", weight_decay=True, ema=True)

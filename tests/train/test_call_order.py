@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from support_train import Twin, assert_same, parameters, regression, samples
 
 import gradkiln as gk
+
+from support.train import Twin, assert_same, parameters, regression, samples
 
 CHAIN = gk.schedules.chain([gk.schedules.constant(0.25), gk.schedules.cosine(4)], [2])
 

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from support_train import assert_same, parameters
 
 import gradkiln as gk
-from gradkiln.frontend import graph_info
+from gradkiln.cli.workloads import WORKLOADS
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir import slots
 from gradkiln.ir.program import read
-from gradkiln.train.workloads import WORKLOADS
+from gradkiln.ir.state import slots
+
+from support.train import assert_same, parameters
 
 
 def shifted():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.backends.cuda.runtime import spec_for
-from gradkiln.frontend import graph_info
+from gradkiln.backends.cuda.runtime.discovery import spec_for
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.frontend.pretrained.causality import find_model
 from gradkiln.frontend.pretrained.decoding import token_graph
@@ -16,7 +16,7 @@ from gradkiln.ir.program import read
 from gradkiln.ir.rounding import rounded
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
-from gradkiln.train.options import precision_for
+from gradkiln.train.build.options import precision_for
 
 NARROW = ["bf16", "fp16", "tf32"]
 RNG = np.random.default_rng(0)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.ir.precision import FIRST_SCALE, GROWTH_INTERVAL, SCALE
-from gradkiln.train.build import build_engine
+from gradkiln.ir.state.precision import FIRST_SCALE, GROWTH_INTERVAL, SCALE
+from gradkiln.train.build.sessions import build_engine
 
 W = np.float32([[0.5, -1.0], [2.0, 0.25], [1.0, 1.0]])
 X = np.float32([[1, 2, 3], [0.5, -1, 2]])

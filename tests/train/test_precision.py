@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.backends.cuda.runtime import spec_for
-from gradkiln.frontend import graph_info
+from gradkiln.backends.cuda.runtime.discovery import spec_for
+from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
 from gradkiln.ir.rounding import from_memory, rounded, to_memory
-from gradkiln.ir.update_rule import UpdateRule
+from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
-from gradkiln.passes.planning import make_plan
-from gradkiln.train.options import precision_for
+from gradkiln.passes.plan.planning import make_plan
+from gradkiln.train.build.options import precision_for
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((5, 7), "float32"), RNG.standard_normal((7, 3), "float32")

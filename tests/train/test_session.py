@@ -4,9 +4,10 @@ import weakref
 
 import numpy as np
 import pytest
-from support_train import BATCH, IN, OUT, Twin, close, regression, samples, start_values
 
 import gradkiln as gk
+
+from support.train import BATCH, IN, OUT, Twin, close, regression, samples, start_values
 
 
 def test_step_backward_and_run_match_numpy(build, device):
@@ -224,8 +225,8 @@ def test_closing_or_dropping_a_session_frees_its_memory(build, gpu_like):
 def test_named_sizes_share_parameters_and_warn_when_they_keep_changing(
     build, any_device, caplog, monkeypatch
 ):
-    monkeypatch.setattr("gradkiln.train.engine._SIZES_BEFORE_WARNING", 3)
-    monkeypatch.setattr("gradkiln.train.engine._MOST_BOUND", 2)
+    monkeypatch.setattr("gradkiln.train.engine.engine._SIZES_BEFORE_WARNING", 3)
+    monkeypatch.setattr("gradkiln.train.engine.engine._MOST_BOUND", 2)
     session, twin = build(regression("batch"), any_device), Twin()
     with pytest.raises(gk.InputError, match="named sizes"):
         session.plan()

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from support_train import Twin, assert_same, close, parameters, regression, samples, start_values
 
 import gradkiln as gk
+
+from support.train import Twin, assert_same, close, parameters, regression, samples, start_values
 
 OPTIMIZERS = [
     ("sgd", "SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}, {}),

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support_train import Twin, close, regression, samples
 
 import gradkiln as gk
-from gradkiln.ir.imports import uninterrupted
+from gradkiln.ir.support.imports import uninterrupted
+
+from support.train import Twin, close, regression, samples
 
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 

@@ -5,12 +5,13 @@ import logging
 
 import numpy as np
 import pytest
-from support_train import Twin, assert_same, close, parameters, regression, samples
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
-from gradkiln.train.feed import Feed
-from gradkiln.train.replay import Replay
+from gradkiln.train.engine.feed import Feed
+from gradkiln.train.engine.replay import Replay
+
+from support.train import Twin, assert_same, close, parameters, regression, samples
 
 
 class Steps(gk.MetricCallback):

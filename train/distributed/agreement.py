@@ -5,11 +5,11 @@ import zlib
 
 import numpy as np
 
-from ...frontend import graph_info
-from ..compiler import Compiler
-from ..data import DataLoader, DatasetLoader
-from ..schedules import is_pure
-from ..state import State
+from ...frontend.analysis import graph_info
+from ..build.compiler import Compiler
+from ..data.loader import DataLoader, DatasetLoader
+from ..engine.state import State
+from ..optim.schedules import is_pure
 from .ranks import Ranks
 
 log = logging.getLogger("gradkiln")

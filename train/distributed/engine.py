@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ...backends.devices import name_of
-from ...ir.spread import PRESENT
+from ...ir.state.ranks import PRESENT
 from ...ir.types import TensorType
-from ..compiler import APPLY, BACKWARD, RUN, STEP, Compiler
-from ..engine import Bound, Engine
-from ..meter import Meter
-from ..ports import Ports
-from ..replay import Replay
-from ..state import State
+from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler
+from ..engine.engine import Bound, Engine
+from ..engine.named_memory import Ports
+from ..engine.replay import Replay
+from ..engine.state import State
+from ..metrics.meter import Meter
 from .agreement import describe_graph, describe_state
 from .transport import choose_exchanger
 

@@ -5,7 +5,7 @@ import functools
 import os
 import stat
 
-from ...ir.errors import DeviceError, GradkilnError, InputError
+from ...ir.support.errors import DeviceError, GradkilnError, InputError
 from .ranks import ALONE, Ranks
 
 SWITCH = "GRADKILN_RANKS"

@@ -24,9 +24,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from ...ir import errors
-from ...ir.errors import GradkilnError, TrainingError
-from ...ir.workers import usable_cores
+from ...ir.support import errors
+from ...ir.support.errors import GradkilnError, TrainingError
+from ...ir.support.threads import usable_cores
 from . import placement, relaunch
 from .exchange import Exchanges
 from .ranks import Ranks

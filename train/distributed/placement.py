@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...backends import devices
 from ...backends.cpu import host
-from ...ir.workers import usable_cores
+from ...ir.support.threads import usable_cores
 from .ranks import Ranks
 
 

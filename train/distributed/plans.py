@@ -7,9 +7,9 @@ import logging
 import time
 from collections.abc import Callable
 
-from ...ir.errors import DataError
 from ...ir.plan import ExecutionPlan
-from ..plan_file import read_plans, write_plans
+from ...ir.support.errors import DataError
+from ..build.plan_file import read_plans, write_plans
 from .ranks import Ranks
 
 log = logging.getLogger("gradkiln")

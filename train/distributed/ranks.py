@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...backends.runtime import Exchanger
-from ...ir.errors import InputError
+from ...ir.support.errors import InputError
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import sysconfig
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ...ir.errors import DeviceError, InputError
-from ..arrays import listed
+from ...ir.support.errors import DeviceError, InputError
+from ..engine.arrays import listed
 from . import job
 
 # Set for the ranks that this starts. It holds the name of the terminal, if there is one.

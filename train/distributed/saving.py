@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...ir.errors import GradkilnError
-from .. import checkpoint
-from ..checkpoint import Checkpoint
-from ..state import State
-from ..tensor_file import Outline, Tensors
+from ...ir.support.errors import GradkilnError
+from ..checkpoint import contents
+from ..checkpoint.contents import Checkpoint
+from ..checkpoint.tensor_file import Outline, Tensors
+from ..engine.state import State
 from .ranks import Ranks
 
 SAVING, _LOADING = "saving a checkpoint", "loading a checkpoint"
@@ -20,7 +20,7 @@ def write_together(state: State, saved: Checkpoint, store: Callable[[Checkpoint]
     `store` reads each tensor at most once, and in order. A GradkilnError from it is raised on every rank.
     """
     tensors, failure = Tensors.of(saved.tensors), None
-    ungathered = dict.fromkeys(name for name in checkpoint.sharded_names(state) if name in tensors)
+    ungathered = dict.fromkeys(name for name in contents.sharded_names(state) if name in tensors)
 
     def read(name: str) -> np.ndarray:
         ungathered.pop(name, None)
@@ -48,7 +48,7 @@ def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkp
         return saved
     told = saved and {
         "tensors": Tensors.of(saved.tensors).outlines,
-        "metadata": checkpoint.metadata_of(saved.header),
+        "metadata": contents.metadata_of(saved.header),
     }
     told = ranks.collect(_LOADING, told)[0]
     if not told:
@@ -60,5 +60,5 @@ def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkp
         ranks.broadcast(_LOADING, array)
         return array
 
-    header = saved.header if saved else checkpoint.header_of(told["metadata"] or {}, "from the leader")
+    header = saved.header if saved else contents.header_of(told["metadata"] or {}, "from the leader")
     return Checkpoint(Tensors(outlines, shared), header)

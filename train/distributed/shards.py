@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from ...ir import update_rule
+from ...ir.state import update_rule
 from ...ir.types import TensorType
-from ..state import State, allocate
+from ..engine.state import State, allocate
 
 
 def read_moment(state: State, slot: str, type: TensorType) -> np.ndarray:

@@ -4,9 +4,9 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 
-from ...backends.cuda import nccl
+from ...backends.cuda.runtime import nccl
 from ...backends.runtime import Device, Exchanger, QueuedStep, Region
-from ...ir.errors import DeviceError, InputError
+from ...ir.support.errors import DeviceError, InputError
 from .ranks import Ranks
 from .turns import Turns
 

@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ...ir.errors import DataError, InputError
-from ...ir.limits import parse_json
-from .. import checkpoint
-from ..data import DataLoader
-from ..engine import Engine
-from ..files import replacing
-from ..upgrading import upgraded
+from ...ir.support.errors import DataError, InputError
+from ...ir.support.files import replacing
+from ...ir.support.limits import parse_json
+from ..checkpoint import contents
+from ..checkpoint.upgrading import upgraded
+from ..data.loader import DataLoader
+from ..engine.engine import Engine
 from .checkpoints import FOLDER, CheckpointFolder, Place
 from .digests import Digest, differing, digest_of
 from .logs import EPOCHS_FILE
@@ -87,13 +87,13 @@ def _check_checkpoint(path: Path, engine: Engine, data: Digest) -> None:
         raise other_data(path, parts)
 
 
-def _read_fitting(path: Path, engine: Engine) -> checkpoint.Checkpoint:
+def _read_fitting(path: Path, engine: Engine) -> contents.Checkpoint:
     try:
-        saved = checkpoint.read(path)
+        saved = contents.read(path)
     except DataError as error:
         raise DataError(f"{error}. Move it away, or use another folder") from None
     types = {name: each.type for name, each in engine.state.parameters.items()}
-    if problems := checkpoint.differences(types, upgraded(engine, saved).tensors):
+    if problems := contents.differences(types, upgraded(engine, saved).tensors):
         raise DataError(f"{path} is another model's, so use another folder:\n  " + "\n  ".join(problems))
     return saved
 

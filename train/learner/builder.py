@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...frontend.graph import Graph
-from ...ir.errors import InputError
-from ..arrays import listed, real_number, whole_number
+from ...ir.support.errors import InputError
+from ...ir.support.files import PathLike, as_path
 from ..callbacks import MetricCallback
 from ..distributed.relaunch import own_device
-from ..files import PathLike, as_path
+from ..engine.arrays import listed, real_number, whole_number
 from ..loop import check_callbacks
-from ..metrics import AnyMetric, check_metrics
-from ..optimizer import Optimizer
-from ..schedules import Schedule
+from ..metrics.metric import AnyMetric, check_metrics
+from ..optim.optimizer import Optimizer
+from ..optim.schedules import Schedule
 from .history import Goal
 from .learner import Learner
 

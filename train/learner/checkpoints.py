@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...ir.errors import DataError, InputError
-from .. import checkpoint
-from ..arrays import real_number, whole_number
-from ..checkpoint import Checkpoint
-from ..files import replacing
+from ...ir.support.errors import DataError, InputError
+from ...ir.support.files import replacing
+from ..checkpoint import contents
+from ..checkpoint.contents import Checkpoint
+from ..engine.arrays import real_number, whole_number
 from ..loop import Tally
-from ..meter import Totals
+from ..metrics.meter import Totals
 from .history import EpochRecord
 
 FOLDER, BEST_FILE = "checkpoints", "best.safetensors"
@@ -126,7 +126,7 @@ class CheckpointFolder:
 
     def save(self, saved: Checkpoint, step: int, is_best: bool) -> None:
         path = self.path / f"step-{step:09}.safetensors"
-        checkpoint.write(saved, path, like=self.latest())
+        contents.write(saved, path, like=self.latest())
         self.settle(path, is_best)
 
     def settle(self, latest: Path, is_best: bool) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...ir.errors import DataError, GradkilnError, InputError
-from ..arrays import check_name, real_number, whole_number
-from ..files import PathLike, as_path, replacing
-from ..optimizer import Optimizer, check_reduction
-from ..options import check_loss_scale
-from ..schedules import Schedule, check_schedule, is_pure
+from ...ir.support.errors import DataError, GradkilnError, InputError
+from ...ir.support.files import PathLike, as_path, replacing
+from ..build.options import check_loss_scale
+from ..engine.arrays import check_name, real_number, whole_number
+from ..optim.optimizer import Optimizer, check_reduction
+from ..optim.schedules import Schedule, check_schedule, is_pure
 from . import config_file, schedule_text
 
 VERSION = 1

@@ -8,8 +8,8 @@ import tomllib
 from collections.abc import Iterable
 from typing import Any
 
-from ...ir.errors import DataError
-from ...ir.limits import MOST_NESTING, check_nesting
+from ...ir.support.errors import DataError
+from ...ir.support.limits import MOST_NESTING, check_nesting
 
 MOST_BYTES = 2**20
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..files import replacing
+from ...ir.support.files import replacing
 from .history import TRAIN, VALID, EpochRecord
 from .logs import CURVES_FILE, read_steps
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...ir.errors import DataError
-from ..arrays import listed
-from ..mnist import MnistDataset
-from ..numpy_files import check_unpacked_size, numpy_errors
+from ...ir.support.errors import DataError
+from ..data.mnist import MnistDataset
+from ..data.numpy_files import check_unpacked_size, numpy_errors
+from ..engine.arrays import listed
 
 log = logging.getLogger("gradkiln")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.types import ceil_div
-from ..data import DataLoader, DatasetLoader
+from ..data.loader import DataLoader, DatasetLoader
 
 Digest = dict[str, str]
 

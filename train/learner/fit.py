@@ -8,20 +8,20 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ...ir.errors import InputError, TrainingError
-from .. import checkpoint, finite
-from ..arrays import check_name, listed
+from ...ir.support.errors import InputError, TrainingError
+from ...ir.support.progress import Bar, progress_bar
 from ..callbacks import EpochStats
-from ..checkpoint import Checkpoint
-from ..data import DataLoader
+from ..checkpoint import contents, finite
+from ..checkpoint.contents import Checkpoint
+from ..checkpoint.upgrading import upgraded
+from ..data.loader import DataLoader
+from ..data.sources import ArraySource, Source
 from ..distributed.saving import read_together, write_together
+from ..engine.arrays import check_name, listed
+from ..engine.throttle import Throttle
 from ..loop import Loop, Steps, Tally, Watcher
-from ..meter import Meter, Totals
-from ..progress import Bar, progress_bar
+from ..metrics.meter import Meter, Totals
 from ..session import Session
-from ..sources import ArraySource, Source
-from ..throttle import Throttle
-from ..upgrading import upgraded
 from . import artifacts
 from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
@@ -264,7 +264,7 @@ class Fit(Watcher):
         if not self._settings.folder:
             return f"The Session has the weights of the {whose}"
         path = self._settings.folder / UNFINISHED_FILE
-        self._ranks.led("saving the model", lambda: checkpoint.write(model, path))
+        self._ranks.led("saving the model", lambda: contents.write(model, path))
         return f"The weights of the {whose} are in {path}"
 
     def _at_best(self) -> bool:
@@ -274,7 +274,7 @@ class Fit(Watcher):
     def _checked_view(self) -> Checkpoint:
         """A loss is from before its update, so the last update may have gone wrong unseen."""
         engine = self._session._engine()
-        saved = checkpoint.view(engine.state)
+        saved = contents.view(engine.state)
         if broken := finite.broken_weights(engine):
             raise self._diverged(f"{listed(broken[:3])} is no longer finite after step {self.place.step}")
         return saved
@@ -323,7 +323,7 @@ class Fit(Watcher):
             self._ranks.led("saving the model", lambda: self._write_results(model, folder))
 
     def _write_results(self, model: Checkpoint, folder: Path) -> None:
-        checkpoint.write(model, folder / MODEL_FILE)
+        contents.write(model, folder / MODEL_FILE)
         with contextlib.suppress(OSError):
             (folder / SUMMARY_FILE).write_text(self.summary() + "\n", encoding="utf-8")
 
@@ -333,7 +333,7 @@ class Fit(Watcher):
         saved = self._best
         if self._folder:
             path = self._folder.best
-            saved = read_together(self._ranks, lambda: checkpoint.read(path) if path.is_file() else None)
+            saved = read_together(self._ranks, lambda: contents.read(path) if path.is_file() else None)
             saved = saved if saved and Place.of(saved, path).step == best.step else None
         if saved is None:
             log.warning(
@@ -345,7 +345,7 @@ class Fit(Watcher):
 
     def _return_to(self, saved: Checkpoint) -> None:
         engine = self._session._engine()
-        checkpoint.restore(engine.state, upgraded(engine, saved), "the best checkpoint")
+        contents.restore(engine.state, upgraded(engine, saved), "the best checkpoint")
         engine.unbind_stale_steps()
 
     def summary(self) -> str:

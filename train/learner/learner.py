@@ -9,23 +9,23 @@ import numpy as np
 
 from ...backends.devices import name_of
 from ...frontend.graph import Graph
-from ...ir.errors import InputError
+from ...ir.support.errors import InputError
+from ...ir.support.files import PathLike, as_path
 from ...ir.types import ceil_div
-from .. import checkpoint
-from ..arrays import type_name, whole_number
-from ..build import build_engine
-from ..data import DataLoader
+from ..build.sessions import build_engine
+from ..checkpoint import contents
+from ..data.loader import DataLoader
+from ..data.mnist import MnistDataset
+from ..data.sources import FeedStore, source_for
 from ..distributed import job, shards
 from ..distributed.agreement import describe_loader
-from ..files import PathLike, as_path
-from ..gradients import Gradients, GradientStore
-from ..meter import Meter
-from ..metrics import AnyMetric, LearningRateMetric, LossMetric, ThroughputMetric, check_metrics
-from ..mnist import MnistDataset
-from ..optimizer import Optimizer, check_optimizer
-from ..schedules import Schedule
+from ..engine.arrays import type_name, whole_number
+from ..engine.gradients import Gradients, GradientStore
+from ..metrics.meter import Meter
+from ..metrics.metric import AnyMetric, LearningRateMetric, LossMetric, ThroughputMetric, check_metrics
+from ..optim.optimizer import Optimizer, check_optimizer
+from ..optim.schedules import Schedule
 from ..session import Session
-from ..sources import FeedStore, source_for
 from . import records, schedule_text
 from .config import TrainingConfig
 from .digests import TRAINING, VALIDATION
@@ -333,7 +333,7 @@ class Learner:
             twin.grad_sharded()
         with self._session._backlog.lock:
             self._session._engine()
-            checkpoint.restore(twin._session._engine().state, checkpoint.view(engine.state), "the Learner")
+            contents.restore(twin._session._engine().state, contents.view(engine.state), "the Learner")
             for name in engine.set_by_name:
                 twin._session.set_input(name, engine.read(engine.training.inputs[name]))
         return twin

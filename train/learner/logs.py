@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..files import replacing
+from ...ir.support.files import replacing
 from .history import EpochRecord
 
 log = logging.getLogger("gradkiln")

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ir.errors import DataError, InputError
-from .. import checkpoint
-from ..arrays import as_array, listed, to_storage
-from ..checkpoint import Checkpoint, Header
-from ..checkpointing import read_for
-from ..engine import Engine
-from ..files import as_path
-from ..optimizer import Optimizer
+from ...ir.support.errors import DataError, InputError
+from ...ir.support.files import as_path
+from ..checkpoint import contents
+from ..checkpoint.contents import Checkpoint, Header
+from ..checkpoint.saving import read_for
+from ..engine.arrays import as_array, listed, to_storage
+from ..engine.engine import Engine
+from ..optim.optimizer import Optimizer
 
 
 class SchedulerRecord(NamedTuple):
@@ -33,7 +33,7 @@ class OptimizerRecord:
 
 
 def optimizer_record(engine: Engine) -> OptimizerRecord:
-    saved = checkpoint.view(engine.state)
+    saved = contents.view(engine.state)
     assert saved.header and saved.header.optimizer
     return OptimizerRecord(saved.header.optimizer, saved.header.steps, saved.training_state(), saved.header)
 
@@ -42,7 +42,7 @@ def load_optimizer(engine: Engine, record: Any) -> None:
     """The weights, the schedule's step and the random state stay."""
     if not isinstance(record, OptimizerRecord):
         raise InputError(f"load_optim takes what optim_record returns, but got {type(record).__name__}")
-    now = checkpoint.view(engine.state)
+    now = contents.view(engine.state)
     assert now.header
     if others := set(record._header.trained) ^ set(now.header.trained):
         raise DataError(
@@ -56,7 +56,7 @@ def load_optimizer(engine: Engine, record: Any) -> None:
         evaluation_draws=now.header.evaluation_draws,
         pace=record._header.pace | {"position": engine.state.pace.position},
     )
-    checkpoint.restore(
+    contents.restore(
         engine.state, Checkpoint({**now.weights(), **record.state}, header), "the optimizer record"
     )
     engine.state.averages_loaded, engine.state.position_loaded = engine.state.averages_started, resumes
@@ -72,7 +72,7 @@ def load_weights(engine: Engine, model: Any) -> None:
         weights = read_for(engine, as_path(model)).weights()
     state = engine.state
     types = {name: parameter.type for name, parameter in state.parameters.items()}
-    if problems := checkpoint.differences(types, weights):
+    if problems := contents.differences(types, weights):
         raise DataError("the weights do not fit this model:\n  " + "\n  ".join(problems))
     state.check_not_averaged(types, "load")
     for name, type in types.items():

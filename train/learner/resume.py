@@ -4,16 +4,16 @@ import hashlib
 import logging
 from pathlib import Path
 
-from ...frontend import graph_info
-from ...ir.errors import DataError
-from .. import checkpoint
-from ..arrays import listed
-from ..checkpoint import Checkpoint
-from ..data import DataLoader
-from ..schedules import is_pure
+from ...frontend.analysis import graph_info
+from ...ir.support.errors import DataError
+from ..checkpoint import contents
+from ..checkpoint.contents import Checkpoint
+from ..checkpoint.upgrading import upgraded
+from ..data.loader import DataLoader
+from ..engine.arrays import listed
+from ..engine.state import State
+from ..optim.schedules import is_pure
 from ..session import Session
-from ..state import State
-from ..upgrading import upgraded
 from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
 from .digests import VALIDATION, Digest, differing
@@ -48,7 +48,7 @@ def describe_updates(state: State) -> dict[str, str]:
 
 def read_latest(path: Path) -> Checkpoint:
     try:
-        return checkpoint.read(path)
+        return contents.read(path)
     except DataError as error:
         raise DataError(f"{error}. Move it away to resume from the one before it") from None
 
@@ -80,7 +80,7 @@ def resume(
         if place.setup.get(part) != now
     }
     types = {name: parameter.type for name, parameter in state.parameters.items()}
-    problems = checkpoint.differences(types, saved.tensors)
+    problems = contents.differences(types, saved.tensors)
     if not problems and (others := set(saved.header.trained) ^ set(state.layout.trained)):
         problems.append(f"only one of the two trains {listed(sorted(others))}")
     fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]
@@ -105,7 +105,7 @@ def resume(
                 f"ask for more than {place.epoch}"
             )
         place.data, place.first_epoch = {}, place.epoch
-    checkpoint.restore(state, saved, f"the checkpoint {path}")
+    contents.restore(state, saved, f"the checkpoint {path}")
     if "optimizer" in changes:
         state.set_optimizer(optimizer)
     for name in state.layout.trained if "rate multipliers" in changes else ():

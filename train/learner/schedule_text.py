@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from ...ir.errors import InputError
-from .. import schedules
-from ..arrays import check_name
-from ..schedules import Schedule
+from ...ir.support.errors import InputError
+from ..engine.arrays import check_name
+from ..optim import schedules
+from ..optim.schedules import Schedule
 
 _MAKERS = {name: getattr(schedules, name) for name in schedules.__all__ if name.islower()}
 ANY_LENGTH = 2**31 - 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..metrics import AnyMetric
+from ..metrics.metric import AnyMetric
 from .history import Goal
 
 

@@ -5,15 +5,15 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ...ir.errors import DataError
-from ..compiler import RUN
-from ..data import Batch, DataLoader, DatasetLoader
-from ..meter import Meter, Totals
-from ..metrics import AnyMetric, LossMetric
-from ..ports import check_present
+from ...ir.support.errors import DataError
+from ..build.compiler import RUN
+from ..data.loader import Batch, DataLoader, DatasetLoader
+from ..data.sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
+from ..engine.named_memory import check_present
+from ..engine.throttle import Throttle
+from ..metrics.meter import Meter, Totals
+from ..metrics.metric import AnyMetric, LossMetric
 from ..session import Session
-from ..sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
-from ..throttle import Throttle
 
 # The device sums in float32, so its sums move into the host's float64 this often.
 _BATCHES_BETWEEN_SNAPSHOTS = 256

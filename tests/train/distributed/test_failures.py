@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import support_nccl
-import support_rank_failures as script
 from safetensors.numpy import load_file
-from support_launch import command, launch
-from support_ranks import BATCH
 
-from gradkiln.train import checkpoint
+from gradkiln.train.checkpoint import contents
+
+from programs import rank_failures as script
+from programs.rank_runs import BATCH
+from support import nccl
+from support.launch import command, launch
 
 
 def latest(folder):
@@ -95,7 +96,7 @@ def test_a_plain_script_finishes_the_fit_on_two_devices_as_one_process_would_hav
     assert runs.finished.stdout.count("Trained 4 epochs, 84 steps") == 1
     for name, array in load_file(runs.root / "fit" / "model.safetensors").items():
         np.testing.assert_allclose(array, unbroken.model()[name], atol=1e-5)
-    history = checkpoint.read(max((runs.root / "fit" / "checkpoints").glob("step-*"))).header.fit["history"]
+    history = contents.read(max((runs.root / "fit" / "checkpoints").glob("step-*"))).header.fit["history"]
     for record, expected in zip(history, unbroken.history(), strict=True):
         assert record["train"] == pytest.approx(expected.train, abs=1e-5)
 
@@ -132,7 +133,7 @@ def test_a_rank_that_ends_before_it_builds_anything_ends_the_job(runs, tmp_path)
 )
 def test_the_job_ends_while_a_rank_waits_inside_nccl(need, root, tmp_path, device, event, message):
     """The script catches what is raised, and would end as if all were well."""
-    need("cpu") if device == "cpu" else support_nccl.needed(need)
+    need("cpu") if device == "cpu" else nccl.needed(need)
     done = launch(script.__file__, tmp_path, root / f"plans{device.removeprefix('cpu')}", event, 1, 8, device)
     assert done.returncode not in (0, 124) and message in done.stderr
     assert latest(tmp_path) == 5

@@ -6,12 +6,13 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support_ranks import model
 
 import gradkiln as gk
 from gradkiln.backends import devices
 from gradkiln.backends.runtime import DeviceInfo
 from gradkiln.train.distributed import job, placement
+
+from programs.rank_runs import model
 
 
 def test_a_process_that_is_alone_never_imports_mpi(any_device):

@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support_nccl import LOOPBACK, needed
 
 import gradkiln as gk
-from gradkiln.backends.cuda import nccl
-from gradkiln.passes import buckets
+from gradkiln.backends.cuda.runtime import nccl
+from gradkiln.passes.distributed import buckets
 from gradkiln.train.distributed import job, transport, turns
 from gradkiln.train.distributed.ranks import Ranks
+
+from support.nccl import LOOPBACK, needed
 
 WIDTH, LAYERS, RATE = 512, 4, 0.05
 
@@ -145,8 +146,8 @@ def test_nccl_runs_inside_the_captured_step(doubling):
 
 
 def test_its_nodes_are_a_chain_beside_the_backward_pass_with_no_programmatic_edge(doubling, monkeypatch):
-    from gradkiln.backends.cuda import graph
-    from gradkiln.backends.cuda.driver import checked, cu
+    from gradkiln.backends.cuda.runtime import graph
+    from gradkiln.backends.cuda.runtime.driver import checked, cu
 
     found, capture = SimpleNamespace(), graph.capture_steps
 

@@ -1,4 +1,4 @@
-"""One launch of two ranks runs everything in support_ranks.py. GRADKILN_TEST_RANKS asks for more."""
+"""One launch of two ranks runs everything in programs/rank_runs.py. GRADKILN_TEST_RANKS asks for more."""
 
 import itertools
 import os
@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import support_nccl
-import support_ranks
-from support_launch import launch
-from support_ranks import BATCH, samples
 
 from gradkiln.backends.cpu.host import thread_count
-from gradkiln.frontend.graph_info import initial_value
+from gradkiln.frontend.analysis.graph_info import initial_value
+
+from programs import rank_runs
+from programs.rank_runs import BATCH, samples
+from support import nccl
+from support.launch import launch
 
 RANKS = int(os.environ.get("GRADKILN_TEST_RANKS", "2"))
 SETUPS = os.environ.get("GRADKILN_TEST_RANK_DEVICES", "cpu cuda:0 nccl").split()
@@ -34,11 +35,11 @@ RUNS = [
 @pytest.fixture(scope="module", params=SETUPS)
 def job(request, need, tmp_path_factory):
     devices = request.param
-    first = support_nccl.needed(need) if devices == "nccl" else need(re.split("[:,]", devices)[0])
+    first = nccl.needed(need) if devices == "nccl" else need(re.split("[:,]", devices)[0])
     runs = RUNS + ["stood_in"] * (devices == "cpu")
     folder = tmp_path_factory.mktemp("ranks")
     environment = {name: value for name, value in os.environ.items() if name != "GRADKILN_THREADS"}
-    done = launch(support_ranks.__file__, folder, devices, *runs, ranks=RANKS, env=environment)
+    done = launch(rank_runs.__file__, folder, devices, *runs, ranks=RANKS, env=environment)
     assert done.returncode == 0, done.stderr
     results = {name: [dict(np.load(folder / f"{name}-{n}.npz")) for n in range(RANKS)] for name in runs}
     return SimpleNamespace(devices=devices, first=first, folder=folder, log=done.stdout, **results)
@@ -57,7 +58,7 @@ class Twin:
     """The model in NumPy and float64, in one process."""
 
     def __init__(self, loss="mean"):
-        graph, self.loss = support_ranks.model(), loss
+        graph, self.loss = rank_runs.model(), loss
         self.weights = {name: initial_value(graph, name, 0).astype("f8") for name in graph.parameters}
         self.velocity = dict.fromkeys(self.weights, 0)
 
@@ -133,7 +134,7 @@ def test_adam_gets_the_combined_batchs_gradients_when_one_rank_has_no_labels(job
 
 
 def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
-    alone = support_ranks.fit(BATCH * RANKS, job.first, tmp_path)
+    alone = rank_runs.fit(BATCH * RANKS, job.first, tmp_path)
     assert 1 < len(alone["history"]) < 9, "it should stop early"
     assert_all_have(job, "fit", alone)
     written = {path.name for path in (job.folder / "fit").iterdir()}

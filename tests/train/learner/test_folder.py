@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.numpy
-from support_learner import BATCH, At, blobs, classifier
-from support_train import assert_same
 
 import gradkiln as gk
 from gradkiln.train.learner.digests import differing, digest_of
 from gradkiln.train.learner.history import EpochRecord, Goal
+
+from programs.killed_fit import BATCH, At, blobs, classifier
+from support.train import assert_same
 
 pytestmark = pytest.mark.usefixtures("no_picture")
 

@@ -3,10 +3,11 @@ import struct
 
 import numpy as np
 import pytest
-from support_learner import BATCH, blobs, classifier
-from support_train import Twin, assert_same, close, regression, samples
 
 import gradkiln as gk
+
+from programs.killed_fit import BATCH, blobs, classifier
+from support.train import Twin, assert_same, close, regression, samples
 
 SGD = gk.Optimizer.sgd(0.05)
 

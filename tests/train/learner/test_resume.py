@@ -8,12 +8,13 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
-import support_learner
-from support_learner import BATCH, At, blobs, classifier, long_loader, resumable
-from support_train import assert_same
 
 import gradkiln as gk
 from gradkiln.train.learner.validation import Validation
+
+from programs import killed_fit
+from programs.killed_fit import BATCH, At, blobs, classifier, long_loader, resumable
+from support.train import assert_same
 
 pytestmark = pytest.mark.usefixtures("no_picture")
 
@@ -60,7 +61,7 @@ def test_real_kills_end_at_the_same_bits(make, tmp_path, cache, any_device, capl
     ]
     reached = []
     for *arguments, status in kills:
-        command = [sys.executable, support_learner.__file__, tmp_path / "run", cache, any_device, *arguments]
+        command = [sys.executable, killed_fit.__file__, tmp_path / "run", cache, any_device, *arguments]
         run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         assert run.returncode == status, run.stderr
         reached.append(
@@ -87,7 +88,7 @@ def ctrl_c():
 def test_data_that_is_not_on_the_device_resumes_mid_epoch(route, make, ctrl_c, tmp_path, monkeypatch):
     data = blobs(200)
     if route == "chunks":
-        monkeypatch.setattr("gradkiln.train.sources.rows_that_fit", lambda *_: 4 * BATCH)
+        monkeypatch.setattr("gradkiln.train.data.sources.rows_that_fit", lambda *_: 4 * BATCH)
         np.save(tmp_path / "x.npy", data["x"])
         loader = gk.DataLoader(np.load(tmp_path / "x.npy", mmap_mode="r"), data["labels"], batch_size=BATCH)
     else:

@@ -4,11 +4,12 @@ import itertools
 import signal
 
 import pytest
-from support_learner import BATCH, At, blobs, classifier, resumable
-from support_train import assert_same
 
 import gradkiln as gk
 from gradkiln.train.learner.checkpoints import CheckpointFolder
+
+from programs.killed_fit import BATCH, At, blobs, classifier, resumable
+from support.train import assert_same
 
 pytestmark = pytest.mark.usefixtures("no_picture")
 
@@ -40,7 +41,7 @@ class Clock:
 
         patch.setattr(engine, "launch", timed_launch)
         patch.setattr(engine.device, "read_later", timed_read)
-        patch.setattr("gradkiln.train.throttle.perf_counter", lambda: self.now)
+        patch.setattr("gradkiln.train.engine.throttle.perf_counter", lambda: self.now)
 
 
 @pytest.fixture

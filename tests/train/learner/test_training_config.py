@@ -3,10 +3,11 @@ import hashlib
 import logging
 
 import pytest
-from support_learner import BATCH, blobs, classifier
 
 import gradkiln as gk
 from gradkiln import TrainingConfig
+
+from programs.killed_fit import BATCH, blobs, classifier
 
 BASE = TrainingConfig(
     learning_rate=0.3, batch_size=BATCH, epochs=8, grad_clip=0.1, early_stopping_patience=None

@@ -1,0 +1,226 @@
+"""Attention and its gradients, a block of scores at a time.
+
+A task owns a block of queries (of keys, for dk and dv) and streams the other side past it. What it owns
+lies along the lanes, so a softmax needs no work across lanes and no two tasks add to the same element.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ....ir.device import DeviceSpec
+from ....ir.kernel import Kernel
+from ...settings import nearest_first
+from ...tir.index import ALWAYS, Guard, Index, at_least, below, flatten, unflatten
+from ...tir.views import Attention
+from ...tir.writer import Expr
+from .axes import Axis, Block, Place
+from .frame import Frame
+from .routines import Matrix, multiply, transpose
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A task owns `owned` positions, and meets `streamed` of the other side's at a time."""
+
+    owned: int = 64
+    streamed: int = 48
+
+
+def work(kernel: Kernel) -> float:
+    view = Attention(kernel)
+    return view.batch * view.heads * view.queries * view.keys * (view.dim + view.value_dim + 20)
+
+
+def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+    return Settings()
+
+
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
+    view = Attention(kernel)
+    longest = max(view.queries, view.keys)
+    found = (
+        Settings(owned, streamed)
+        for owned in (16, 32, 64, 128, 256)
+        for streamed in (16, 32, 48, 96, 144, 192)
+        if owned < 2 * max(longest, 64) and streamed < 2 * max(longest, 48)
+    )
+    return nearest_first(Settings(), found)
+
+
+def write(f: Frame, settings: Settings) -> None:
+    view = Attention(f.kernel)
+    if view.forward:
+        _Task(f, view, settings, owns_queries=True).forward()
+    elif "attention_dq" in view.anchors:
+        _Task(f, view, settings, owns_queries=True).query_gradient()
+    else:
+        _Task(f, view, settings, owns_queries=False).key_gradients()
+
+
+class _Task:
+    def __init__(self, f: Frame, view: Attention, settings: Settings, owns_queries: bool) -> None:
+        self.f, self.w, self.m, self.view, self.owns_queries = f, f.w, f.math, view, owns_queries
+        own, other = (view.queries, view.keys) if owns_queries else (view.keys, view.queries)
+        self.own_axis = Axis(f.w, own, own, settings.owned)
+        self.other_axis = Axis(f.w, other, other, settings.streamed)
+        grid = view.batch, view.heads if owns_queries else view.kv_heads, self.own_axis.blocks
+        self.batch, self.head, number = unflatten(f.task(math.prod(grid)), grid)
+        self.own, self.group = self.own_axis.block(number), view.heads // view.kv_heads
+
+    def forward(self) -> None:
+        view, w, m, own = self.view, self.w, self.m, self.own
+        wants_values = "attention" in view.anchors
+        queries, kv_head = self._owned(view.q), self.head // self.group
+        peaks, totals = self._filled(1, -math.inf), self._filled(1, 0)
+        result = self._filled(view.value_dim, 0)
+        with self._stream() as keys:
+            scores = self._product(self._operand(view.k, kv_head, keys), queries, keys, view.dim)
+            with own.walk(vectors=True) as q:
+                running, before = w.array(1, f"float32x{w.lanes}"), peaks[0, q.local]
+                running[0] = before
+                with keys.walk(vectors=False) as k:
+                    scores[k.local, q.local] = score = self._score(scores, self.head, k, q)
+                    running[0] = m.maximum(score, running[0])
+                peaks[0, q.local] = running[0]
+                shift = self._finite(running[0])
+                decay = w.let(m.exp(before - shift))
+                running[0] = w.wide(m.real(0))
+                with keys.walk(vectors=False) as k:
+                    scores[k.local, q.local] = weight = w.let(m.exp(scores[k.local, q.local] - shift))
+                    running[0] += weight
+                totals[0, q.local] = m.fma(totals[0, q.local], decay, running[0])
+                with w.loop(view.value_dim) as d:
+                    result[d, q.local] = m.mul(result[d, q.local], decay)
+            if wants_values:
+                self._accumulate(result, self._operand(view.v, kv_head, keys), scores, keys, view.value_dim)
+        with own.walk(vectors=True) as q:
+            total = totals[0, q.local]
+            total = w.let(m.select(m.equal(total, m.real(0)), m.real(1), total))
+            peaks[0, q.local] = self._finite(peaks[0, q.local]) + m.log(total)
+            with w.loop(view.value_dim) as d:
+                result[d, q.local] = m.div(result[d, q.local], total)
+        self._finish("attention", result)
+        self._finish("attention_lse", peaks)
+
+    def query_gradient(self) -> None:
+        view, kv_head = self.view, self.head // self.group
+        queries, gradient = self._owned(view.q), self._owned(view.gradient)
+        result = self._filled(view.dim, 0)
+        with self._stream() as keys:
+            k_block = self._operand(view.k, kv_head, keys)
+            scores = self._product(k_block, queries, keys, view.dim)
+            slopes = self._product(self._operand(view.v, kv_head, keys), gradient, keys, view.value_dim)
+            with self.own.walk(vectors=True) as q:
+                lse, delta = self._statistics(self.head, q)
+                with keys.walk(vectors=False) as k:
+                    self._differentiate(scores, slopes, self.head, k, q, lse, delta)
+            self._accumulate(result, k_block, slopes, keys, view.dim)
+        self._finish("attention_dq", result)
+
+    def key_gradients(self) -> None:
+        view = self.view
+        keys, values = self._owned(view.k), self._owned(view.v)
+        dk, dv = self._filled(view.dim, 0), self._filled(view.value_dim, 0)
+        with self.w.loop(self.group) as member, self._stream() as queries:
+            head = self.head * self.group + member
+            q_block, g_block = (self._operand(n, head, queries) for n in (view.q, view.gradient))
+            scores = self._product(q_block, keys, queries, view.dim)
+            slopes = self._product(g_block, values, queries, view.value_dim)
+            with queries.walk(vectors=False) as q:
+                lse, delta = self._statistics(head, q)
+                with self.own.walk(vectors=True) as k:
+                    self._differentiate(scores, slopes, head, q, k, lse, delta)
+            if "attention_dk" in view.anchors:
+                self._accumulate(dk, q_block, slopes, queries, view.dim)
+            if "attention_dv" in view.anchors:
+                self._accumulate(dv, g_block, scores, queries, view.value_dim)
+        self._finish("attention_dk", dk)
+        self._finish("attention_dv", dv)
+
+    @contextmanager
+    def _stream(self) -> Iterator[Block]:
+        """Each block of the other side that is not wholly hidden."""
+        with self.w.loop(self.other_axis.blocks) as number:
+            other = self.other_axis.block(number)
+            queries, keys = (self.own, other) if self.owns_queries else (other, self.own)
+            least_ahead = keys.start - (queries.start + queries.size - 1)
+            most_ahead = keys.start + keys.size - 1 - queries.start
+            guard: Guard = below(least_ahead, 1) if self.view.causal else ALWAYS
+            if self.view.window:
+                guard |= below(least_ahead, self.view.window) | at_least(most_ahead, 1 - self.view.window)
+            with self.w.when(guard):
+                yield other
+
+    def _features(self, n: int) -> Block:
+        size = self.f.kernel.nodes[n].type.shape[3]
+        return Axis(self.w, size, size, size + self.w.lanes).block(Index())
+
+    def _operand(self, n: int, head: Index, positions: Block) -> Matrix:
+        """[position, feature]"""
+        features = self._features(n)
+        block = self.f.matrix(positions.axis.size, features.axis.room)
+        self.f.fill(
+            block, positions, features, lambda i, d, guard: self.f.e.at(n, (self.batch, head, i, d), guard)
+        )
+        return block
+
+    def _owned(self, n: int) -> Matrix:
+        """[feature, position]"""
+        size = self._features(n).axis.size
+        block = self.f.matrix(size, self.own_axis.room)
+        transpose(block, self._operand(n, self.head, self.own), self.own.size, size)
+        return block
+
+    def _filled(self, rows: int, value: float) -> Matrix:
+        block = self.f.matrix(rows, self.own_axis.room)
+        with self.w.loop(rows) as i, self.own.walk(vectors=True) as j:
+            block[i, j.local] = self.m.real(value)
+        return block
+
+    def _product(self, streamed: Matrix, owned: Matrix, other: Block, features: int) -> Matrix:
+        product = self.f.matrix(self.other_axis.size, self.own_axis.room)
+        multiply(product, streamed, owned, other.size, self.own.size, features)
+        return product
+
+    def _accumulate(
+        self, total: Matrix, streamed: Matrix, weights: Matrix, other: Block, features: int
+    ) -> None:
+        multiply(total, streamed.transposed, weights, features, self.own.size, other.size, add=1)
+
+    def _score(self, scores: Matrix, head: Index, other: Place, own: Place) -> Expr:
+        query, key = (own, other) if self.owns_queries else (other, own)
+        visible = self.view.visible(self.f.e, self.batch, head, query.index, key.index, own.guard)
+        scaled = self.m.mul(scores[other.local, own.local], self.m.real(self.view.scale))
+        return self.w.let(self.m.select(visible, scaled, self.m.real(-math.inf)))
+
+    def _finite(self, peak: Expr) -> Expr:
+        """Zero for a query that has seen no key."""
+        return self.w.let(self.m.select(self.m.equal(peak, self.m.real(-math.inf)), self.m.real(0), peak))
+
+    def _statistics(self, head: Index, query: Place) -> list[Expr]:
+        where = self.batch, head, query.index, 0
+        return [self.f.e.at(n, where, query.guard) for n in (self.view.lse, self.view.delta)]
+
+    def _differentiate(
+        self, scores: Matrix, slopes: Matrix, head: Index, other: Place, own: Place, lse: Expr, delta: Expr
+    ) -> None:
+        """Turns scores into weights, and the weights' gradient into that of q @ k."""
+        m, where = self.m, (other.local, own.local)
+        scores[where] = weight = self.w.let(m.exp(self._score(scores, head, other, own) - lse))
+        slopes[where] = m.mul(m.mul(weight, m.real(self.view.scale)), slopes[where] - delta)
+
+    def _finish(self, name: str, result: Matrix) -> None:
+        if name not in self.view.anchors:
+            return
+        anchor = self.view.anchors[name]
+        features, shape = self._features(anchor), self.f.kernel.nodes[anchor].type.shape
+        wide, rows = shape[3] > 1, result.transposed
+        if wide:
+            rows = self.f.matrix(self.own_axis.size, features.axis.room)
+            transpose(rows, result, shape[3], self.own.size)
+        with self.own.walk(vectors=not wide) as i, features.walk(vectors=wide) as d:
+            self.f.e.hold({anchor: rows[i.local, d.local]})
+            position = flatten((self.batch, self.head, i.index, d.index), shape)
+            self.f.finish(self.view.outputs[name], position, i.guard | d.guard)

@@ -1,0 +1,38 @@
+"""Kernels with no anchor."""
+
+from dataclasses import dataclass
+
+from ....ir.device import DeviceSpec
+from ....ir.kernel import Kernel
+from ....ir.types import ceil_div
+from ...settings import nearest_first
+from .axes import Axis
+from .frame import Frame, element_work, task_count, task_counts
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`block` elements make a task."""
+
+    block: int
+
+
+def work(kernel: Kernel) -> float:
+    return kernel.domain.size * element_work(kernel)
+
+
+def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+    return Settings(ceil_div(kernel.domain.size, task_count(work(kernel), spec)))
+
+
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
+    found = (Settings(ceil_div(kernel.domain.size, tasks)) for tasks in task_counts(spec))
+    return nearest_first(choose(kernel, spec), found)
+
+
+def write(f: Frame, settings: Settings) -> None:
+    size = f.kernel.domain.size
+    run = f.best_run(size, lambda index, guard: f.finish(f.outputs, index, guard)).run
+    axis = Axis(f.w, size, run, settings.block)
+    with axis.block(f.task(axis.blocks)).walk(vectors=True) as place:
+        f.finish(f.outputs, place.index, place.guard)

@@ -1,0 +1,1 @@
+"""Running plans on the CPU. No compiler is imported here."""

@@ -1,0 +1,1 @@
+"""The templates that only CUDA has."""

@@ -1,0 +1,117 @@
+"""How tensor-core attention is cut up: which rows a block owns, which it streams, and where they all lie.
+
+Queries own and keys stream for the forward pass and dq, and the reverse for dk and dv. One block makes all of
+a result row, so nothing is summed across blocks.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....ir.types import ceil_div
+from ...gpu.block import next_power_of_two
+from ...tir.index import Index, unflatten, within
+from ...tir.views import Attention
+from ...tir.writer import Writer, integer
+from .panels import Tile, result_bytes
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """width      rows that are streamed at a time
+    stages     such tiles in shared memory
+    resident   blocks that share a multiprocessor, which limits a thread's registers
+    rows       that a block owns, 16 to a warp
+    wgmma      or else mma.sync
+    tma        the copy engine brings the tiles, and not the threads
+    """
+
+    width: int
+    stages: int
+    resident: int = 1
+
+    # Not fields, since tuning records name the fields and mma.sync has no choice in these.
+    rows = 128
+    wgmma = tma = False
+
+
+class Layout:
+    """Shared memory holds the owned tiles, the stages, each warp's statistics and the stages' barriers."""
+
+    def __init__(self, settings: Streaming, kernel: Kernel) -> None:
+        self.settings, self.kernel, self.view = settings, kernel, (view := Attention(kernel))
+        self.keys_own = not view.forward and "attention_dq" not in view.anchors
+        queries, keys = [view.q] if view.forward else [view.q, view.gradient], [view.k, view.v]
+        self.own_nodes, self.streamed_nodes = (keys, queries) if self.keys_own else (queries, keys)
+        _, self.heads, own_length, _ = kernel.nodes[self.own_nodes[0]].type.shape
+        self.length = view.queries if self.keys_own else view.keys
+        self.own_tiles = ceil_div(own_length, settings.rows)
+        self.blocks = view.batch * self.heads * self.own_tiles
+        self.dim = max(32, next_power_of_two(max(view.dim, view.value_dim)))
+        # A thread's: those of the results, and for each streamed row those of the scores and their slopes.
+        self.sums = (self.dim * (1 + self.keys_own) + settings.width * len(self.own_nodes)) // 2
+        format = kernel.nodes[view.q].type.dtype
+        self.own, self.streamed = (Tile(rows, self.dim, format) for rows in (settings.rows, settings.width))
+        self.stages_at = len(self.own_nodes) * self.own.nbytes
+        self.statistics_at = self.stages_at + settings.stages * 2 * self.streamed.nbytes
+        statistics = settings.rows // 16 * 2 * settings.width * 4 * self.keys_own
+        # At the end the results take the place of all but the barriers.
+        self.barriers_at = max(self.statistics_at + statistics, result_bytes(settings.rows, self.dim))
+        self.shared_bytes = self.barriers_at + 16 * settings.stages * settings.tma
+
+
+class Step(NamedTuple):
+    """A trip of the main loop: the heads that meet, the first streamed row and where its two tiles lie."""
+
+    query_head: Index
+    streamed_head: Index
+    start: Index
+    offsets: tuple[Index, Index]
+
+
+class Route:
+    """The rows of the block with this number, and the streamed tiles that they meet."""
+
+    def __init__(self, layout: Layout, writer: Writer, number: Index) -> None:
+        self.layout, self.writer, view, settings = layout, writer, layout.view, layout.settings
+        tile, self.batch, self.head = unflatten(number, (layout.own_tiles, view.batch, layout.heads))
+        # Under a causal mask the first keys and the last queries have the most to do, so they start first.
+        self.first = (tile if layout.keys_own else layout.own_tiles - 1 - tile) * settings.rows
+        self._sharing = view.heads // view.kv_heads
+        self._repeats = self._sharing if layout.keys_own else 1
+        self._low, self._high = self._span(self.first, settings.rows)
+        self.trips = self.trips_of(0, settings.rows)
+
+    def _span(self, first: Index, rows: int) -> tuple[Index, Index]:
+        """The first and the last streamed tile that these rows can see. Rows that see none get one."""
+        layout, view, index = self.layout, self.layout.view, self.writer.index
+        low, high, width = integer(0), integer(layout.length - 1), layout.settings.width
+        if view.causal and layout.keys_own:
+            low = index(first)
+        elif view.window:
+            low = tirx.max(low, index(first - view.window + 1))
+        if view.causal and not layout.keys_own:
+            high = tirx.min(high, index(first + rows - 1))
+        elif view.window:
+            high = tirx.min(high, index(first + rows + view.window - 2))
+        ends = (self.writer.let(tirx.Div(each, integer(width))) for each in (tirx.min(low, high), high))
+        low, high = (Index.variable(each, ceil_div(layout.length, width)) for each in ends)
+        return low, high
+
+    def trips_of(self, first: Index | int, rows: int) -> Index:
+        """The stream runs towards the diagonal, so that some of the block's rows can stop sooner."""
+        low, high = self._span(self.first + first, rows)
+        tiles = self.writer.index((self._high - low if self.layout.keys_own else high - self._low) + 1)
+        # Told that there is a trip, the compiler keeps no path for none.
+        return Index.variable(self.writer.let(tirx.max(tiles, integer(1))), high.hi + 1, 1) * self._repeats
+
+    def step(self, trip: Index) -> Step:
+        layout, nbytes = self.layout, self.layout.streamed.nbytes
+        tile, member = divmod(trip, self._repeats)
+        tile = within(self._high - tile if layout.keys_own else self._low + tile, self._high.hi + 1)[0]
+        stage = trip % layout.settings.stages * 2 * nbytes + layout.stages_at
+        head = self.head * self._repeats + member
+        streamed_head = head if layout.keys_own else head // self._sharing
+        return Step(head, streamed_head, tile * layout.settings.width, (stage, stage + nbytes))

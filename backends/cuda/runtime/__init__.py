@@ -1,0 +1,1 @@
+"""Running plans on a CUDA card. No compiler is imported here."""

@@ -1,0 +1,1 @@
+"""Running plans through wgpu. No compiler is imported here."""

@@ -1,0 +1,1 @@
+"""Using a trained model: modules, C libraries and generation."""

@@ -1,0 +1,367 @@
+"""The C of a library's functions, which do what Module does. A back end supplies memory and launches."""
+
+import string
+
+from ...backends.cpu.host import MAX_THREADS
+from .tables import ALIGNMENT, TYPES, Tables
+
+_SOURCE = r"""
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "$header"
+
+$types
+$tables
+
+__asm__(".pushsection .rodata\n.balign $alignment\n.globl embedded\n.hidden embedded\nembedded:\n"
+        ".incbin \"$data\"\n.byte 0\n.popsection");
+extern const char embedded[] __attribute__((visibility("hidden")));
+
+typedef ${name}_status Status;
+enum { INPUTS = ${NAME}_INPUTS, OUTPUTS = ${NAME}_OUTPUTS, SIZES = ${NAME}_SIZES, FOLDING = VARIANTS };
+
+#define TRY(call) do { Status tried = (call); if (tried) return tried; } while (0)
+
+/* What a back end defines, besides ON_HOST, which says whether its kernels read the host's memory. */
+typedef struct Device Device;
+typedef struct Recording Recording;
+/* Whether or not `start` succeeds, `stop` frees the device that it made. Other calls need it entered. */
+static Status start(Device **device, int threads);
+static void stop(Device *device);
+static Status enter(Device *device);
+static void leave(Device *device);
+static Status new_zeros(Device *device, char **block, int64_t bytes);
+static void release(Device *device, char *block);
+static Status store(Device *device, char *to, const void *from, int64_t bytes);
+static Status fetch(Device *device, void *to, const char *from, int64_t bytes);
+/* `blocks` starts with the plan's ports. Whether or not it succeeds, `forget` frees what it made. */
+static Status record(Device *device, Recording **recording, int number, char **blocks, char **operands);
+static void forget(Recording *recording);
+/* Where the host puts an input before `launch`, and finds an output after it. */
+static char *host_side(Recording *recording, int port);
+static Status launch(Device *device, Recording *recording);
+
+$back_end
+
+/* A plan on its memory. */
+typedef struct { char **blocks, **operands; Recording *recording; } Bound;
+
+/* `changed` has the new values of the weights that stay on the host. */
+struct ${name}_model {
+  Device *device;
+  pthread_mutex_t lock;
+  ${name}_model *next;
+  int folded, abandoned;
+  char *lasting[LASTING], *changed[WEIGHTS + 1];
+  Bound bound[VARIANTS + 1];
+};
+
+/* The open models. The child of a fork abandons those that another thread was half-way through using. */
+static pthread_mutex_t models_lock = PTHREAD_MUTEX_INITIALIZER;
+static ${name}_model *models;
+
+static void lock_models(void) { pthread_mutex_lock(&models_lock); }
+static void unlock_models(void) { pthread_mutex_unlock(&models_lock); }
+
+static void abandon_busy_models(void) {
+  for (${name}_model *model = models; model; model = model->next)
+    if (pthread_mutex_trylock(&model->lock)) model->abandoned = 1;
+    else pthread_mutex_unlock(&model->lock);
+  unlock_models();
+}
+
+__attribute__((constructor)) static void watch_models(void) {
+  pthread_atfork(lock_models, unlock_models, abandon_busy_models);
+}
+
+static Status take_turn(${name}_model *model) {
+  if (model->abandoned) return ${NAME}_FORKED;
+  return pthread_mutex_lock(&model->lock), ${NAME}_OK;
+}
+
+static Status end_turn(${name}_model *model, Status status) {
+  return pthread_mutex_unlock(&model->lock), status;
+}
+
+/* Such a weight is read where it lies in the library. A GPU holds it only while folding reads it. */
+static int stays_on_host(int block) {
+  int n = block - FIRST_WEIGHT;
+  return n >= 0 && n < WEIGHTS && !weights[n].state && (ON_HOST || !weights[n].read_by_runs);
+}
+
+static const char *host_values(const ${name}_model *model, int n) {
+  return model->changed[n] ? model->changed[n] : embedded + weights[n].from;
+}
+
+static Status place_weight(${name}_model *model, int n) {
+  char **block = &model->lasting[FIRST_WEIGHT + n];
+  if (ON_HOST && stays_on_host(FIRST_WEIGHT + n)) return *block = (char *)host_values(model, n), ${NAME}_OK;
+  TRY(new_zeros(model->device, block, 4 * weights[n].count));
+  return store(model->device, *block, host_values(model, n), 4 * weights[n].count);
+}
+
+static void unbind(${name}_model *model, int number) {
+  Bound *bound = &model->bound[number];
+  if (bound->recording) forget(bound->recording);
+  for (int64_t n = 0; bound->blocks && n < plans[number].block_count; n++)
+    release(model->device, bound->blocks[n]);
+  free(bound->blocks), free(bound->operands);
+  *bound = (Bound){0};
+}
+
+static char *address(const ${name}_model *model, const Bound *bound, Place at) {
+  return (at.block < LASTING ? model->lasting[at.block] : bound->blocks[at.block - LASTING]) + at.offset;
+}
+
+static Status bind_anew(${name}_model *model, int number) {
+  const Plan *plan = &plans[number];
+  Bound *bound = &model->bound[number];
+  bound->blocks = calloc(plan->block_count + 1, sizeof(char *));
+  bound->operands = calloc(plan->operand_count + 1, sizeof(char *));
+  if (!bound->blocks || !bound->operands) return ${NAME}_NO_MEMORY;
+  for (int64_t n = 0; n < plan->block_count; n++)
+    TRY(new_zeros(model->device, &bound->blocks[n], plan->block_bytes[n]));
+  for (const Constant *each = plan->constants; each < plan->constants + plan->constant_count; each++)
+    TRY(store(model->device, address(model, bound, each->place), embedded + each->from, each->bytes));
+  for (int64_t n = 0; n < plan->operand_count; n++)
+    bound->operands[n] = address(model, bound, plan->operands[n]);
+  return record(model->device, &bound->recording, number, bound->blocks, bound->operands);
+}
+
+static Status bind_plan(${name}_model *model, int number) {
+  Status status = model->bound[number].recording ? ${NAME}_OK : bind_anew(model, number);
+  if (status) unbind(model, number);
+  return status;
+}
+
+static Status fold(${name}_model *model) {
+  if (model->folded || !plans[FOLDING].dispatch_count) return ${NAME}_OK;
+  Status status = ${NAME}_OK;
+  for (int n = 0; !ON_HOST && !status && n < WEIGHTS; n++)
+    if (stays_on_host(FIRST_WEIGHT + n)) status = place_weight(model, n);
+  if (!status) status = bind_plan(model, FOLDING);
+  if (!status) status = launch(model->device, model->bound[FOLDING].recording);
+  unbind(model, FOLDING);
+  for (int block = 0; !ON_HOST && block < LASTING; block++)
+    if (stays_on_host(block)) release(model->device, model->lasting[block]), model->lasting[block] = NULL;
+  model->folded = !status;
+  return status;
+}
+
+static Status fill(${name}_model *model) {
+  for (int block = 0; block < LASTING; block++) {
+    int n = block - FIRST_WEIGHT;
+    if (n < 0 || n >= WEIGHTS) TRY(new_zeros(model->device, &model->lasting[block], lasting_bytes[block]));
+    else if (ON_HOST || !stays_on_host(block)) TRY(place_weight(model, n));
+  }
+  TRY(store(model->device, model->lasting[SEED], &(int32_t){FIRST_SEED}, 4));
+  TRY(store(model->device, model->lasting[DRAWS], &(int32_t){FIRST_DRAWS}, 4));
+  return fold(model);
+}
+
+Status ${name}_open(${name}_model **result, int threads) {
+  if (result) *result = NULL;
+  if (!result || threads < 1 || threads > $most_threads) return ${NAME}_BAD_ARGUMENT;
+  ${name}_model *model = calloc(1, sizeof *model);
+  if (!model) return ${NAME}_NO_MEMORY;
+  pthread_mutex_init(&model->lock, NULL);
+  lock_models();
+  model->next = models, models = model;
+  unlock_models();
+  Status status = start(&model->device, threads);
+  if (!status && !(status = enter(model->device))) status = fill(model), leave(model->device);
+  if (status) ${name}_close(model);
+  else *result = model;
+  return status;
+}
+
+void ${name}_close(${name}_model *model) {
+  if (!model || model->abandoned) return;
+  lock_models();
+  ${name}_model **link = &models;
+  while (*link != model) link = &(*link)->next;
+  *link = model->next;
+  unlock_models();
+  pthread_mutex_destroy(&model->lock);
+  if (model->device) {
+    Status failed = enter(model->device);
+    for (int number = 0; number <= FOLDING; number++) unbind(model, number);
+    for (int block = 0; block < LASTING; block++)
+      if (!stays_on_host(block)) release(model->device, model->lasting[block]);
+    if (!failed) leave(model->device);
+    stop(model->device);
+  }
+  for (int n = 0; n < WEIGHTS; n++) free(model->changed[n]);
+  free(model);
+}
+
+static Status change_weight(${name}_model *model, int n, const float *values) {
+  int64_t bytes = 4 * weights[n].count;
+  model->folded = 0;
+  if (!stays_on_host(FIRST_WEIGHT + n)) {
+    TRY(enter(model->device));
+    Status status = store(model->device, model->lasting[FIRST_WEIGHT + n], values, bytes);
+    return leave(model->device), status;
+  }
+  if (!model->changed[n]) {
+    void *copy;
+    if (posix_memalign(&copy, $alignment, bytes)) return ${NAME}_NO_MEMORY;
+    model->changed[n] = copy;
+    for (int number = 0; ON_HOST && number < VARIANTS; number++) unbind(model, number);
+  }
+  memcpy(model->changed[n], values, bytes);
+  return ON_HOST ? place_weight(model, n) : ${NAME}_OK;
+}
+
+Status ${name}_set_weight(${name}_model *model, const char *name, const float *values, int64_t count) {
+  if (!model || !name || !values) return ${NAME}_BAD_ARGUMENT;
+  for (int n = 0; n < WEIGHTS; n++)
+    if (!strcmp(name, weights[n].name)) {
+      if (count != weights[n].count) return ${NAME}_WRONG_COUNT;
+      TRY(take_turn(model));
+      return end_turn(model, change_weight(model, n, values));
+    }
+  return ${NAME}_UNKNOWN_WEIGHT;
+}
+
+static int64_t rows_of(const int64_t *sizes) {
+  int batch = BATCH;
+  return batch < 0 ? 1 : sizes[batch];
+}
+
+/* The first plan from `number` on that serves these sizes, or VARIANTS. */
+static int next_plan(int number, const int64_t *sizes) {
+  if ((SIZES && !sizes) || rows_of(sizes) < 1 || rows_of(sizes) > INT32_MAX) return VARIANTS;
+  for (; number < VARIANTS; number++) {
+    int n = 0;
+    while (n < SIZES && (n == BATCH || sizes[n] == plans[number].sizes[n])) n++;
+    if (n == SIZES) break;
+  }
+  return number;
+}
+
+/* Whole runs are made from the largest plan down. This is the plan that takes all the rest, with padding. */
+static int last_plan(const int64_t *sizes) {
+  int64_t rows = rows_of(sizes), spent = 0, least = INT64_MAX;
+  int best = VARIANTS;
+  for (int n = next_plan(0, sizes); n < VARIANTS; n = next_plan(n + 1, sizes)) {
+    int64_t size = rows_of(plans[n].sizes);
+    spent += rows / size * (size + RUN_COST), rows %= size;
+    int64_t cost = spent + (rows ? size + RUN_COST : 0);
+    if (cost < least) least = cost, best = n;
+  }
+  return best;
+}
+
+static int64_t elements(int port, const int64_t *sizes) {
+  int number = next_plan(0, sizes);
+  if (number == VARIANTS) return -1;
+  Extent extent = plans[number].ports[port];
+  return extent.outer * extent.inner * (extent.batched ? rows_of(sizes) : 1);
+}
+
+/* Runs rows `start` on, of `rows`. Padding repeats the last one. */
+static Status run_piece(${name}_model *model, int number, int64_t start, int64_t rows,
+                        const void *const *inputs, void *const *outputs) {
+  TRY(bind_plan(model, number));
+  const Plan *plan = &plans[number];
+  Recording *recording = model->bound[number].recording;
+  for (int port = 0; port < INPUTS + OUTPUTS; port++) {
+    if (port == INPUTS) TRY(launch(model->device, recording));
+    Extent extent = plan->ports[port];
+    int64_t row = 4 * extent.inner, size = extent.batched ? rows_of(plan->sizes) : 1;
+    int64_t first = extent.batched ? start : 0, all = extent.batched ? rows : 1;
+    int64_t real = all - first < size ? all - first : size;
+    for (int64_t outer = 0; outer < extent.outer; outer++) {
+      char *ours = host_side(recording, port) + outer * size * row;
+      int64_t theirs = (outer * all + first) * row;
+      if (port >= INPUTS) {
+        memcpy((char *)outputs[port - INPUTS] + theirs, ours, real * row);
+        continue;
+      }
+      memcpy(ours, (const char *)inputs[port] + theirs, real * row);
+      for (int64_t n = real; n < size; n++) memcpy(ours + n * row, ours + (real - 1) * row, row);
+    }
+  }
+  return ${NAME}_OK;
+}
+
+static Status run_pieces(${name}_model *model, int last, const int64_t *sizes, const void *const *inputs,
+                         void *const *outputs) {
+  int32_t fault = 0;
+  int64_t rows = rows_of(sizes), start = 0;
+  TRY(fold(model));
+  if (MAY_FAULT) TRY(store(model->device, model->lasting[FAULT], &fault, 4));
+  for (int n = next_plan(0, sizes); n <= last; n = next_plan(n + 1, sizes))
+    for (int64_t size = rows_of(plans[n].sizes); rows - start >= (n == last ? 1 : size); start += size)
+      TRY(run_piece(model, n, start, rows, inputs, outputs));
+  if (MAY_FAULT) TRY(fetch(model->device, &fault, model->lasting[FAULT], 4));
+  return fault ? ${NAME}_OUT_OF_RANGE : ${NAME}_OK;
+}
+
+Status ${name}_run(${name}_model *model, const int64_t *sizes, const void *const *inputs,
+                   void *const *outputs) {
+  if (!model || (SIZES && !sizes) || (INPUTS && !inputs) || !outputs) return ${NAME}_BAD_ARGUMENT;
+  for (int port = 0; port < INPUTS + OUTPUTS; port++)
+    if (!(port < INPUTS ? inputs[port] : outputs[port - INPUTS])) return ${NAME}_BAD_ARGUMENT;
+  int last = last_plan(sizes);
+  if (last == VARIANTS) return ${NAME}_SIZES_NOT_BUILT;
+  for (const IdRange *range = plans[last].ids; range < plans[last].ids + plans[last].id_count; range++) {
+    const int32_t *ids = inputs[range->input];
+    for (int64_t n = elements(range->input, sizes); n--;)
+      if ((ids[n] < range->low || ids[n] >= range->high) && !(range->ignores && ids[n] == range->ignore))
+        return ${NAME}_OUT_OF_RANGE;
+  }
+  TRY(take_turn(model));
+  Status status = enter(model->device);
+  if (!status) status = run_pieces(model, last, sizes, inputs, outputs), leave(model->device);
+  return end_turn(model, status);
+}
+
+int64_t ${name}_input_elements(int index, const int64_t *sizes) {
+  return index >= 0 && index < INPUTS ? elements(index, sizes) : -1;
+}
+
+int64_t ${name}_output_elements(int index, const int64_t *sizes) {
+  return index >= 0 && index < OUTPUTS ? elements(INPUTS + index, sizes) : -1;
+}
+
+const char *${name}_size_name(int n) { return n >= 0 && n < SIZES ? size_names[n] : NULL; }
+const char *${name}_input_name(int n) { return n >= 0 && n < INPUTS ? input_names[n] : NULL; }
+const char *${name}_output_name(int n) { return n >= 0 && n < OUTPUTS ? output_names[n] : NULL; }
+
+const char *${name}_message(Status status) {
+  switch (status) {
+    case ${NAME}_OK: return "no error";
+    case ${NAME}_BAD_ARGUMENT: return "a pointer is NULL, or the number of threads is out of range";
+    case ${NAME}_NO_MEMORY: return "the system or the GPU gave no more memory or threads";
+    case ${NAME}_WRONG_PROCESSOR: return "the library is for $arch, which no processor here runs";
+    case ${NAME}_SIZES_NOT_BUILT: return "these sizes are not served; the header lists those that are";
+    case ${NAME}_OUT_OF_RANGE: return "an id or index is out of range";
+    case ${NAME}_UNKNOWN_WEIGHT: return "the model has no weight of that name";
+    case ${NAME}_WRONG_COUNT: return "the weight has another number of elements";
+    case ${NAME}_NO_DRIVER: return "there is no NVIDIA driver of version 580 or later, or it sees no GPU";
+    case ${NAME}_DEVICE_FAILED: return "the GPU or its driver failed";
+    case ${NAME}_FORKED: return "the process was forked while another thread was using the model";
+  }
+  return "unknown status";
+}
+"""
+
+
+def source(tables: Tables, back_end: str, name: str, arch: str, header: str, data: str) -> str:
+    """`back_end` may use $name and $NAME. `header` and `data` are the names of files beside the source."""
+    names = {"name": name, "NAME": name.upper()}
+    return string.Template(_SOURCE).substitute(
+        names,
+        arch=arch,
+        header=header,
+        data=data,
+        types=TYPES,
+        tables=tables.text,
+        back_end=string.Template(back_end).substitute(names),
+        alignment=ALIGNMENT,
+        most_threads=MAX_THREADS,
+    )

@@ -1,0 +1,179 @@
+"""From a model to a module."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...frontend.analysis import graph_info
+from ...frontend.analysis.traversal import ordered
+from ...frontend.graph import Graph
+from ...frontend.torch_names import names_of
+from ...ir.device import DeviceSpec
+from ...ir.plan import ExecutionPlan
+from ...ir.state import slots
+from ...ir.support.errors import DeviceError, InputError
+from ...ir.support.files import PathLike, as_path
+from ...ir.support.imports import import_compiler
+from ...train.build.tuning_records import Records
+from ...train.checkpoint.finite import broken_among, check_replaceable
+from ...train.checkpoint.tensor_file import Outline, Tensors
+from ...train.engine.arrays import check_name
+from ...train.session import Session
+from ..module import contents as names
+from ..module.archive import write_module
+from ..module.contents import Contents, Values, Weight, slot
+from ..module.targets import target_of, target_spec
+from .signature import Signature, Sizes
+
+FORMATS = ("module", "so")
+
+
+class Source(NamedTuple):
+    """A model to export. `read` gives the values of the weights that it is asked for, all or none.
+
+    `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at.
+    `trained` is empty unless it trains.
+    """
+
+    graph: Graph
+    precision: str
+    read: Callable[[Sequence[Weight]], Values]
+    records: Records
+    seed: int = 0
+    draws: int = 0
+    seen: Iterable[Mapping[str, int]] = ()
+    trained: Collection[str] = ()
+
+
+def export(
+    session: Session,
+    path: PathLike,
+    outputs: Sequence[int | str] | None = None,
+    sizes: Sizes | None = None,
+    *,
+    target: str | None = None,
+    format: str = "module",
+) -> None:
+    """Writes what `session.run(..., outputs)` computes, with the present weights, as a module for `load`.
+
+    sizes   the values of each named size to build for, such as {"batch": [1, 32]}
+    target  the Session's device by default; "cuda:sm_89" and "cpu:x86-64-v3" need not be present
+    format  "module", or "so" for a shared library with a C header beside it
+    """
+    if not isinstance(session, Session):
+        raise InputError(f"export takes a Session, but got {type(session).__name__}")
+    # The weights are read one by one as they are written, so no other thread may step meanwhile.
+    with session._backlog.lock:
+        engine = session._engine()
+        engine.check_faults()
+        state, spec = engine.state, engine.device.spec if target is None else target_spec(target)
+
+        def read(weights: Sequence[Weight]) -> Values:
+            state.check_set(weight.name for weight in weights)
+            return Tensors({w.name: Outline(w.shape, "float32") for w in weights}, session.read_param)
+
+        source = Source(
+            engine.graph,
+            engine.compiler.precision.name,
+            read,
+            Records(spec, engine.compiler._records.path),
+            seed=int(state.read(slots.SEED)),
+            draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
+            seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
+            trained=state.layout.trained,
+        )
+        write(source, as_path(path), outputs, sizes, spec, format)
+
+
+def write(
+    source: Source,
+    path: Path,
+    outputs: Sequence[int | str] | None,
+    sizes: Sizes | None,
+    spec: DeviceSpec,
+    format: str,
+) -> Contents:
+    """All that can be refused without compiling is refused first."""
+    # Not at the top, where every process that only loads a module would wait for it.
+    from ..c.library import check_library, write_library
+
+    check_name(format, FORMATS, "format")
+    if path.name.lower().endswith(".onnx"):
+        raise InputError(f"export writes a gradkiln module, not ONNX, so it cannot be named {path}: use .gkm")
+    if format == "so":
+        check_library(path, spec)
+
+    def read_checked(weights: Sequence[Weight]) -> Values:
+        values = source.read(weights)
+        check_replaceable(path, broken_among(source.graph, source.trained, values, values.__getitem__))
+        return values
+
+    contents, values = build(source._replace(read=read_checked), outputs, sizes, spec)
+    (write_library if format == "so" else write_module)(path, contents, values)
+    return contents
+
+
+def build(
+    source: Source, outputs: Sequence[int | str] | None, sizes: Sizes | None, spec: DeviceSpec
+) -> tuple[Contents, Values]:
+    graph, signature = source.graph, Signature(source.graph, outputs)
+    combinations = signature.combinations(sizes, source.seen)
+    weights = _weights(graph, signature.chosen)
+    values = source.read(weights)
+
+    try:
+        import_compiler()
+        from .plans import compile_plans
+    except ModuleNotFoundError as error:
+        raise DeviceError(
+            f"exporting needs the compiler ({error}): install gradkiln's dependencies"
+        ) from None
+
+    settings = source.records.tuned(lambda: "").settings
+    plans = compile_plans(graph, signature.chosen, combinations, spec, source.precision, settings)
+    renamed = {
+        slots.SEED: names.SEED,
+        slots.DRAWS: names.DRAWS,
+        slots.FAULT: names.FAULT,
+        **{slots.input(name): slot(names.INPUT, n) for n, name in enumerate(signature.input_names)},
+        **{slots.output(index): slot(names.OUTPUT, n) for n, index in enumerate(signature.chosen)},
+        **{slots.parameter(weight.name): slot(names.WEIGHT, n) for n, weight in enumerate(weights)},
+    }
+    runs = (_with_slots(plan, renamed) for plan in plans.runs)
+    used = {weight.name for weight in weights}
+    contents = Contents(
+        target=target_of(spec),
+        precision=source.precision,
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        weights=weights,
+        variants=tuple(map(signature.variant, combinations, runs)),
+        batch=signature.batch,
+        interactions=signature.interactions,
+        folding=_with_slots(plans.folding, renamed),
+        folded=plans.folded,
+        seed=source.seed,
+        draws=source.draws,
+        # Without the second line, which quotes the model's source.
+        faults=tuple(
+            graph_info.fault_message(graph, code + 1).splitlines()[0]
+            for code in range(len(graph_info.range_checks(graph)) + len(graph._overflow_sources()))
+        ),
+        unused_inputs=tuple(name for name in graph.inputs if name not in signature.input_names),
+        unused_weights=tuple(name for name in graph.parameters if name not in used),
+        torch_names=names_of(graph),
+    )
+    return contents, values
+
+
+def _weights(graph: Graph, outputs: Sequence[int]) -> tuple[Weight, ...]:
+    tensors = graph_info.output_tensors(graph)
+    nodes = set(ordered(graph, [tensors[index] for index in outputs], training=False))
+    written = {node._attrs["name"] for node in nodes if node._op == "write_state"}
+    return tuple(Weight(name, x.shape, name in written) for name, x in graph.parameters.items() if x in nodes)
+
+
+def _with_slots(plan: ExecutionPlan, renamed: Mapping[str, str]) -> ExecutionPlan:
+    buffers = (dataclasses.replace(b, slot=renamed.get(b.slot or "", b.slot)) for b in plan.buffers)
+    return dataclasses.replace(plan, buffers=tuple(buffers))

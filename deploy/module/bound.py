@@ -1,0 +1,82 @@
+"""One of a module's plans on its memory, and the way that NumPy arrays get in and out of it."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from ...backends.cpu.runtime.device import CpuDevice, Recording
+from ...backends.runtime import Device, Memory, bind
+from ...ir.types import STORAGE
+from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, port_slots, slot, slots_used
+
+# A smaller input is copied in less time than Python takes to find its address.
+_LEAST_IN_PLACE_BYTES = 8192
+
+_from_buffer: Callable[[Any], Any] = ctypes.c_char.from_buffer
+
+
+class BoundPlan:
+    """`inputs` and `outputs` are its own memory for them."""
+
+    def __init__(
+        self, device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]
+    ) -> None:
+        variant = contents.variants[number]
+        memory = {**lasting, **{name: device.allocate(n) for name, n in port_slots(variant).items()}}
+        self.inputs = [memory[slot(INPUT, n)] for n in range(len(variant.inputs))]
+        self.outputs = [memory[slot(OUTPUT, n)] for n in range(len(variant.outputs))]
+        self.calls, self.may_fault = bind(device, variant.plan, memory), FAULT in slots_used(variant.plan)
+        self._device, self._variant, self._contents = device, variant, contents
+        self._launch = device.record(self.calls)
+
+    def run(self, arrays: Arrays) -> Arrays:
+        """The arrays are contiguous words."""
+        for memory, array in zip(self.inputs, arrays, strict=True):
+            self._device.write(memory, array)
+        self._launch()
+        results = []
+        for memory, port, shape in zip(
+            self.outputs, self._contents.outputs, self._variant.outputs, strict=True
+        ):
+            words: np.ndarray = np.ndarray(shape, STORAGE[port.dtype], self._device.read(memory))
+            results.append(words.astype(bool) if port.dtype == "bool" else words)
+        return results
+
+
+class HostPlan(BoundPlan):
+    """On the CPU, where a run may take only microseconds, and kernels can read the caller's arrays."""
+
+    def __init__(
+        self, device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]
+    ) -> None:
+        super().__init__(device, contents, number, lasting)
+        recording = cast(Recording, self._launch)
+        self._sources = [
+            (
+                np.ndarray(shape, STORAGE[port.dtype], memory.handle),
+                recording.mover(memory) if memory.nbytes >= _LEAST_IN_PLACE_BYTES else None,
+            )
+            for memory, port, shape in zip(self.inputs, contents.inputs, self._variant.inputs, strict=True)
+        ]
+        self._results = [
+            (np.ndarray(shape, STORAGE[port.dtype], memory.handle), np.dtype(port.dtype))
+            for memory, port, shape in zip(self.outputs, contents.outputs, self._variant.outputs, strict=True)
+        ]
+
+    def run(self, arrays: Arrays) -> Arrays:
+        for (own, move), array in zip(self._sources, arrays, strict=False):
+            flags = array.flags
+            if move is None or not flags.aligned:
+                own[...] = array if array.shape == own.shape else array.reshape(own.shape)
+                array = own
+            if move:
+                # The first way is several times quicker.
+                move(ctypes.addressof(_from_buffer(array)) if flags.writeable else array.ctypes.data)
+        self._launch()
+        return [words.astype(dtype) for words, dtype in self._results]
+
+
+def bound_plan(device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]) -> BoundPlan:
+    return (HostPlan if isinstance(device, CpuDevice) else BoundPlan)(device, contents, number, lasting)

@@ -1,0 +1,157 @@
+"""Running a CUDA module on other libraries' tensors, where they lie."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...backends.cuda.runtime.device import CudaDevice, Rows
+from ...backends.runtime import Memory
+from ...ir.support import dlpack
+from ...ir.support.errors import InputError
+from ...ir.types import STORAGE, Shape
+from .bound import BoundPlan
+from .contents import Contents, Port
+from .cuda_array import CudaArray, OutputPool
+from .routes import Route
+
+# Kernels move at most so many bytes at once.
+_ALIGNMENT = 16
+_WORD = 4
+
+Input = np.ndarray | dlpack.Borrowed
+
+
+class _Span(NamedTuple):
+    """A whole input or output, as `outer` runs of `rows` rows of `row` bytes."""
+
+    address: int
+    outer: int
+    rows: int
+    row: int
+    batched: bool
+
+
+class _MovingPlan:
+    """A recording whose inputs and outputs can be given other addresses."""
+
+    def __init__(self, device: CudaDevice, plan: BoundPlan) -> None:
+        calls, ports = plan.calls, plan.inputs + plan.outputs
+        self.own = [memory.handle for memory in ports]
+        self._calls, self._ports, self._replay = calls, ports, device.record(calls)
+        self._users = [
+            {n for n, call in enumerate(calls) if any(region.memory is memory for region in call.regions)}
+            for memory in ports
+        ]
+        self._addresses: Sequence[int | None] = self.own
+
+    def run(self, addresses: list[int]) -> None:
+        if addresses != self._addresses:
+            pairs = zip(self._users, addresses, self._addresses, strict=True)
+            stale = set().union(*(users for users, new, old in pairs if new != old))
+            moved = {port: Memory(at, port.nbytes) for port, at in zip(self._ports, addresses, strict=True)}
+            # Unknown, should this be interrupted.
+            self._addresses = [None] * len(addresses)
+            for number in stale:
+                call = self._calls[number]
+                regions = (each._replace(memory=moved.get(each.memory, each.memory)) for each in call.regions)
+                self._replay.move(number, call._replace(regions=tuple(regions)))
+            self._addresses = addresses
+        self._replay()
+
+
+class TensorRunner:
+    def __init__(self, contents: Contents, device: CudaDevice) -> None:
+        self._contents, self._device = contents, device
+        self._plans: dict[int, _MovingPlan] = {}
+        self._pool = OutputPool(device, len(contents.inputs) + 2 * len(contents.outputs))
+
+    def borrow(self, value: Any, port: Port, card: int) -> Input:
+        what = f"input {port.name!r}"
+        if card != self._device.index:
+            raise InputError(f"{what} is on cuda:{card}, but the module is on cuda:{self._device.index}")
+        try:
+            tensor = dlpack.borrow(value, self._device.stream)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise InputError(f"{what} cannot be read through DLPack: {error}") from None
+        if tensor.dtype != port.dtype:
+            raise InputError(
+                f"{what} is a CUDA tensor of {tensor.dtype}, but the module reads {port.dtype}: convert it"
+            )
+        if not tensor.dense:
+            raise InputError(f"{what} is a CUDA tensor that is not row-major: make it contiguous first")
+        if port.dtype == "bool" and all(tensor.shape):
+            return self.read(tensor).astype(STORAGE["bool"])
+        return tensor
+
+    def read(self, tensor: Input) -> np.ndarray:
+        if isinstance(tensor, np.ndarray):
+            return tensor
+        nbytes = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+        return np.ndarray(tensor.shape, tensor.dtype, self._device.read(Memory(tensor.address, nbytes)))
+
+    def run(self, route: Route, inputs: Sequence[Input], bind: Callable[[int], BoundPlan]) -> list[CudaArray]:
+        """Returns when the device has finished, so that the caller may change or free the inputs."""
+        contents, device = self._contents, self._device
+        uploads = [each for each in inputs if isinstance(each, np.ndarray)]
+        sizes = [_WORD * math.prod(shape) for shape in route.outputs]
+        memories = self._pool.take(sizes + [array.nbytes for array in uploads])
+        outputs, uploaded = memories[: len(sizes)], memories[len(sizes) :]
+        for memory, array in zip(uploaded, uploads, strict=True):
+            device.write(memory, array)
+        homes = iter(uploaded)
+        addresses = [next(homes).handle if isinstance(each, np.ndarray) else each.address for each in inputs]
+        addresses += [memory.handle for memory in outputs]
+        ports = zip(contents.inputs + contents.outputs, route.inputs + route.outputs, addresses, strict=True)
+        spans, start = [_span(*port, route.rows) for port in ports], 0
+        try:
+            for number, count in route.pieces:
+                if number not in self._plans:
+                    self._plans[number] = _MovingPlan(device, bind(number))
+                size = contents.variants[number].sizes[contents.batch] if contents.batch else 1
+                for _ in range(count):
+                    self._run_piece(self._plans[number], spans, start, size)
+                    start += size
+        finally:
+            device.wait()
+        self._pool.give_back(uploaded)
+        return list(map(self._finished, contents.outputs, outputs, route.outputs))
+
+    def _run_piece(self, plan: _MovingPlan, spans: Sequence[_Span], start: int, size: int) -> None:
+        """Rows that are whole, together and aligned are used in place. Others pass through the plan's own."""
+        copy, addresses, fetches = self._device.copy_rows, [], []
+        for number, (span, own) in enumerate(zip(spans, plan.own, strict=True)):
+            first, rows = (start, size) if span.batched else (0, 1)
+            real, at = min(span.rows - first, rows), span.address + first * span.row
+            in_place = real == rows and (span.outer == 1 or rows == span.rows) and at % _ALIGNMENT == 0
+            addresses.append(at if in_place else own)
+            if in_place:
+                continue
+            theirs, ours = Rows(at, span.rows * span.row), Rows(own, rows * span.row)
+            if number >= len(self._contents.inputs):
+                fetches.append((theirs, ours, real * span.row, span.outer))
+                continue
+            copy(ours, theirs, real * span.row, span.outer)
+            # Padding repeats the last row, twice as many times with each copy.
+            last, filled = ours._replace(address=own + (real - 1) * span.row), real
+            while count := min(filled - real + 1, rows - filled):
+                copy(ours._replace(address=own + filled * span.row), last, count * span.row, span.outer)
+                filled += count
+        plan.run(addresses)
+        for fetch in fetches:
+            copy(*fetch)
+
+    def _finished(self, port: Port, memory: Memory, shape: Shape) -> CudaArray:
+        if port.dtype == "bool":
+            # Kernels store a bool as a word, and DLPack has it as a byte.
+            self._device.write(memory, self._device.read(memory).view(STORAGE["bool"]).astype(bool))
+            self._device.wait()
+        return self._pool.array(memory, shape, port.dtype)
+
+
+def _span(port: Port, shape: Shape, address: int, rows: int) -> _Span:
+    axis = port.batch_axis
+    if axis is None:
+        return _Span(address, 1, 1, _WORD * math.prod(shape), False)
+    return _Span(address, math.prod(shape[:axis]), rows, _WORD * math.prod(shape[axis:]) // rows, True)

@@ -1,0 +1,67 @@
+"""Which of a graph's values depend on the batch, and which of those still have a row for each sample."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ...ir.ops import OPS, Kind
+from ..sizes import Dim, names_in
+from ..tensor import Tensor
+
+LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
+# The operators whose divisions of a sum are by its number of elements.
+MEANS = ("mean", "mean_all", "var", "batch_norm", "group_norm", "layer_norm", "rms_norm", *LOSSES)
+# An axis of size 1 that these reduce leaves no node but a reshape.
+REDUCERS = ("sum", "sum_all", *MEANS)
+
+
+class BatchRows:
+    """sizes    the inputs' first sizes: the batch's, and others where inputs have rows of their own
+    names    those in `sizes`. With none, the rows are followed from node to node
+    batched  the nodes that depend on the batch
+    axis     where those of them that still have rows hold them
+    """
+
+    def __init__(self, nodes: Sequence[Tensor], args: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
+        sources = [x for x in nodes if x._op == "input" and x.shape]
+        sources = sources or [x for x in nodes if x._op == "random" and x.shape]
+        named = [x for x in sources if names_in(x.shape[0])]
+        sources = named or [x for x in sources if x.shape[0] != 1] or sources
+        self.sizes: tuple[Dim, ...] = tuple({x.shape[0] for x in sources})
+        self.names = names_in(self.sizes)
+        drawn = [x for x in nodes if x._op == "random" and x.shape and x.shape[0] in self.sizes]
+        self.axis = dict.fromkeys(sources + drawn, 0)
+        self.batched = set(self.axis)
+        for node in nodes:
+            axis = self._named_axis(node) if self.names else self._follow(node, args(node))
+            if axis is not None:
+                self.axis[node] = axis
+            if axis is not None or not self.batched.isdisjoint(args(node)):
+                self.batched.add(node)
+
+    def _named_axis(self, node: Tensor) -> int | None:
+        return next((n for n, size in enumerate(node.shape) if names_in(size) & self.names), None)
+
+    def _follow(self, node: Tensor, args: tuple[Tensor, ...]) -> int | None:
+        arg = next((x for x in args if x in self.axis), None)
+        if arg is None or not node.shape:
+            return None
+        axis, rank = self.axis[arg], len(node.shape)
+        kind = OPS[node._op].kind if node._op in OPS else None
+        if kind is Kind.REDUCE:
+            return None if axis in node._attrs["axes"] else axis
+        if kind is Kind.POINTWISE or node._op == "broadcast_to":
+            return axis + rank - len(arg.shape)
+        if node._op == "transpose":
+            return node._attrs["axes"].index(axis)
+        if node._op == "take" and arg is args[1]:
+            return node._attrs["axis"] + axis
+        if node._op == "matmul":
+            inner = zip(args, (rank - 1, rank - 2), strict=True)
+            return next((self.axis[x] for x, summed in inner if self.axis.get(x, summed) != summed), None)
+        if node._op == "reshape":
+            before = math.prod(arg.shape[:axis])
+            places = [n for n in range(rank) if math.prod(node.shape[:n]) == before]
+            if arg.shape[axis] == 1 and node._operator in REDUCERS:
+                return next((n for n in places if node.shape[n] == 1), None)
+            return next((n for n in places if node.shape[n] != 1 or 1 in self.sizes), 0)
+        return min(axis, rank - 1)

@@ -1,0 +1,54 @@
+"""Walks over a Graph's nodes. None recurses, since a graph may be any depth."""
+
+from collections.abc import Callable, Iterable
+
+from ..core import Core
+from ..tensor import Tensor
+
+
+def operands(graph: Core, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
+    """What the node reads in that mode, or in either."""
+    args = graph._rewired.get(node, node._args)
+    if node._op == "by_mode" and training is not None:
+        return args[:1] if training else args[1:]
+    return args
+
+
+def reachable(roots: Iterable[Tensor], follow: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        for arg in follow(pending.pop()):
+            if arg not in found:
+                found.add(arg)
+                pending.append(arg)
+    return found
+
+
+def ordered(graph: Core, roots: Iterable[Tensor], training: bool | None = None) -> list[Tensor]:
+    """The roots and all that they need: operands first, and otherwise in the order they were written."""
+    live = reachable(roots, lambda node: operands(graph, node, training))
+    pending = sorted(live, key=lambda node: -node._number)
+    done: dict[Tensor, None] = {}
+    while pending:
+        missing = [arg for arg in operands(graph, pending[-1], training) if arg not in done]
+        if missing:
+            pending += reversed(missing)
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def source_of(graph: Core, node: Tensor) -> Tensor:
+    """The earliest node that holds the same set of values."""
+    while node._op in ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient"):
+        node = operands(graph, node)[0]
+    return node
+
+
+def stored_matrix(graph: Core, x: Tensor) -> tuple[Tensor, bool] | None:
+    """The 2-D parameter that `x` is, and whether `x` is its transpose."""
+    transposed = False
+    while len(x.shape) == 2 and x._op in ("alias", "transpose"):
+        x, transposed = operands(graph, x)[0], transposed ^ (x._op == "transpose")
+    return (x, transposed) if len(x.shape) == 2 and x._op == "parameter" else None

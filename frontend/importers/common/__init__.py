@@ -1,0 +1,1 @@
+"""What the importers of PyTorch and ONNX share."""

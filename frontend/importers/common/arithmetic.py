@@ -1,0 +1,173 @@
+"""Arithmetic that other frameworks have, in terms of Graph's."""
+
+import math
+import string
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...core import operator
+from ...graph import Graph
+from ...sizes import Size
+from ...tensor import Tensor
+from .refusals import refuse_unless
+
+# From here up, every float32 is a whole number.
+_WHOLE = 2.0**23
+
+
+def differ(g: Graph, a: Tensor, b: Tensor) -> Tensor:
+    return ~g.equal(a, b)
+
+
+def reversed_order(x: Tensor) -> Tensor:
+    """What was least becomes largest. Negation would leave the lowest integer as it is."""
+    return -x if x.dtype == "float32" else -1 - x
+
+
+def sign(g: Graph, x: Tensor) -> Tensor:
+    return g._emit("sign", x) if x.dtype == "float32" else g.clip(x, -1, 1)
+
+
+@operator
+def truncated(g: Graph, x: Tensor) -> Tensor:
+    if x.dtype != "float32":
+        return x
+    small = g.abs(x) < _WHOLE
+    whole = g.cast(g.cast(g.where(small, x, 0.0), "int32"), "float32")
+    return g.stop_gradient(g.where(small, whole, x))
+
+
+def floor(g: Graph, x: Tensor) -> Tensor:
+    whole = truncated(g, x)
+    return g.where(whole > x, whole - 1, whole)
+
+
+def nearest(g: Graph, x: Tensor) -> Tensor:
+    """Ties go to the even neighbour."""
+    below = floor(g, x)
+    odd = differ(g, floor(g, below * 0.5) * 2.0, below)
+    up = (x - below > 0.5) | (g.equal(x - below, 0.5) & odd)
+    return g.where(up, below + 1.0, below)
+
+
+def cosh(g: Graph, x: Tensor) -> Tensor:
+    return g.exp(x - math.log(2)) + g.exp(-x - math.log(2))
+
+
+def sinh(g: Graph, x: Tensor) -> Tensor:
+    """The difference of powers would cancel near zero, but its gradient is right everywhere."""
+    return g._emit("surrogate", g.tanh(x) * cosh(g, x), g.exp(x - math.log(2)) - g.exp(-x - math.log(2)))
+
+
+def expm1(g: Graph, x: Tensor) -> Tensor:
+    """Near zero it is `tanh(x / 2) * (exp(x) + 1)`, where nothing cancels."""
+    powers = g.exp(x)
+    result = g.where(g.abs(x) < 1.0, g.tanh(x * 0.5) * (powers + 1.0), powers - 1.0)
+    return g._emit("surrogate", result, powers)
+
+
+def root(g: Graph, total: Tensor, order: float = 2) -> Tensor:
+    """Its gradient at zero is zero, as that of PyTorch's norms and deviations is."""
+    zero = g.equal(total, 0.0)
+    return g.where(zero, 0.0, g.where(zero, 1.0, total) ** (1 / order))
+
+
+def hard_sigmoid(g: Graph, x: Tensor, slope: float, offset: float) -> Tensor:
+    """Unlike a clip, it has no gradient at its corners."""
+    line = x * slope + offset
+    # Comparing `x` itself finds the corners however the line is rounded.
+    low, high = sorted(float(np.float32((end - offset) / slope)) for end in (0, 1)) if slope else (0.0, 0.0)
+    return g._emit("surrogate", g.clip(line, 0.0, 1.0), g.where((x > low) & (x < high), line, 0.0))
+
+
+def hard_swish(g: Graph, x: Tensor) -> Tensor:
+    inner = g.where(g.abs(x) >= 3.0, 0.0, x)
+    return g.where(x >= 3.0, x, inner * (inner + 3.0) / 6.0)
+
+
+def elu(g: Graph, x: Tensor, alpha: float, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+    # The branch not taken must stay finite, or its gradient of zero becomes NaN.
+    below = expm1(g, g.where(x > 0.0, 0.0, x) * input_scale) * alpha
+    return g.where(x > 0.0, x, below) * scale
+
+
+def power(g: Graph, x: Tensor, exponent: Tensor) -> Tensor:
+    """Of a base of any dtype, which the result has."""
+    fixed = exponent._attrs["value"] if exponent._op == "full" and exponent.shape == () else None
+    if x.dtype == "float32":
+        return g.pow(x, g.cast(exponent, "float32") if fixed is None or isinstance(fixed, Size) else fixed)
+    if exponent.dtype == "float32":
+        # A float's power may fall just short of a whole number.
+        whole, rounded = g.cast(exponent, "int32"), g.cast(g.pow(g.cast(x, "float32"), exponent), "int32")
+        return g.where(g.equal(g.cast(whole, "float32"), exponent), power(g, x, whole), rounded)
+    result, square, left = g.scalar(1, "int32"), x, g.abs(exponent)
+    for _ in range(max(fixed.bit_length(), 1) if isinstance(fixed, int) else 31):
+        half = g._emit("quotient", left, g.scalar(2, "int32"))
+        result, square, left = g.where(left > half * 2, result * square, result), square * square, half
+    return g.where((exponent < 0) & ((x > 1) | (x < -1)), 0, result)
+
+
+def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    for axis in axes:
+        refuse_unless(not isinstance(x.shape[axis], Size), "a product along a named size is not supported")
+        while (size := x.shape[axis]) > 1:
+            pairs = g.slice(x, axis, 0, size // 2) * g.slice(x, axis, size // 2, size // 2 * 2)
+            x = g.concat([pairs, g.slice(x, axis, -1)], axis) if size % 2 else pairs
+    return g.sum(x, axes, keepdims)
+
+
+def running_sum(g: Graph, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Each result sums a masked copy of its row, which serves a named length too."""
+    axis %= len(x.shape)
+    size, ones = x.shape[axis], (1,) * (len(x.shape) - axis - 1)
+    ahead = g._iota(size, *ones) - g._iota(size, 1, *ones)
+    counted = (-ahead if reverse else ahead) < int(not exclusive)
+    rows = g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    return g.sum(g.where(counted, rows, 0), axis + 1)
+
+
+def einsum(g: Graph, equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """Pairs of operands, from the left, become matmuls."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    ranks = [len(x.shape) - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
+    dots = string.digits[: max(ranks)]
+    terms = [term.replace("...", dots[len(dots) - rank :]) for term, rank in zip(terms, ranks, strict=True)]
+    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    result = result.replace("...", dots) if arrow else dots + "".join(once)
+    x, letters = _diagonals(g, operands[0], terms[0])
+    for number in range(1, len(terms)):
+        kept = result + "".join(terms[number + 1 :])
+        x, letters = _contracted(g, x, letters, *_diagonals(g, operands[number], terms[number]), kept)
+    return _arranged(g, x, letters, result)
+
+
+def _arranged(g: Graph, x: Tensor, letters: str, wanted: str) -> Tensor:
+    """With its axes in the order `wanted`, and summed over the others."""
+    x = g.sum(x, [axis for axis, letter in enumerate(letters) if letter not in wanted])
+    left = [letter for letter in letters if letter in wanted]
+    return g.transpose(x, [left.index(letter) for letter in wanted])
+
+
+def _diagonals(g: Graph, x: Tensor, letters: str) -> tuple[Tensor, str]:
+    for last in reversed(range(len(letters))):
+        first = letters.index(letters[last])
+        if first != last:
+            a, b = (g._iota(x.shape[axis], *(1,) * (len(letters) - axis - 1)) for axis in (first, last))
+            x, letters = g.sum(g.where(g.equal(a, b), x, 0), last), letters[:last] + letters[last + 1 :]
+    return x, letters
+
+
+def _contracted(g: Graph, a: Tensor, of_a: str, b: Tensor, of_b: str, kept: str) -> tuple[Tensor, str]:
+    batch = "".join(letter for letter in of_a if letter in of_b and letter in kept)
+    inner = "".join(letter for letter in of_a if letter in of_b and letter not in kept)
+    rows = "".join(letter for letter in of_a if letter not in of_b and letter in kept)
+    columns = "".join(letter for letter in of_b if letter not in of_a and letter in kept)
+    a, b = _arranged(g, a, of_a, batch + rows + inner), _arranged(g, b, of_b, batch + inner + columns)
+    lead = len(batch)
+    heights, widths = a.shape[lead : lead + len(rows)], b.shape[lead + len(inner) :]
+    a = g.reshape(a, (*a.shape[:lead], math.prod(heights), -1))
+    b = g.reshape(b, (*b.shape[:lead], -1, math.prod(widths)))
+    whole = a @ b
+    return g.reshape(whole, (*whole.shape[:lead], *heights, *widths)), batch + rows + columns

@@ -1,0 +1,77 @@
+"""Integer arithmetic as other frameworks have it, and which of it must be watched for overflow.
+
+Their integers have 64 bits, and Graph's 32.
+"""
+
+from collections.abc import Iterable
+
+from ...arguments import INT_MIN
+from ...core import known_values, operator
+from ...graph import Graph
+from ...tensor import Tensor
+from .refusals import refuse_unless
+
+# Operators whose result always fits, whatever their inner steps seem to risk.
+_ALWAYS_FIT = ("whole_quotient", "whole_remainder", "truncated")
+
+
+def may_outgrow(nodes: Iterable[Tensor], wraps: bool = False) -> list[Tensor]:
+    """Among the nodes made of one operator. `wraps` says that it has only 32 bits in the model too."""
+
+    def grows(node: Tensor) -> bool:
+        if node._op == "cast":
+            return node._args[0].dtype == "float32"
+        return node._op in ("add", "sub", "mul", "neg", "abs", "sum") and not wraps
+
+    return [x for x in nodes if x.dtype == "int32" and grows(x) and x._operator not in _ALWAYS_FIT]
+
+
+def _sizes(g: Graph, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A dividend and a divisor that are not negative, and how many divisors have been taken out already.
+
+    The lowest integer has no absolute value. A divisor of zero counts as one, since the CPU would trap on it.
+    """
+    divisor = g.maximum(g.abs(g.where(g.equal(b, INT_MIN), 1, b)), 1)
+    taken = g.cast(g.equal(a, INT_MIN), "int32")
+    return g.abs(a + taken * divisor), divisor, taken
+
+
+def _stops_short(g: Graph, rest: Tensor, b: Tensor) -> Tensor:
+    """Whether a division towards zero that leaves `rest` ends above the floor."""
+    return ~g.equal(rest, 0) & ~g.equal(rest < 0, b < 0)
+
+
+@operator
+def _whole_remainder(g: Graph, a: Tensor, b: Tensor, floor: bool) -> Tensor:
+    dividend, divisor, taken = _sizes(g, a, b)
+    size = g._emit("remainder", dividend, divisor)
+    rest = g.where(g.equal(b, INT_MIN), a * (1 - taken), g.where(a < 0, -size, size))
+    return g.where(_stops_short(g, rest, b), rest + b, rest) if floor else rest
+
+
+@operator
+def _whole_quotient(g: Graph, a: Tensor, b: Tensor, floor: bool) -> Tensor:
+    dividend, divisor, taken = _sizes(g, a, b)
+    size = g.where(g.equal(b, INT_MIN), 0, g._emit("quotient", dividend, divisor))
+    whole = g.where(g.equal(a < 0, b < 0), size + taken, -size - taken)
+    return whole - g.cast(_stops_short(g, _whole_remainder(g, a, b, False), b), "int32") if floor else whole
+
+
+def _refuse_floats(a: Tensor) -> None:
+    refuse_unless(a.dtype == "int32", "a whole quotient or a remainder of floats is not supported")
+
+
+def quotient(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
+    """Towards zero, or with `floor` downwards."""
+    _refuse_floats(a)
+    whole, divisors = _whole_quotient(g, a, b, floor), known_values(b)
+    if divisors is not None and (divisors != -1).all():
+        return whole
+    # The one quotient that can overflow is a negation, which is watched.
+    return g.where(g.equal(b, -1), -a, whole)
+
+
+def remainder(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
+    """With the dividend's sign, or with `floor` the divisor's."""
+    _refuse_floats(a)
+    return _whole_remainder(g, a, b, floor)

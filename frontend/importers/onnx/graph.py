@@ -1,0 +1,264 @@
+"""From an ONNX model to a Graph, node by node."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from ....ir.support.errors import DataError
+from ....ir.support.origins import printable
+from ...analysis.graph_info import initial_value
+from ...core import user_line
+from ...graph import Graph, Source
+from ...tensor import Tensor
+from ..common.integers import may_outgrow
+from ..common.refusals import Refusals, UnsupportedError, refuse_unless
+from ..common.values import Contents, Value, dtype_of, tensor
+from .file import OnnxFile, nodes_within
+from .node import Node, dtype_numbered
+from .operators import CONVERTERS
+from .ties import Tied
+from .weights import STATISTICS, declare_weights, uses_of
+
+NEWEST_OPSET = 29
+DEEPEST_NESTING = 32
+MOST_NODES = 200_000
+
+_CONTRIBUTED = {("com.microsoft", "BiasGelu"), ("com.microsoft", "FastGelu")}
+# These only restate a shape, or concern dtypes, outputs and modes that are refused anyway.
+_IDLE_ATTRIBUTES = {"kernel_shape", "saturate", "round_mode", "stash_type", "storage_order", "seed"}
+_NUMBERS = {"float32": onnx.TensorProto.FLOAT, "int32": onnx.TensorProto.INT64, "bool": onnx.TensorProto.BOOL}
+
+Scope = MutableMapping[str, Value]
+
+
+class _Absent(NamedTuple):
+    """An output that was not made. It has no `operator` if the cause has been noted already."""
+
+    operator: str = ""
+    position: int = 0
+
+
+class _Context(NamedTuple):
+    opset: int
+    # Inside a function: the attributes of its call, and the node that a refusal should name.
+    attributes: Mapping[str, Any]
+    caller: Any = None
+    within: tuple[str, ...] = ()
+
+
+def _opset_of(owner: Any, default: int) -> int:
+    return next((each.version for each in owner.opset_import if each.domain in ("", "ai.onnx")), default)
+
+
+def _needed(graph: Any) -> list[Any]:
+    """Its nodes, less those that no output depends on."""
+    wanted, kept = {getattr(output, "name", output) for output in graph.output}, []
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted.update(filter(None, node.input))
+            for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+                wanted.update(name for inner in nodes_within(branch) for name in inner.input)
+                wanted.update(output.name for output in branch.output)
+    return kept[::-1]
+
+
+def _input_shape(declared: Any) -> list[int | str]:
+    """An unnamed first axis is the batch. Any other gets a name of its own."""
+    refuse_unless(declared.type.HasField("tensor_type"), "only tensors are supported")
+    refuse_unless(declared.type.tensor_type.HasField("shape"), "its shape is not given")
+    shape: list[int | str] = []
+    for axis, size in enumerate(declared.type.tensor_type.shape.dim):
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+        else:
+            shape.append(size.dim_param.strip("?") or (f"{declared.name}_{axis}" if axis else "batch"))
+    return shape
+
+
+class _Importer:
+    def __init__(self, file: OnnxFile) -> None:
+        self.file, self.g, self.refusals = file, Graph(), Refusals()
+        self.contents = Contents(self.g)
+        self.functions = {(each.domain, each.name, each.overload): each for each in file.model.functions}
+        self.converted = 0
+        self.statistics = {name for name, uses in uses_of(file.model.graph).items() if uses <= STATISTICS}
+
+    def graph(self, tied: Tied) -> Graph:
+        source, opset = self.file.model.graph, _opset_of(self.file.model, 1)
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        if opset > newest:
+            self.refusals.add(f"operator set {opset}", f"the newest that is supported is {newest}")
+            self.refusals.raise_if_any(self.file.path.name)
+        scope: dict[str, Value] = {each.name: _Absent() for each in source.initializer}
+        for sparse in source.sparse_initializer:
+            scope[sparse.values.name] = _Absent()
+            self.refusals.add("initializer", "sparse ones are not supported", repr(sparse.values.name))
+        for declared in source.input:
+            if declared.name not in scope:
+                scope[declared.name] = _Absent()
+                with self.refusals.noting("input", repr(declared.name)):
+                    shape, dtype = _input_shape(declared), dtype_numbered(declared.type.tensor_type.elem_type)
+                    empty = 0 in shape and all(isinstance(size, int) for size in shape)
+                    scope[declared.name] = (
+                        np.zeros(shape, dtype) if empty else self.g.input(declared.name, shape, dtype)
+                    )
+        scope |= declare_weights(self.g, self.file, self.refusals, tied)
+        nodes = [node for node in _needed(source) if not all(name in scope for name in node.output)]
+        self._run(nodes, scope, _Context(opset, {}))
+        outputs = {}
+        for declared in source.output:
+            value = self._value(scope, declared.name)
+            if not isinstance(value, _Absent):
+                with self.refusals.noting("output", repr(declared.name)):
+                    refuse_unless(not isinstance(value, list), "only tensors are supported")
+                    outputs[declared.name] = tensor(self.g, value)
+        self.refusals.raise_if_any(self.file.path.name)
+        self.g.set_outputs(outputs)
+        return self.g
+
+    def _value(self, scope: Scope, name: str) -> Value:
+        if name not in scope:
+            raise DataError(
+                f"{self.file.path.name} is damaged: it reads {name!r}, which nothing before makes"
+            )
+        value = scope[name]
+        if isinstance(value, _Absent) and value.operator:
+            self.refusals.add(value.operator, f"its output {value.position} is not supported", repr(name))
+            scope[name] = _Absent()
+        return value
+
+    def _run(self, nodes: Iterable[Any], scope: Scope, context: _Context) -> None:
+        for proto in nodes:
+            inputs = [self._value(scope, name) if name else None for name in proto.input]
+            named = proto if context.caller is None else context.caller
+            label = f"{named.domain}.{named.op_type}".lstrip(".")
+            label += "" if context.caller is None else f", in its {proto.op_type}"
+            scope.update(dict.fromkeys(proto.output, _Absent()))
+            with self.refusals.noting(label, repr(named.name or named.output[0])):
+                self._check_supported(proto, context)
+                if not any(isinstance(x, _Absent) for x in inputs):
+                    results = self._convert(proto, inputs, scope, context)
+                    for position, name in enumerate(proto.output):
+                        made = position < len(results)
+                        scope[name] = results[position] if made else _Absent(label, position)
+
+    def _schema(self, proto: Any, opset: int) -> Any:
+        standard = proto.domain in ("", "ai.onnx") and onnx.defs.has(proto.op_type, opset)
+        return onnx.defs.get_schema(proto.op_type, opset) if standard else None
+
+    def _check_supported(self, proto: Any, context: _Context) -> None:
+        if (proto.domain, proto.op_type, proto.overload) in self.functions:
+            return
+        if (proto.domain, proto.op_type) not in _CONTRIBUTED:
+            schema = self._schema(proto, context.opset)
+            defined = schema and (schema.has_function or schema.has_context_dependent_function)
+            known = schema and (defined or proto.op_type in CONVERTERS or proto.op_type == "If")
+            refuse_unless(known, "Graph has no equivalent")
+
+    def _convert(self, proto: Any, inputs: list[Value], scope: Scope, context: _Context) -> list[Value]:
+        refuse_unless(len(context.within) < DEEPEST_NESTING, f"it is nested more than {DEEPEST_NESTING} deep")
+        self.converted += 1
+        refuse_unless(self.converted <= MOST_NODES, f"the model has more than {MOST_NODES:,} nodes in all")
+        given = {
+            each.name: context.attributes[each.ref_attr_name] if each.ref_attr_name else each
+            for each in proto.attribute
+            if not each.ref_attr_name or each.ref_attr_name in context.attributes
+        }
+        function = self.functions.get((proto.domain, proto.op_type, proto.overload))
+        if function is not None:
+            defaults = {each.name: each for each in function.attribute_proto}
+            return self._call(proto, function, inputs, defaults | given, context)
+        if proto.op_type == "If":
+            chosen = self.contents.required(inputs[0], "condition").item()
+            return self._branch(given["then_branch" if chosen else "else_branch"].g, scope, context)
+        schema = self._schema(proto, context.opset)
+        specified = schema.attributes.items() if schema else ()
+        defaults = {name: each.default_value for name, each in specified if each.default_value.type}
+        if proto.op_type in CONVERTERS:
+            if proto.op_type == "BatchNormalization":
+                inputs[3:5] = [self._statistic(x, proto.output[0]) for x in inputs[3:5]]
+            attrs = {name: self._plain(each) for name, each in given.items()}
+            node = Node(self.contents, proto, context.opset, inputs, attrs, self.file.from_torch)
+            start = len(self.g._nodes)
+            results = CONVERTERS[proto.op_type](node)
+            if growing := may_outgrow(self.g._nodes[start:]):
+                label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
+                self.g._must_fit |= dict.fromkeys(growing, Source(label, user_line()))
+            if results is not None:
+                for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
+                    usual = name in defaults and self._plain(defaults[name]) == attrs[name]
+                    refuse_unless(usual, f"the attribute {name}={attrs[name]!r} is not supported")
+                return [
+                    self.contents.settled(x) for x in (results if isinstance(results, tuple) else [results])
+                ]
+        return self._call(proto, _definition(schema, proto, given, inputs), inputs, defaults | given, context)
+
+    def _plain(self, attribute: Any) -> Any:
+        if attribute.type != onnx.AttributeProto.TENSOR:
+            return onnx.helper.get_attribute_value(attribute)
+        dtype_numbered(attribute.t.data_type)
+        return self.file.array(attribute.t)
+
+    def _statistic(self, x: Value, owner: str) -> Value:
+        """Training writes to it, so it must be a parameter that nothing else reads or trains."""
+        if isinstance(x, Tensor) and x._op == "parameter":
+            name = x._attrs["name"]
+            if name in self.statistics:
+                self.statistics.remove(name)
+                return x
+            x = initial_value(self.g, name, 0)
+        if not isinstance(x, np.ndarray):
+            return x
+        return self.g.parameter(f"{owner}.statistic_{len(self.g._parameters)}", x.shape, x, trainable=False)
+
+    def _branch(self, branch: Any, outer: Scope, context: _Context) -> list[Value]:
+        scope = ChainMap({each.name: self.file.array(each) for each in branch.initializer}, outer)
+        self._run(_needed(branch), scope, context._replace(within=(*context.within, "If")))
+        return [self._value(scope, output.name) for output in branch.output]
+
+    def _call(
+        self, proto: Any, function: Any, inputs: list[Value], attributes: dict[str, Any], outer: _Context
+    ) -> list[Value]:
+        scope = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        own = (proto.domain, proto.op_type, proto.overload) in self.functions
+        caller = None if own else proto if outer.caller is None else outer.caller
+        name = f"{proto.domain}.{proto.op_type}:{proto.overload}"
+        refuse_unless(name not in outer.within, "it calls itself")
+        context = _Context(_opset_of(function, outer.opset), attributes, caller, (*outer.within, name))
+        self._run(function.node, scope, context)
+        wanted = zip(proto.output, function.output, strict=False)
+        return [self._value(scope, inner) if name else None for name, inner in wanted]
+
+
+def _definition(schema: Any, proto: Any, attributes: Mapping[str, Any], inputs: list[Value]) -> Any:
+    """The standard's definition of an operator in terms of simpler ones."""
+    if schema.has_function:
+        return schema.function_body
+    call = onnx.helper.make_node(proto.op_type, proto.input, proto.output)
+    for name, attribute in attributes.items():
+        call.attribute.append(attribute)
+        call.attribute[-1].name = name
+    types = [
+        onnx.TypeProto()
+        if x is None
+        else onnx.helper.make_tensor_type_proto(
+            _NUMBERS[dtype_of(x)], [size if isinstance(size, int) else str(size) for size in x.shape]
+        )
+        for x in inputs
+    ]
+    version = max(schema.context_dependent_function_opset_versions)
+    serialised = [each.SerializeToString() for each in types]
+    body = schema.get_context_dependent_function_with_opset_version(
+        version, call.SerializeToString(), serialised
+    )
+    if not body:
+        raise UnsupportedError("these operands and attributes are not supported")
+    return onnx.FunctionProto.FromString(body)
+
+
+def graph_of(file: OnnxFile, tied: Tied = None) -> Graph:
+    return _Importer(file).graph(tied)

@@ -1,0 +1,85 @@
+"""One ONNX node with its operands, as a converter sees it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm.relax.frontend.onnx import onnx_frontend
+
+from ...tensor import Tensor
+from ..common.refusals import UnsupportedError
+from ..common.relax_operators import held_as
+from ..common.relax_reader import through_relax
+from ..common.values import Contents, Value, tensor
+
+_TVMS_CONVERTERS = onnx_frontend._get_convert_map()
+
+
+def dtype_numbered(number: int) -> str:
+    """Graph's dtype for one of ONNX's."""
+    name = onnx.TensorProto.DataType.Name(number).lower()
+    return held_as({"float": "float32", "double": "float64"}.get(name, name))
+
+
+class Attributes(dict[str, Any]):
+    """Remembers which were read, so that one that a converter ignores can be refused."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.unread = set(values)
+
+    def __getitem__(self, name: str) -> Any:
+        self.unread.discard(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.unread.discard(name)
+        return super().pop(name, *default)
+
+    def text(self, name: str, default: str) -> str:
+        return self[name].decode() if name in self else default
+
+
+class Node:
+    def __init__(
+        self,
+        contents: Contents,
+        proto: Any,
+        opset: int,
+        inputs: Sequence[Value],
+        attrs: dict[str, Any],
+        from_torch: bool,
+    ) -> None:
+        self.g, self.contents, self.opset, self.from_torch = contents.g, contents, opset, from_torch
+        self.op: str = proto.op_type
+        self.inputs, self.attrs = list(inputs), Attributes(attrs)
+        self.outputs: list[str] = list(proto.output)
+
+    def input(self, position: int) -> Value:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def tensor(self, position: int) -> Tensor:
+        if self.input(position) is None:
+            raise UnsupportedError(f"its input {position} is missing")
+        return tensor(self.g, self.inputs[position])
+
+    def optional(self, position: int) -> Tensor | None:
+        return None if self.input(position) is None else self.tensor(position)
+
+    def setting(self, name: str, position: int, default: Any = None) -> Any:
+        """A list of numbers that is an input, or an attribute in older operator sets."""
+        if self.input(position) is not None:
+            return self.contents.required(self.inputs[position], name).reshape(-1).tolist()
+        return np.ravel(self.attrs[name]).tolist() if name in self.attrs else default
+
+    def by_tvm(self, op: str | None = None) -> Any:
+        convert = _TVMS_CONVERTERS[op or self.op].get_converter(self.opset)
+
+        def build(builder: Any, operands: list[Any]) -> Any:
+            return convert(builder, onnx_frontend.onnx_input(operands), self.attrs, [{}, {}])
+
+        return through_relax(self.g, self.inputs, build)

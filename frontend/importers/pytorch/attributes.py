@@ -1,0 +1,115 @@
+"""Python's own state in a forward pass: counters, memories and random numbers. A trace holds them still.
+
+Most attributes that change are harmless, such as a cache or a result kept for plots. So where one changes,
+several calls in a row are traced, and their results must be the same function of the inputs.
+"""
+
+import contextlib
+import math
+import numbers
+import operator
+import pickle
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ...analysis.traversal import reachable
+from ..common.refusals import UnsupportedError, refuse_unless
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# A count past any warm-up, at which most things that happen every so many calls do.
+_LATE = math.lcm(*range(1, 17), 2**10, 10**6)
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    return {
+        f"{path}.{name}".removeprefix("."): value
+        for path, each in module.named_modules()
+        for name, value in vars(each).items()
+        if name not in _OF_EVERY_MODULE
+    }
+
+
+def _contents(value: Any) -> list[Any]:
+    return [repr(x) if isinstance(x, numbers.Number | str) else id(x) for x in pytree.tree_leaves(value)]
+
+
+def _random_states(attributes: dict[str, Any]) -> bytes:
+    own = [value for value in attributes.values() if type(value) in _GENERATORS]
+    return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), own])
+
+
+@contextlib.contextmanager
+def noting_changes(module: Any, changed: list[str]) -> Iterator[None]:
+    """Adds the names of the attributes that the block changes, and refuses it if Python draws a number."""
+    attributes = _attributes(module)
+    before, states = {name: _contents(x) for name, x in attributes.items()}, _random_states(attributes)
+    yield
+    changed += [name for name, x in _attributes(module).items() if _contents(x) != before.get(name)]
+    refuse_unless(
+        _random_states(attributes) == states,
+        "it draws from `random` or NumPy, which a trace would do only once: draw with torch.rand",
+    )
+
+
+class _Repeated(torch.nn.Module):
+    """Calls on copies of the inputs, then on the inputs, and then with every counter far ahead."""
+
+    def __init__(self, flat: Any) -> None:
+        super().__init__()
+        self.flat = flat
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        module, results = self.flat.module, self.flat(*(x.clone() for x in tensors))
+        before = _attributes(module)
+        results += self.flat(*tensors)
+        steps = {
+            name: now - before[name]
+            for name, now in _attributes(module).items()
+            if type(now) in (int, float) and type(before.get(name)) is type(now) and now != before[name]
+        }
+        for name, step in steps.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, step * (_LATE - 1))
+        for _ in range(2 if steps else 0):
+            results += self.flat(*tensors)
+        return results
+
+
+def _same_each_time(program: Any, count: int) -> bool:
+    """`count` is how many tensors a call returns."""
+    nodes, signature = list(program.graph.nodes), program.graph_signature
+    inputs = len(signature.user_inputs)
+    copies = [node for node in nodes if node.target is torch.ops.aten.clone.default][:inputs]
+    kinds: dict[Any, int] = {}
+    numbered: dict[Any, int] = {}
+    for node in nodes:
+        constant = program.constants.get(signature.inputs_to_lifted_tensor_constants.get(node.name))
+        if node in copies:
+            numbered[node] = numbered[node.args[0]]
+            continue
+        if constant is not None:
+            what = constant.shape, constant.detach().cpu().double().numpy().tobytes()
+        elif node.op == "get_attr":
+            inner = getattr(program.graph_module, node.target).graph.nodes
+            what = tuple(each.target for each in inner if each.op == "call_function")
+        else:
+            what = node.target, repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda x: [numbered[x]]))
+        numbered[node] = kinds.setdefault(what, len(kinds))
+    results = program.graph.output_node().args[0]
+    remembers = not reachable(results[count:], operator.attrgetter("all_input_nodes")).isdisjoint(copies)
+    return not remembers and all(numbered[x] == numbered[results[n % count]] for n, x in enumerate(results))
+
+
+def refuse_if_remembered(flat: Any, examples: tuple[Any, ...], changed: list[str], count: int) -> None:
+    problem = f"it changes {', '.join(map(repr, changed[:3]))}, and a later call gives other results"
+    try:
+        program = torch.export.export(_Repeated(flat), examples, strict=False)
+    except Exception as error:
+        raise UnsupportedError(f"{problem} or cannot be traced: make that state an input") from error
+    refuse_unless(_same_each_time(program, count), f"{problem}: make that state an input")

@@ -1,0 +1,84 @@
+"""One call of a PyTorch operator with its operands, as a converter sees it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from ...graph import Graph
+from ...sizes import Dim, Dims
+from ...tensor import Tensor
+from ..common.relax_operators import held_as
+from ..common.relax_reader import through_relax
+from ..common.values import Value, tensor
+from .sizes import size_of
+
+
+def dtype_held(dtype: Any) -> str:
+    return held_as(str(dtype).removeprefix("torch."))
+
+
+class Call:
+    """`args` has every argument by its name in the operator's schema.
+
+    `evaluating` says that the trace serves evaluation alone, so that nothing in it may depend on the mode.
+    """
+
+    def __init__(
+        self, g: Graph, node: Any, args: dict[str, Any], symbols: Mapping[Any, Dim], evaluating: bool
+    ) -> None:
+        self.g, self.target, self.args, self.evaluating = g, node.target, args, evaluating
+        self._example, self._symbols = node.meta.get("val"), symbols
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args[name]
+
+    @property
+    def x(self) -> Tensor:
+        """The first argument."""
+        return tensor(self.g, next(iter(self.args.values())))
+
+    def tensor(self, name: str, dtype: str | None = None) -> Tensor:
+        x = self.args[name]
+        x = tensor(self.g, float(x) if dtype == "float32" and isinstance(x, int) else x)
+        return x if dtype in (None, x.dtype) else self.g.cast(x, dtype)
+
+    def optional(self, name: str, dtype: str | None = None) -> Tensor | None:
+        return None if self.args[name] is None else self.tensor(name, dtype)
+
+    @property
+    def shape(self) -> Dims:
+        """The result's, according to PyTorch."""
+        return tuple(size_of(size, self._symbols) for size in self._example.shape)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_held(self._example.dtype)
+
+    def by_tvm(self) -> Any:
+        scratch, operands = torch.fx.Graph(), []
+        keys: list[Any] = []
+
+        def stand_in(value: Value) -> Any:
+            if isinstance(value, list | tuple):
+                return [stand_in(each) for each in value]
+            if not isinstance(value, Tensor | np.ndarray):
+                return value
+            keys.append(scratch.placeholder(f"x{len(keys)}"))
+            operands.append(tensor(self.g, value))
+            return keys[-1]
+
+        # TVM's converters look for arguments by position, and mishandle some that are left out.
+        schema = self.target._schema.arguments
+        args = tuple(stand_in(self.args[each.name]) for each in schema if not each.kwarg_only)
+        kwargs = {each.name: stand_in(self.args[each.name]) for each in schema if each.kwarg_only}
+        node = scratch.call_function(self.target, args, kwargs)
+
+        def build(builder: Any, given: list[Any]) -> Any:
+            importer = ExportedProgramImporter()
+            importer.block_builder, importer.env = builder, dict(zip(keys, given, strict=True))
+            return importer.convert_map[self.target.__name__](node)
+
+        return through_relax(self.g, operands, build)

@@ -1,0 +1,178 @@
+"""Comparing a module's traces, and keeping what decomposition would lose."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..common.refusals import refuse_unless
+
+aten = torch.ops.aten
+
+# Whether each drops whole channels.
+_DROPOUTS = {
+    aten.dropout.default: False,
+    aten.dropout_.default: False,
+    aten.feature_dropout.default: True,
+    aten.feature_dropout_.default: True,
+}
+
+
+# Operators that PyTorch does not know survive its decomposition.
+_library = torch.library.Library("gradkiln", "DEF")
+for _schema in ("stop_gradient(Tensor x)", "drop(Tensor x, float p, bool train, bool channels)"):
+    _library.impl(
+        _library.define(f"{_schema} -> Tensor"), lambda x, *_: x.clone(), "CompositeExplicitAutograd"
+    )
+
+# PyTorch decomposes these whatever it is told, so they go under other names.
+_KEPT_WHOLE = {}
+for _op in (aten.multi_margin_loss.default, aten.multilabel_margin_loss.default):
+    _name = _library.define(str(_op._schema).replace("aten::", "whole_"))
+    _library.impl(_name, _op, "CompositeExplicitAutograd")
+    _KEPT_WHOLE[_op] = getattr(torch.ops.gradkiln, _name).default
+
+
+def arguments(node: Any) -> dict[str, Any]:
+    """All of a call's arguments by name, with the defaults filled in."""
+    if not hasattr(node.target, "_schema"):
+        return {str(position): value for position, value in enumerate(node.args)}
+    return {
+        each.name: node.args[position]
+        if position < len(node.args)
+        else node.kwargs.get(each.name, each.default_value)
+        for position, each in enumerate(node.target._schema.arguments)
+    }
+
+
+def outline(program: Any, training: bool) -> list[Any]:
+    """What a trace computes, less the differences between the modes that Graph's own operators make."""
+    numbers: dict[Any, Any] = {}
+    lines: list[Any] = []
+    for node in program.graph.nodes:
+        given = arguments(node)
+        drops = node.target in _DROPOUTS and (training or not given["train"])
+        counts = node.target is aten.add_.Tensor and node.args[0].name.endswith("num_batches_tracked")
+        if drops or counts or node.target is aten.contiguous.default:
+            numbers[node] = numbers[node.args[0]]
+            continue
+        if training and node.target is aten.batch_norm.default and given["running_mean"] is not None:
+            given["training"] = False
+        if training and node.target is aten.scaled_dot_product_attention.default:
+            given["dropout_p"] = 0.0
+        numbers[node] = f"%{len(lines)}"
+        inner = getattr(program.graph_module, node.target, None) if node.op == "get_attr" else None
+        constant = program.constants.get(
+            program.graph_signature.inputs_to_lifted_tensor_constants.get(node.name)
+        )
+        contents = constant.detach().cpu().double().numpy().tobytes() if constant is not None else None
+        lines.append(
+            (node.target, torch.fx.node.map_arg(given, numbers.get), getattr(inner, "code", None), contents)
+        )
+    return lines
+
+
+def _aliasing(node: Any) -> Any:
+    """How a call's result shares the memory of its first argument, or None if it does not."""
+    schema = getattr(node.target, "_schema", None)
+    return schema.arguments[0].alias_info if schema and schema.arguments else None
+
+
+def _steps(program: Any) -> list[Any]:
+    """The calls that compute a tensor. A trace leaves out views and copies that it can see to be idle."""
+    return [
+        node
+        for node in program.graph.nodes
+        if isinstance(node.meta.get("val"), torch.Tensor)
+        and node.op == "call_function"
+        and (not _aliasing(node) or _aliasing(node).is_write)
+    ]
+
+
+def same_path(fixed: Any, varying: Any, sizes: dict[Any, int], squeezed: bool = False) -> bool:
+    """Whether a trace with varying sizes does, at `sizes`, what one with fixed sizes does.
+
+    With `squeezed`, axes of size 1 may be missing, except in a call that names an axis.
+    """
+
+    def shape(node: Any, exactly: bool) -> list[int]:
+        found = [
+            size if isinstance(size, int) else int(size.node.expr.xreplace(sizes))
+            for size in node.meta["val"].shape
+        ]
+        return [size for size in found if exactly or size != 1]
+
+    def alike(a: Any, b: Any, exactly: bool) -> bool:
+        if isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node):
+            return not isinstance(a.meta.get("val"), torch.Tensor) or shape(a, exactly) == shape(b, exactly)
+        return not isinstance(b, int | float | str) or repr(a) == repr(b)
+
+    def same_call(a: Any, b: Any) -> bool:
+        exactly = not squeezed or arguments(a).get("dim") not in (None, -1, [-1])
+        left, right = (pytree.tree_leaves(arguments(node)) for node in (a, b))
+        fits = a.target == b.target and len(left) == len(right)
+        return fits and all(alike(*pair, exactly) for pair in zip(left, right, strict=True))
+
+    calls = [[*_steps(program), program.graph.output_node()] for program in (fixed, varying)]
+    return len(calls[0]) == len(calls[1]) and all(map(same_call, *calls))
+
+
+def _is_written(node: Any) -> bool:
+    """Itself, or through a view."""
+    sharing = (user for user in node.users if _aliasing(user) and user.args[0] is node)
+    return any(_aliasing(user).is_write or _is_written(user) for user in sharing)
+
+
+def _is_temporary(node: Any) -> bool:
+    return node.op == "call_function" and len(node.users) == 1 and not _aliasing(node)
+
+
+def _mark_after(graph: Any, node: Any) -> None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        with graph.inserting_after(node):
+            marker = graph.call_function(torch.ops.gradkiln.stop_gradient.default, (node,))
+        marker.meta.update(node.meta)
+        node.replace_all_uses_with(marker, lambda user: user is not marker)
+
+
+def _renamed(program: Any) -> dict[str, str]:
+    """Decomposition pastes names into code, so the weights get plain ones. Returns the old by the new."""
+    names: dict[str, str] = {}
+    for spec in program.graph_signature.input_specs:
+        for store in (store for store in (program.state_dict, program.constants) if spec.target in store):
+            new = f"weight_{len(names)}"
+            names[new], store[new] = spec.target.removeprefix("module."), store.pop(spec.target)
+            spec.target = new
+            break
+    return names
+
+
+def prepare(program: Any) -> dict[str, str]:
+    """Marks dropout and the results of `detach` and `no_grad`. Returns the module's name for each weight."""
+    buffers = program.graph_signature.inputs_to_buffers
+    for module in program.graph_module.modules():
+        for node in list(module.graph.nodes):
+            if node.target in _DROPOUTS:
+                node.args, node.kwargs = (*arguments(node).values(), _DROPOUTS[node.target]), {}
+                node.target = torch.ops.gradkiln.drop.default
+            elif node.target in _KEPT_WHOLE:
+                node.target = _KEPT_WHOLE[node.target]
+            elif node.target in (aten.detach.default, aten.detach_.default):
+                if node.args[0].name not in buffers:
+                    # The marker makes a copy, so a write to it would not reach the original.
+                    alone = node.target is aten.detach_.default or _is_temporary(node.args[0])
+                    refuse_unless(alone or not _is_written(node), "it changes a detached tensor in place")
+                    _mark_after(module.graph, node)
+            elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
+                given = getattr(module, node.args[1].target).graph.find_nodes(op="placeholder")
+                written = (x.meta["val"] for x in filter(_is_written, given))
+                refuse_unless(
+                    not any(x.is_floating_point() for x in written),
+                    "it changes a tensor in place under no_grad",
+                )
+                for user in [user for user in node.users if user.target is operator.getitem]:
+                    _mark_after(module.graph, user)
+        module.recompile()
+    return _renamed(program)

@@ -1,0 +1,28 @@
+"""The names that a module's state_dict has beyond its Graph's parameters."""
+
+from typing import Any
+
+import torch
+
+from ...graph import Graph
+from ...torch_names import COUNT_OF_BATCHES, digest
+
+
+def note_saved_names(g: Graph, module: Any) -> None:
+    saved = {name: x for name, x in module.state_dict(keep_vars=True).items() if isinstance(x, torch.Tensor)}
+    owners = {_place(x): name for name, x in saved.items() if name in g._parameters}
+    storages = {place[0] for place in owners}
+    for name, x in saved.items():
+        if name in g._parameters or name.rpartition(".")[2] == COUNT_OF_BATCHES:
+            continue
+        if _place(x) in owners:
+            g._aliases[name] = owners[_place(x)]
+        elif _place(x)[0] in storages:
+            # A view of a parameter, which the file holds too.
+            g._fixed[name] = None
+        else:
+            g._fixed[name] = digest(x.detach().cpu().double().numpy())
+
+
+def _place(x: Any) -> tuple[Any, ...]:
+    return x.untyped_storage().data_ptr(), x.storage_offset(), x.shape, x.stride()

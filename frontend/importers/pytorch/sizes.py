@@ -1,0 +1,98 @@
+"""PyTorch's symbolic sizes as named sizes, and the conditions on them that a trace relied on."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from ...arguments import INT_MAX
+from ...sizes import Dim, Size, named
+from ..common.refusals import UnsupportedError, refuse_unless
+from ..common.values import least
+
+_OPERATORS = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+}
+# Each is positive exactly where the relation holds.
+_MARGINS = {
+    "==": lambda d: 1 - d * d,
+    "!=": lambda d: d * d,
+    ">": lambda d: d,
+    ">=": lambda d: d + 1,
+    "<": lambda d: -d,
+    "<=": lambda d: 1 - d,
+}
+_SAMPLES = (2, 3, 4, 5, 6, 8, 16, 63, 64, 1000, 2**17)
+
+
+def size_of(value: Any, symbols: Mapping[Any, Dim]) -> Dim:
+    """Of an int, a SymInt or a SymPy expression."""
+    expr = value.node.expr if isinstance(value, torch.SymInt) else value
+    if isinstance(expr, int | sympy.Integer):
+        return int(expr)
+    if expr in symbols:
+        return symbols[expr]
+    kind = type(expr).__name__
+    if kind in _OPERATORS:
+        return functools.reduce(_OPERATORS[kind], (size_of(arg, symbols) for arg in expr.args))
+    if kind == "Pow" and expr.exp.is_Integer and expr.exp > 0:
+        return math.prod([size_of(expr.base, symbols)] * int(expr.exp))
+    if expr.is_Symbol:
+        raise UnsupportedError("a size that depends on a tensor's values is not supported")
+    raise UnsupportedError(f"the size {_worded(expr, symbols)} is not supported")
+
+
+def _worded(expr: Any, symbols: Mapping[Any, Dim]) -> str:
+    return str(expr.xreplace({symbol: sympy.Symbol(str(size)) for symbol, size in symbols.items()}))
+
+
+def _margin(condition: Any, symbols: Mapping[Any, Dim]) -> Dim:
+    refuse_unless(condition.is_Relational, "it is not a comparison")
+    return _MARGINS[condition.rel_op](size_of(condition.lhs - condition.rhs, symbols))
+
+
+def _seems_to_hold(condition: Any) -> bool:
+    """For the conditions that named sizes cannot express, most of which are about strides."""
+    symbols = list(condition.free_symbols)
+    samples = itertools.product(map(sympy.Integer, _SAMPLES), repeat=len(symbols))
+    return all(condition.xreplace(dict(zip(symbols, values, strict=True))) for values in samples)
+
+
+def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> dict[str, Size]:
+    """Each in words, with a size that is positive where it holds.
+
+    PyTorch traces for sizes of 2 or more and lets the result serve for 1, so here 1 counts as 2.
+    """
+    at_least_two = {symbol: named(name) + 1 // named(name) for symbol, name in names.items()}
+    found = [environment.replace(guard.expr) for guard in environment.guards]
+    found += [
+        environment.replace(each.expr)
+        for group in environment.deferred_runtime_asserts.values()
+        for each in group
+    ]
+    for symbol in names:
+        bounds = program.range_constraints[symbol]
+        found += [symbol >= bounds.lower] if bounds.lower > 2 else []
+        found += [symbol <= bounds.upper] if bounds.upper < INT_MAX else []
+    margins, above_one = {}, {symbol: named(name) + 1 for symbol, name in names.items()}
+    for condition in found:
+        if condition is sympy.true or not condition.free_symbols <= names.keys():
+            continue
+        try:
+            if least(_margin(condition, above_one)) <= 0:
+                margins[_worded(condition, names)] = _margin(condition, at_least_two)
+        except UnsupportedError:
+            refuse_unless(
+                _seems_to_hold(condition), f"its trace holds only where {_worded(condition, names)}"
+            )
+    return margins

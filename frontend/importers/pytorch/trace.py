@@ -1,0 +1,272 @@
+"""Tracing a module with `torch.export`, in both of its modes."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ....ir.support.errors import GraphError, InputError
+from ...sizes import Size, named
+from ..common.refusals import UnsupportedError, first_line, refuse_unless
+from .attributes import noting_changes, refuse_if_remembered
+from .autocast import has_halves, mark_full_precision, seeming_autocast
+from .hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
+from .modes import outline, prepare, same_path
+from .operators import CONVERTERS
+from .sizes import conditions
+from .state import (
+    cumulative_norms,
+    held_in_eval,
+    refuse_if_modes_change_weights,
+    refuse_if_read,
+    tensors_held,
+    tracing,
+)
+from .storage import shared_statistics
+
+log = logging.getLogger("gradkiln.import")
+
+Axes = Mapping[str, Mapping[int, str]]
+
+
+class Program(NamedTuple):
+    exported: Any
+    names: dict[Any, str]
+    environment: Any
+    outputs: list[str]
+    by_name: bool
+    # These two are known once it is decomposed.
+    weights: Mapping[str, str] = {}
+    conditions: Mapping[str, Size] = {}
+
+
+class Trace(NamedTuple):
+    """`evaluation` is None where Graph's dropout and batch norm make all the difference between the modes."""
+
+    module: Any
+    examples: dict[str, Any]
+    axes: Axes
+    training: Program
+    evaluation: Program | None
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """Of a dict, a named tuple or a dataclass."""
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    return vars(value) if dataclasses.is_dataclass(value) else None
+
+
+def _tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """With their names. Whatever else a module returns, such as None or a cache, is left out."""
+    if isinstance(value, torch.Tensor):
+        yield ".".join(path), value
+    elif (fields := _fields(value)) is not None:
+        for key, each in fields.items():
+            yield from _tensors_in(each, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        for position, each in enumerate(value):
+            yield from _tensors_in(each, (*path, str(position)))
+
+
+class _Flat(torch.nn.Module):
+    """The module as a function from tensors to tensors."""
+
+    def __init__(self, module: Any, example_inputs: Any) -> None:
+        super().__init__()
+        args = example_inputs if isinstance(example_inputs, list | tuple) else (example_inputs,)
+        args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (args, {})
+        try:
+            bound = inspect.signature(module.forward).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(f"example_inputs do not fit {type(module).__name__}.forward: {error}") from None
+        paths, layout = pytree.tree_flatten_with_path(dict(bound.arguments))
+        keywords = [p.name for p in bound.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
+        leaves = {}
+        for path, leaf in paths:
+            steps = [str(*dataclasses.astuple(step)) for step in path]
+            leaves[".".join(steps[steps[0] in keywords :])] = leaf
+        examples = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+        if not examples:
+            raise InputError("example_inputs must hold at least one torch.Tensor")
+        found: dict[str, Any] = {}
+
+        def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
+            given = leaves | dict(zip(examples, tensors, strict=True))
+            filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), layout))
+            before, found["changed"] = tensors_held(module), []
+            with found["autocast"](), noting_changes(module, found["changed"]), HookWatch() as watch:
+                returned = module(*filled.args, **filled.kwargs)
+            outputs, after = dict(_tensors_in(returned)), tensors_held(module)
+            found["by_name"] = _fields(returned) is not None
+            found["replaced"] = [name for name, x in before.items() if after.get(name) is not x]
+            steps = backward_steps(list(outputs.values()))
+            found["own_gradients"] = {x._forward_cls.__name__ for x in steps if hasattr(x, "_forward_cls")}
+            found["hooks"] = watch.found + sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
+            found["outputs"] = list(outputs)
+            return list(outputs.values())
+
+        # Kept in closures, since `torch.export` inspects and restores a module's attributes.
+        self.module, self.call, self.examples, self.found = module, call, lambda: examples, lambda: found
+        frozen = held_in_eval(module)
+        self.frozen = lambda: frozen
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        return self.call(self.module, tensors)
+
+
+def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool) -> Program:
+    flat.train(training)
+    for each in flat.frozen():
+        each.training = False
+    varying = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in examples)
+    # A module that answers autocast with a half type of its own choice is read as it is without.
+    for autocast in (seeming_autocast, contextlib.nullcontext):
+        flat.found()["autocast"] = autocast
+        exported = torch.export.export(
+            flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False
+        )
+        if not has_halves(exported):
+            break
+    if not flat.found()["outputs"]:
+        raise UnsupportedError("it returns no tensor")
+    if hooks := flat.found()["hooks"]:
+        raise UnsupportedError(hooks_refused(hooks))
+    if own := sorted(flat.found()["own_gradients"]):
+        raise UnsupportedError(f"a trace cannot keep the backward of {', '.join(own)}")
+    refuse_if_read(exported, flat.found()["replaced"])
+    given = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
+    names: dict[Any, str] = {}
+    environment = None
+    for name, node in zip(examples, given, strict=True):
+        for axis, wanted in axes.get(name, {}).items():
+            size = node.meta["val"].shape[axis]
+            if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
+                raise UnsupportedError(f"it does not let axis {axis} of {name!r} vary freely")
+            if names.setdefault(size.node.expr, wanted) != wanted:
+                raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
+            environment = size.node.shape_env
+    program = Program(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
+    if changed := flat.found()["changed"]:
+        refuse_if_remembered(flat, tuple(examples.values()), changed, len(program.outputs))
+    return program
+
+
+def _with_single_rows_checked(
+    flat: _Flat, program: Program, examples: dict[str, Any], axes: Axes, training: bool
+) -> Program:
+    """PyTorch traces for sizes of 2 or more, so it misses a branch that only a batch of 1 takes."""
+    batch = next((each[0] for each in axes.values() if 0 in each), None)
+    if batch is None:
+        return program
+    single: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
+    for name, x in examples.items():
+        named_axes = axes.get(name, {})
+        first_row = tuple(slice(1 if named_axes.get(n) == batch else None) for n in range(x.ndim))
+        single[name] = x[first_row].clone()
+        sizes |= {size: single[name].shape[axis] for axis, size in named_axes.items()}
+    try:
+        fixed = _exported(flat, single, {}, training).exported
+    except Exception as error:
+        # The module has no meaning of its own there, as with batch norm in training.
+        log.info("%s has no trace where %s is 1: %s", type(flat.module).__name__, batch, first_line(error))
+        return program
+    if same_path(fixed, program.exported, {x: sizes[name] for x, name in program.names.items()}, True):
+        return program
+    return program._replace(conditions={f"{batch} > 1": named(batch) - 1})
+
+
+def _decomposed(program: Program) -> Program:
+    """Into PyTorch's core operators, and those that are read whole."""
+    table = torch.export.default_decompositions()
+    for op in [op for op in table if op.namespace == "aten" and op.__name__ in CONVERTERS]:
+        del table[op]
+    weights = prepare(program.exported)
+    mark_full_precision(program.exported)
+    core = program.exported.run_decompositions(table)
+    assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
+    return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
+
+
+def _traced(flat: _Flat, axes: Axes) -> Trace:
+    examples: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
+    for name, x in flat.examples().items():
+        sizes |= {size: x.shape[axis] for axis, size in axes.get(name, {}).items()}
+        # PyTorch takes an axis of size 1 to be fixed, and one tensor given twice to be one input.
+        repeats = [2 if size == 1 and axis in axes.get(name, ()) else 1 for axis, size in enumerate(x.shape)]
+        examples[name] = x.detach().repeat(repeats)
+    refuse_if_modes_change_weights(flat.module)
+    evaluation = _exported(flat, examples, axes, False)
+    if ones := [name for name, size in sizes.items() if size == 1]:
+        fixed = _exported(flat, {name: x.detach().clone() for name, x in flat.examples().items()}, {}, False)
+        given = {symbol: sizes[name] for symbol, name in evaluation.names.items()}
+        refuse_unless(
+            same_path(fixed.exported, evaluation.exported, given),
+            f"it takes another path where {' or '.join(ones)} is 1, as in the example: give a larger one",
+        )
+    training = _exported(flat, examples, axes, True)
+    evaluation = _with_single_rows_checked(flat, evaluation, examples, axes, False)
+    if outline(training.exported, True) == outline(evaluation.exported, False):
+        training = training._replace(conditions=evaluation.conditions)
+        return Trace(flat.module, examples, axes, _decomposed(training), None)
+    training = _with_single_rows_checked(flat, training, examples, axes, True)
+    return Trace(flat.module, examples, axes, _decomposed(training), _decomposed(evaluation))
+
+
+def _checked_axes(named_sizes: Any, examples: dict[str, Any]) -> Axes:
+    if not isinstance(named_sizes, Mapping) or not all(isinstance(x, Mapping) for x in named_sizes.values()):
+        raise InputError(f'named_sizes must be like {{"x": {{0: "batch"}}}}, but got {named_sizes!r}')
+    for name, axes in named_sizes.items():
+        if name not in examples:
+            raise InputError(f"named_sizes has {name!r}, but the inputs are {list(examples)}")
+        for axis, size in axes.items():
+            if axis not in range(examples[name].ndim) or not (isinstance(size, str) and size):
+                rank = examples[name].ndim
+                raise InputError(
+                    f"named_sizes needs names for axes 0 to {rank - 1} of {name!r}, but got {axes!r}"
+                )
+    return named_sizes
+
+
+def _cause(error: Exception, module: Any) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript is not supported: give the module that it was made from"
+    if norms := cumulative_norms(module):
+        return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
+    if shared := shared_statistics(module):
+        return f"{shared[0]!r} and {shared[1]!r} share memory, but running statistics need their own"
+    return f"torch.export failed: {first_line(error)}"
+
+
+def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"from_torch needs a torch.nn.Module, but got a {type(module).__name__}")
+    flat = _Flat(module, example_inputs)
+    axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
+    rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
+    with tracing(module):
+        if hooks := list(standing_hooks(module)):
+            raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
+        if named_sizes is None and rows:
+            try:
+                first = next(iter(rows.values()))
+                return _traced(flat, {name: {0: "batch"} for name in rows if rows[name] == first})
+            except Exception as error:
+                log.info("the batch size of %s stays fixed: %s", type(module).__name__, first_line(error))
+        try:
+            return _traced(flat, axes)
+        except Exception as error:
+            raise GraphError(
+                f"{type(module).__name__} cannot be imported: {_cause(error, module)}"
+            ) from error

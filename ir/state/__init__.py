@@ -1,0 +1,1 @@
+"""The memory that outlives a step, as the compiler sees it."""

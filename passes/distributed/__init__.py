@@ -1,0 +1,1 @@
+"""The passes that spread a step over ranks."""

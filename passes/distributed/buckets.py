@@ -1,0 +1,52 @@
+"""Where each tensor that ranks exchange lies. It depends on the parameters alone, never on the batch.
+
+So ranks agree on every exchange even where their plans differ, as for the short last batch of an epoch.
+"""
+
+from ...ir.state.ranks import Spread, shard_type
+from ...ir.types import TensorType, ceil_div
+
+BUCKET_BYTES = 16 * 2**20
+# The largest that any device asks for, since the ranks may be on different ones.
+ALIGNMENT = 256
+
+# The rounds of a step, in order.
+COUNTS, GRADIENTS, CHECKS, WEIGHTS = range(4)
+
+
+def aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+class Buckets:
+    """Fills one bucket after another. Buckets are numbered apart for each `round` that makes them."""
+
+    def __init__(self, round: int, first: int = 0) -> None:
+        self._round, self._bucket, self._end = round, (round << 20) + first, 0
+
+    def place(self, nbytes: int) -> dict[str, int]:
+        """The attributes of a collective operator."""
+        if self._end and self._end + nbytes > BUCKET_BYTES:
+            self._bucket, self._end = self._bucket + 1, 0
+        offset, self._end = self._end, self._end + aligned(nbytes)
+        return {"round": self._round, "bucket": self._bucket, "offset": offset}
+
+
+def last_first(spread: Spread) -> list[tuple[str, TensorType]]:
+    """The trained parameters, roughly in the order in which the backward pass finishes their gradients."""
+    return list(spread.trained.items())[::-1]
+
+
+def shard_places(spread: Spread) -> dict[str, tuple[dict[str, int], dict[str, int]]]:
+    """For each parameter, the places of its gradient and of its updated shard.
+
+    The summed shard goes behind the gradient, since NCCL cannot write over what it still has to send. The
+    updated shard then takes the gradient's place.
+    """
+    buckets, places = Buckets(GRADIENTS, first=1 << 19), {}
+    for name, type in last_first(spread):
+        shard = shard_type(type, spread.ranks).nbytes
+        whole = aligned(shard * spread.ranks)
+        place = buckets.place(whole + shard)
+        places[name] = place | {"result_offset": place["offset"] + whole}, place | {"round": WEIGHTS}
+    return places

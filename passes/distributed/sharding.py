@@ -1,0 +1,38 @@
+"""What an update needs when each rank makes only its shard of it."""
+
+from ...ir.program import Builder, Value
+from ...ir.state.ranks import RANK, SLOTS, Spread, shard_type
+from .buckets import CHECKS, Buckets, shard_places
+
+
+def padded(b: Builder, x: Value, ranks: int) -> Value:
+    """Its elements, followed by as many zeros as make them divide among the ranks."""
+    size = shard_type(x.type, ranks).size * ranks
+    if size == x.type.size:
+        return x
+    return b.emit("place", b.reshape(x, (x.type.size,)), starts=(0,), steps=(1,), shape=(size,), fill=0.0)
+
+
+class Sharding:
+    def __init__(self, b: Builder, spread: Spread) -> None:
+        self._b, self._spread = b, spread
+        self._places, self._checks = shard_places(spread), Buckets(CHECKS)
+
+    def own(self, x: Value) -> Value:
+        """This rank's shard of a tensor that every rank has whole."""
+        b, ranks = self._b, self._spread.ranks
+        rows = b.reshape(padded(b, x, ranks), (ranks, shard_type(x.type, ranks).size))
+        return b.emit("take", rows, b.slot(RANK, SLOTS[RANK]), axis=0)
+
+    def whole(self, name: str, shard: Value) -> Value:
+        """The parameter, from every rank's updated shard."""
+        b, type, place = self._b, self._spread.trained[name], self._places[name][1]
+        size = shard.type.size * self._spread.ranks
+        if size == type.size:
+            return b.emit("all_gather", shard, shape=type.shape, **place)
+        gathered = b.emit("all_gather", shard, shape=(size,), **place)
+        return b.reshape(b.emit("slice", gathered, starts=(0,), steps=(1,), shape=(type.size,)), type.shape)
+
+    def total(self, x: Value) -> Value:
+        """The sum over the ranks of a number that each found in its shards."""
+        return self._b.emit("all_reduce", x, **self._checks.place(x.type.nbytes))

@@ -1,0 +1,1 @@
+"""From fused kernels to an ExecutionPlan."""

@@ -1,0 +1,88 @@
+"""From a fused module to an ExecutionPlan: order the calls, join them, place their tensors, compile."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...ir.device import DeviceSpec
+from ...ir.kernel import Launch
+from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
+from ...ir.program import read
+from ...ir.support.errors import DeviceError
+from ...ir.types import STORAGE
+from ..context import PassContext
+from ..work import work
+from .memory import place_tensors
+from .ordering import Group, schedule
+from .tasks import Task, Tensor, find_tasks
+
+Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
+
+
+def dispatch_groups(module: Any, context: PassContext) -> list[Group]:
+    """The tasks of each dispatch, in the plan's order."""
+    tasks = find_tasks(read(module))
+    for task in tasks:
+        _check_sizes(task, context.spec)
+    return schedule(tasks, context.spec, join="join" not in context.disabled)
+
+
+def make_plan(module: Any, context: PassContext, compile: Compile) -> ExecutionPlan:
+    started, spec, record = time.perf_counter(), context.spec, context.record
+    groups = dispatch_groups(module, context)
+    places, arenas = place_tensors(groups, spec)
+
+    buffers: list[Buffer] = []
+    constants: dict[int, bytes] = {}
+    numbers: dict[Tensor | str, int] = {}
+
+    def buffer(tensor: Tensor) -> int:
+        key = tensor if tensor.slot is None else tensor.slot
+        if key not in numbers:
+            numbers[key] = len(buffers)
+            arena, offset = places[tensor][:2] if tensor.slot is None else (0, 0)
+            buffers.append(Buffer(tensor.type, tensor.slot, arena, offset))
+            if tensor.constant is not None:
+                constants[numbers[key]] = tensor.constant.array.astype(STORAGE[tensor.type.dtype]).tobytes()
+        return numbers[key]
+
+    launches: dict[Launch, int] = {}
+    dispatches = tuple(
+        Dispatch(
+            kernel=NO_KERNEL
+            if group[0].collective
+            else launches.setdefault(tuple(task.kernel for task in group), len(launches)),
+            operands=tuple(buffer(tensor) for task in group for tensor in (*task.inputs, *task.outputs)),
+            writes=tuple(buffer(tensor) for task in group for tensor in task.outputs),
+            label=_label(group),
+            origins=tuple(dict.fromkeys(origin for task in group for origin in task.origins)),
+            operators=tuple(work(task.kernel).operators for task in group),
+            nbytes=sum(work(task.kernel).nbytes for task in group),
+            flops=sum(work(task.kernel).flops for task in group),
+            collective=group[0].collective,
+        )
+        for group in groups
+    )
+    record.dispatches, record.distinct_launches = len(dispatches), len(launches)
+    planned = time.perf_counter()
+    record.seconds["plan"] = planned - started
+    binaries, kernels = compile(list(launches)) if launches else ((), ())
+    record.seconds["codegen"] = time.perf_counter() - planned
+    return ExecutionPlan(tuple(buffers), arenas, constants, tuple(binaries), tuple(kernels), dispatches)
+
+
+def _label(group: Group) -> str:
+    if group[0].collective:
+        return f"{group[0].collective} of {len(group[0].inputs)} tensors"
+    return " + ".join(f"{task.kernel.name} {task.kernel.domain}" for task in group)
+
+
+def _check_sizes(task: Task, spec: DeviceSpec) -> None:
+    for tensor in (*task.inputs, *task.outputs):
+        if tensor.type.nbytes > spec.max_buffer_bytes:
+            what = "an intermediate tensor" if tensor.slot is None else repr(tensor.slot)
+            place = f"\n  at {task.origins[0].file}:{task.origins[0].line}" if task.origins else ""
+            raise DeviceError(
+                f"{what} of {tensor.type} takes {tensor.type.nbytes:,} bytes, but {spec.name} allows "
+                f"{spec.max_buffer_bytes:,} in one buffer: use a smaller batch, or another device{place}"
+            )

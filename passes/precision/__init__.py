@@ -1,0 +1,1 @@
+"""The passes that put a step in a narrower type."""

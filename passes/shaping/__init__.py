@@ -1,0 +1,1 @@
+"""The passes that give tensors and sums the shapes that a device runs best."""

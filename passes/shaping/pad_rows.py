@@ -1,0 +1,175 @@
+"""Pads the rows that tensor cores read and write to a multiple of eight elements.
+
+Only such rows can be copied in whole chunks. Axes that must have one length, such as a vocabulary's from the
+weight through the logits to their gradient, are padded together, so that no copy is made in between. The
+padding holds anything, and is masked where it would be summed.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ...ir.ops import Kind
+from ...ir.ops.base import with_size
+from ...ir.program import Builder, Program, Value, read
+from ...ir.types import HALVES, Shape, ceil_div
+from ..context import PassContext
+from ..cost import on_tensor_cores
+from .split_reductions import IDENTITY
+
+CHUNK = 8
+LINE = 64  # halves in a line of the cache, to which a long row is padded
+LONG_ROW = 2048
+# A smaller product, or one that uses each element less often, does not repay the copy of an operand.
+LEAST_FLOPS = 1e8
+LEAST_SIDE = 32
+
+Axis = tuple[Value, int]
+
+
+def pad_rows(module: Any, context: PassContext) -> Any:
+    program = read(module)
+    products = [
+        v for v in program.values if v.op == "matmul" and on_tensor_cores(context.spec, v.args[0].type)
+    ]
+    odd = [(x, axis) for v in products if _is_large(v) for x, axis in _row_axes(v) if x.shape[axis] % CHUNK]
+    return _Padder(program, _tied_to(odd, program)).finish() if odd else module
+
+
+def _is_large(product: Value) -> bool:
+    length = product.args[0].shape[-1]
+    return min(*product.shape[-2:], length) >= LEAST_SIDE and 2 * product.type.size * length >= LEAST_FLOPS
+
+
+def _row_axes(product: Value) -> Iterator[Axis]:
+    """Those along which memory runs, in the result and under each operand."""
+    yield product, len(product.shape) - 1
+    for operand in product.args:
+        for axis in (len(operand.shape) - 2, len(operand.shape) - 1):
+            x, at = operand, axis
+            while x.kind is Kind.MOVEMENT and (ties := [old for new, _, old in _ties(x) if new == at]):
+                x, at = x.args[0], ties[0]
+            if at == len(x.shape) - 1:
+                yield operand, axis
+
+
+def _ties(value: Value) -> list[tuple[int, Value, int]]:
+    """(axis, operand, its axis), wherever the operator would work as well with both longer."""
+    rank, x = len(value.shape), value.args[0] if value.args else value
+    if value.op == "matmul":
+        batch = [(axis, each, axis) for axis in range(rank - 2) for each in value.args]
+        return [*batch, (rank - 2, x, rank - 2), (rank - 1, value.args[1], rank - 1)]
+    if value.op == "transpose":
+        return [(axis, x, old) for axis, old in enumerate(value.attrs["axes"])]
+    if value.op == "reshape":
+        places = {(math.prod(x.shape[:axis]), size): axis for axis, size in enumerate(x.shape)}
+        keys = ((math.prod(value.shape[:axis]), size) for axis, size in enumerate(value.shape))
+        return [(axis, x, places[key]) for axis, key in enumerate(keys) if key in places]
+    if value.kind in (Kind.POINTWISE, Kind.REDUCE) or value.op == "broadcast_to":
+        aligned = ((rank - len(x.shape) + old, x, old) for x in value.args for old in range(len(x.shape)))
+        return [(axis, x, old) for axis, x, old in aligned if x.shape[old] == value.shape[axis]]
+    return []
+
+
+def _tied_to(seeds: list[Axis], program: Program) -> set[Axis]:
+    neighbours: dict[Axis, list[Axis]] = {}
+    for value in program.values:
+        pairs = [((value, axis), (x, old)) for axis, x, old in _ties(value)]
+        if value.op == "matmul":
+            pairs.append(((value.args[0], len(value.shape) - 1), (value.args[1], len(value.shape) - 2)))
+        for a, b in pairs:
+            neighbours.setdefault(a, []).append(b)
+            neighbours.setdefault(b, []).append(a)
+    found, pending = set[Axis](), list(seeds)
+    while pending:
+        if (axis := pending.pop()) not in found:
+            found.add(axis)
+            pending += neighbours.get(axis, ())
+    return found
+
+
+class _Padder:
+    """Gives each value a `_plain` copy, and a padded one too where a sum or a product reads it."""
+
+    def __init__(self, program: Program, axes: set[Axis]) -> None:
+        self._program, self._axes, self._b = program, axes, Builder()
+        self._plain: dict[Value, Value] = {}
+        self._computed: dict[Value, Value] = {}
+
+    def finish(self) -> Any:
+        b, wanted, padded = self._b, set[Value](), set[Value]()
+        for value in reversed(self._program.values):
+            sums = value.kind is Kind.REDUCE or value.op == "matmul"
+            if (sums or value in wanted) and self._can_run_padded(value):
+                padded.add(value)
+                wanted.update(value.args)
+        for value in self._program.values:
+            if value in padded:
+                b.origin = value.origin
+                made = self._computed[value] = self._compute(value)
+                whole = made.shape == value.shape
+                self._plain[value] = made if whole else b.emit("slice", made, **_corner(value.shape))
+            else:
+                self._plain[value] = b.copy(value, self._plain)
+        return b.finish({slot: self._plain[value] for slot, value in self._program.results.items()})
+
+    def _padded_axes(self, value: Value) -> list[int]:
+        return [axis for axis in range(len(value.shape)) if (value, axis) in self._axes]
+
+    def _shape(self, value: Value) -> Shape:
+        units = [LINE if size >= LONG_ROW else CHUNK for size in value.shape]
+        sizes = enumerate(zip(value.shape, units, strict=True))
+        return tuple(
+            ceil_div(n, unit) * unit if (value, axis) in self._axes else n for axis, (n, unit) in sizes
+        )
+
+    def _can_run_padded(self, value: Value) -> bool:
+        if not any(map(self._padded_axes, (value, *value.args))):
+            return False
+        if value.op in ("reshape", "broadcast_to"):
+            ties = [tie for tie in _ties(value) if (value, tie[0]) in self._axes]
+            kept = all(len(self._padded_axes(x)) == len(ties) for x in (value, *value.args))
+            return kept or (value.op == "broadcast_to" and value.dtype not in HALVES)
+        if value.dtype in HALVES:
+            return value.op in ("cast", "transpose")
+        if value.op == "iota":
+            return value.type.size in value.shape
+        return value.kind in (Kind.POINTWISE, Kind.REDUCE) or value.op in ("transpose", "matmul", "full")
+
+    def _padded(self, value: Value) -> Value:
+        shape, plain = self._shape(value), self._plain[value]
+        if value in self._computed or shape == value.shape:
+            return self._computed.get(value, plain)
+        return self._b.emit("place", plain, **_corner(shape), fill=0.0)
+
+    def _compute(self, value: Value) -> Value:
+        if value.op == "matmul":
+            return self._again(value, *map(self._zeroed, value.args))
+        if value.kind is Kind.REDUCE:
+            (x,) = value.args
+            summed = [axis for axis in self._padded_axes(x) if axis in value.attrs["axes"]]
+            return self._again(value, self._masked(x, summed, IDENTITY[x.dtype][value.op]))
+        return self._again(value, *map(self._padded, value.args))
+
+    def _again(self, value: Value, *args: Value) -> Value:
+        shape = {"shape": self._shape(value)} if "shape" in value.attrs else {}
+        return self._b.emit(value.op, *args, **value.attrs | shape)
+
+    def _zeroed(self, value: Value) -> Value:
+        """The mask goes before the cast to a half type, into the kernel that stores the operand."""
+        if value not in self._computed:
+            return self._padded(value)
+        if value.dtype in HALVES:
+            return self._again(value, self._zeroed(value.args[0]))
+        return self._masked(value, self._padded_axes(value), 0)
+
+    def _masked(self, value: Value, axes: list[int], fill: float) -> Value:
+        b, x = self._b, self._padded(value)
+        for axis in axes:
+            index = b.emit("iota", shape=with_size((1,) * len(x.shape), axis, x.shape[axis]))
+            x = b.emit("where", b.emit("less", index, value.shape[axis]), x, fill)
+        return x
+
+
+def _corner(shape: Shape) -> dict[str, Shape]:
+    return {"starts": (0,) * len(shape), "steps": (1,) * len(shape), "shape": shape}

@@ -1,0 +1,1 @@
+"""The passes that make a forward program a training step."""

@@ -1,0 +1,48 @@
+"""Makes a program that meets a fault, such as an id out of range, leave all state as it found it.
+
+The fault slot stays set until the host has seen it, so the steps queued behind change nothing either.
+A program whose ids come straight from its inputs has no fault slot, since the host has checked them.
+"""
+
+from typing import Any
+
+from ...ir.program import Builder, Value, read
+from ...ir.state import slots, update_rule
+from ..context import PassContext
+from ..distributed.buckets import COUNTS, Buckets
+
+# Each step writes these anew before it reads them.
+_PASSING = (update_rule.STEP_SIZE, update_rule.CORRECTION, update_rule.RATE)
+
+
+def guard(module: Any, context: PassContext) -> Any:
+    program = read(module)
+    if slots.FAULT not in program.results or not any(map(_is_state, program.results)):
+        return module
+    b = Builder()
+    copies: dict[Value, Value] = {}
+    for value in program.values:
+        copies[value] = b.copy(value, copies)
+    results = {slot: copies[value] for slot, value in program.results.items()}
+    b.origin = results[slots.FAULT].origin
+    if context.spread:
+        results[slots.FAULT] = _of_any_rank(b, results[slots.FAULT])
+    clean = b.emit("equal", results[slots.FAULT], 0)
+    for slot in filter(_is_state, list(results)):
+        new = results[slot]
+        b.origin = new.origin
+        results[slot] = b.emit("where", clean, new, b.slot(slot, new.type))
+    return b.finish(results)
+
+
+def _is_state(slot: str) -> bool:
+    answers = slots.OUTPUTS, slots.gradient("")
+    return slot != slots.FAULT and slot not in _PASSING and not slot.startswith(answers)
+
+
+def _of_any_rank(b: Builder, code: Value) -> Value:
+    clean = b.emit("equal", code, 0)
+    place = Buckets(COUNTS, first=1 << 19).place(code.type.nbytes)
+    faulty = b.emit("all_reduce", b.emit("where", clean, 0.0, 1.0), **place)
+    elsewhere = b.emit("and", clean, b.emit("greater", faulty, 0.0))
+    return b.emit("where", elsewhere, slots.FAULT_ELSEWHERE, code)

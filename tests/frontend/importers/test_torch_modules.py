@@ -1,0 +1,228 @@
+"""What a module means beyond its operators: modes, shared memory and hooks."""
+
+import random
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.frontend.analysis import graph_info
+from gradkiln.ir.state import slots
+
+from support.operators import assert_close, run_slots
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+from support.importers import Lambda, assert_evaluates_alike, assert_trains_alike, evaluated, randomised
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("outer", [True, False])
+def test_parts_in_eval_stay_so(outer):
+    module = randomised(nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    module.train(outer)[:2].eval()
+    module[3].train()
+    modes, x = [each.training for each in module.modules()], torch.randn(5, 3) * 4 + 2
+    g = gk.from_torch(module, x)
+    assert modes == [each.training for each in module.modules()]
+    assert_evaluates_alike(g, module, [x])
+    written = run_slots(g, {"input": x})
+    assert_close(written[slots.output(0)], module(x).detach(), 1e-5, "output")
+    assert_close(written[slots.parameter("3.running_var")], module[3].running_var, 1e-5, "variance")
+    assert slots.parameter("0.running_var") not in written
+
+
+def test_a_mode_that_changes_weights_is_refused():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    with pytest.raises(gk.GraphError, match=r"train\(\) of 0 changes its weights"):
+        gk.from_torch(nn.Sequential(Merging(2, 2)), torch.ones(2))
+
+
+def _stepped(g, x):
+    """The first output after one step of SGD at 0.1 on half the sum of its squares."""
+    trained, inputs = graph_info.snapshot(g), {"inputs.0": x}
+    trained.set_outputs([trained.sum(trained.mul(*g.outputs * 2)) * 0.5])
+    written = run_slots(trained, inputs, wrt=graph_info.trainable(g))
+    state = {
+        slots.parameter(name): graph_info.initial_value(g, name, 0) - 0.1 * written[slots.gradient(name)]
+        for name in graph_info.trainable(g)
+    }
+    return run_slots(g, inputs, state=state)[slots.output(0)]
+
+
+def test_weights_that_share_memory_are_tied():
+    memory, halves, fixed = torch.randn(4, 6), torch.randn(3, 4), torch.randn(5)
+    parts = {
+        "rows": nn.Parameter(memory[1:3]),
+        "first": nn.Parameter(memory.T),
+        "same": nn.Parameter(memory.T),
+        "transposed": nn.Parameter(memory),
+        "reshaped": nn.Parameter(memory.view(2, 3, 4).permute(2, 0, 1)),
+        "columns": nn.Parameter(memory[:, 1::2]),
+        "frozen": nn.Parameter(memory, requires_grad=False),
+        "buffer": nn.Buffer(memory[2]),
+        "attribute": memory[:, 0],
+        "left": nn.Parameter(halves[:, :2]),
+        "right": nn.Parameter(halves[:, 2:]),
+        "low": nn.Buffer(fixed[:3]),
+        "high": nn.Buffer(fixed[2:]),
+    }
+
+    def forward(m, x):
+        return torch.cat([(getattr(m, name).flatten().cumsum(0) * x).sin() for name in parts])
+
+    module, x = Lambda(forward, **parts), torch.tensor([0.3])
+    g = gk.from_torch(module, x, named_sizes={})
+    assert list(g.parameters) == ["first", "left", "right", "low", "high"]
+    (module(x).square().sum() * 0.5).backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(_stepped(g, x), module(x).detach(), 1e-4, "after a step")
+
+
+def test_statistics_that_share_memory_are_refused():
+    module, x = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)), torch.randn(5, 3)
+    module[1].running_mean = module[0].running_mean.detach()
+    with pytest.raises(gk.GraphError, match=r"'0.running_mean' and '1.running_mean' share memory"):
+        gk.from_torch(module, x, named_sizes={})
+    module = Lambda(lambda m, x: m.norm(x) + m.kept, norm=module[0], kept=module[0].running_mean.detach())
+    with pytest.raises(gk.GraphError, match=r"'kept' and 'norm.running_mean' share memory"):
+        gk.from_torch(module, x, named_sizes={})
+
+
+@pytest.mark.parametrize("cut", [lambda x: (x[:3], x[1:]), lambda x: (x[:, :3], x[:, 1:])])
+def test_a_partial_overlap_is_refused(cut):
+    a, b = map(nn.Parameter, cut(torch.randn(4, 4)))
+    with pytest.raises(gk.GraphError, match=r"shares a part of its memory with 'a' \(at 'b'\)"):
+        gk.from_torch(Lambda(lambda m, x: m.a * m.b * x, a=a, b=b), torch.ones(1), named_sizes={})
+
+
+def _ignore(*_):
+    return None
+
+
+_GLOBAL = torch.nn.modules.module
+
+
+@pytest.mark.parametrize(
+    ("register", "place"),
+    [
+        (lambda m: m.weight.register_hook, "a hook on '0.weight'"),
+        (lambda m: m.bias.register_post_accumulate_grad_hook, "a hook on '0.bias'"),
+        (lambda m: m.register_full_backward_hook, "a backward hook on '0'"),
+        (lambda m: m.register_backward_hook, "a backward hook on '0'"),
+        (lambda m: m.register_full_backward_pre_hook, "a backward hook on '0'"),
+        (lambda m: _GLOBAL.register_module_full_backward_hook, "a global backward hook"),
+        (lambda m: _GLOBAL.register_module_full_backward_pre_hook, "a global backward hook"),
+    ],
+)
+def test_gradient_hooks_are_refused(register, place):
+    module = nn.Sequential(nn.Linear(2, 2))
+    with register(module[0])(_ignore), pytest.raises(gk.GraphError, match=f"gradient hooks .* {place}"):
+        gk.from_torch(module, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("register", "place"),
+    [
+        (lambda h: h.register_hook, "_ignore on a tensor"),
+        (lambda h: h.grad_fn.register_hook, "MulBackward"),
+        (lambda h: h.grad_fn.register_prehook, "MulBackward"),
+    ],
+)
+def test_hooks_from_the_forward_pass_are_refused(register, place):
+    def forward(m, x):
+        h = m.w * x
+        register(h)(_ignore)
+        return h + 1
+
+    with pytest.raises(gk.GraphError, match=f"gradient hooks .*{place}"):
+        gk.from_torch(Lambda(forward, w=nn.Parameter(torch.ones(2))), torch.ones(2), named_sizes={})
+
+
+def test_forward_hooks_and_removed_hooks_are_no_obstacle():
+    module, x = nn.Sequential(nn.Linear(2, 3)), torch.randn(4, 2)
+    module[0].weight.register_hook(_ignore).remove()
+    module[0].register_forward_hook(lambda m, given, y: y * y)
+    assert_trains_alike(gk.from_torch(module, x, named_sizes={}), module, [x])
+    with _GLOBAL.register_module_forward_hook(lambda m, given, y: y * 2 if torch.is_tensor(y) else y):
+        np.testing.assert_allclose(evaluated(gk.from_torch(module, x), [x])[0], module(x).detach(), 1e-5)
+
+
+def _counting(use):
+    def forward(m, x):
+        m.kept += 1
+        return use(m.kept, x)
+
+    return forward
+
+
+def _summed(m, x):
+    m.kept = x if m.kept is None else m.kept + x
+    return m.kept * 2
+
+
+def _centred_once(m, x):
+    if m.kept is None:
+        m.kept = x.mean()
+    return x - m.kept
+
+
+@pytest.mark.parametrize(
+    ("forward", "kept"),
+    [
+        (_counting(lambda n, x: x * n), 0),
+        (_counting(lambda n, x: x * 2 if n > 5000 else x + 1), 0),
+        (_counting(lambda n, x: x * 2 if n % 100 == 0 else x + 1), 0),
+        (_summed, None),
+        (_centred_once, None),
+    ],
+)
+def test_python_state_that_matters_is_refused(forward, kept):
+    module = Lambda(forward, kept=kept)
+    with pytest.raises(gk.GraphError, match="it changes 'kept', and a later call gives other results"):
+        gk.from_torch(module, torch.ones(2), named_sizes={})
+    assert module.kept == kept
+
+
+def test_python_state_that_does_not_matter_is_kept():
+    def forward(m, x):
+        if m.table is None:
+            m.table = torch.arange(3.0) * torch.tensor([2.0])
+        m.calls, m.last = m.calls + 1, m.drop(m.norm(x)) + m.table
+        return m.last * 2
+
+    module = Lambda(forward, table=None, calls=0, last=None, norm=nn.BatchNorm1d(3), drop=nn.Dropout())
+    x = torch.randn(4, 3)
+    assert_evaluates_alike(gk.from_torch(module, x), module, [x])
+
+
+@pytest.mark.parametrize("draw", [lambda m: random.random(), lambda m: m.rng.random()])
+def test_random_numbers_from_python_are_refused(draw):
+    module = Lambda(lambda m, x: x * draw(m), rng=np.random.default_rng(0))
+    with pytest.raises(gk.GraphError, match="draws from `random` or NumPy"):
+        gk.from_torch(module, torch.ones(2), named_sizes={})
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda m, x: x * (2 if x.shape[0] == 1 else 3), lambda m, x: x.squeeze().softmax(0)]
+)
+def test_a_batch_of_one_is_refused_where_it_takes_another_path(forward):
+    module, x = Lambda(forward), torch.randn(4, 3)
+    g = gk.from_torch(module, x)
+    assert_evaluates_alike(g, module, [x[:2]])
+    with pytest.raises(gk.ShapeError, match="needs batch > 1"):
+        evaluated(g, [x[:1]])
+
+
+def test_a_batch_of_one_may_lose_its_axis():
+    module, x = Lambda(lambda m, x: x.sum(1, True).squeeze().sigmoid()), torch.randn(4, 3)
+    assert_close(evaluated(gk.from_torch(module, x), [x[:1]])[0], module(x)[:1], 1e-6, "output")

@@ -1,0 +1,151 @@
+"""Runs the ONNX package's own node tests through `gk.load_onnx`, and counts what passes.
+
+python -m tests.long.onnx_node_tests                 # on the NumPy reference
+python -m tests.long.onnx_node_tests --device cpu    # compiled
+"""
+
+import argparse
+import ast
+import collections
+import copy
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+import gradkiln as gk
+from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.importers import load_onnx
+from gradkiln.frontend.importers.onnx.file import nodes_within
+from gradkiln.frontend.lowering import lower
+from gradkiln.ir import reference
+from gradkiln.ir.state import slots
+from gradkiln.passes.training.autodiff import autodiff
+
+# The operators that one Graph method computes, at least in their usual form, and those for constants
+# and shapes.
+EQUIVALENTS = """
+    Abs Add ArgMax Attention AveragePool BatchNormalization Cast CastLike Clip Concat Constant ConstantOfShape
+    Conv ConvTranspose Cos Div Dropout Equal Erf Exp Expand Flatten Gather Gelu Gemm GlobalAveragePool Greater
+    GroupNormalization Identity InstanceNormalization LayerNormalization LeakyRelu Less Log LogSoftmax MatMul
+    Max MaxPool Min Mul Neg Pad Pow RMSNormalization RandomNormal RandomUniform Reciprocal ReduceMax
+    ReduceMean ReduceMin ReduceSum Relu Reshape Resize RotaryEmbedding ScatterND Shape Sigmoid Sin Size Slice
+    Softmax SoftmaxCrossEntropyLoss Softplus Split Sqrt Squeeze Sub Sum SwiGLU Swish Tanh Tile Transpose
+    Unsqueeze Upsample Where
+""".split()  # noqa: SIM905
+USUAL_ATOL = 1e-7
+DTYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+
+
+def node_tests() -> list[Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def has_equivalent(case: Any) -> bool:
+    graph = case.model.graph
+    typed = all(each.type.tensor_type.elem_type in DTYPES for each in (*graph.input, *graph.output))
+    return typed and all(node.op_type in EQUIVALENTS and not node.domain for node in nodes_within(graph))
+
+
+def as_array(value: Any) -> np.ndarray:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def load(model: Any, given: dict[str, Any], folder: str | Path) -> tuple[gk.Graph, list[str]]:
+    """The tests feed even shapes and axes at run time. Those that a Graph must know become initializers."""
+    model, path = copy.deepcopy(model), Path(folder) / "case.onnx"
+    fixed: list[str] = []
+    while True:
+        onnx.save(model, path)
+        try:
+            return load_onnx(path), fixed
+        except gk.GraphError as error:
+            wanted = re.search(r"before the graph runs, but it depends on ('[^']*')", str(error))
+            name = ast.literal_eval(wanted[1]) if wanted else ""
+            if name not in given or name in fixed:
+                raise
+        fixed.append(name)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(given[name]), name))
+
+
+def run(g: gk.Graph, inputs: dict[str, np.ndarray], device: str | None) -> list[np.ndarray]:
+    if device:
+        with gk.build_inference_session(g, device=device) as session:
+            return session.run(inputs)
+    sizes = graph_info.match_sizes(g, {name: array.shape for name, array in inputs.items()})
+    outputs = range(len(g.outputs))
+    module = autodiff(lower(g, sizes=sizes, training=False, outputs=outputs))
+    state: dict[str, Any] = {slots.SEED: 0, slots.DRAWS: 0, slots.FAULT: 0}
+    state |= {slots.parameter(name): graph_info.initial_value(g, name, 0) for name in g.parameters}
+    written = reference.run(module, state | {slots.input(name): array for name, array in inputs.items()})
+    results = [written[slots.output(index)] for index in outputs]
+    return [result.astype("float32") if result.dtype.kind == "f" else result for result in results]
+
+
+def draws_at_random(case: Any, given: dict[str, Any]) -> bool:
+    """Then the expected values are those of NumPy's generator, which nothing else can match."""
+    operators = [node.op_type for node in nodes_within(case.model.graph)]
+    if operators == ["Dropout"]:
+        return bool(given.get("t")) and float(given["r"]) > 0
+    return any(op.startswith("Random") or op == "Bernoulli" for op in operators)
+
+
+def outcome(case: Any, folder: str | Path, device: str | None = None) -> tuple[str, str]:
+    """One of "passed", "passed with settings fixed", "rounded", "random", "refused" and "wrong"; and why."""
+    ((inputs, expected),) = case.data_sets
+    given = {declared.name: value for declared, value in zip(case.model.graph.input, inputs, strict=False)}
+    try:
+        g, fixed = load(case.model, given, folder)
+        results = run(g, {name: as_array(given[name]) for name in g.inputs}, device)
+    except (gk.GraphError, gk.InputError) as error:
+        return "refused", " ".join(str(error).split())
+    if draws_at_random(case, given):
+        return "random", ""
+    for result, wanted in zip(results, map(as_array, expected), strict=True):
+        kind = "f" if wanted.dtype.kind == "f" else "b" if wanted.dtype == bool else "i"
+        if result.shape != wanted.shape or result.dtype.kind != kind:
+            return "wrong", f"{result.dtype}{result.shape} for {wanted.dtype}{wanted.shape}"
+        rtol, atol = (case.rtol, case.atol) if kind == "f" else (0, 0)
+        if not np.allclose(result, wanted, rtol, atol, equal_nan=True):
+            if np.allclose(result, wanted, rtol, USUAL_ATOL, equal_nan=True):
+                return "rounded", f"within the usual atol of {USUAL_ATOL}, but not within this test's {atol}"
+            return (
+                "wrong",
+                f"{result.ravel()[:6]} for {wanted.ravel()[:6]}",
+            )
+    return "passed with settings fixed" if fixed else "passed", ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", help="compile for this device (default: the NumPy reference)")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the tests whose names match")
+    parser.add_argument("--verbose", action="store_true", help="show every refusal")
+    arguments = parser.parse_args()
+    counts: dict[bool, collections.Counter[str]] = {True: collections.Counter(), False: collections.Counter()}
+    with tempfile.TemporaryDirectory() as folder:
+        for case in node_tests():
+            if re.search(arguments.only, case.name):
+                result, reason = outcome(case, folder, arguments.device)
+                counts[has_equivalent(case)][result] += 1
+                if result == "wrong" or (reason and (arguments.verbose or has_equivalent(case))):
+                    print(f"{result}: {case.name}: {reason}", flush=True)
+    print(f"onnx {onnx.__version__}, on {arguments.device or 'the NumPy reference'}")
+    for title, count in (("with an equivalent, in our dtypes", counts[True]), ("all others", counts[False])):
+        passed = count["passed"] + count["passed with settings fixed"]
+        print(
+            f"{title}: {passed} of {count.total()} pass ({passed / max(count.total(), 1):.1%}): {dict(count)}"
+        )
+    return 1 if counts[True]["wrong"] + counts[False]["wrong"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

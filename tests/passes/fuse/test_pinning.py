@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.backends.devices import survey
+from gradkiln.frontend.lowering import lower
+from gradkiln.ir.program import read
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.pipeline import run_passes
+
+from support import random_graphs as graphs
+
+
+def test_the_gradient_of_a_max_over_log_softmax_finds_its_maximum(device):
+    assert graphs.mismatches(224, device) == []
+
+
+@pytest.mark.parametrize("scalars", [False, True])
+def test_what_is_compared_with_its_maximum_is_computed_once(any_device, scalars):
+    g = gk.Graph()
+    w, x = g.parameter("w", [5, 7], np.zeros((5, 7))), g.input("x", [5, 7])
+    rows = g.concat([g.erf(w[:1, :1]), x[:1]], 1) if scalars else g.erf(w * x)
+    g.set_outputs([g.sum_all(g.max(g.relu(rows), 1)), g.argmax(rows, 0)])
+    module = lower(g, sizes={}, training=True, outputs=[0, 1], loss=0, wrt=["w"])
+    program = read(run_passes(module, PassContext(survey(any_device)[0].spec)))
+    kernels = [v.attrs["kernel"] for v in program.values if v.op == "fused" and v.attrs["output"] == 0]
+    (kernel,) = [kernel for kernel in kernels for node in kernel.nodes if node.op == "erf"]
+    assert "erf" in [kernel.nodes[n].op for n in kernel.outputs]

@@ -1,0 +1,139 @@
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.ir import reference
+from gradkiln.ir.program import Builder, read
+from gradkiln.ir.state import slots
+from gradkiln.ir.types import TensorType
+from gradkiln.ir.verifier import Stage, verify
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.shaping.channels_last import layout
+from gradkiln.passes.shaping.split_images import split_images
+from gradkiln.passes.training.autodiff import autodiff
+
+from support import graph_generator as generator
+from support.images import CARD, compiled, kernels, lowered, small_resnet
+from support.plans import SERIAL
+
+
+def assert_same_numbers(before, after, given=()):
+    rng = np.random.default_rng(0)
+    state = {
+        slot: rng.standard_normal(x.shape) * (x.dtype == "float32") for slot, x in read(before).slots.items()
+    }
+    wanted, got = (reference.run(module, state | dict(given)) for module in (before, after))
+    assert wanted.keys() == got.keys()
+    for slot, array in wanted.items():
+        assert got[slot].shape == array.shape
+        np.testing.assert_allclose(got[slot], array, 1e-7, 1e-8, err_msg=slot)
+
+
+def moved(g, feed=()):
+    """Checks that the pass keeps the loss and its gradients, and gives the values that it leaves."""
+    module = autodiff(lowered(g))
+    after = layout(module, PassContext(CARD))
+    assert_same_numbers(module, after, {slots.input(name): x for name, x in dict(feed).items()})
+    assert layout(after, PassContext(CARD)) is after
+    return verify(after, Stage.DIFFERENTIATED, "layout").values
+
+
+def convolved(image, weights, **options):
+    g = gk.Graph()
+    y = g.conv2d(g.parameter("x", image), g.parameter("w", weights), **options)
+    g.set_outputs([g.sum(y * g.input("labels", y.shape))])
+    return moved(g)
+
+
+def random_images(seed):
+    with mock.patch.dict(generator.GROUPS, convolution=25, pool=10):
+        return generator.RandomGraph(seed, 0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_keep_their_numbers(seed):
+    case = random_images(seed)
+    assert all(
+        "channels_last" in x.attrs for x in moved(case.graph, case.feeds[0]) if x.op.startswith("conv")
+    )
+
+
+def test_a_convolution_of_single_pixels_is_a_matmul():
+    ops = Counter(x.op for x in convolved([2, 6, 5, 3], [9, 6, 1, 1]))
+    assert ops["matmul"] == 3 and not any(op.startswith("conv") for op in ops)
+
+
+@pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), ((2, 3), (0, 4), (2, 1))])
+def test_a_depthwise_convolution_is_a_short_sum(stride, padding, dilation):
+    values = convolved(
+        [2, 5, 9, 8], [5, 1, 3, 2], stride=stride, padding=padding, dilation=dilation, groups=5
+    )
+    assert not any(x.op.startswith("conv") or x.op == "matmul" for x in values)
+
+
+@pytest.mark.parametrize(("width", "padding"), [(20, 3), (21, 0), (7, 9)])
+def test_a_strided_row_of_few_channels_is_folded_into_whole_vectors(width, padding):
+    values = convolved([2, 3, 9, width], [5, 3, 3, 8], stride=(2, 4), padding=(1, padding + 1))
+    assert [x.args[1].shape for x in values if x.op == "conv2d"] == [(5, 3, 2, 12)]
+
+
+def test_a_residual_network_keeps_its_images_as_halves_with_the_channels_last():
+    found = kernels(compiled(small_resnet(), CARD, "bf16"))
+    images = [x for kernel in found for x in kernel.operands if x.size >= 32**4 and x.shape[0] == 32]
+    assert {x.shape for x in images if x.dtype == "float32"} == {(32, 3, 128, 128)}
+    assert {x.shape[-1] for x in images if x.dtype != "float32"} == {8, 32}
+    convolutions = [kernel for kernel in found if kernel.name.startswith("conv")]
+    for kernel in convolutions:
+        assert all(kernel.nodes[n].op in ("slot", "reshape") for n in kernel.nodes[kernel.anchors[0]].args)
+    # Without tile sums, each of the six norms still finds its mean and its variance in one pass.
+    apart = kernels(compiled(small_resnet(), CARD, "bf16", tile_sums=False))
+    assert sum(len(k.anchors) == 2 and k.inputs == 1 and k.name == "sum" for k in apart) == 6
+
+
+@pytest.mark.parametrize(("spec", "disabled"), [(SERIAL, ()), (CARD, ("layout",))])
+def test_the_cpu_and_a_switch_keep_the_channels_first(spec, disabled):
+    g = gk.Graph()
+    g.set_outputs([g.sum(g.conv2d(g.input("x", [2, 8, 5, 5]), g.parameter("w", [8, 8, 3, 3])))])
+    attrs = [
+        k.nodes[k.anchors[0]].attr
+        for k in kernels(compiled(g, spec, disabled=disabled))
+        if k.name.startswith("conv")
+    ]
+    assert len(attrs) == 2 and not any("channels_last" in each for each in attrs)
+
+
+def test_a_weight_gradient_is_split_over_pixels_however_few_the_images():
+    b, attrs = Builder(), {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 2}
+    x, g = (b.slot(name, TensorType((3, 41, 37, 4))) for name in "xg")
+    module = b.finish(
+        {"w": b.emit("conv2d_weight_grad", x, g, window=(3, 3), parts=1, channels_last=1, **attrs)}
+    )
+    split = split_images(module, PassContext(CARD))
+    assert_same_numbers(module, split)
+    assert [value.attrs["parts"] for value in read(split).values if "parts" in value.attrs] == [8]
+
+
+def test_squared_distances_of_integers_are_split_exactly():
+    b, pixels = Builder(), (0, 1, 2)
+    x = b.slot("x", TensorType((8, 64, 64, 4), "int32"))
+    apart = x - b.emit("max", x, axes=pixels)
+    module = b.finish(
+        {"sum": b.emit("sum", x, axes=pixels), "far": b.emit("sum", apart * apart, axes=pixels)}
+    )
+    given = np.random.default_rng(0).integers(9, size=x.shape, dtype="int32")
+    got = reference.run(split_images(module, PassContext(CARD)), {"x": given})
+    np.testing.assert_array_equal(got["far"], ((given - 8) ** 2).sum(pixels, keepdims=True))
+
+
+def test_one_pass_statistics_survive_a_large_mean(device):
+    x = np.random.default_rng(0).standard_normal((16, 8, 36, 30), "float32") + np.float32(3000)
+    g = gk.Graph()
+    same = g.conv2d(g.input("x", x.shape), g.constant(np.eye(8, dtype="float32")[:, :, None, None]))
+    g.set_outputs([g.batch_norm(same)])
+    with gk.build_inference_session(g, device=device) as session:
+        (got,) = session.run({"x": x})
+    np.testing.assert_allclose(got.std((0, 2, 3), "float64"), 1, 2e-5)
+    np.testing.assert_allclose(got.mean((0, 2, 3), "float64"), 0, atol=2e-3)

@@ -1,0 +1,1 @@
+"""Tuning, profiling, checking and inspecting a step."""

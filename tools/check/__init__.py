@@ -1,0 +1,1 @@
+"""A compiled step beside the reference."""

@@ -1,0 +1,1 @@
+"""What the compiler makes of a step, for people."""

@@ -1,0 +1,178 @@
+"""The memory on which the measurer runs whole steps, and the checks that two steps compute the same."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...backends.runtime import Device, Memory
+from ...ir.plan import ExecutionPlan, written_slots
+from ...ir.rounding import from_memory, to_memory
+from ...ir.state import slots, update_rule
+from ...ir.state.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
+from ...ir.types import FLOATS, STORAGE, TensorType
+from .bench import Wrong, mismatches
+
+if TYPE_CHECKING:
+    from ...train.engine.engine import Engine
+
+# The results of whole steps differ by the rounding of every kernel in turn.
+_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
+# Deep networks magnify rounding, so a change may also differ this many times as much as with nudged weights.
+_NUDGES = 3
+# A change that is zero but for rounding counts as this share of the median one of its kind.
+_LEAST_SHARE = 0.01
+_SAMPLED = 2**16
+_NUDGE_PERIOD = 1009
+# With these a step updates at once, and every optimizer moves a weight smoothly with its gradient, and so far
+# that the change keeps the gradient's digits. The decay takes only a sixteenth, so as not to hide it.
+_REVEALING = {
+    update_rule.SETTINGS: update_rule.settings(
+        1024, momentum=0.5, weight_decay=2**-14, epsilon=1, beta1=0.5, beta2=0.5, ema_decay=0.5
+    ),
+    update_rule.GROUP: np.array([1, -1], "<i4"),
+}
+
+Arrays = dict[str, np.ndarray]
+Types = Mapping[str, TensorType]
+Run = Callable[[], None]
+
+
+def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """slots    the first contents of each slot that does not start as zeros
+    settled  those that a step writes but, at a rate of zero, does not change
+    watched  all that training changes, by kind; the trained weights are the first
+    nudged   the parameters and their half copies, with the type of each
+    """
+    state, layout, random = engine.state, engine.state.layout, np.random.default_rng(0)
+    values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
+    for slot in state.memory.keys() - set(state.moment_slots()):
+        values[slot] = engine.device.read(state.memory[slot])[: layout.types[slot].nbytes]
+    settled = [list(map(f, layout.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
+    for slot in settled[0]:
+        # A layer of zeros would hide the gradients of all before it.
+        if not values[slot].any():
+            values[slot] = 0.02 * random.standard_normal(layout.types[slot].size, "float32")
+    for name in layout.precision.copied:
+        values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), layout.precision.dtype)
+    parameters = [slots.parameter(name) for name, type in layout.parameters.items() if type.dtype in FLOATS]
+    roles = layout.update.roles if layout.update else ()
+    return {
+        "slots": [(slot, array.tobytes()) for slot, array in values.items()],
+        "settled": [slot for kind in settled for slot in kind],
+        "watched": [
+            *settled,
+            *([update_rule.state(role, name) for name in layout.trained] for role in roles),
+            sorted({*parameters} - {*settled[0]}),
+        ],
+        "nudged": [
+            (s, layout.types[s].dtype) for s in (*parameters, *map(half_copy, layout.precision.copied))
+        ],
+        "outputs": list(map(slots.output, engine.all_outputs)),
+        "tolerance": _TOLERANCE if layout.precision.name == "fp32" else _NARROW_TOLERANCE,
+    }
+
+
+class StepMemory:
+    """`described` comes from `describe_memory`. Each check raises Wrong."""
+
+    def __init__(self, device: Device, described: Mapping[str, Any]) -> None:
+        self._device, self._described = device, described
+        self._first = {slot: np.frombuffer(data, "uint8") for slot, data in described["slots"]}
+        self._slots = {slot: device.allocate(data.size) for slot, data in self._first.items()}
+        self._revealing = {slot: words for slot, words in _REVEALING.items() if slot in self._first}
+        self._outputs: Arrays = {}
+        self._changes: Arrays = {}
+        self._allowed: dict[str, float] | None = None
+        self._write(self._first)
+
+    def slots_for(self, plan: ExecutionPlan) -> Mapping[str, Memory]:
+        for buffer in plan.buffers:
+            if buffer.slot is not None and buffer.slot not in self._slots:
+                self._slots[buffer.slot] = self._device.allocate(buffer.type.nbytes)
+        return self._slots
+
+    def _write(self, contents: Arrays) -> None:
+        for slot, data in contents.items():
+            self._device.write(self._slots[slot], data)
+
+    def _read(self, slot: str) -> np.ndarray:
+        return self._device.read(self._slots[slot])
+
+    def check_outputs(self, plan: ExecutionPlan, run: Run) -> None:
+        """From the same state, against the first step that was seen. The weights never move."""
+        written, tolerance = written_slots(plan), self._described["tolerance"]
+        moving = written.keys() - set(self._described["settled"])
+        self._write({slot: data for slot, data in self._first.items() if slot in moving})
+        run()
+        for slot, type in written.items():
+            if slot in self._described["outputs"] and type.dtype in FLOATS:
+                got = from_memory(self._read(slot), type.size, type.dtype)
+                if mismatches(got, self._outputs.setdefault(slot, got), tolerance) > got.size // 1000:
+                    raise Wrong(f"wrong in the step's {slot}")
+        self._device.wait()
+
+    def check_changes(self, plan: ExecutionPlan, trusted: Run, run: Run) -> None:
+        """`run` must change each watched slot as `trusted` does, which runs `plan`."""
+        written = written_slots(plan)
+        if self._allowed is None:
+            self._allowed = self._calibrate(trusted, written)
+        changes = self._change(run, written, {})
+        self._write(self._start(written))
+        weights = self._described["watched"][0]
+        if weights and not any(slot in self._allowed and self._changes[slot].any() for slot in weights):
+            raise Wrong("it cannot be checked, since on random data no gradient is finite and above zero")
+        for slot, allowed in self._allowed.items():
+            if not _distance(changes[slot], self._changes[slot]) <= allowed:
+                raise Wrong(f"wrong in the step's change to {slot}")
+
+    def _calibrate(self, trusted: Run, written: Types) -> dict[str, float]:
+        """How far another step's change may lie, for each slot whose own is finite."""
+        self._changes, scale = self._change(trusted, written, {}), self._first.get(SCALE)
+        while scale is not None and SKIPPED in written and self._read(SKIPPED)[:4].any():
+            scale = self._revealing[SCALE] = scale.view("<f4") / 16
+            if scale[0] < SCALE_RANGE[0]:
+                break
+            self._changes = self._change(trusted, written, {})
+        nudged = {slot: _nudged(self._first[slot], dtype) for slot, dtype in self._described["nudged"]}
+        moved = {s: _distance(x, self._changes[s]) for s, x in self._change(trusted, written, nudged).items()}
+        allowed = {}
+        for kind in self._described["watched"]:
+            sizes = {s: _distance(self._changes[s]) for s in kind if np.isfinite(moved.get(s, np.nan))}
+            least = _LEAST_SHARE * float(np.median([*sizes.values()] or [0]))
+            for slot, size in sizes.items():
+                allowed[slot] = self._described["tolerance"] * max(size, least) + _NUDGES * moved[slot]
+        return allowed
+
+    def _start(self, written: Types) -> Arrays:
+        return {slot: np.zeros(type.nbytes, "uint8") for slot, type in written.items()} | self._first
+
+    def _change(self, run: Run, written: Types, replaced: Arrays) -> Arrays:
+        """A sample of what one step adds to each watched slot."""
+        start = self._start(written) | self._revealing | replaced
+        self._write(start)
+        run()
+        watched = (slot for kind in self._described["watched"] for slot in kind if slot in written)
+        with np.errstate(invalid="ignore"):
+            return {s: _sample(self._read(s), written[s]) - _sample(start[s], written[s]) for s in watched}
+
+
+def _sample(raw: np.ndarray, type: TensorType) -> np.ndarray:
+    elements = raw.view(STORAGE[type.dtype])[: type.size]
+    if type.size > _SAMPLED:
+        elements = elements[np.random.default_rng(0).integers(type.size, size=_SAMPLED)]
+    return from_memory(elements, elements.size, type.dtype).astype("float64")
+
+
+def _nudged(raw: np.ndarray, dtype: str) -> np.ndarray:
+    """A float32 changes in its last nine bits or so, and one half in sixteen in its last bit."""
+    drawn = np.random.default_rng(0).integers(512, size=_NUDGE_PERIOD)
+    if dtype != "float32":
+        return raw.view("<u2") ^ np.resize((drawn < 32).astype("<u2"), raw.size // 2)
+    # As a product, so that the zeros and infinities of a mask stay as they are.
+    return raw.view("<f4") * np.resize((1 + (drawn - 256) * 2.0**-23).astype("<f4"), raw.size // 4)
+
+
+def _distance(a: np.ndarray, b: np.ndarray | float = 0.0) -> float:
+    with np.errstate(invalid="ignore"):
+        return float(np.sqrt(np.mean((a - b) ** 2)))

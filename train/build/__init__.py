@@ -1,0 +1,1 @@
+"""From a Graph to a Session, and the plans that it keeps."""

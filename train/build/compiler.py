@@ -1,0 +1,285 @@
+"""From a graph to the plan of one entry point. TVM and egglog are imported only when the cache misses."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...backends import compile_launches
+from ...frontend.analysis import graph_info, segments
+from ...frontend.analysis.loss_terms import LossTerms, label_counts, loss_terms
+from ...frontend.analysis.traversal import ordered
+from ...frontend.graph import Graph
+from ...ir.device import DeviceSpec
+from ...ir.kernel import Launch
+from ...ir.plan import ExecutionPlan, KernelCode
+from ...ir.state import slots
+from ...ir.state.layout import StateLayout
+from ...ir.state.precision import Precision
+from ...ir.state.ranks import Spread
+from ...ir.support.collector import collector_paused
+from ...ir.support.errors import DeviceError, InputError
+from ...ir.support.forks import check_compiler
+from ...ir.support.imports import import_compiler, uninterrupted
+from ...ir.support.progress import progress_bar
+from ...passes.context import PassContext, disabled_passes
+from ..distributed.ranks import ALONE, Ranks
+from ..engine import trace
+from .cache import PlanCache, toolchain_parts
+from .plan_file import key_of
+from .report import OptimizeReport
+from .tuning_records import Records
+from .variants import apply_variant
+
+if TYPE_CHECKING:
+    from ..metrics.meter import Meter
+
+log = logging.getLogger("gradkiln")
+
+STEP, BACKWARD, RUN = "step", "backward", "run"
+# An update alone, from gradients that are slots.
+APPLY = "apply"
+
+
+class Entry(NamedTuple):
+    """One way into a graph: STEP, BACKWARD or RUN, the outputs that it stores, and the named sizes.
+
+    A `meter` has it add to the accumulators of its metrics. `samples` is the size of the batch.
+    """
+
+    kind: str
+    outputs: tuple[int, ...]
+    sizes: tuple[tuple[str, int], ...] = ()
+    meter: "Meter | None" = None
+    samples: int = 1
+
+
+class Compiler:
+    """`loss` is an output's index, or None for a graph that is not trained."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        spec: DeviceSpec,
+        loss: int | None,
+        precision: Precision,
+        path: Path | None = None,
+        records: Records | None = None,
+        recompute: int | None = None,
+        ranks: Ranks = ALONE,
+        reduction: str | None = None,
+    ) -> None:
+        self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
+        # Whether its plans leave all state alone once they have met a fault.
+        self.guarded = True
+        self.reduction = reduction
+        self._joined: dict[tuple[Any, ...], LossTerms] = {}
+        self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
+        self._disabled, self._records = disabled_passes(), records or Records(spec)
+        self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
+        common = {}
+        if path or ranks.folder:
+            common = {f"graph {name}": part for name, part in graph_info.fingerprint(graph).items()}
+            common |= {"precision": precision.name, "disabled passes": ", ".join(self._disabled) or "none"}
+            common |= toolchain_parts(spec)
+        self.cache = PlanCache(path, common, ranks)
+
+    def lower(self, entry: Entry, layout: StateLayout) -> Any:
+        from ...frontend.lowering import lower
+
+        if entry.kind == APPLY:
+            return _given_gradients(layout)
+        extend = functools.partial(entry.meter.extend, sizes=dict(entry.sizes)) if entry.meter else None
+        terms = self.joined_terms(entry.kind, layout)
+        if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):
+            loss = graph_info.output_tensors(self.graph)[self.loss]
+            terms = label_counts(self.graph, loss, set(layout.trained), entry.kind != RUN)
+        if entry.kind == RUN:
+            return lower(
+                self.graph,
+                sizes=dict(entry.sizes),
+                training=False,
+                outputs=entry.outputs,
+                extend=extend,
+                terms=terms,
+            )
+        return lower(
+            self.graph,
+            sizes=dict(entry.sizes),
+            training=True,
+            outputs=entry.outputs,
+            loss=self.loss,
+            wrt=layout.trained,
+            extend=extend,
+            recompute=self._recompute,
+            among_ranks=layout.ranks > 1,
+            terms=terms,
+        )
+
+    def _reduction(self, layout: StateLayout) -> str | None:
+        given = layout.update.reduction if layout.update else None
+        if given and self.reduction and given != self.reduction:
+            raise InputError(f"the build has reduction={self.reduction!r}, but the optimizer has {given!r}")
+        return given or self.reduction
+
+    def joined_terms(self, kind: str, layout: StateLayout) -> LossTerms | None:
+        """The marks on a loss whose batch is one of several. Raises where they cannot be proved."""
+        accumulates = kind == STEP and bool(layout.update and layout.update.accumulate)
+        if self.loss is None or kind not in (STEP, BACKWARD) or not (accumulates or layout.ranks > 1):
+            return None
+        key = accumulates, self._reduction(layout)
+        if key not in self._joined:
+            loss = graph_info.output_tensors(self.graph)[self.loss]
+            self._joined[key] = loss_terms(self.graph, loss, set(layout.trained), *key)
+        return self._joined[key]
+
+    def context(self) -> PassContext:
+        return PassContext(self.spec, disabled=self._disabled, precision=self.precision)
+
+    def describe(self, entry: Entry, layout: StateLayout) -> tuple[dict[str, Any], PassContext]:
+        """The named parts that tell an entry point from the graph's others, and its passes' context."""
+        parts: dict[str, Any] = {
+            "entry point": entry.kind,
+            "outputs": entry.outputs,
+            "sizes": dict(entry.sizes),
+        }
+        context = self.context()
+        context.guarded = self.guarded
+        if self.precision != Precision():
+            parts |= {"precision": self.precision.name, "loss scaling": self.precision.scaled}
+        if entry.kind != RUN:
+            parts |= {"loss": self.loss, "trained parameters": layout.trained}
+        if entry.kind in (STEP, BACKWARD) and self._segments:
+            parts["recomputed segments"], context.recompute = self._segments, True
+        if entry.meter and entry.meter.key:
+            parts["metrics"] = entry.meter.key
+        if entry.kind in (STEP, APPLY) and layout.update and self.loss is not None:
+            context.update, context.samples = layout.update, entry.samples
+            context.loss = slots.output(self.loss) if entry.kind == STEP else None
+            rule = vars(layout.update).items()
+            parts |= {f"optimizer {name}": value for name, value in rule if name != "reduction"}
+        # Not in lowering alone: a cached plan may be of a graph that differs only in the proof.
+        if self.joined_terms(entry.kind, layout) and (reduction := self._reduction(layout)):
+            parts["reduction"] = reduction
+        if (
+            layout.ranks > 1
+            and self.loss is not None
+            and (entry.kind in (STEP, BACKWARD) or (context.update and layout.sharded))
+        ):
+            context.spread, context.samples = self._spread(layout, entry.kind), entry.samples
+            context.loss = None if entry.kind == APPLY else slots.output(self.loss)
+            parts |= {"ranks": layout.ranks, "sharded": context.spread.sharded}
+        # A plan that updates nothing touches no optimizer state, so it serves under any optimizer.
+        parts["state layout"] = (layout if context.update else StateLayout(layout.parameters)).digest
+        return parts, context
+
+    def _spread(self, layout: StateLayout, kind: str) -> Spread:
+        """A key/value cache is written by the graph too, but belongs to the rank's own batch."""
+        nodes = ordered(self.graph, graph_info.output_tensors(self.graph), True)
+        statistics = (
+            x._attrs["name"] for x in nodes if x._op == "write_state" and x._operator == "batch_norm"
+        )
+        trained = {name: layout.parameters[name] for name in layout.trained}
+        return Spread(
+            layout.ranks, layout.sharded and kind != BACKWARD, trained, tuple(dict.fromkeys(statistics))
+        )
+
+    def step_key(self, parts: Mapping[str, Any]) -> str:
+        """An entry point's name in tuning records."""
+        whole = key_of(graph_info.fingerprint(self.graph)), key_of(parts), self._disabled
+        return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
+
+    def tuned(
+        self, entry: Entry, layout: StateLayout
+    ) -> tuple[dict[str, Any], PassContext, Mapping[str, str]]:
+        """What `describe` gives once the tuning records are applied, and their settings for kernels."""
+        parts, context = self.describe(entry, layout)
+        variant, settings = self._records.tuned(lambda: self.step_key(parts))
+        apply_variant(variant, context)
+        return parts | {"tuned variant": variant}, context, settings
+
+    def plan(self, entry: Entry, layout: StateLayout) -> ExecutionPlan:
+        parts, context, settings = self.tuned(entry, layout)
+
+        def compile() -> ExecutionPlan:
+            plan = compile_module(functools.partial(self.lower, entry, layout), context, entry.kind, settings)
+            if entry.kind == (RUN if self.loss is None else STEP) and not self.report.seconds:
+                self.report._fill(context.record)
+                log.info("%s", self.report)
+            return plan
+
+        return self.cache.get(key_of(parts), compile, settings)
+
+    def helper(self, name: str, parts: Mapping[str, Any], module: Callable[[], Any]) -> ExecutionPlan:
+        """The plan of a small program that is not the graph's. `parts` names all that shapes it."""
+        context = self.context()
+        # It has no long chain that would gain from running alone, so all that can should share a launch.
+        context.spec = dataclasses.replace(self.spec, branches=False)
+        key = key_of({"entry point": name, **parts})
+        return self.cache.get(key, lambda: compile_module(module, context, name))
+
+
+def _given_gradients(layout: StateLayout) -> Any:
+    from ...ir.program import Builder
+
+    b = Builder()
+    named = {slots.gradient(name): layout.parameters[name] for name in layout.trained}
+    return b.finish({slot: b.slot(slot, type) for slot, type in named.items()})
+
+
+@collector_paused()
+def compile_module(
+    make_module: Callable[[], Any], context: PassContext, name: str, settings: Mapping[str, str] | None = None
+) -> ExecutionPlan:
+    """`settings` holds those of tuned kernels."""
+    used: dict[str, str] = {}
+
+    def generate(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
+        used.update((k.key, (settings or {}).get(k.key, "")) for launch in launches for k in launch)
+        chosen = {key: text for key, text in used.items() if text}
+        is_narrow = context.spec.backend == "cuda" and context.precision.name != "fp32"
+        tensor_cores = context.record.tensor_cores if is_narrow else None
+        if chosen:
+            log.info("tuning records give the settings of %d of %d kernels", len(chosen), len(used))
+            try:
+                return compile_launches(launches, context.spec, chosen, tensor_cores)
+            except DeviceError as error:
+                # Kernels that each fit the device may not fit it in one launch.
+                log.warning("skipping the tuning records for this %s: %s", name, error)
+        return compile_launches(launches, context.spec, None, tensor_cores)
+
+    with progress_bar(f"Compiling {name}", None) as bar, trace.span(f"compile {name}", trace.COMPILE):
+        laps, observer = trace.Laps(trace.COMPILE), context.observer
+
+        def after_pass(done: str, module: Any) -> None:
+            laps.end(done)
+            bar.show(note=f"{done} done")
+            if observer:
+                observer(done, module)
+
+        bar.show(note="loading the compiler")
+        check_compiler()
+        import_compiler()
+        with uninterrupted():
+            from ...passes.pipeline import run_passes
+            from ...passes.plan.planning import make_plan
+
+        laps.end("load the compiler")
+        started = time.perf_counter()
+        bar.show(note="lowering")
+        module = make_module()
+        context.record.seconds["lower"] = time.perf_counter() - started
+        after_pass("lowering", module)
+        context.observer = after_pass
+        module = run_passes(module, context)
+        bar.show(note="generating code")
+        plan = dataclasses.replace(make_plan(module, context, generate), tuning=used)
+        laps.end("plan", ago=context.record.seconds["codegen"])
+        laps.end("codegen")
+    seconds = time.perf_counter() - started
+    log.info("compiled %s in %.2f s: %d dispatches", name, seconds, len(plan.dispatches))
+    return plan

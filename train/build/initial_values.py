@@ -1,0 +1,41 @@
+"""A Session's first parameter values. Drawing a large model's takes seconds, so threads share it."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+
+import numpy as np
+
+from ...frontend.analysis import graph_info
+from ...frontend.graph import Graph
+from ...ir.support.threads import Workers, core_count
+from ...ir.types import TensorType
+from ..engine.arrays import stored
+
+_WORTH_A_THREAD = 2**16  # elements
+_MOST_AHEAD = 2**26
+
+
+def initial_values(
+    graph: Graph, types: Mapping[str, TensorType], seed: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """As stored words, in no fixed order. A user's own initializers run in order, on the caller's thread."""
+
+    def draw(name: str) -> list[tuple[str, np.ndarray]]:
+        value, what = graph_info.initial_value(graph, name, seed), f"the initial value of {name!r}"
+        return [] if value is None else [(name, stored(value, types[name], what))]
+
+    pending, ahead = deque[tuple[int, Future[list[tuple[str, np.ndarray]]]]](), 0
+    with Workers(core_count()) as pool:
+        for name, type in types.items():
+            if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
+                yield from draw(name)
+                continue
+            while pending and ahead + type.size > _MOST_AHEAD:
+                size, future = pending.popleft()
+                ahead -= size
+                yield from future.result()
+            pending.append((type.size, pool.submit(draw, name)))
+            ahead += type.size
+        for _, future in pending:
+            yield from future.result()

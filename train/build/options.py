@@ -1,0 +1,105 @@
+"""Checking the keywords of the build functions against a graph."""
+
+import dataclasses
+import fnmatch
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...frontend.analysis import graph_info
+from ...frontend.graph import Graph
+from ...ir.state.precision import FIRST_SCALE, OPERAND_TYPES, SCALE_RANGE, Precision
+from ...ir.support.errors import GraphError, InputError
+from ..engine.arrays import check_name, listed, real_number
+
+
+def check_graph(graph: Any) -> Graph:
+    """A copy that later edits of the graph do not touch."""
+    if not isinstance(graph, Graph):
+        advice = "; gk.from_torch makes one from a PyTorch module" * hasattr(graph, "state_dict")
+        raise InputError(f"a Graph is needed, but got {type(graph).__name__}{advice}")
+    graph_info.output_tensors(graph)
+    return graph_info.snapshot(graph)
+
+
+def check_precision(precision: Any) -> str:
+    name = str(precision).lower()
+    if name not in OPERAND_TYPES:
+        raise InputError(f"unknown precision {precision!r}: use one of {listed(OPERAND_TYPES)}")
+    return name
+
+
+def check_loss_scale(scale: Any) -> float:
+    low, high = SCALE_RANGE
+    if not low <= real_number(scale, "loss_scale") <= high:
+        raise InputError(f"loss_scale must be from {low:g} to {high:g}, but got {scale!r}")
+    return float(scale)
+
+
+def precision_for(graph: Graph, name: str, training: bool, loss_scale: Any) -> tuple[Precision, float]:
+    """With the loss scale to start from. Only fp16 changes it later."""
+    default = FIRST_SCALE if name == "fp16" else 1.0
+    scale = default if loss_scale is None else check_loss_scale(loss_scale)
+    precision = Precision(name, scaled=training and (name == "fp16" or scale != 1))
+    if precision.is_half:
+        precision = dataclasses.replace(precision, copied=tuple(graph_info.contracted(graph)))
+    return precision, scale
+
+
+def output_index(names: Sequence[Any], output: Any) -> int:
+    """An output's position, from its name or its index."""
+    if isinstance(output, str):
+        check_name(output, [name for name in names if name], "output")
+        return names.index(output)
+    if isinstance(output, bool) or not isinstance(output, numbers.Integral):
+        raise InputError(f"an output is chosen by name or index, but got {output!r}")
+    if not -len(names) <= int(output) < len(names):
+        raise InputError(f"there is no output {output}: the graph has {len(names)}")
+    return int(output) % len(names)
+
+
+def is_loss(tensor: Any) -> bool:
+    return tensor.dtype == "float32" and all(size == 1 for size in tensor.shape)
+
+
+def loss_index(graph: Graph, loss: int | str | None) -> int:
+    index = output_index(list(graph_info.output_names(graph)), 0 if loss is None else loss)
+    tensor = graph_info.output_tensors(graph)[index]
+    if not is_loss(tensor):
+        raise GraphError(
+            f"the loss must be one float32 number, but output {index} is {tensor.dtype}{list(tensor.shape)}: "
+            "reduce it with mean_all, choose another with loss=, or use build_inference_session"
+        )
+    return index
+
+
+def trained_names(
+    graph: Graph, loss: int, patterns: str | Iterable[str] | None
+) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The chosen parameters that the loss depends on, and those that it does not, which are left alone."""
+    trainable = list(graph_info.trainable(graph))
+    if patterns is None:
+        chosen = set(trainable)
+    else:
+        chosen = set()
+        for pattern in (
+            patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+        ):
+            if not isinstance(pattern, str):
+                raise InputError(f"params= takes patterns of names, such as 'head.*', but got {pattern!r}")
+            found = [name for name in trainable if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+            if not found:
+                raise InputError(
+                    f"params={pattern!r} matches no trainable parameter; they are {listed(trainable)}"
+                )
+            chosen.update(found)
+    if not chosen:
+        raise GraphError("there is no parameter to train: use build_inference_session to run the graph alone")
+    trained = tuple(name for name in graph_info.reached(graph, loss) if name in chosen)
+    if reasons := {graph._untrainable[name]: None for name in trained if name in graph._untrainable}:
+        raise GraphError("the model would not train as its source does:\n  " + "\n  ".join(reasons))
+    if not trained:
+        raise GraphError(
+            f"the loss has no gradient for any of the parameters to train: {listed(sorted(chosen))}"
+        )
+    return trained, frozenset(chosen.difference(trained))

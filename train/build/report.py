@@ -1,0 +1,88 @@
+"""What a build did and what a Session's memory holds, for people."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+
+from ...passes.context import Record
+
+
+@dataclass
+class OptimizeReport:
+    """How the main plan was compiled. With named sizes it is filled in by the first step.
+
+    rules_fired   how often each rewrite rule matched
+    fusions       how often each kind of fusion was chosen
+    nodes_*       operators before and after rewriting
+    kernels_*     with one kernel per operator, and as fused
+    dispatches    launches in one step, once independent kernels are joined
+    egraph_nodes  the size of each pass's e-graph
+    seconds       by pass
+    tensor_cores  on CUDA, beyond fp32: distinct kernels by their instruction, or by why they have none
+    """
+
+    device: str
+    rules_fired: dict[str, int] = field(default_factory=dict)
+    fusions: dict[str, int] = field(default_factory=dict)
+    nodes_before: int = 0
+    nodes_after: int = 0
+    kernels_before: int = 0
+    kernels_after: int = 0
+    dispatches: int = 0
+    egraph_nodes: dict[str, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    tensor_cores: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    def _fill(self, record: Record) -> None:
+        self.rules_fired = dict((+record.rules).most_common())
+        self.fusions = dict((+record.fusions).most_common())
+        unchanged = record.kernels_before, record.kernels_before
+        self.nodes_before, self.nodes_after = record.nodes.get("rewrite", unchanged)
+        self.kernels_before, self.kernels_after = record.kernels_before, record.kernels_after
+        self.dispatches = record.dispatches
+        self.egraph_nodes = dict(record.egraphs)
+        self.seconds = dict(record.seconds)
+        self.tensor_cores = dict(sorted(record.tensor_cores.items()))
+
+    def __str__(self) -> str:
+        if not self.seconds:
+            return f"Nothing compiled for {self.device} yet"
+        rows = {
+            "nodes": f"{self.nodes_before} -> {self.nodes_after}",
+            "kernels": f"{self.kernels_before} -> {self.kernels_after}, in {self.dispatches} dispatches",
+            "rules fired": _counts(self.rules_fired),
+            "fusions": _counts(self.fusions),
+            "e-graph nodes": _counts(self.egraph_nodes),
+            "seconds": ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.seconds.items()),
+        }
+        if self.tensor_cores:
+            rows["tensor cores"] = _counts(self.tensor_cores)
+        heading = f"Compiled for {self.device} in {self.total_seconds:.2f} s"
+        return "\n".join([heading, *(f"  {name:<14} {text}" for name, text in rows.items())])
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counts.items()) or "none"
+
+
+@dataclass(frozen=True)
+class MemorySummary:
+    """Bytes on the device. `parameters` includes any that are shared with another Session."""
+
+    parameters: int
+    optimizer: int
+    gradients: int
+    inputs: int
+    outputs: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return sum(getattr(self, each.name) for each in fields(self))
+
+    def __str__(self) -> str:
+        names = [*(each.name for each in fields(self)), "total"]
+        return "\n".join(f"{name:<10} {getattr(self, name) / 2**20:10.2f} MiB" for name in names)

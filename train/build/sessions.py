@@ -1,0 +1,168 @@
+"""The build functions."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from ...backends.devices import open_device
+from ...frontend.analysis import graph_info
+from ...frontend.graph import Graph
+from ...ir.state.layout import StateLayout
+from ...ir.support.errors import InputError
+from ...ir.support.files import PathLike, as_path
+from ..distributed import job
+from ..distributed.placement import device_for
+from ..distributed.ranks import ALONE, Ranks
+from ..engine import trace
+from ..engine.arrays import check_name, real_number, whole_number
+from ..engine.engine import Engine
+from ..engine.state import State
+from ..optim.optimizer import Optimizer, check_optimizer, check_reduction
+from ..session import Session
+from . import options
+from .compiler import STEP, Compiler
+from .initial_values import initial_values
+from .report import OptimizeReport
+from .tuning_records import records_for_build
+
+
+class BuildOptions(TypedDict, total=False):
+    """device     "auto", "cuda", "cuda:1", "vulkan", "metal" or "cpu"; by default GRADKILN_DEVICE, or "auto"
+    precision  "fp32", "tf32", "bf16" or "fp16"
+    seed       of initial values and random operators; 0 by default
+    share      a Session whose parameters of the same name are the same memory
+    tuning     a file of tuning records, or False for none; by default the one that `tune` writes
+    """
+
+    device: str | None
+    precision: str
+    seed: int
+    share: Session | None
+    tuning: PathLike | bool | None
+
+
+class TrainingOptions(BuildOptions, total=False):
+    """optimizer  SGD at 0.01 by default
+    loss       the name or index of an output; the first by default
+    params     patterns of the parameters to train; all trainable ones by default
+    ema_decay  keeps a moving average of each trained parameter
+    recompute  the layers in a segment, whose inner values are computed again for the gradients
+    reduction  "mean" or "sum": what the loss is over a batch, where accumulation or ranks cannot tell
+    """
+
+    optimizer: Optimizer | None
+    loss: int | str | None
+    params: str | Iterable[str] | None
+    ema_decay: float | None
+    recompute: int | None
+    reduction: str | None
+
+
+def build_session(graph: Graph, **keywords: Unpack[TrainingOptions]) -> Session:
+    """Compiles the training step and logs the report.
+
+    The keywords are device, precision, seed, share, tuning, optimizer, loss, params, ema_decay, recompute
+    and reduction.
+    """
+    return build_session_with_report(graph, **keywords)[0]
+
+
+def build_session_with_report(
+    graph: Graph, **keywords: Unpack[TrainingOptions]
+) -> tuple[Session, OptimizeReport]:
+    engine = build_engine(graph, keywords, training=True, ranks=job.current())
+    engine.compiler.joined_terms(STEP, engine.state.layout)
+    engine.bind_main()
+    return Session(engine, keywords.get("share")), engine.compiler.report
+
+
+def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[TrainingOptions]) -> Session:
+    """Loads the plans at `path` if they fit, and keeps there whatever the Session compiles.
+
+    The file holds native code, so trust it as you would a program.
+    """
+    engine = build_engine(graph, keywords, training=True, path=as_path(path).absolute(), ranks=job.current())
+    engine.compiler.joined_terms(STEP, engine.state.layout)
+    engine.bind_main()
+    return Session(engine, keywords.get("share"))
+
+
+def build_inference_session(graph: Graph, **keywords: Unpack[BuildOptions]) -> Session:
+    """A Session with no gradients and no optimizer.
+
+    The keywords are device, precision, seed, share and tuning.
+    """
+    engine = build_engine(graph, TrainingOptions(**keywords), training=False, ranks=job.joined())
+    engine.bind_main()
+    return Session(engine, keywords.get("share"))
+
+
+def build_engine(
+    graph: Graph,
+    keywords: TrainingOptions,
+    training: bool,
+    path: Path | None = None,
+    loss_scale: float | None = None,
+    ranks: Ranks = ALONE,
+) -> Engine:
+    """Checks the keywords and sets up the state. Nothing is compiled yet.
+
+    `loss_scale` is where fp16's scale starts, or the fixed scale of another precision. Without `ranks`,
+    the engine is this process's alone, however that was launched.
+    """
+    known = (TrainingOptions if training else BuildOptions).__annotations__
+    for keyword in keywords:
+        check_name(keyword, known, "keyword")
+    graph = options.check_graph(graph)
+    chosen = options.check_precision(keywords.get("precision", "fp32"))
+    precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
+    seed = whole_number(keywords.get("seed", 0), "seed")
+    ema_decay = keywords.get("ema_decay")
+    ema_decay = None if ema_decay is None else real_number(ema_decay, "ema_decay", below=1)
+    recompute = keywords.get("recompute")
+    recompute = None if recompute is None else whole_number(recompute, "recompute", 1)
+    reduction = check_reduction(keywords.get("reduction"))
+    optimizer = keywords.get("optimizer")
+    optimizer = Optimizer.sgd(0.01) if optimizer is None else check_optimizer(optimizer)
+    loss = options.loss_index(graph, keywords.get("loss")) if training else None
+    trained, unreached = (
+        ((), frozenset[str]()) if loss is None else options.trained_names(graph, loss, keywords.get("params"))
+    )
+
+    shared, name = _shared_state(keywords.get("share")), keywords.get("device")
+    device = shared.device if shared and name in (None, "auto") else open_device(device_for(ranks, name))
+    trace.watch(device)
+    if shared and device is not shared.device:
+        raise InputError(
+            f"share= needs one device, but that Session is on {shared.device.spec.name}, not {name}"
+        )
+
+    records = records_for_build(keywords.get("tuning"), device.spec)
+    types = {name: graph_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
+    team = ranks if training else ALONE
+    with share._backlog.lock if (share := keywords.get("share")) else contextlib.nullcontext():
+        state = State(
+            device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
+        )
+        state.set_loss_scale(loss_scale)
+        unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
+        for name, words in initial_values(graph, unset, seed):
+            state.set_parameter(name, words)
+    if training:
+        state.ema_decay = ema_decay
+        state.set_optimizer(optimizer)
+    compiler = Compiler(graph, device.spec, loss, precision, path, records, recompute, ranks, reduction)
+    if team.size == 1:
+        return Engine(compiler, state, unreached)
+    from ..distributed.engine import RankEngine
+
+    return RankEngine(compiler, state, unreached)
+
+
+def _shared_state(session: Session | None) -> State | None:
+    if session is None:
+        return None
+    if not isinstance(session, Session):
+        raise InputError(f"share= takes a Session, but got {type(session).__name__}")
+    return session._engine().state

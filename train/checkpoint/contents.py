@@ -1,0 +1,265 @@
+"""Checkpoints: safetensors with each parameter under its own name, and the training state beside them."""
+
+import dataclasses
+import json
+import logging
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...ir.state import slots, update_rule
+from ...ir.state.precision import SCALE, SKIPPED, STREAK
+from ...ir.support.errors import DataError, InputError
+from ...ir.support.files import replacing
+from ...ir.support.limits import parse_json
+from ...ir.types import TensorType, show
+from ..build.options import check_loss_scale
+from ..distributed.shards import moment_types, read_moment, write_moment
+from ..engine.arrays import from_bytes, listed, real_number, to_storage, whole_number
+from ..engine.state import State, word
+from ..optim.optimizer import Optimizer
+from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
+
+log = logging.getLogger("gradkiln")
+
+VERSION = 1
+
+_HEADER = "gradkiln"
+_HEADER_CHECKSUM = "gradkiln_crc32"
+STATE = "gradkiln/"
+
+
+@dataclass
+class Header:
+    """The JSON in the file's metadata. `checksums` has each tensor's CRC-32, once it is written.
+
+    `pace` is the place in the schedule and in a group of accumulated batches, and `fit` that of a Learner.
+    """
+
+    seed: int
+    draws: int
+    evaluation_draws: int
+    checksums: dict[str, int]
+    steps: int = 0
+    optimizer: Optimizer | None = None
+    trained: list[str] = field(default_factory=list)
+    multipliers: dict[str, float] = field(default_factory=dict)
+    loss_scale: float | None = None
+    good_steps: int = 0
+    skipped_steps: int = 0
+    pace: dict[str, Any] = field(default_factory=dict)
+    fit: dict[str, Any] | None = None
+
+
+class Checkpoint(NamedTuple):
+    """A file's contents. One of weights alone has no header, and may have another program's `metadata`."""
+
+    tensors: Mapping[str, np.ndarray]
+    header: Header | None = None
+    metadata: Metadata | None = None
+
+    def weights(self) -> Tensors:
+        return Tensors.of(self.tensors).only(name for name in self.tensors if not name.startswith(STATE))
+
+    def with_weights(self, weights: Tensors) -> "Checkpoint":
+        own = Tensors.of(self.tensors)
+        outlines = weights.outlines | own.only(name for name in own if name.startswith(STATE)).outlines
+        tensors = Tensors(outlines, lambda name: (weights if name in weights else own)[name])
+        return self._replace(tensors=tensors)
+
+    def training_state(self) -> dict[str, np.ndarray]:
+        return {name: self.tensors[name] for name in self.tensors if name.startswith(STATE)}
+
+
+def sharded_names(state: State) -> list[str]:
+    """Those of a view that all the ranks must read together."""
+    return [STATE + slot for slot in moment_types(state)] if state.layout.sharded else []
+
+
+def view(state: State) -> Checkpoint:
+    """Its tensors are read from the device as they are asked for, so it holds until the state changes."""
+    names = list(state.parameters)
+    state.recount()
+    state.check_set(names)
+    state.check_not_averaged(names, "save")
+    reserved = [name for name in names if name.startswith(STATE) or name == "__metadata__"]
+    if reserved:
+        raise InputError(f"a checkpoint cannot hold a parameter named {listed(reserved)}")
+    moments = moment_types(state)
+    homes = {name: slots.parameter(name) for name in names} | {STATE + slot: slot for slot in moments}
+    if state.averages_started:
+        homes |= {STATE + slot: slot for slot in _average_slots(state)}
+    types = state.layout.types | moments
+
+    def read_tensor(name: str) -> np.ndarray:
+        slot = homes[name]
+        return read_moment(state, slot, types[slot]) if slot in moments else state.read(slot)
+
+    outlines = {name: Outline(types[slot].shape, types[slot].dtype) for name, slot in homes.items()}
+    header = Header(
+        seed=state.seed(),
+        draws=int(state.read(slots.DRAWS)),
+        evaluation_draws=int(from_bytes(state.device.read(state.evaluation_draws), TensorType((), "int32"))),
+        checksums={},
+        steps=state.steps,
+        optimizer=state.optimizer,
+        trained=list(state.layout.trained),
+        multipliers=dict(state.multipliers),
+        pace=state.progress(),
+    )
+    if state.layout.precision.adapts:
+        header.loss_scale = float(state.read(SCALE))
+        header.good_steps, header.skipped_steps = int(state.read(STREAK)), int(state.read(SKIPPED))
+    return Checkpoint(Tensors(outlines, read_tensor), header)
+
+
+def write(checkpoint: Checkpoint, path: Path, like: Path | None = None) -> None:
+    """A new file has the permissions of `like`."""
+    header = checkpoint.header
+
+    def metadata_for(checksums: dict[str, int]) -> Metadata | None:
+        return metadata_of(header and dataclasses.replace(header, checksums=checksums))
+
+    try:
+        with replacing(path, like) as file:
+            write_tensors(file, Tensors.of(checkpoint.tensors), metadata_for)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot write the checkpoint {path}: {reason}") from None
+
+
+def metadata_of(header: Header | None) -> dict[str, str] | None:
+    if header is None:
+        return None
+    text = json.dumps({"version": VERSION, **dataclasses.asdict(header)})
+    return {_HEADER: text, _HEADER_CHECKSUM: str(zlib.crc32(text.encode()))}
+
+
+def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
+    """One of weights alone, or one that trained other parameters, starts the optimizer afresh."""
+    state.check_not_averaged(list(state.parameters), "load")
+    tensors, header = checkpoint.tensors, checkpoint.header
+    types = {name: parameter.type for name, parameter in state.parameters.items()}
+    optimizer = header.optimizer if header and set(header.trained) == set(state.layout.trained) else None
+    kept = {}
+    if optimizer:
+        roles = optimizer._rule(ema=False).roles
+        kept = {update_rule.state(role, name): types[name] for role in roles for name in state.layout.trained}
+    averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
+    if averages:
+        kept |= {update_rule.average(name): types[name] for name in state.layout.trained}
+    problems = differences(types | {STATE + slot: type for slot, type in kept.items()}, tensors)
+    if problems:
+        raise DataError(f"{source} does not fit this model:\n  " + "\n  ".join(problems))
+
+    if optimizer:
+        state.set_optimizer(optimizer)
+    for name, type in types.items():
+        state.set_parameter(name, to_storage(tensors[name], type.dtype))
+    moments = set(state.moment_slots())
+    for slot, type in kept.items():
+        if slot in moments:
+            write_moment(state, slot, to_storage(tensors[STATE + slot], type.dtype))
+        else:
+            state.write(slot, to_storage(tensors[STATE + slot], type.dtype))
+    state.averages_started = averages
+    if header and optimizer:
+        state.set_steps(header.steps)
+        state.restore_progress(header.pace)
+        state.set_skipped(header.skipped_steps)
+        if header.loss_scale is not None and state.layout.precision.adapts:
+            state.set_loss_scale(header.loss_scale, header.good_steps)
+        for name in state.layout.trained:
+            state.set_multiplier(name, header.multipliers.get(name, 1.0))
+    elif state.optimizer:
+        log.info("%s has no optimizer state for these parameters, so the optimizer starts afresh", source)
+        state.restart_optimizer()
+    if header and (optimizer or not (header.trained or state.optimizer)):
+        state.set_seed(header.seed)
+        state.write(slots.DRAWS, word(header.draws))
+        state.device.write(state.evaluation_draws, word(header.evaluation_draws))
+
+
+def _average_slots(state: State) -> list[str]:
+    return [update_rule.average(name) for name in state.layout.trained]
+
+
+def read(path: Path) -> Checkpoint:
+    """The whole file is checked, but its tensors are read again as they are asked for."""
+    import safetensors
+
+    if not path.is_file():
+        raise DataError(f"there is no checkpoint file at {path}")
+    try:
+        tensors, metadata = read_tensors(path)
+        header = header_of(metadata, path)
+    except OSError as error:
+        raise DataError(f"cannot read the checkpoint {path}: {error}") from None
+    except (
+        safetensors.SafetensorError,
+        InputError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        with path.open("rb") as start:
+            if start.read(4) == b"PK\x03\x04":
+                raise DataError(
+                    f"the checkpoint {path} is not safetensors but a zip archive, as torch.save writes; "
+                    "save weights with safetensors.torch.save_file"
+                ) from None
+        raise DataError(f"the checkpoint {path} is damaged or is not safetensors: {error}") from None
+    if header:
+        changed = [name for name in tensors if header.checksums.get(name) != checksum(tensors[name])]
+        if changed:
+            raise DataError(
+                f"the checkpoint {path} is damaged: {listed(changed)} does not match its checksum"
+            )
+    return Checkpoint(tensors, header, metadata)
+
+
+def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
+    if not {_HEADER, _HEADER_CHECKSUM} & metadata.keys():
+        return None
+    fields = parse_json(metadata[_HEADER])
+    version = fields.pop("version")
+    if version != VERSION:
+        raise DataError(
+            f"the checkpoint {path} has format version {version}, but this gradkiln reads {VERSION}"
+        )
+    if metadata.get(_HEADER_CHECKSUM) != str(zlib.crc32(metadata[_HEADER].encode())):
+        raise ValueError("its header does not match its checksum")
+    header = Header(**fields)
+    header.optimizer = fields["optimizer"] and Optimizer(**fields["optimizer"])
+    header.steps = whole_number(header.steps, "steps")
+    header.good_steps = whole_number(header.good_steps, "good_steps")
+    header.skipped_steps = whole_number(header.skipped_steps, "skipped_steps")
+    header.loss_scale = None if header.loss_scale is None else check_loss_scale(header.loss_scale)
+    header.checksums, header.trained = dict(header.checksums), list(map(str, header.trained))
+    header.multipliers = {name: real_number(factor, name) for name, factor in header.multipliers.items()}
+    if header.pace:
+        counts = {key: whole_number(header.pace[key], key) for key in ("position", "updates", "pending")}
+        header.pace = counts | {"weight": real_number(header.pace["weight"], "weight")}
+    for counter in (header.seed, header.draws, header.evaluation_draws):
+        whole_number(counter, "a random counter", -(2**31))
+    return header
+
+
+def differences(wanted: dict[str, TensorType], tensors: Mapping[str, np.ndarray]) -> list[str]:
+    """Weights and their state are float32, which any real numbers fit, so no values are read."""
+    problems, outlines = [], Tensors.of(tensors).outlines
+    if missing := [name for name in wanted if name not in tensors]:
+        problems.append(f"it lacks {listed(missing)}")
+    if extra := [name for name in tensors if name not in wanted and not name.startswith(STATE)]:
+        problems.append(f"the model has no {listed(extra)}")
+    for name in filter(tensors.__contains__, wanted):
+        (shape, dtype), type = outlines[name], wanted[name]
+        if shape != type.shape or dtype.startswith("complex"):
+            problems.append(f"{name!r} is {dtype}{show(shape)} in the file, but {type} in the model")
+    return problems

@@ -1,0 +1,72 @@
+"""Keeping weights that training has broken from taking the place of good ones."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from ...frontend.analysis import graph_info
+from ...frontend.graph import Graph
+from ...ir.state import slots, update_rule
+from ...ir.support.errors import TrainingError
+from ..engine.arrays import listed
+from ..engine.engine import Engine
+
+log = logging.getLogger("gradkiln")
+
+
+def broken_among(
+    graph: Graph, trained: Collection[str], names: Iterable[str], read: Callable[[str], np.ndarray]
+) -> list[str]:
+    """A trained weight must be finite. One that runs write to may hold -inf, and any other also inf.
+
+    What an element was declared with is meant, whatever it is. If nothing is `trained`, any trainable
+    weight may have been, by another Session.
+    """
+    trained = set(trained or graph_info.trainable(graph))
+    written = {node._attrs["name"] for node in graph._nodes if node._op == "write_state"}
+
+    def is_broken(name: str, array: np.ndarray) -> bool:
+        if np.isfinite([array.min(), array.max()]).all():
+            return False
+        wrong = np.isnan(array)
+        if name in trained or name in written:
+            wrong |= np.isinf(array) if name in trained else np.isposinf(array)
+        declared = graph._initial[name]
+        if declared is None or callable(declared):
+            return bool(wrong.any())
+        return not np.array_equal(array[wrong], np.broadcast_to(declared, array.shape)[wrong], equal_nan=True)
+
+    return [name for name in names if is_broken(name, read(name))]
+
+
+def broken_weights(engine: Engine) -> list[str]:
+    state = engine.state
+    return broken_among(
+        engine.graph, state.layout.trained, state.parameters, lambda name: state.read(slots.parameter(name))
+    )
+
+
+def broken_sums(engine: Engine) -> list[str]:
+    """The weights that the gradients accumulated so far will break. A loss scale that adapts skips those."""
+    state = engine.state
+    if not state.pace.pending or state.layout.precision.adapts or state.layout.update is None:
+        return []
+    return [
+        name
+        for name in state.layout.trained
+        for role in state.layout.update.roles
+        if np.isnan(state.read(update_rule.state(role, name)).max())
+    ]
+
+
+def check_replaceable(path: Path, broken: Collection[str]) -> None:
+    """Under a new name they harm nothing, and may be wanted for a look at what went wrong."""
+    if not broken:
+        return
+    problem = f"{listed(dict.fromkeys(broken))} holds values that are not finite"
+    if os.path.exists(path):
+        raise TrainingError(f"{problem}, so {path} is left as it was; to keep them, save under a new name")
+    log.warning("writing %s, although %s", path, problem)

@@ -1,0 +1,1 @@
+"""Loaders, and how their batches reach a device."""

@@ -1,0 +1,295 @@
+"""Turning a loader's epoch into queued steps."""
+
+import contextlib
+import math
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...frontend.analysis import graph_info
+from ...ir.support.errors import DataError, InputError
+from ...ir.types import Shape, TensorType, ceil_div, show
+from ..build.compiler import STEP
+from ..distributed.agreement import warn_of_other_data
+from ..engine import trace
+from ..engine.arrays import check_name, check_values, is_read_only, to_storage
+from ..engine.engine import Engine
+from ..engine.feed import Feed, rows_that_fit
+from ..engine.named_memory import check_present
+from ..session import Session
+from .loader import Batch, DataLoader, DatasetLoader, made_ahead
+
+# Steps are queued in runs of about this many dispatches, and the loop looks at losses between runs.
+RUN_DISPATCHES = 1024
+LONGEST_RUN = 256
+
+_RESIDENT_SHARE = 0.5
+_CHUNK_SHARE = 0.25
+_CHUNK_BYTES = 1 << 25
+_CHECK_ELEMENTS = 1 << 22
+
+
+class Queued(NamedTuple):
+    """A run of steps, each over `batch` samples and of `dispatches` launches."""
+
+    steps: int
+    batch: int
+    dispatches: int
+
+
+Epoch = Generator[Queued, None, None]
+# Asked before each run for the most steps that it may have.
+Limit = Callable[[], int]
+
+
+def all_batches_fixed(engine: Engine, inputs: list[str]) -> bool:
+    return all(isinstance(size, int) for name in inputs for size in engine.graph.inputs[name].shape[:1])
+
+
+def any_batch_fixed(engine: Engine, inputs: Iterable[str]) -> bool:
+    shapes = (engine.graph.inputs[name].shape for name in inputs)
+    return any(not shape or isinstance(shape[0], int) for shape in shapes)
+
+
+class BatchSource:
+    """A batcher's batches, uploaded one step at a time."""
+
+    def __init__(self, session: Session, loader: DatasetLoader) -> None:
+        self._session, self.loader = session, loader
+        engine = session._engine()
+        needed = engine.needed(STEP, engine.all_outputs)
+        loader._fit_graph(all_batches_fixed(engine, needed))
+
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
+        left = self.loader.num_samples - done
+        batches = self.loader._batches(self.loader._batch_rows(number, done))
+        for batch in trace.each("wait for data", batches):
+            engine, padding = self._session._engine(), self.loader._padding
+            padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
+            bound = self._session._launch(engine, STEP, padded)
+            yield Queued(1, min(left, self.loader.batch_size), len(bound.plan.dispatches))
+            left -= self.loader.batch_size
+
+
+class FeedStore:
+    """Keeps a Feed, with its recordings, from one call of the loop to the next.
+
+    `purpose` is the sample types, sample count and batch size that it was made for. `arrays` are those that
+    it was last given, if they are read-only.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.feed: Feed | None = None
+        self.purpose: tuple[dict[str, TensorType], int, int] | None = None
+        self.arrays: Batch = {}
+
+    def holds(self, arrays: Batch) -> bool:
+        return arrays.keys() == self.arrays.keys() and all(
+            arrays[name] is self.arrays[name] for name in arrays
+        )
+
+
+class ArraySource:
+    """Arrays kept on the device if they fit, and otherwise sent ahead in chunks of whole batches."""
+
+    def __init__(
+        self, session: Session, loader: DataLoader, data_input: str, label_input: str, store: FeedStore
+    ) -> None:
+        self._session, self.loader = session, loader
+        engine = session._engine()
+        self._arrays = arrays_for(
+            engine, loader, data_input, label_input, engine.needed(STEP, engine.all_outputs)
+        )
+        loader._fit_graph(any_batch_fixed(engine, self._arrays))
+        batch, count = loader.batch_size, loader.num_samples
+        batches = {min(batch, count), batch if loader._drops else count % batch or batch}
+        self._fed = {size: batch_types(engine, self._arrays, size) for size in batches}
+        full = self._fed[max(batches)]
+        self._samples = {
+            name: TensorType((math.prod(array.shape[1:]),), full[name].dtype)
+            for name, array in self._arrays.items()
+        }
+        # The step takes its memory before the data is offered what is left.
+        with session._backlog.lock:
+            engine.prepare(STEP, engine.all_outputs, self._types(engine, full), engine.training)
+
+        read_only = all(map(is_read_only, self._arrays.values()))
+        if not (read_only and store.holds(self._arrays)):
+            store.arrays = {}
+        self._check_values(engine)
+        if store.feed is None or store.purpose != (self._samples, loader._stored, batch):
+            store.clear()
+            store.feed = Feed(engine, self._samples, self._rows(engine), batch)
+            store.purpose = self._samples, loader._stored, batch
+        self._feed = store.feed
+        if self._feed.rows < loader._stored:
+            self._feed.set_order(np.arange(self._feed.rows))
+        elif not store.arrays:
+            self._feed.upload(self._arrays)
+        store.arrays = self._arrays if read_only else {}
+
+    def _rows(self, engine: Engine) -> int:
+        count, batch = self.loader._stored, self.loader.batch_size
+        if count <= max(batch, rows_that_fit(engine, self._samples, _RESIDENT_SHARE)):
+            return count
+        wanted = _CHUNK_BYTES // sum(type.nbytes for type in self._samples.values())
+        batches = max(1, min(wanted, rows_that_fit(engine, self._samples, _CHUNK_SHARE)) // batch)
+        # A power of two, so that a little more or less free memory does not call for another plan.
+        return batch << batches.bit_length() - 1
+
+    def _check_values(self, engine: Engine) -> None:
+        entries = [
+            engine.entry(STEP, engine.all_outputs, self._types(engine, fed)) for fed in self._fed.values()
+        ]
+        held = {name: words for name, words in engine.training.ids.items() if name not in self._arrays}
+        for entry in entries:
+            engine.checker.recheck(entry.sizes, held, {})
+        for name, type in self._samples.items():
+            if type.dtype == "float32":
+                continue
+            array, piece = self._arrays[name], max(1, _CHECK_ELEMENTS // type.size)
+            for start in range(0, len(array), piece):
+                check_values(array[start : start + piece], type.dtype, f"input {name!r}")
+                for entry in entries if type.dtype == "int32" else ():
+                    graph_info.check_ids(engine.graph, name, array[start : start + piece], dict(entry.sizes))
+
+    @staticmethod
+    def _types(engine: Engine, fed: dict[str, TensorType]) -> dict[str, TensorType]:
+        types = engine.named_types() | fed
+        remedy = "the loader does not supply it, so add it to the loader's data or call set_input"
+        check_present(engine.needed(STEP, engine.all_outputs), types, remedy)
+        return types
+
+    def compile(self) -> None:
+        """The plans that an epoch would otherwise stop for, such as that of its short last batch."""
+        with self._session._backlog.lock:
+            engine = self._session._engine()
+            for size in sorted(self._fed, reverse=True):
+                types = self._types(engine, self._fed[size])
+                self._feed.replay(
+                    engine, engine.prepare(STEP, engine.all_outputs, types, engine.training), types
+                )
+
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
+        """Its steps once `done` samples have been visited."""
+        order, rows = self.loader._order(number, done), self._feed.rows
+        if rows >= self.loader._stored:
+            self._feed.set_order(order)
+            yield from self._steps(len(order), limit)
+            return
+
+        def gather(start: int) -> tuple[int, Batch]:
+            picked = order[start : start + rows]
+            return len(picked), {
+                name: to_storage(self._arrays[name][picked], type.dtype)
+                for name, type in self._samples.items()
+            }
+
+        with contextlib.closing(made_ahead(gather, range(0, len(order), rows), 1)) as chunks:
+            for count, chunk in trace.each("wait for data", chunks):
+                self._feed.upload(chunk)
+                yield from self._steps(count, limit)
+
+    def _steps(self, samples: int, limit: Limit) -> Epoch:
+        """Steps over the first `samples` of the feed's order."""
+        batch, position = self._feed.batch, 0
+        while position < ceil_div(samples, batch):
+            # Looked up for each run, because a callback may have done anything with the Session in between.
+            with self._session._backlog.lock:
+                engine = self._session._engine()
+                size = min(batch, samples - position * batch)
+                if size not in self._fed:
+                    self._fed[size] = batch_types(engine, self._arrays, size)
+                types = self._types(engine, self._fed[size])
+                bound = engine.prepare(STEP, engine.all_outputs, types, engine.training)
+                replay = self._feed.replay(engine, bound, types)
+                submissions = max(1, min(RUN_DISPATCHES // len(replay.calls), LONGEST_RUN) // replay.most)
+                steps = min(submissions * replay.most, max(1, samples // batch - position), limit())
+                for name in self._samples:
+                    engine.training.hold(name, types[name])
+                    engine.set_by_name.discard(name)
+                self._feed.seek(engine.state.steps, position)
+                engine.launch(bound, steps, replay)
+                engine.outputs = bound.outputs
+            position += steps
+            yield Queued(steps, size, len(replay.calls))
+
+
+class RankSource:
+    """One rank's part of each step. Steps are queued and reported singly, so the ranks' loops match."""
+
+    def __init__(self, session: Session, own: ArraySource | BatchSource) -> None:
+        self._session, self._own, self.loader = session, own, own.loader
+        warn_of_other_data(session._engine().state.ranks, own.loader)
+
+    def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
+        loader = self.loader
+        with contextlib.closing(self._own.epoch(number, done, lambda: 1)) as steps:
+            for _ in range(loader._steps_after(done)):
+                with self._session._engine().idling() if loader._is_idle(done) else contextlib.nullcontext():
+                    next(steps)
+                yield Queued(1, min(loader._span, loader.num_samples - done), RUN_DISPATCHES)
+                done += loader._span
+
+
+Source = ArraySource | BatchSource | RankSource
+
+
+def source_for(
+    session: Session, loader: DataLoader, data_input: str, label_input: str, store: FeedStore
+) -> Source:
+    own = (
+        BatchSource(session, loader)
+        if isinstance(loader, DatasetLoader)
+        else ArraySource(session, loader, data_input, label_input, store)
+    )
+    return own if loader._ranks == 1 else RankSource(session, own)
+
+
+def arrays_for(
+    engine: Engine, loader: DataLoader, data_input: str, label_input: str, needed: list[str]
+) -> Batch:
+    """The loader's arrays for the inputs that are needed, by name."""
+    inputs = engine.graph.inputs
+    if label_input in inputs:
+        loader._labels_for(tuple(inputs[label_input].shape[1:]), inputs[label_input].dtype)
+    arrays = loader._arrays(data_input, label_input)
+    for name in arrays:
+        try:
+            check_name(name, inputs, "input")
+        except InputError as error:
+            raise InputError(
+                f"the loader feeds an {error}. Name its arrays in a dict, or set data_input and label_input"
+            ) from None
+    if not set(needed).intersection(arrays):
+        raise DataError("the step reads none of the inputs that the loader supplies")
+    return {name: arrays[name] for name in needed if name in arrays}
+
+
+def batch_types(engine: Engine, arrays: Batch, batch: int) -> dict[str, TensorType]:
+    """A sample has the shape that its input declares after the first axis, or is flat."""
+    inputs, types = engine.graph.inputs, {}
+    shapes: dict[str, Shape] = {}
+    for name, array in arrays.items():
+        declared, shape = inputs[name].shape, (batch, *array.shape[1:])
+        flat = len(shape) != len(declared) and (len(shape) <= 2 or len(declared) == 1)
+        shapes[name] = (math.prod(shape),) if flat else shape
+        if len(declared) > 1 and isinstance(declared[0], int) and declared[0] != batch:
+            raise DataError(
+                f"the loader's batches have {batch} samples, but input {name!r} takes {declared[0]}"
+            )
+    varying = {name: shape for name, shape in shapes.items() if name not in engine.checker.fixed}
+    sizes = graph_info.match_sizes(engine.graph, varying) if varying else {}
+    for name, shape in shapes.items():
+        type = types[name] = graph_info.tensor_type(inputs[name], sizes)
+        rows_fit = len(type.shape) < 2 or type.shape[0] == batch
+        if not rows_fit or shape not in (type.shape, (type.size,)):
+            raise DataError(
+                f"the loader's batches for {name!r} have shape {show((batch, *arrays[name].shape[1:]))}, "
+                f"but that input takes {show(type.shape)}"
+            )
+    return types

@@ -1,0 +1,1 @@
+"""What runs under a Session: its memory, and plans bound to it."""

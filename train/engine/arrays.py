@@ -1,0 +1,123 @@
+"""Checking users' arrays and numbers, and turning arrays into the bytes that a device stores."""
+
+import difflib
+import math
+import numbers
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ...ir.rounding import from_memory, to_memory
+from ...ir.support.dlpack import from_dlpack
+from ...ir.support.errors import InputError
+from ...ir.types import HALVES, STORAGE, Shape, TensorType, show
+
+_INT32 = np.iinfo("int32")
+_NAMES_SHOWN = 40
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """A NumPy array of real numbers, sharing the caller's memory where it can."""
+    try:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+            value = from_dlpack(value)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InputError(f"{what} cannot be read as an array: {error}") from None
+    if array.dtype.kind in "fiub":
+        return array
+    if array.dtype.name == "bfloat16":
+        return array.astype("float32")
+    raise InputError(f"{what} needs real numbers, but got {type(value).__name__} of dtype {array.dtype}")
+
+
+def check_values(array: np.ndarray, dtype: str, what: str) -> None:
+    """Refuses what `dtype` cannot hold."""
+    if dtype == "float32" or array.dtype.kind == "b" or array.size == 0:
+        return
+    if dtype == "bool":
+        if ((array != 0) & (array != 1)).any():
+            raise InputError(f"{what} is bool, but the array holds values other than 0 and 1")
+    elif array.dtype.kind == "f":
+        raise InputError(f"{what} takes integers, but got {array.dtype.name}")
+    elif not np.can_cast(array.dtype, "int32"):
+        for value in (int(array.min()), int(array.max())):
+            if not _INT32.min <= value <= _INT32.max:
+                raise InputError(f"{what} holds {value}, which does not fit in int32")
+
+
+def check_shape(array: np.ndarray, shape: Shape, what: str) -> None:
+    size = math.prod(shape)
+    if array.shape != shape and (array.ndim > 1 or array.size != size):
+        raise InputError(
+            f"{what} needs shape {show(shape)}, or its {size} elements in 1-D, but got {show(array.shape)}"
+        )
+
+
+def to_storage(array: np.ndarray, dtype: str) -> np.ndarray:
+    return to_memory(array, dtype) if dtype in HALVES else np.ascontiguousarray(array, STORAGE[dtype])
+
+
+def stored(value: Any, type: TensorType, what: str) -> np.ndarray:
+    """`value`, checked, as contiguous words."""
+    array = as_array(value, what)
+    check_shape(array, type.shape, what)
+    check_values(array, type.dtype, what)
+    return to_storage(array, type.dtype)
+
+
+def from_bytes(raw: np.ndarray, type: TensorType) -> np.ndarray:
+    if type.dtype in HALVES:
+        return from_memory(raw[: type.nbytes], type.size, type.dtype).reshape(type.shape)
+    words = raw[: type.nbytes].view(STORAGE[type.dtype]).reshape(type.shape)
+    return words.astype(type.dtype, copy=not words.flags.writeable)
+
+
+def is_read_only(array: object) -> bool:
+    """Whether neither the array nor what it is a view of can be written."""
+    while isinstance(array, np.ndarray) and not array.flags.writeable:
+        if array.flags.owndata:
+            return True
+        array = array.base
+    return isinstance(array, bytes)
+
+
+def listed(names: Collection[Any]) -> str:
+    shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN])) or "none"
+    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
+
+
+def type_name(value: Any) -> str:
+    """With its package, which tells PyTorch's DataLoader from ours."""
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    return kind.__name__ if package in ("builtins", "__main__") else f"{kind.__name__} from {package}"
+
+
+def check_name(name: Any, known: Collection[str], kind: str) -> None:
+    if not isinstance(name, str) or name not in known:
+        close = difflib.get_close_matches(str(name), list(known), 1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        raise InputError(f"unknown {kind} {name!r}{hint}; the known ones are {listed(known)}")
+
+
+def whole_number(value: Any, what: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{what} must be an integer of at least {least}, but got {value!r}")
+    return int(value)
+
+
+def real_number(value: Any, what: str, below: float = math.inf) -> float:
+    """A finite number from 0 up to, but not including, `below`."""
+    too_long = isinstance(value, int) and abs(value) > sys.float_info.max
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or too_long
+        or not 0 <= float(value) < below
+    ):
+        bound = "a finite number, 0 or more" if below == math.inf else f"at least 0 and less than {below:g}"
+        raise InputError(f"{what} must be {bound}, but got {value!r}")
+    return float(value)

@@ -1,0 +1,323 @@
+"""Binding plans to a Session's memory and launching them. Session and the training loop both drive this."""
+
+import contextlib
+import logging
+import threading
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...backends.runtime import Memory, bind
+from ...frontend.analysis import graph_info
+from ...ir.plan import ExecutionPlan
+from ...ir.state import slots, update_rule
+from ...ir.support.errors import InputError
+from ...ir.types import TensorType
+from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler, Entry
+from ..metrics.meter import Meter
+from .arrays import from_bytes
+from .half_copies import HalfCopies
+from .named_memory import Held, InputChecker, Ports
+from .replay import Replay, replay_of
+from .state import Parameter, State, allocate
+
+log = logging.getLogger("gradkiln")
+
+# Each bound plan holds scratch memory. One that is let go is bound again without compiling.
+_MOST_BOUND = 8
+_SIZES_BEFORE_WARNING = 8
+
+
+@dataclass(eq=False)
+class Bound:
+    """An entry point on its memory. `parameters` are those that it reads or writes.
+
+    `statistics` holds the accumulators of the entry's meter, by slot.
+    """
+
+    entry: Entry
+    plan: ExecutionPlan
+    replay: Replay
+    outputs: dict[int, Held]
+    parameters: list[str]
+    may_fault: bool
+    checked: bool = False
+    inputs: dict[str, Held] = field(default_factory=dict)
+    statistics: dict[str, Held] = field(default_factory=dict)
+    written: list[tuple[Parameter, str | None]] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        return self.entry.samples
+
+
+class Engine:
+    """`run` has inputs and outputs of its own, so that evaluating leaves those of training alone."""
+
+    def __init__(self, compiler: Compiler, state: State, unreached: frozenset[str]) -> None:
+        """`unreached` are the parameters that would be trained if the loss depended on them."""
+        self.compiler, self.state, self.unreached = compiler, state, unreached
+        self.graph, self.device, self.loss = compiler.graph, state.device, compiler.loss
+        self.output_names = list(graph_info.output_names(self.graph))
+        self.output_tensors = graph_info.output_tensors(self.graph)
+        self.all_outputs = tuple(range(len(self.output_tensors)))
+        self.exchanger = state.ranks.exchanger
+        self.main_kind = RUN if self.loss is None else STEP
+        self.checker = InputChecker(self.graph)
+        self.half_copies = HalfCopies(compiler, state)
+        self.training, self.evaluation = Ports(self.device), Ports(self.device)
+        # The training inputs whose values came from set_input.
+        self.set_by_name: set[str] = set()
+        self.gradients: dict[str, Memory] = {}
+        self.has_gradients = False
+        # The gradients that APPLY reads.
+        self.applied: dict[str, Memory] = {}
+        # Every STEP feeds it.
+        self.meter: Meter | None = None
+        # Of the last step or backward pass.
+        self.outputs: dict[int, Held] = {}
+        self.bound: OrderedDict[tuple[Any, ...], Bound] = OrderedDict()
+        self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
+        self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
+        # Those of the Sessions that share parameters, and so should hear of each other's faults.
+        self.relatives = weakref.WeakSet([self])
+        self._looping = threading.RLock()
+
+    def needed(self, kind: str, outputs: tuple[int, ...], meter: Meter | None = None) -> list[str]:
+        if kind == APPLY:
+            return []
+        meter = self.meter if kind == STEP else meter
+        key = kind != RUN, outputs
+        if key not in self._needed:
+            self._needed[key] = list(graph_info.inputs_needed(self.graph, outputs, kind != RUN))
+        return list(dict.fromkeys((*self._needed[key], *meter.inputs))) if meter else self._needed[key]
+
+    def entry(
+        self, kind: str, outputs: tuple[int, ...], types: Mapping[str, TensorType], meter: Meter | None = None
+    ) -> Entry:
+        meter = self.meter if kind == STEP else meter
+        used = {name: types[name] for name in self.needed(kind, outputs, meter)}
+        return Entry(
+            kind, outputs, tuple(sorted(self.checker.sizes(used).items())), meter, self._samples(used)
+        )
+
+    def _samples(self, types: Mapping[str, TensorType]) -> int:
+        """The commonest first size among the inputs, or among those that give it a name."""
+        batched = [name for name, type in types.items() if type.shape]
+        named = [name for name in batched if not isinstance(self.graph.inputs[name].shape[0], int)]
+        counts = Counter(types[name].shape[0] for name in named or batched)
+        return max(counts, key=counts.__getitem__, default=1)
+
+    def named_types(self) -> dict[str, TensorType]:
+        """Of the inputs that `set_input` gave. Any other that is held belongs to an earlier batch."""
+        return {name: self.training.inputs[name].type for name in self.set_by_name}
+
+    def known_types(self) -> dict[str, TensorType]:
+        """Of the inputs that are fixed in shape or have been set."""
+        return self.checker.fixed | {name: held.type for name, held in self.training.inputs.items()}
+
+    def bind_main(self) -> None:
+        """Compiles and binds the plan of `step`, if its sizes are known."""
+        types = self.known_types()
+        self.half_copies.bind()
+        if set(self.needed(self.main_kind, self.all_outputs)) <= set(types):
+            self._find(self.main_kind, self.all_outputs, types, self.training)
+
+    def align(self) -> None:
+        """Among ranks, makes their parameters equal."""
+
+    def idling(self) -> contextlib.AbstractContextManager[None]:
+        """Among ranks, the batches of the steps inside count for nothing."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[None]:
+        """Around a Trainer's or a Learner's epochs. Two at once would take each other's losses."""
+        if not self._looping.acquire(blocking=False):
+            raise InputError("another thread is already training this Session")
+        try:
+            yield
+        finally:
+            self._looping.release()
+
+    def unbind_stale_steps(self) -> None:
+        """Lets go of steps that are bound to another optimizer's state."""
+        for key in [key for key in self.bound if key[0] not in (None, self.state.layout.update)]:
+            del self.bound[key]
+
+    def _find(
+        self,
+        kind: str,
+        outputs: tuple[int, ...],
+        types: Mapping[str, TensorType],
+        ports: Ports,
+        meter: Meter | None = None,
+    ) -> Bound:
+        rule = self.state.layout.update if kind in (STEP, APPLY) else None
+        meter = self.meter if kind == STEP else meter
+        key = rule, kind, outputs, ports, meter, *(types[name] for name in self.needed(kind, outputs, meter))
+        bound = self.bound.get(key)
+        if bound is None:
+            bound = self.bound[key] = self._bind(self.entry(kind, outputs, types, meter), ports)
+            if len(self.bound) > _MOST_BOUND:
+                self.bound.popitem(last=False)
+        self.bound.move_to_end(key)
+        return bound
+
+    def prepare(
+        self,
+        kind: str,
+        outputs: tuple[int, ...],
+        types: Mapping[str, TensorType],
+        ports: Ports,
+        meter: Meter | None = None,
+    ) -> Bound:
+        """The entry point for inputs of these types, compiled and bound if need be, and ready to launch.
+
+        A RUN or BACKWARD of all the outputs may feed a `meter`. A STEP feeds `self.meter`.
+        """
+        bound = self._find(kind, outputs, types, ports, meter)
+        if not bound.checked:
+            self.state.check_set(bound.parameters)
+            bound.checked = True
+        self.half_copies.refresh()
+        if kind != RUN:
+            self.state.check_not_averaged(self.state.layout.trained, "train")
+        if kind in (STEP, APPLY):
+            self.state.start_averages()
+            if self.state.count_lost:
+                self.state.recount()
+        return bound
+
+    def prepare_apply(self) -> Bound:
+        """An update by the gradients in `applied`."""
+        state = self.state
+        # This plan has no guard, and must not go ahead behind a step that met a fault.
+        self.check_faults()
+        if not self.applied:
+            types = {name: state.parameters[name].type for name in state.layout.trained}
+            self.applied = {name: allocate(self.device, type, "a gradient") for name, type in types.items()}
+        return self.prepare(APPLY, (), {}, self.training)
+
+    def _bind(self, entry: Entry, ports: Ports) -> Bound:
+        self._note_sizes(entry.sizes)
+        plan = self.compiler.plan(entry, self.state.layout)
+        sizes, used = dict(entry.sizes), {buffer.slot for buffer in plan.buffers}
+        memory = dict(self.state.memory)
+        if entry.kind == RUN:
+            memory[slots.DRAWS] = self.state.evaluation_draws
+        inputs = {}
+        for name in self.needed(entry.kind, entry.outputs, entry.meter):
+            type = graph_info.tensor_type(self.graph.inputs[name], sizes)
+            inputs[name] = Held(type, ports.memory(slots.input(name), type))
+            memory[slots.input(name)] = inputs[name].memory
+        statistics = {
+            buffer.slot: Held(buffer.type, allocate(self.device, buffer.type, "a metric's statistics"))
+            for buffer in plan.buffers
+            if buffer.slot and buffer.slot.startswith(slots.STATISTICS)
+        }
+        memory |= {slot: held.memory for slot, held in statistics.items()}
+        if entry.kind == APPLY:
+            memory |= {slots.gradient(name): each for name, each in self.applied.items()}
+        outputs = {}
+        for index in entry.outputs:
+            type = graph_info.tensor_type(self.output_tensors[index], sizes)
+            outputs[index] = Held(type, ports.memory(slots.output(index), type))
+            memory[slots.output(index)] = outputs[index].memory
+        if entry.kind == BACKWARD:
+            for name in self.state.layout.trained:
+                if name not in self.gradients:
+                    self.gradients[name] = allocate(
+                        self.device, self.state.parameters[name].type, "a gradient"
+                    )
+                memory[slots.gradient(name)] = self.gradients[name]
+        parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
+        replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
+        written = self.half_copies.written_by(plan)
+        return Bound(
+            entry, plan, replay, outputs, parameters, slots.FAULT in used, False, inputs, statistics, written
+        )
+
+    def _note_sizes(self, sizes: tuple[tuple[str, int], ...]) -> None:
+        if sizes not in self._sizes_seen:
+            self._sizes_seen.add(sizes)
+            if len(self._sizes_seen) == _SIZES_BEFORE_WARNING:
+                log.warning(
+                    "the named sizes keep changing: %s is the %dth set, and each needs a plan of its own. "
+                    "Pad the inputs to a few sizes.",
+                    dict(sizes),
+                    _SIZES_BEFORE_WARNING,
+                )
+
+    def launch(self, bound: Bound, steps: int = 1, replay: Replay | None = None) -> None:
+        """`replay` stands in for the bound plan's own when it does more around each step."""
+        state, kind, meter = self.state, bound.entry.kind, bound.entry.meter
+        if bound.may_fault:
+            state.faults.launched += 1
+        if state.copies_stale:
+            self.half_copies.refresh()
+        if state.is_shared:
+            for parameter, kept in bound.written:
+                parameter.changed(except_copy=kept)
+        updates, most = kind in (STEP, APPLY), 1 if meter and meter.on_host else update_rule.FACTOR_RING
+        while steps:
+            count = most if steps > most else steps
+            steps -= count
+            if updates and state.pace.schedule:
+                state.supply_factors(count, kind == STEP)
+            try:
+                (replay or bound.replay).run(count, kind)
+                if updates:
+                    state.count_steps(count, kind == STEP)
+            except BaseException:
+                state.count_lost |= updates
+                raise
+            if meter:
+                meter.count(bound, count)
+
+    def read(self, held: Held) -> np.ndarray:
+        return self.read_all([held])[0]
+
+    def read_all(self, tensors: list[Held]) -> list[np.ndarray]:
+        """Queues every read before it waits for any."""
+        check_faults = self.faults_later()
+        reads = [self.device.read_later(held.memory) for held in tensors[:-1]]
+        last = self.device.read(tensors[-1].memory)
+        raws = [*(read() for read in reads), last]
+        check_faults()
+        return [from_bytes(raw, held.type) for raw, held in zip(raws, tensors, strict=True)]
+
+    def check_faults(self) -> None:
+        self.faults_later()()
+
+    def faults_later(self) -> Callable[[], None]:
+        """A function that raises if the work queued so far met a fault, such as an index out of range."""
+        if not (self.state.is_shared or self.state.faults.possible):
+            return lambda: None
+        engines = self.relatives if self.state.is_shared else (self,)
+        codes = [(each, each.state.faults.code_later()) for each in engines if each.state.faults.possible]
+
+        def check() -> None:
+            for engine, read in codes:
+                if code := read():
+                    raise engine._fault(code)
+
+        return check
+
+    def _fault(self, code: int) -> InputError:
+        self.state.dismiss_fault()
+        self.state.faults.reported, self.has_gradients = True, False
+        message = (
+            "another rank's batch has an index or an integer that is out of range"
+            if code == slots.FAULT_ELSEWHERE
+            else graph_info.fault_message(self.graph, code)
+        )
+        undone = "\n  that call, and any steps queued behind it, changed nothing"
+        message += undone * (self.loss is not None)
+        # Not the one that is raised, whose traceback would keep its callers' memory.
+        self.state.faults.last = InputError(message)
+        return InputError(message)

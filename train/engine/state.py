@@ -1,0 +1,348 @@
+"""The device memory that a Session keeps from step to step: parameters, counters and optimizer state."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...backends.runtime import Device, Memory
+from ...ir.state import slots, update_rule
+from ...ir.state.layout import StateLayout
+from ...ir.state.precision import SCALE, SKIPPED, STREAK, half_copy
+from ...ir.state.ranks import RANK, SLOTS
+from ...ir.support.errors import DeviceError, InputError
+from ...ir.types import STORAGE, TensorType
+from ..distributed.ranks import ALONE, Ranks
+from ..optim.optimizer import Optimizer
+from ..optim.schedules import Schedule, check_schedule
+from .arrays import from_bytes, listed, real_number, whole_number
+from .faults import Faults
+from .update_count import Pace
+
+# Evaluation counts its random draws from here, so that it neither shifts nor repeats those of training.
+_FIRST_EVALUATION_DRAW = 2**30
+# Each rank adds this to the seed of the one before it. It is large, so that nearby seeds share no stream.
+_SEED_STRIDE = 0x9E3779B9
+
+
+def allocate(device: Device, type: TensorType, what: str) -> Memory:
+    if type.nbytes > device.spec.max_buffer_bytes:
+        raise DeviceError(
+            f"{what} is {type}, {type.nbytes} bytes, but {device.spec.name} "
+            f"takes at most {device.spec.max_buffer_bytes} bytes in one buffer"
+        )
+    return device.allocate(type.nbytes)
+
+
+def word(value: int) -> np.ndarray:
+    """An int32 scalar that has wrapped around as the device's counters do."""
+    return np.array([value & 0xFFFFFFFF], "<u4").view("<i4")
+
+
+@dataclass(eq=False)
+class Parameter:
+    """Sessions that share a parameter hold the same one of these.
+
+    `copies` has its half copies, by type, and `copiers` the States that read one. It is `edited` from
+    when it is set until the ranks have compared their values.
+    """
+
+    memory: Memory
+    type: TensorType
+    is_set: bool = False
+    edited: bool = False
+    holds_average: bool = False
+    copies: dict[str, Memory] = field(default_factory=dict)
+    copiers: "weakref.WeakSet[State]" = field(default_factory=weakref.WeakSet)
+
+    def changed(self, except_copy: str | None = None) -> None:
+        """Notes that its half copies are out of date, but for the one of that type."""
+        for state in self.copiers:
+            state.copies_stale |= state.layout.precision.dtype != except_copy
+
+
+class State:
+    """`steps` and `losses_stored` mirror the device's step counter and loss cursor.
+
+    `position_loaded` and `averages_loaded` hold from when the user loads those until the next update, so
+    that the calls which set up a resumed run may come in any order.
+    """
+
+    def __init__(
+        self, device: Device, layout: StateLayout, seed: int, shared: "State | None", ranks: Ranks = ALONE
+    ) -> None:
+        self.ranks = ranks
+        self.device, self.layout, self.is_shared = device, layout, shared is not None
+        if shared:
+            shared.is_shared = True
+        self.parameters: dict[str, Parameter] = {}
+        for name, type in layout.parameters.items():
+            found = shared.parameters.get(name) if shared else None
+            if found and found.type != type:
+                raise InputError(
+                    f"cannot share {name!r}: it is {type} here, but {found.type} in that Session"
+                )
+            self.parameters[name] = found or Parameter(allocate(device, type, f"parameter {name!r}"), type)
+        self.memory = {slots.parameter(name): each.memory for name, each in self.parameters.items()}
+        self.memory |= {slot: device.allocate(4) for slot in (slots.SEED, slots.DRAWS, slots.FAULT)}
+        self.faults = Faults(device, self.memory[slots.FAULT])
+        self._add_precision_slots()
+        self.copies_stale = bool(layout.precision.copied)
+        if layout.ranks > 1:
+            self.memory |= {slot: device.allocate(4) for slot in SLOTS}
+            self.write(RANK, word(ranks.rank))
+        self.set_seed(seed)
+        self.evaluation_draws = self.memory[slots.DRAWS]
+        if layout.trained:
+            self.evaluation_draws = device.allocate(4)
+            device.write(self.evaluation_draws, word(_FIRST_EVALUATION_DRAW))
+        self.optimizer: Optimizer | None = None
+        self.ema_decay: float | None = None
+        self.averages_started = False
+        self.multipliers: dict[str, float] = {}
+        self.steps = self.losses_stored = 0
+        self.count_lost = self.position_loaded = self.averages_loaded = False
+        self.pace = Pace()
+        self._latest: tuple[float, int] | None = None
+
+    def _add_precision_slots(self) -> None:
+        precision, types = self.layout.precision, self.layout.types
+        for name in precision.copied:
+            parameter = self.parameters[name]
+            if precision.dtype not in parameter.copies:
+                parameter.copies[precision.dtype] = self.device.allocate(types[half_copy(name)].nbytes)
+            parameter.copiers.add(self)
+            self.memory[half_copy(name)] = parameter.copies[precision.dtype]
+        self.memory |= {slot: self.device.allocate(4) for slot in (SCALE, STREAK, SKIPPED) if slot in types}
+
+    def set_seed(self, seed: int) -> None:
+        """It is the leader's. Every other rank draws random numbers of its own."""
+        self.write(slots.SEED, word(seed + self.ranks.rank * _SEED_STRIDE))
+
+    def seed(self) -> int:
+        return int(word(int(self.read(slots.SEED)) - self.ranks.rank * _SEED_STRIDE)[0])
+
+    def set_loss_scale(self, scale: float, streak: int = 0) -> None:
+        if self.layout.precision.scaled:
+            self._fill(SCALE, scale)
+        if self.layout.precision.adapts:
+            self.write(STREAK, word(streak))
+
+    def set_skipped(self, updates: int) -> None:
+        """Of the updates that were due, those that overflowed. The optimizer does not count them."""
+        if self.layout.precision.adapts:
+            self.write(SKIPPED, word(updates))
+
+    def write(self, slot: str, words: np.ndarray) -> None:
+        self.device.write(self.memory[slot], words)
+
+    def read(self, slot: str) -> np.ndarray:
+        return from_bytes(self.device.read(self.memory[slot]), self.layout.types[slot])
+
+    def set_parameter(self, name: str, words: np.ndarray, keep_average: bool = False) -> None:
+        """Its moving average starts again from the new value, unless it is kept."""
+        self.check_not_averaged([name], "set")
+        self.write(slots.parameter(name), words)
+        self.parameters[name].is_set = self.parameters[name].edited = True
+        self.parameters[name].changed()
+        if self.averages_started and name in self.layout.trained and not keep_average:
+            self.write(update_rule.average(name), words)
+
+    def check_set(self, names: Iterable[str]) -> None:
+        unset = [name for name in names if not self.parameters[name].is_set]
+        if unset:
+            raise InputError(f"no value for the parameter {listed(unset)}: call set_parameter, or give init=")
+
+    def check_not_averaged(self, names: Iterable[str], verb: str) -> None:
+        averaged = [name for name in names if self.parameters[name].holds_average]
+        if averaged:
+            raise InputError(f"cannot {verb} {listed(averaged[:3])} inside `with session.use_ema()`")
+
+    def set_optimizer(self, optimizer: Optimizer) -> None:
+        """State carries over between optimizers of one kind, and starts from zero otherwise."""
+        rule = optimizer._rule(ema=self.ema_decay is not None)
+        rule = dataclasses.replace(rule, scheduled=self.pace.schedule is not None)
+        for pattern in optimizer.no_decay:
+            if not any(update_rule.matches(name, pattern) for name in self.parameters):
+                raise InputError(
+                    f"without_decay({pattern!r}) matches no parameter; they are {listed(self.parameters)}"
+                )
+        # A new rate, which may come before every step, must not wait for the device.
+        if self.count_lost or rule != self.layout.update or optimizer.accumulation != self.pace.group:
+            self.recount()
+        regrouped = rule.accumulate != (self.pace.group > 1)
+        if rule != self.layout.update:
+            layout = dataclasses.replace(self.layout, update=rule)
+            added = {
+                slot: allocate(self.device, state.type, "optimizer state")
+                for slot, state in layout.update_slots.items()
+                if slot not in self.memory
+            }
+            self.memory = {slot: added.get(slot) or self.memory[slot] for slot in layout.types}
+            self.layout = layout
+            for slot in added:
+                if layout.update_slots[slot].initial:
+                    self._fill(slot, layout.update_slots[slot].initial or 0)
+            if self.optimizer and self.optimizer.kind != optimizer.kind:
+                self.restart_optimizer()
+        self.optimizer = optimizer
+        self.write(update_rule.SETTINGS, optimizer._settings(self.ema_decay))
+        if optimizer.grad_clip is not None:
+            self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
+        if optimizer.accumulation != self.pace.group:
+            self.pace.group = optimizer.accumulation
+            if regrouped:
+                self.set_steps(self.pace.updates * self.pace.group, self.pace.updates)
+            # The device ends a group that is already too long with its next step.
+            self.pace.pending = min(self.pace.pending, self.pace.group - 1)
+            self._write_group()
+
+    def set_schedule(self, schedule: Schedule | None, position: int | None = None) -> None:
+        """Each update of a fused step moves it on, from `position` or from where the last one stood.
+
+        Having one or not is compiled in, so call Engine.unbind_stale_steps afterwards. Which one is not.
+        """
+        assert self.optimizer
+        self.recount()
+        self.pace.schedule = None if schedule is None else check_schedule(schedule)
+        self.set_position(self.pace.position if position is None else position)
+        self.set_optimizer(self.optimizer)
+
+    def set_position(self, position: int) -> None:
+        """Moves the schedule, whose step is `pace.position`."""
+        self.recount()
+        self.pace.position, self.position_loaded = whole_number(position, "the schedule's step"), False
+        self.pace.forget()
+
+    def rate(self) -> float:
+        """Of the next update."""
+        assert self.optimizer
+        return self.optimizer.learning_rate * self.pace.factor()
+
+    def latest_rate(self) -> float:
+        """Of the last step that was queued."""
+        if self._latest is None:
+            return self.rate() if self.optimizer else float("nan")
+        rate, position = self._latest
+        return rate * dataclasses.replace(self.pace, position=position).factor()
+
+    def end_group_after(self, steps: int) -> None:
+        """Makes the last of the next `steps` steps update, however few batches it has: for an epoch's end."""
+        if self.pace.group > 1:
+            self.pace.closing = self.steps + steps - 1
+            self._write_group()
+
+    def _write_group(self) -> None:
+        self.pace.forget()
+        if self.layout.update and self.layout.update.accumulate:
+            self.write(update_rule.GROUP, np.concatenate([word(self.pace.group), word(self.pace.closing)]))
+
+    def supply_factors(self, steps: int, ahead: bool) -> None:
+        for start, factors in self.pace.refill(self.steps, steps, ahead):
+            self.device.write(self.memory[update_rule.FACTORS], factors, 4 * start)
+
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint needs beside `steps` and the moment slots, as plain data. It waits."""
+        pace = self.pace
+        weight = float(self.read(update_rule.PENDING_WEIGHT)) if pace.group > 1 else 0.0
+        return {"position": pace.position, "updates": pace.updates, "pending": pace.pending, "weight": weight}
+
+    def restore_progress(self, progress: Mapping[str, Any]) -> None:
+        """After `set_optimizer` and `set_steps`. An empty record changes nothing."""
+        if progress:
+            updates, pending = (whole_number(progress[key], key) for key in ("updates", "pending"))
+            self.set_position(progress["position"])
+            self._set_pending(updates, pending, real_number(progress["weight"], "weight"))
+
+    def _set_pending(self, updates: int, pending: int, weight: float) -> None:
+        self.pace.updates, self.pace.pending, self.pace.closing = updates, pending, -1
+        self._write_group()
+        if self.layout.update and self.layout.update.accumulate:
+            self.write(update_rule.UPDATES, word(updates))
+            self.write(update_rule.PENDING, word(pending))
+            self._fill(update_rule.PENDING_WEIGHT, weight)
+
+    def moment_slots(self) -> list[str]:
+        roles = self.layout.update.roles if self.layout.update else ()
+        return [update_rule.state(role, name) for role in roles for name in self.layout.trained]
+
+    def restart_optimizer(self) -> None:
+        for slot in self.moment_slots():
+            self._fill(slot, 0)
+        self.set_steps(0)
+        self.set_skipped(0)
+
+    def set_steps(self, steps: int, updates: int | None = None) -> None:
+        self.recount()
+        self.steps = steps
+        self.write(update_rule.STEP, word(steps))
+        self._set_pending(steps // self.pace.group if updates is None else updates, 0, 0.0)
+
+    def count_steps(self, steps: int, fused: bool = True) -> None:
+        """Only a fused step stores a loss and moves the schedule."""
+        pace = self.pace
+        pace.count(self.steps, steps, fused)
+        if self.optimizer:
+            self._latest = self.optimizer.learning_rate, pace.position - (fused and not pace.pending)
+        self.steps += steps
+        self.losses_stored += steps * fused
+        self.position_loaded = self.averages_loaded = False
+
+    def recount(self) -> None:
+        """After a fault, or a launch cut short as by Ctrl-C, only the device knows how many steps it made."""
+        if self.layout.update and (self.count_lost or self.faults.is_set()):
+            cursor = int(self.read(update_rule.LOSS_CURSOR)[0])
+            made = int(word(int(self.read(update_rule.STEP)) - self.steps)[0])
+            if made > 0:
+                self.count_steps(made, (cursor - self.losses_stored) % update_rule.RING > 0)
+            elif made < 0:
+                self._take_back(-made)
+            self.losses_stored, self.count_lost = cursor, False
+
+    def _take_back(self, steps: int) -> None:
+        """The last fused steps that were counted, which a fault kept from changing anything."""
+        pace, updates = self.pace, steps
+        if pace.group > 1:
+            updates = (pace.updates - int(self.read(update_rule.UPDATES))) % 2**32
+            pace.pending = min(int(self.read(update_rule.PENDING)), pace.group - 1)
+        self.steps, self._latest = self.steps - steps, None
+        pace.updates, pace.position, pace.closing = pace.updates - updates, pace.position - updates, -1
+        self._write_group()
+
+    def dismiss_fault(self) -> None:
+        """Lets steps take effect again."""
+        self.recount()
+        self.faults.clear()
+
+    def set_multiplier(self, name: str, factor: float) -> None:
+        if self.multipliers.get(name, 1.0) != factor:
+            self.multipliers[name] = factor
+            self._fill(update_rule.multiplier(name), factor)
+
+    def start_averages(self) -> None:
+        if self.ema_decay is not None and not self.averages_started:
+            self.check_set(self.layout.trained)
+            for name in self.layout.trained:
+                self.device.copy(self.memory[update_rule.average(name)], self.parameters[name].memory)
+            self.averages_started = True
+
+    def swap_averages(self, spares: dict[int, Memory]) -> None:
+        """Exchanges the contents, so that every plan and every sharing Session sees the averages.
+
+        `spares` has scratch memory of each parameter's size.
+        """
+        for name in self.layout.trained:
+            parameter, average = self.parameters[name], self.memory[update_rule.average(name)]
+            spare = spares[parameter.type.nbytes]
+            self.device.copy(spare, average)
+            self.device.copy(average, parameter.memory)
+            self.device.copy(parameter.memory, spare)
+            parameter.holds_average = not parameter.holds_average
+            parameter.changed()
+
+    def _fill(self, slot: str, value: float) -> None:
+        type = self.layout.types[slot]
+        self.write(slot, np.full(type.size, value, STORAGE[type.dtype]))

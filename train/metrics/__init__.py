@@ -1,0 +1,1 @@
+"""Metrics, and running them beside the steps."""
