@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Union
+from typing import Any, Protocol, Union
 
 from tvm import ir, relax
 
@@ -20,6 +20,14 @@ from .support.errors import CompileError
 from .types import FLOATS, Origin, Shape, TensorType
 
 Operand = Union["Value", float]
+
+
+class IRModule(Protocol):
+    """TVM's class of this name, which a type checker cannot see."""
+
+    def __getitem__(self, name: str) -> Any: ...
+
+    def get_global_vars(self) -> Any: ...
 
 
 class Value:
@@ -165,7 +173,7 @@ class Builder:
             self._keep(value)
         return outputs
 
-    def finish(self, results: Mapping[str, Value]) -> Any:
+    def finish(self, results: Mapping[str, Value]) -> IRModule:
         """The module that computes `results`, less every value and slot that they do not need."""
         live = set(results.values())
         for value in reversed(self.values):
@@ -247,11 +255,11 @@ def _fused_values(kernel: Kernel, args: Sequence[Value], origins: tuple[Origin, 
     ]
 
 
-_decoded: ContextVar[tuple[Any, Program] | None] = ContextVar("decoded", default=None)
+_decoded: ContextVar[tuple[IRModule, Program] | None] = ContextVar("decoded", default=None)
 
 
 @contextlib.contextmanager
-def already_read(module: Any, program: Program) -> Iterator[None]:
+def already_read(module: IRModule, program: Program) -> Iterator[None]:
     """Inside, `read(module)` gives `program`. Decoding takes longer than most passes' own work."""
     token = _decoded.set((module, program))
     try:
@@ -260,7 +268,7 @@ def already_read(module: Any, program: Program) -> Iterator[None]:
         _decoded.reset(token)
 
 
-def read(module: Any) -> Program:
+def read(module: IRModule) -> Program:
     if (known := _decoded.get()) and known[0] is module:
         return known[1]
     values, results = _read_function(module["main"], module)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .kernel import Kernel
 from .ops import OPS
-from .program import Program, Value, read
+from .program import IRModule, Program, Value, read
 from .rounding import rounded
 from .types import HALVES
 
@@ -48,7 +48,7 @@ def trace(program: Program, slots: Mapping[str, Any]) -> dict[Value, np.ndarray]
     return arrays
 
 
-def run(module: Any, slots: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def run(module: IRModule, slots: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The new contents of the slots that the module writes."""
     program = read(module)
     arrays = trace(program, slots)

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from enum import IntEnum
-from typing import Any
 
 from tvm import relax
 
 from . import encoding
 from .ops import Kind
-from .program import Program, Value, read
+from .program import IRModule, Program, Value, read
 from .support.errors import CompileError, ShapeError
 from .types import MAX_ELEMENTS
 
@@ -21,7 +20,7 @@ class Stage(IntEnum):
     FUSED = 2  # only slots, constants, collectives and calls of legal kernels
 
 
-def verify(module: Any, stage: Stage, after: str) -> Program:
+def verify(module: IRModule, stage: Stage, after: str) -> Program:
     """The decoded module, or a CompileError that blames the pass `after`."""
     try:
         _check_form(module)
@@ -38,7 +37,7 @@ def verify(module: Any, stage: Stage, after: str) -> Program:
     return program
 
 
-def _check_form(module: Any) -> None:
+def _check_form(module: IRModule) -> None:
     try:
         relax.analysis.well_formed(module, check_ty=False)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..ir.ops import Kind
 from ..ir.printer import format_program
-from ..ir.program import Program, already_read
+from ..ir.program import IRModule, Program, already_read
 from ..ir.support.collector import collector_paused
 from ..ir.support.errors import InputError
 from ..ir.verifier import Stage, verify
@@ -30,7 +30,7 @@ from .training.fault_guard import guard
 from .training.recompute import recompute
 from .training.update import update
 
-Transform = Callable[[Any, PassContext], Any]
+Transform = Callable[[IRModule, PassContext], IRModule]
 
 
 class Pass(NamedTuple):
@@ -50,7 +50,7 @@ def _then_tf32(first: Transform) -> Transform:
     return lambda module, context: round_tf32(first(module, context), context)
 
 
-def _split(module: Any, context: PassContext) -> Any:
+def _split(module: IRModule, context: PassContext) -> IRModule:
     return split_reductions(split_images(module, context), context)
 
 
@@ -88,7 +88,7 @@ _builds = itertools.count()
 
 
 @collector_paused()
-def run_passes(module: Any, context: PassContext) -> Any:
+def run_passes(module: IRModule, context: PassContext) -> IRModule:
     record, build, stage = context.record, next(_builds), Stage.LOWERED
     program = verify(module, stage, "lowering")
     _dump(program, f"{build}-0-lowering.txt")

@@ -1,8 +1,6 @@
 """Makes the gradients, the loss and the running statistics those of all the ranks' batches together."""
 
-from typing import Any
-
-from ...ir.program import Builder, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots
 from ...ir.state.ranks import BATCH_WEIGHT, LABELLED, PRESENT, SLOTS
 from ..context import PassContext
@@ -11,7 +9,7 @@ from .buckets import GRADIENTS, Buckets, last_first, shard_places
 from .sharding import padded
 
 
-def all_reduce(module: Any, context: PassContext) -> Any:
+def all_reduce(module: IRModule, context: PassContext) -> IRModule:
     """Each rank's part is weighted as one of several accumulated batches is."""
     spread, program, b = context.spread, read(module), Builder()
     assert spread and context.loss

@@ -1,10 +1,9 @@
 """Fusion: which kernel computes each value. egglog lists the placements, and their cost picks among them."""
 
 from pathlib import Path
-from typing import Any
 
 from ...ir.ops import Kind
-from ...ir.program import read
+from ...ir.program import IRModule, read
 from ..context import PassContext
 from ..egraph.engine import EGraph
 from ..egraph.extraction import extract
@@ -23,7 +22,7 @@ SCHEDULE = (
 )
 
 
-def unfused(module: Any, context: PassContext) -> Any:
+def unfused(module: IRModule, context: PassContext) -> IRModule:
     """One kernel for each operator."""
     cut = Cut(read(module))
     program = prepare(cut.program, context.spec)
@@ -31,7 +30,7 @@ def unfused(module: Any, context: PassContext) -> Any:
     return cut.mend(emit(program, (Group({value}, {value: value}) for value in computed)))
 
 
-def fuse(module: Any, context: PassContext, rules: Path = RULES) -> Any:
+def fuse(module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds placement.egg and fusion.egg."""
     spec, record = context.spec, context.record
     max_operands = operand_limit(spec)

@@ -1,10 +1,9 @@
 """No kernel can hold a collective, so fusion sees its operand as a result and its value as a leaf."""
 
 from collections import Counter
-from typing import Any
 
 from ...ir.ops import Kind
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 
 _SENT, _RECEIVED = "sent:", "received:"
 
@@ -40,7 +39,7 @@ class Cut:
         results = {slot: copies[value] for slot, value in whole.results.items() if value.op != "all_gather"}
         self.program = Program(values, results | sent)
 
-    def mend(self, module: Any) -> Any:
+    def mend(self, module: IRModule) -> IRModule:
         """Puts the collectives back, between the kernels that `program` has become."""
         if not self._numbers:
             return module

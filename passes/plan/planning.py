@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
-from ...ir.program import read
+from ...ir.program import IRModule, read
 from ...ir.support.errors import DeviceError
 from ...ir.types import STORAGE
 from ..context import PassContext
@@ -19,7 +18,7 @@ from .tasks import Task, Tensor, find_tasks
 Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
 
 
-def dispatch_groups(module: Any, context: PassContext) -> list[Group]:
+def dispatch_groups(module: IRModule, context: PassContext) -> list[Group]:
     """The tasks of each dispatch, in the plan's order."""
     tasks = find_tasks(read(module))
     for task in tasks:
@@ -27,7 +26,7 @@ def dispatch_groups(module: Any, context: PassContext) -> list[Group]:
     return schedule(tasks, context.spec, join="join" not in context.disabled)
 
 
-def make_plan(module: Any, context: PassContext, compile: Compile) -> ExecutionPlan:
+def make_plan(module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:
     started, spec, record = time.perf_counter(), context.spec, context.record
     groups = dispatch_groups(module, context)
     places, arenas = place_tensors(groups, spec)

@@ -4,11 +4,10 @@ Norms, activations and pooling take as long as their bytes do. They still comput
 """
 
 from collections import defaultdict
-from typing import Any
 
 from ...ir.ops import Kind
 from ...ir.ops.halves import FULL, narrowed, rounded_to
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ..context import PassContext
 
 _MAKE_IMAGES = ("conv2d", "conv2d_input_grad")
@@ -63,7 +62,7 @@ def _is_small_position(value: Value) -> bool:
     return counts and last.op == "full" and last.attrs["value"] == positions.type.size - 1
 
 
-def round_images(module: Any, context: PassContext) -> Any:
+def round_images(module: IRModule, context: PassContext) -> IRModule:
     """An image that a convolution rounds is rounded for its other users too, as is one that is max-pooled."""
     program, dtype = read(module), context.precision.dtype
     users = _users(program)
@@ -88,7 +87,7 @@ def round_images(module: Any, context: PassContext) -> Any:
     return b.finish({slot: copies[value] for slot, value in program.results.items()})
 
 
-def keep_halves(module: Any, context: PassContext) -> Any:
+def keep_halves(module: IRModule, context: PassContext) -> IRModule:
     """After autodiff, lets the images' gradients be stored as halves, and needs no mask for a ReLU."""
     program, dtype = read(module), context.precision.dtype
     images = {value for value in _after_convolutions(program) if len(value.shape) == 4}

@@ -6,7 +6,7 @@ from typing import Any
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import Kind
 from ...ir.ops.halves import FULL, narrowed, rounded_to
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.state import slots
 from ...ir.state.precision import half_copy
 from ...ir.types import TensorType
@@ -23,7 +23,7 @@ def _narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
     return 2 if kind is Kind.CONTRACTION else 0
 
 
-def precision(module: Any, context: PassContext) -> Any:
+def precision(module: IRModule, context: PassContext) -> IRModule:
     """Casts the operands, and rounds the results so that they can be stored in half. Also scales the loss.
 
     The gradient rules of these operators and of `cast` then do the same for the backward pass.
@@ -46,7 +46,7 @@ def precision(module: Any, context: PassContext) -> Any:
     return b.finish(results)
 
 
-def place_casts(module: Any, context: PassContext) -> Any:
+def place_casts(module: IRModule, context: PassContext) -> IRModule:
     """Moves each cast to a half type back through movement, to where its operand is computed.
 
     The kernel that computes it can then store the half. A cast that reaches a weight reads the weight's half
@@ -101,7 +101,7 @@ def _wanted_in_half(program: Program, dtype: str) -> set[Value]:
     return wanted
 
 
-def round_tf32(module: Any, context: PassContext) -> Any:
+def round_tf32(module: IRModule, context: PassContext) -> IRModule:
     """Rounds the operands of contractions and attention right where they are read.
 
     It comes after fusion, so that a template finds the rounding beside its anchor whatever was stored.

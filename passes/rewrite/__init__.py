@@ -1,9 +1,8 @@
 """Algebraic rewriting. egglog finds the equal forms of a program, and their cost picks among them."""
 
 from pathlib import Path
-from typing import Any
 
-from ...ir.program import read
+from ...ir.program import IRModule, read
 from ...ir.types import Origin
 from ..context import PassContext
 from ..egraph.engine import EGraph
@@ -18,7 +17,7 @@ ROUNDS = 16
 MERGE_ROUNDS = 3
 
 
-def rewrite(module: Any, context: PassContext, rules: Path = RULES) -> Any:
+def rewrite(module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds terms.egg and algebra.egg."""
     program, record = read(module), context.record
     loaded = Loaded(program)

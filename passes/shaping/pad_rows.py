@@ -11,7 +11,7 @@ from typing import Any
 
 from ...ir.ops import Kind
 from ...ir.ops.base import with_size
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.types import HALVES, Shape, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
@@ -27,7 +27,7 @@ LEAST_SIDE = 32
 Axis = tuple[Value, int]
 
 
-def pad_rows(module: Any, context: PassContext) -> Any:
+def pad_rows(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     products = [
         v for v in program.values if v.op == "matmul" and on_tensor_cores(context.spec, v.args[0].type)

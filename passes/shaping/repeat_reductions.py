@@ -5,11 +5,10 @@ with that sum, and on a GPU its own launch takes longer than doing its work agai
 """
 
 import itertools
-from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import OPS, Kind
-from ...ir.program import Builder, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.types import Shape
 from ..context import PassContext
 
@@ -20,7 +19,7 @@ _REACH = 24
 _View = tuple[Value, Shape]
 
 
-def repeat_reductions(module: Any, context: PassContext) -> Any:
+def repeat_reductions(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     sweeps = (_Sweep(value) for value in program.values if _is_row_product(value))
     wanted = {sweep.total: sweep for sweep in sweeps if sweep.pays(context.spec)}

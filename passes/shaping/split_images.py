@@ -1,12 +1,11 @@
 """Splits the sums over the pixels of channels-last images: statistics of channels, and weight gradients."""
 
 import math
-from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.contraction import in_runs, part_length
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.types import ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
@@ -18,7 +17,7 @@ BLOCK_CHANNELS = 64
 MOST_PARTS = 1024
 
 
-def split_images(module: Any, context: PassContext) -> Any:
+def split_images(module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
     if spec.backend == "cpu":
         return module

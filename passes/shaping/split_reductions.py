@@ -8,13 +8,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
 from ...ir.ops.attention import TWINS
 from ...ir.ops.base import with_size
-from ...ir.program import Builder, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.types import Shape, TensorType, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
@@ -43,7 +42,7 @@ IDENTITY: dict[str, dict[str, float]] = {
 }
 
 
-def split_reductions(module: Any, context: PassContext) -> Any:
+def split_reductions(module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
     if spec.cores < MANY_CORES and not spec.max_iterations:
         return module

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ...ir.ops import OPS, Kind
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
 from ...ir.types import FLOATS, Origin, Shape
@@ -13,7 +12,7 @@ from ...ir.types import FLOATS, Origin, Shape
 _Missing = dict[Origin | None, dict[str, None]]
 
 
-def autodiff(module: Any, context: object = None) -> Any:
+def autodiff(module: IRModule, context: object = None) -> IRModule:
     """Expands every `grad` marker, then removes the other markers."""
     program = read(module)
     if not any(value.kind is Kind.MARKER for value in program.values):

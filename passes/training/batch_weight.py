@@ -6,10 +6,9 @@ Otherwise each term is scaled to its part of the whole, and the batches' gradien
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from ...ir.counts import as_number, labelled
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.state import slots, update_rule
 from ...ir.state.ranks import (
     BATCH_WEIGHT,
@@ -36,7 +35,7 @@ def weighted(x: Value, weight: Value) -> Value:
     return x.builder.emit("where", x.builder.emit("equal", weight, 0.0), 0.0, x * weight)
 
 
-def batch_weight(module: Any, context: PassContext) -> Any:
+def batch_weight(module: IRModule, context: PassContext) -> IRModule:
     assert context.loss
     program, marks = read(module), defaultdict(list)
     for value in program.values:

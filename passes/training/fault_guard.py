@@ -4,9 +4,7 @@ The fault slot stays set until the host has seen it, so the steps queued behind 
 A program whose ids come straight from its inputs has no fault slot, since the host has checked them.
 """
 
-from typing import Any
-
-from ...ir.program import Builder, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ..context import PassContext
 from ..distributed.buckets import COUNTS, Buckets
@@ -15,7 +13,7 @@ from ..distributed.buckets import COUNTS, Buckets
 _PASSING = (update_rule.STEP_SIZE, update_rule.CORRECTION, update_rule.RATE)
 
 
-def guard(module: Any, context: PassContext) -> Any:
+def guard(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     if slots.FAULT not in program.results or not any(map(_is_state, program.results)):
         return module

@@ -7,13 +7,12 @@ it with the first, and no schedule can run it before the backward pass has reach
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.state import slots
 
 
-def recompute(module: Any, context: object = None) -> Any:
+def recompute(module: IRModule, context: object = None) -> IRModule:
     program = read(module)
     if not any(value.op == "edge" for value in program.values):
         return module

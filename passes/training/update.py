@@ -1,9 +1,8 @@
 """Puts the optimizer into the graph: each gradient result becomes an update of its parameter's slots."""
 
 from collections import defaultdict
-from typing import Any
 
-from ...ir.program import Builder, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ...ir.state.ranks import BATCH_WEIGHT, GUARDED, LABELLED, Spread
 from ...ir.state.update_rule import NO_LABELS, RING, Settings, UpdateRule
@@ -15,7 +14,7 @@ from ..precision.loss_scale import Overflow, less_skipped
 from .squared_norm import sum_of_squares
 
 
-def update(module: Any, context: PassContext) -> Any:
+def update(module: IRModule, context: PassContext) -> IRModule:
     """A gradient may be any value: returning gradient slots to themselves makes a bare update."""
     if context.update is None:
         return module

@@ -5,10 +5,10 @@ this pass cannot move, and kernels read through most of those transposes.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....ir.ops import Kind
-from ....ir.program import Builder, Value, read
+from ....ir.program import Builder, IRModule, Value, read
 from ....ir.types import Shape
 from ...context import PassContext
 from .convolutions import CONVOLUTIONS, channels_last, transposed
@@ -38,7 +38,7 @@ class Channels(NamedTuple):
 IMAGE = Channels(1, 2)
 
 
-def layout(module: Any, context: PassContext) -> Any:
+def layout(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     if not any(map(_is_channels_first, program.values)):
         return module
