@@ -9,8 +9,16 @@ from ..ir.support.errors import GradientError, GraphError
 from ..ir.types import Origin, TensorType
 from .analysis.traversal import operands, reachable
 from .arguments import need
-from .core import current, operator
+from .operators.attention import Attention
+from .operators.images import Images
+from .operators.leaves import Leaves
 from .operators.losses import Losses
+from .operators.matmul import Matmul
+from .operators.norm import Norm
+from .operators.pointwise import Pointwise
+from .operators.reduce import Reduce
+from .operators.shape import Shaping
+from .recorder import current, operator
 from .tensor import Tensor
 
 
@@ -21,7 +29,7 @@ class Source(NamedTuple):
     origin: Origin | None
 
 
-class Graph(Losses):
+class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images, Losses):
     """Each method checks its shapes and dtypes, and gives a Tensor. Nothing is computed until a build."""
 
     def __init__(self) -> None:

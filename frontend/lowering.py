@@ -20,10 +20,10 @@ from .analysis.loss_terms import LossTerms
 from .analysis.segments import OUTSIDE, segments
 from .analysis.traversal import operands, ordered, source_of
 from .arguments import INT_MAX, INT_MIN
-from .core import known_values, range_problem
 from .graph import Graph
 from .operators.attention import rope_table
 from .overflow import Overflows
+from .recorder import known_values, range_problem
 from .sizes import resolve
 from .tensor import Tensor
 

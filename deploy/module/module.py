@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from ...backends.runtime import Device, bind
-from ...frontend.core import range_problem
+from ...frontend.recorder import range_problem
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path

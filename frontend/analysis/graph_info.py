@@ -14,10 +14,10 @@ from ...ir.support.errors import GraphError, InputError, ShapeError
 from ...ir.support.origins import describe
 from ...ir.types import Origin, Shape, TensorType, show
 from ..arguments import Needs, check_extent
-from ..core import range_problem
 from ..graph import Graph
 from ..initializers import generator_for, is_stock
 from ..operators.leaves import fit_initial
+from ..recorder import range_problem
 from ..sizes import name_of, names_in, resolve
 from ..tensor import Tensor
 from .traversal import operands, ordered, reachable, source_of

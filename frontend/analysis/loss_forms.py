@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.types import Origin
-from ..core import known_values
 from ..graph import Graph
+from ..recorder import known_values
 from ..sizes import Dim, Size, name_of, names_in, resolve
 from ..tensor import Tensor
 from .batch_rows import LOSSES, MEANS, REDUCERS, BatchRows

@@ -14,9 +14,9 @@ import numpy as np
 from ...ir.ops import OPS
 from ...ir.support.errors import GraphError, InputError, ShapeError
 from ...ir.support.origins import describe
-from ..core import range_problem
 from ..graph import Graph
 from ..operators.attention import rope_table
+from ..recorder import range_problem
 from ..sizes import names_in, resolve
 from ..tensor import Tensor
 from . import graph_info

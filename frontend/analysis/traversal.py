@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from ..core import Core
+from ..recorder import Recorder
 from ..tensor import Tensor
 
 
-def operands(graph: Core, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
+def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
     """What the node reads in that mode, or in either."""
     args = graph._rewired.get(node, node._args)
     if node._op == "by_mode" and training is not None:
@@ -25,7 +25,7 @@ def reachable(roots: Iterable[Tensor], follow: Callable[[Tensor], Iterable[Tenso
     return found
 
 
-def ordered(graph: Core, roots: Iterable[Tensor], training: bool | None = None) -> list[Tensor]:
+def ordered(graph: Recorder, roots: Iterable[Tensor], training: bool | None = None) -> list[Tensor]:
     """The roots and all that they need: operands first, and otherwise in the order they were written."""
     live = reachable(roots, lambda node: operands(graph, node, training))
     pending = sorted(live, key=lambda node: -node._number)
@@ -39,14 +39,14 @@ def ordered(graph: Core, roots: Iterable[Tensor], training: bool | None = None) 
     return list(done)
 
 
-def source_of(graph: Core, node: Tensor) -> Tensor:
+def source_of(graph: Recorder, node: Tensor) -> Tensor:
     """The earliest node that holds the same set of values."""
     while node._op in ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient"):
         node = operands(graph, node)[0]
     return node
 
 
-def stored_matrix(graph: Core, x: Tensor) -> tuple[Tensor, bool] | None:
+def stored_matrix(graph: Recorder, x: Tensor) -> tuple[Tensor, bool] | None:
     """The 2-D parameter that `x` is, and whether `x` is its transpose."""
     transposed = False
     while len(x.shape) == 2 and x._op in ("alias", "transpose"):

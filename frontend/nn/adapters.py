@@ -11,9 +11,9 @@ from ...ir.support.errors import GraphError
 from ..analysis.graph_info import snapshot
 from ..analysis.traversal import operands, reachable, stored_matrix
 from ..arguments import as_int, as_list, as_real, need
-from ..core import current, current_operands, operator
 from ..graph import Graph
 from ..initializers import uniform
+from ..recorder import current, current_operands, operator
 from ..tensor import Tensor
 
 _ROLES = ".lora_A.weight", ".lora_B.weight"

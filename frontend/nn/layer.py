@@ -8,8 +8,8 @@ from ...ir.support.errors import GradkilnError, ShapeError
 from ...ir.support.origins import describe
 from ...ir.types import Origin
 from ..arguments import Needs
-from ..core import user_line
 from ..graph import Graph
+from ..recorder import user_line
 from ..tensor import Tensor
 
 

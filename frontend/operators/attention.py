@@ -1,6 +1,7 @@
 """Attention, rotary position embedding and the key/value cache, all on [batch, heads, seq, dim]."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,10 +9,12 @@ from ...ir.ops import OPS
 from ...ir.ops.base import with_size
 from ...ir.types import TensorType
 from ..arguments import as_flag, as_int, as_real, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..sizes import Size, is_int, is_size, names_in
 from ..tensor import Operand, Tensor
-from .norm import Norm
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 # The base of the usual frequencies, or a frequency for each pair of lanes.
 Theta = float | tuple[float, ...]
@@ -29,7 +32,7 @@ def rope_table(sines: bool, length: int, half: int, theta: Theta, offset: int) -
     return (np.sin(angles) * [[-1], [1]] if sines else np.cos(angles)).astype("float32")
 
 
-class Attention(Norm):
+class Attention(Recorder):
     def _position(self, position: Operand) -> Tensor:
         position = self._tensor(position, "int32")
         need(position.dtype == "int32" and position._type.size == 1, "a position of one integer", position)
@@ -37,7 +40,7 @@ class Attention(Norm):
 
     @operator
     def attention(
-        self,
+        self: "Graph",
         q: Operand,
         k: Operand,
         v: Operand,
@@ -77,7 +80,14 @@ class Attention(Norm):
         return self._node("by_mode", (dropped, fused), fused._type)
 
     def _unfused_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout: float
+        self: "Graph",
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        dropout: float,
     ) -> Tensor:
         """A float mask is added to the scores."""
         batch, heads, queries, _ = q.shape
@@ -94,7 +104,7 @@ class Attention(Norm):
         return self.reshape(mixed, (batch, heads, queries, v.shape[3]))
 
     @operator
-    def rope(self, x: Operand, theta: float = 10000.0, offset: Operand = 0) -> Tensor:
+    def rope(self: "Graph", x: Operand, theta: float = 10000.0, offset: Operand = 0) -> Tensor:
         """Rotary embedding of [..., seq, dim], pairing lane `j` with lane `j + dim / 2`.
 
         Row `i` turns by `(offset + i) * theta ** (-2 * j / dim)`. `offset` is an int or a tensor of one.
@@ -104,7 +114,7 @@ class Attention(Norm):
         return self._rope(x, theta, offset)
 
     @operator
-    def _rope(self, x: Tensor, theta: Theta, offset: Operand = 0) -> Tensor:
+    def _rope(self: "Graph", x: Tensor, theta: Theta, offset: Operand = 0) -> Tensor:
         fits = len(x.shape) >= 2 and not isinstance(x.shape[-1], Size) and x.shape[-1] % 2 == 0
         need(fits, "[..., seq, dim] with a fixed, even dim", x)
         length, half = x.shape[-2], x.shape[-1] // 2
@@ -126,7 +136,7 @@ class Attention(Norm):
         return self.transpose(turned, _HEADS_FIRST) if side_by_side else turned
 
     @operator
-    def kv_cache(self, name: str, x: Operand, position: Operand, capacity: int) -> Tensor:
+    def kv_cache(self: "Graph", name: str, x: Operand, position: Operand, capacity: int) -> Tensor:
         """Writes the keys or values `x` into a cache from row `position` on, and gives the whole cache.
 
         The cache is a new parameter `name` of [batch, heads, capacity, dim]. It starts as zeros, is not

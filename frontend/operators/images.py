@@ -1,22 +1,24 @@
 """Convolution, pooling and upsampling, on [batch, channels, height, width]. Options are ints or pairs."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...ir.ops import OPS
 from ...ir.types import TensorType
 from ..arguments import as_int, as_pair, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..sizes import Size
 from ..tensor import Operand, Tensor
-from .attention import Attention
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 
 def _is_empty(shape: tuple[Any, ...]) -> bool:
     return any(not isinstance(size, Size) and size < 1 for size in shape)
 
 
-class Images(Attention):
+class Images(Recorder):
     def _image(self, x: Operand) -> Tensor:
         x = self._float(x)
         need(len(x.shape) == 4, "[batch, channels, height, width]", x)
@@ -56,7 +58,7 @@ class Images(Attention):
 
     @operator
     def conv_transpose2d(
-        self,
+        self: "Graph",
         x: Operand,
         w: Operand,
         stride: Any = 1,
@@ -92,7 +94,9 @@ class Images(Attention):
         return self._node("windows", (x,), type, **attrs)
 
     @operator
-    def max_pool_2d(self, x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    def max_pool_2d(
+        self: "Graph", x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0
+    ) -> Tensor:
         """The largest of each window; `stride` is the window by default. The first gets the gradient."""
         windows = self._windows(x, kernel_size, stride, padding, -math.inf)
         # Kernels move floats in vectors, and can keep small whole numbers as halves.
@@ -102,12 +106,14 @@ class Images(Attention):
         return self._reshape(largest, windows.shape[:4])
 
     @operator
-    def avg_pool_2d(self, x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    def avg_pool_2d(
+        self: "Graph", x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0
+    ) -> Tensor:
         """The mean of each window, counting padding as zeros; `stride` is the window by default."""
         return self.mean(self._windows(x, kernel_size, stride, padding, 0.0), (4, 5))
 
     @operator
-    def global_avg_pool(self, x: Operand, keepdims: bool = False) -> Tensor:
+    def global_avg_pool(self: "Graph", x: Operand, keepdims: bool = False) -> Tensor:
         """The mean over height and width, as [batch, channels]."""
         return self.mean(self._image(x), (2, 3), keepdims)
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...ir.support.errors import GraphError
 from ...ir.types import TensorType, show
 from ..arguments import INT_MAX, as_array, as_dtype, as_flag, as_int, as_shape, need
-from ..core import Core, is_number, number_as, operator
+from ..recorder import Recorder, is_number, number_as, operator
 from ..sizes import Size, names_in
 from ..tensor import Tensor
 
@@ -20,7 +20,7 @@ def fit_initial(values: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array.reshape(shape)
 
 
-class Leaves(Core):
+class Leaves(Recorder):
     def _check_name(self, name: Any) -> None:
         need(isinstance(name, str) and name != "", "a name", name)
         if name in self._inputs or name in self._parameters:

@@ -1,16 +1,19 @@
 """Losses. `reduction` is "mean", "sum", or "none" for the loss of each row or element."""
 
 import math
+from typing import TYPE_CHECKING
 
 from ...ir.types import show
 from ..arguments import as_int, as_real, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..tensor import Operand, Tensor
-from .images import Images
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 
-class Losses(Images):
-    def _reduced(self, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+class Losses(Recorder):
+    def _reduced(self: "Graph", losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
         need(reduction in ("mean", "sum", "none"), 'reduction to be "mean", "sum" or "none"', reduction)
         if reduction != "mean":
             return self.sum(losses) if reduction == "sum" else losses
@@ -23,7 +26,7 @@ class Losses(Images):
 
     @operator
     def cross_entropy_loss(
-        self,
+        self: "Graph",
         logits: Operand,
         labels: Operand,
         *,
@@ -55,7 +58,9 @@ class Losses(Images):
         losses, count = self._class_entropy(logits, labels[..., None], weight, smoothing, ignore)
         return self._reduced(losses[..., 0], reduction, count)
 
-    def _dense_entropy(self, logits: Tensor, labels: Tensor, weight: Operand, smoothing: float) -> Tensor:
+    def _dense_entropy(
+        self: "Graph", logits: Tensor, labels: Tensor, weight: Operand, smoothing: float
+    ) -> Tensor:
         if smoothing:
             labels = labels * (1 - smoothing) + self.div(smoothing, logits.shape[-1])
         if weight is not None:
@@ -65,7 +70,7 @@ class Losses(Images):
         return -self.sum(labels * self.where(absent, 0.0, self.log_softmax(logits)), -1)
 
     def _class_entropy(
-        self, logits: Tensor, labels: Tensor, weight: Operand, smoothing: float, ignore: int | None
+        self: "Graph", logits: Tensor, labels: Tensor, weight: Operand, smoothing: float, ignore: int | None
     ) -> tuple[Tensor, Tensor | None]:
         """Each row's loss, and what the mean divides by if that is not the number of rows."""
         classes, shifted = logits.shape[-1], self._shifted(logits, -1)
@@ -86,24 +91,28 @@ class Losses(Images):
         return losses, None if shares is None else self.sum(shares)
 
     @operator
-    def bce_loss(self, probabilities: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    def bce_loss(
+        self: "Graph", probabilities: Operand, target: Operand, *, reduction: str = "mean"
+    ) -> Tensor:
         """Binary cross-entropy. Logarithms stop at -100, so it and its gradient are finite at 0 and 1."""
         return self._reduced(self._emit("bce", *self._paired(probabilities, target)), reduction)
 
     @operator
-    def bce_with_logits_loss(self, logits: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    def bce_with_logits_loss(
+        self: "Graph", logits: Operand, target: Operand, *, reduction: str = "mean"
+    ) -> Tensor:
         """Binary cross-entropy of `sigmoid(logits)`, accurate for logits of any size."""
         logits, target = self._paired(logits, target)
         losses = target * self.softplus(-logits) + (1.0 - target) * self.softplus(logits)
         return self._reduced(losses, reduction)
 
     @operator
-    def mse_loss(self, prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    def mse_loss(self: "Graph", prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
         """The squared difference."""
         difference = self.sub(*self._paired(prediction, target))
         return self._reduced(difference * difference, reduction)
 
     @operator
-    def l1_loss(self, prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    def l1_loss(self: "Graph", prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
         """The absolute difference."""
         return self._reduced(self.abs(self.sub(*self._paired(prediction, target))), reduction)

@@ -1,22 +1,25 @@
 """Matrix products."""
 
 import math
+from typing import TYPE_CHECKING
 
 from ...ir.ops.base import broadcast
 from ...ir.support.errors import ShapeError
 from ...ir.types import show
 from ..arguments import need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..tensor import Operand, Tensor
-from .reduce import Reduce
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 
-class Matmul(Reduce):
-    def _swapped(self, x: Tensor) -> Tensor:
+class Matmul(Recorder):
+    def _swapped(self: "Graph", x: Tensor) -> Tensor:
         rank = len(x.shape)
         return x if rank == 1 else self.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
-    def _product(self, name: str, first: Operand, second: Operand) -> Tensor:
+    def _product(self: "Graph", name: str, first: Operand, second: Operand) -> Tensor:
         a, b = self._tensor(first, "float32"), self._tensor(second, "float32")
         need(a.dtype == b.dtype == "float32" and () not in (a.shape, b.shape), "float32 with axes", a, b)
         given = (
@@ -41,16 +44,16 @@ class Matmul(Reduce):
         return self._reshape(self._emit("matmul", a, b), (*batch, *rows, *columns))
 
     @operator
-    def matmul(self, a: Operand, b: Operand) -> Tensor:
+    def matmul(self: "Graph", a: Operand, b: Operand) -> Tensor:
         """`a @ b`. Leading axes broadcast, and a 1-D operand is a vector."""
         return self._product("matmul", a, b)
 
     @operator
-    def matmul_at(self, a: Operand, b: Operand) -> Tensor:
+    def matmul_at(self: "Graph", a: Operand, b: Operand) -> Tensor:
         """`a @ b` with the last two axes of `a` swapped."""
         return self._product("matmul_at", a, b)
 
     @operator
-    def matmul_bt(self, a: Operand, b: Operand) -> Tensor:
+    def matmul_bt(self: "Graph", a: Operand, b: Operand) -> Tensor:
         """`a @ b` with the last two axes of `b` swapped."""
         return self._product("matmul_bt", a, b)

@@ -1,16 +1,20 @@
 """Normalisation. `weight` and `bias` are optional everywhere."""
 
+from typing import TYPE_CHECKING
+
 from ...ir.types import Shape, show
 from ..arguments import as_int, as_real, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..sizes import Dims, Size
 from ..tensor import Operand, Tensor
-from .matmul import Matmul
 from .reduce import count_along
 
+if TYPE_CHECKING:
+    from ..graph import Graph
 
-class Norm(Matmul):
-    def _moments(self, x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+
+class Norm(Recorder):
+    def _moments(self: "Graph", x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
         """The mean over `axes`, the same with no gradient, and the variance."""
         mean = self.mean(x, axes, True)
         # The variance is E[(x - c)^2] - (mean - c)^2 for any constant c. Differentiated in that form at
@@ -19,7 +23,7 @@ class Norm(Matmul):
         squares = self.mean((x - fixed) ** 2, axes, True)
         return mean, fixed, self._emit("surrogate", squares, squares - (mean - fixed) ** 2)
 
-    def _standardised(self, x: Tensor, axes: Shape, eps: float) -> Tensor:
+    def _standardised(self: "Graph", x: Tensor, axes: Shape, eps: float) -> Tensor:
         mean, _, variance = self._moments(x, axes)
         return (x - mean) * self.rsqrt(variance + as_real(eps, "eps", 0))
 
@@ -41,7 +45,7 @@ class Norm(Matmul):
 
     @operator
     def layer_norm(
-        self, x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5
+        self: "Graph", x: Operand, weight: Operand = None, bias: Operand = None, eps: float = 1e-5
     ) -> Tensor:
         """Mean 0 and variance 1 over the last axis, or over as many last axes as `weight` has."""
         x = self._float(x)
@@ -49,7 +53,7 @@ class Norm(Matmul):
         return self._affine(self._standardised(x, axes, eps), weight, bias, x.shape[axes[0] :])
 
     @operator
-    def rms_norm(self, x: Operand, weight: Operand = None, eps: float = 2.0**-23) -> Tensor:
+    def rms_norm(self: "Graph", x: Operand, weight: Operand = None, eps: float = 2.0**-23) -> Tensor:
         """`x * rsqrt(mean(x * x) + eps) * weight`, over the same axes as `layer_norm`."""
         x = self._float(x)
         axes = self._feature_axes(x, weight)
@@ -58,7 +62,12 @@ class Norm(Matmul):
 
     @operator
     def group_norm(
-        self, x: Operand, groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5
+        self: "Graph",
+        x: Operand,
+        groups: int,
+        weight: Operand = None,
+        bias: Operand = None,
+        eps: float = 1e-5,
     ) -> Tensor:
         """Normalises each sample of [batch, channels, ...] over each of `groups` runs of its channels."""
         x, groups = self._float(x), as_int(groups, "groups", 1)
@@ -77,7 +86,7 @@ class Norm(Matmul):
 
     @operator
     def batch_norm(
-        self,
+        self: "Graph",
         x: Operand,
         weight: Operand = None,
         bias: Operand = None,

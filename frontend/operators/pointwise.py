@@ -9,12 +9,11 @@ import numpy as np
 from ...ir.ops.base import broadcast
 from ...ir.types import HALVES
 from ..arguments import INT_MAX, as_dtype, as_real, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..tensor import Operand, Tensor
-from .leaves import Leaves
 
 
-class Pointwise(Leaves):
+class Pointwise(Recorder):
     def _pair(self, op: str, a: Operand, b: Operand) -> Tensor:
         a, b = self._alike(a, b)
         need(a.dtype == b.dtype, "operands of one dtype (convert with g.cast)", a, b)

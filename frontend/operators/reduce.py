@@ -1,14 +1,16 @@
 """Reductions, with NumPy's meaning. `axis` is an int, several of them, or None for all."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...ir.types import Shape
 from ..arguments import as_axes, as_axis, as_flag, as_int, need
-from ..core import operator
+from ..recorder import Recorder, operator
 from ..sizes import Dim, Size
 from ..tensor import Operand, Tensor
-from .shape import Shaping
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 
 def count_along(x: Tensor, axes: Shape) -> Dim:
@@ -22,7 +24,7 @@ def _may_be_product(x: Tensor) -> bool:
     return x._op in ("mul", "div", "by_mode")
 
 
-class Reduce(Shaping):
+class Reduce(Recorder):
     def _reduce(self, op: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
         axes = as_axes(axis, x)
         if count_along(x, axes) != 1:
@@ -31,35 +33,35 @@ class Reduce(Shaping):
             return x
         return self._reshape(x, tuple(size for n, size in enumerate(x.shape) if n not in axes))
 
-    def _countable(self, x: Operand) -> Tensor:
+    def _countable(self: "Graph", x: Operand) -> Tensor:
         x = self._tensor(x)
         return self.cast(x, "int32") if x.dtype == "bool" else x
 
     @operator
-    def sum(self, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
+    def sum(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """The sum. Bools are counted, as int32."""
         return self._reduce("sum", self._countable(x), axis, keepdims)
 
     @operator
-    def mean(self, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
+    def mean(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """The mean, as float32."""
         x = self.cast(x, "float32")
         return self.sum(x, axis, keepdims) / count_along(x, as_axes(axis, x))
 
     @operator
-    def max(self, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
+    def max(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """The largest, or NaN if there is one. Ties share the gradient evenly."""
         x = self._tensor(x)
         return self.cast(self._reduce("max", self._countable(x), axis, keepdims), x.dtype)
 
     @operator
-    def min(self, x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
+    def min(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """The smallest, or NaN if there is one. Ties share the gradient evenly."""
         x = self._tensor(x)
         return self.cast(self._reduce("min", self._countable(x), axis, keepdims), x.dtype)
 
     @operator
-    def var(self, x: Operand, axis: Any = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
+    def var(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False, ddof: int = 0) -> Tensor:
         """The variance: the squared distances from the mean, over their count less `ddof`."""
         x = self.cast(x, "float32")
         count = count_along(x, as_axes(axis, x)) - as_int(ddof, "ddof", 0)
@@ -69,7 +71,7 @@ class Reduce(Shaping):
         centred = x - self.mean(x, axis, True)
         return self.sum(centred * centred, axis, keepdims) / count
 
-    def _first_max(self, x: Tensor, axes: Shape, dtype: str = "int32") -> tuple[Tensor, Tensor]:
+    def _first_max(self: "Graph", x: Tensor, axes: Shape, dtype: str = "int32") -> tuple[Tensor, Tensor]:
         """Each element's row-major position within `axes`, and that of the first maximum or NaN."""
         positions = self._iota(*(size if n in axes else 1 for n, size in enumerate(x.shape)))
         positions = self.cast(positions, dtype)
@@ -79,23 +81,23 @@ class Reduce(Shaping):
         return positions, self.min(self.where(found, positions, count_along(x, axes) - 1), axes, True)
 
     @operator
-    def argmax(self, x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    def argmax(self: "Graph", x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
         """The int32 position of the first maximum along one axis, or in the flattened `x`."""
         x = self._countable(x)
         axes = as_axes(axis if axis is None else as_axis(axis, x), x)
         return self._reduce("min", self._first_max(x, axes)[1], axes, keepdims)
 
     @operator
-    def sum_all(self, x: Operand) -> Tensor:
+    def sum_all(self: "Graph", x: Operand) -> Tensor:
         """The sum of all elements, of shape []."""
         return self.sum(x)
 
     @operator
-    def mean_all(self, x: Operand) -> Tensor:
+    def mean_all(self: "Graph", x: Operand) -> Tensor:
         """The mean of all elements, of shape []."""
         return self.mean(x)
 
-    def _shifted(self, x: Operand, axis: Any) -> Tensor:
+    def _shifted(self: "Graph", x: Operand, axis: Any) -> Tensor:
         """`x` less its maximum. Softmax is the same under any shift, so no gradient need go through it."""
         x = self._float(x)
         largest = self.stop_gradient(self.max(x, axis, True))
@@ -106,13 +108,13 @@ class Reduce(Shaping):
         return x - largest
 
     @operator
-    def softmax(self, x: Operand, axis: Any = -1) -> Tensor:
+    def softmax(self: "Graph", x: Operand, axis: Any = -1) -> Tensor:
         """`exp(x)` over its sum along `axis`, without overflow."""
         powers = self.exp(self._shifted(x, axis))
         return powers / self.sum(powers, axis, True)
 
     @operator
-    def log_softmax(self, x: Operand, axis: Any = -1) -> Tensor:
+    def log_softmax(self: "Graph", x: Operand, axis: Any = -1) -> Tensor:
         """The logarithm of softmax, without overflow or underflow."""
         shifted = self._shifted(x, axis)
         return shifted - self.log(self.sum(self.exp(shifted), axis, True))

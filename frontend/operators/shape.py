@@ -4,15 +4,17 @@ import builtins
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...ir.ops.base import with_size
 from ...ir.types import show
 from ..arguments import Needs, as_axis, as_int, as_list, as_shape, as_size, need
-from ..core import is_number, known_values, number_as, operator
+from ..recorder import Recorder, is_number, known_values, number_as, operator
 from ..sizes import Dim, Size, is_negative, is_size, names_in
 from ..tensor import Operand, Tensor
-from .pointwise import Pointwise
+
+if TYPE_CHECKING:
+    from ..graph import Graph
 
 
 def _span(part: slice, size: Dim) -> tuple[Dim, int, Dim]:
@@ -41,7 +43,7 @@ def _pad_pairs(pads: Any, x: Tensor) -> list[list[Dim]]:
     return pairs * len(x.shape) if len(pairs) == 1 else pairs
 
 
-class Shaping(Pointwise):
+class Shaping(Recorder):
     @operator
     def reshape(self, x: Operand, shape: Any) -> Tensor:
         """The same elements in row-major order. One size may be -1, which stands for the rest."""
@@ -69,7 +71,7 @@ class Shaping(Pointwise):
         return parts[0] if len(parts) == 1 else self._emit("concat", *parts, axis=axis)
 
     @operator
-    def split(self, x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    def split(self: "Graph", x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
         """A list of `sections` equal parts, or of the parts between the positions in a list."""
         x = self._tensor(x)
         size = x.shape[as_axis(axis, x)]
@@ -85,7 +87,7 @@ class Shaping(Pointwise):
         return [self.slice(x, axis, start, stop) for start, stop in itertools.pairwise([None, *cuts, None])]
 
     @operator
-    def _slice(self, x: Tensor, index: Any) -> Tensor:
+    def _slice(self: "Graph", x: Tensor, index: Any) -> Tensor:
         if isinstance(index, Tensor | list) or getattr(index, "ndim", 0) > 0:
             index = self._tensor(index, "int32")
             need(index.dtype != "bool", "integers (choose by a mask with g.where)", index)
@@ -117,7 +119,9 @@ class Shaping(Pointwise):
         return self._reshape(x, tuple(shape))
 
     @operator
-    def slice(self, x: Operand, axis: int, start: Any = None, stop: Any = None, step: int = 1) -> Tensor:
+    def slice(
+        self: "Graph", x: Operand, axis: int, start: Any = None, stop: Any = None, step: int = 1
+    ) -> Tensor:
         """`start:stop:step` along one axis. `x[...]` also takes ints, None and an ellipsis, or ids alone."""
         x = self._tensor(x)
         return self._slice(
@@ -153,7 +157,7 @@ class Shaping(Pointwise):
         x = self._broadcast(x, tuple(n for pair in pairs for n in pair))
         return self._reshape(x, tuple(count * size for count, size in pairs))
 
-    def _positions(self, indices: Operand, size: Dim) -> Tensor:
+    def _positions(self: "Graph", indices: Operand, size: Dim) -> Tensor:
         """Checked indices, with the negative ones counted from the end."""
         indices = self._ids(indices, "index", -size, size)
         known = known_values(indices._args[0])
@@ -162,7 +166,7 @@ class Shaping(Pointwise):
         return self.where(indices < 0, indices + size, indices)
 
     @operator
-    def take(self, x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+    def take(self: "Graph", x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
         """The entries at `indices` along `axis`, or of the flattened `x`. Negatives count from the end."""
         x = self._tensor(x)
         if axis is None:
@@ -178,7 +182,7 @@ class Shaping(Pointwise):
         return self._emit("take", table, self._ids(ids, "id", 0, table.shape[0]), axis=0)
 
     @operator
-    def scatter_add(self, x: Operand, indices: Operand, updates: Operand, axis: int = 0) -> Tensor:
+    def scatter_add(self: "Graph", x: Operand, indices: Operand, updates: Operand, axis: int = 0) -> Tensor:
         """`x` with `updates` added at `indices` along `axis`, as `numpy.add.at`: repeats add up.
 
         `updates` broadcasts to the shape of `take(x, indices, axis)`.

@@ -10,7 +10,7 @@ import numpy as np
 from ...frontend.analysis import graph_info
 from ...frontend.analysis.stand_in import StandIn
 from ...frontend.analysis.traversal import reachable
-from ...frontend.core import known_values
+from ...frontend.recorder import known_values
 from ...frontend.sizes import name_of
 from ...frontend.tensor import Tensor
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError

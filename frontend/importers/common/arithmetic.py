@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...core import operator
 from ...graph import Graph
+from ...recorder import operator
 from ...sizes import Size
 from ...tensor import Tensor
 from .refusals import refuse_unless

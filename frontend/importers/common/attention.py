@@ -6,8 +6,8 @@ import numpy as np
 
 from ....ir.ops.base import broadcast
 from ...analysis.traversal import reachable
-from ...core import known_values
 from ...graph import Graph
+from ...recorder import known_values
 from ...tensor import Tensor
 
 _REARRANGES = ("alias", "reshape", "transpose", "broadcast_to", "slice", "concat", "add", "stop_gradient")

@@ -7,8 +7,8 @@ import numpy as np
 
 from ....ir.ops.base import with_size
 from ...arguments import INT_MAX
-from ...core import operator
 from ...graph import Graph
+from ...recorder import operator
 from ...sizes import Dim, Size, is_negative, names_in
 from ...tensor import Tensor
 from .arithmetic import product

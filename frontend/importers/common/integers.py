@@ -6,8 +6,8 @@ Their integers have 64 bits, and Graph's 32.
 from collections.abc import Iterable
 
 from ...arguments import INT_MIN
-from ...core import known_values, operator
 from ...graph import Graph
+from ...recorder import known_values, operator
 from ...tensor import Tensor
 from .refusals import refuse_unless
 

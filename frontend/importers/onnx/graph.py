@@ -10,8 +10,8 @@ import onnx
 from ....ir.support.errors import DataError
 from ....ir.support.origins import printable
 from ...analysis.graph_info import initial_value
-from ...core import user_line
 from ...graph import Graph, Source
+from ...recorder import user_line
 from ...tensor import Tensor
 from ..common.integers import may_outgrow
 from ..common.refusals import Refusals, UnsupportedError, refuse_unless

@@ -14,8 +14,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ....ir.support.source_tree import ROOT
 from ....ir.types import Origin, show
 from ...analysis.traversal import reachable
-from ...core import user_line
 from ...graph import Graph, Source
+from ...recorder import user_line
 from ...sizes import Dim, named, resolve
 from ...tensor import Tensor
 from ..common.integers import may_outgrow

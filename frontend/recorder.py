@@ -54,7 +54,7 @@ def operator(method: _Method) -> _Method:
     name = method.__name__.lstrip("_")
 
     @functools.wraps(method)
-    def call(graph: "Core", *args: Any, **kwargs: Any) -> Any:
+    def call(graph: "Recorder", *args: Any, **kwargs: Any) -> Any:
         if graph._operator:
             return method(graph, *args, **kwargs)
         graph._operator, graph._origin, start = name, user_line(), len(graph._nodes)
@@ -102,8 +102,8 @@ def number_as(value: Any, dtype: str) -> Any:
     return int(value)
 
 
-class Core:
-    """The groups of operators extend this class, each building on the ones before it."""
+class Recorder:
+    """What every group of operators builds on: the nodes so far, and the ways to add one."""
 
     def __init__(self) -> None:
         self._nodes: list[Tensor] = []
