@@ -6,19 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .dtypes import DTYPES
+
 Shape = tuple[int, ...]
 
-# WGSL has no one-byte buffers, so a bool takes a whole word in memory on every device.
-# NumPy has no bfloat16, so memory of the half types is seen as bits.
-STORAGE: dict[str, np.dtype] = {
-    "float32": np.dtype("<f4"),
-    "int32": np.dtype("<i4"),
-    "bool": np.dtype("<i4"),
-    "bfloat16": np.dtype("<u2"),
-    "float16": np.dtype("<u2"),
-}
-
-# These only store: kernels widen them and compute in float32.
+STORAGE = {name: record.storage for name, record in DTYPES.items()}
 HALVES = ("bfloat16", "float16")
 FLOATS = ("float32", *HALVES)
 
@@ -37,7 +29,7 @@ class TensorType(NamedTuple):
     @property
     def nbytes(self) -> int:
         """In whole words, which is how devices bind and copy memory."""
-        return 4 * ceil_div(self.size * STORAGE[self.dtype].itemsize, 4)
+        return 4 * ceil_div(self.size * DTYPES[self.dtype].storage.itemsize, 4)
 
     def __str__(self) -> str:
         return f"{self.dtype}{show(self.shape)}"
