@@ -14,10 +14,11 @@ from typing import Any, Protocol, Union
 from tvm import ir, relax
 
 from . import encoding
+from .dtypes import is_float
 from .kernel import Kernel, Node
 from .ops import OPS, Kind
 from .support.errors import CompileError
-from .types import FLOATS, Origin, Shape, TensorType
+from .types import Origin, Shape, TensorType
 
 Operand = Union["Value", float]
 
@@ -145,7 +146,7 @@ class Builder:
         return self._known[key]
 
     def full(self, value: float, shape: Shape = (), dtype: str = "float32") -> Value:
-        plain = float(value) if dtype in FLOATS else int(value)
+        plain = float(value) if is_float(dtype) else int(value)
         return self.emit("full", value=plain, shape=shape, dtype=dtype)
 
     def reshape(self, x: Value, shape: Shape) -> Value:

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import is_half, rounded
 from .kernel import Kernel
 from .ops import OPS
 from .program import IRModule, Program, Value, read
-from .rounding import rounded
-from .types import HALVES
 
 
 def _widen(array: Any, dtype: str) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        if dtype in HALVES:
+        if is_half(dtype):
             return rounded(array, dtype).astype("float64")
         return np.asarray(array, "float64" if dtype == "float32" else dtype)
 

@@ -7,9 +7,9 @@ from typing import Protocol, runtime_checkable
 
 from tvm import tirx
 
+from ...ir.dtypes import is_float, is_half
 from ...ir.kernel import Kernel
 from ...ir.plan import TensorMap
-from ...ir.types import FLOATS, HALVES
 from ..tir.evaluator import Evaluator, Operands, Store
 from ..tir.index import Guard, Index
 from ..tir.scalar import Math
@@ -85,7 +85,7 @@ class SingleOperands(Operands):
 
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
         dtype, u = self._types[operand].dtype, self.math.unsigned
-        if dtype not in HALVES:
+        if not is_half(dtype):
             return super().load(operand, position, guard)
         if self.math.words_only:
             pair, side = divmod(position, 2)
@@ -98,7 +98,7 @@ class SingleOperands(Operands):
     def store(self, stores: Sequence[Store]) -> None:
         for store in stores:
             dtype = self._types[store.operand].dtype
-            if dtype in HALVES:
+            if is_half(dtype):
                 bits = self.math.narrow(store.value, dtype)
                 store = store._replace(value=bits if self.math.words_only else tirx.Cast("uint16", bits))
             super().store([store])
@@ -113,8 +113,8 @@ class QuadOperands(SingleOperands):
     def _aligned(self, operand: int, position: Index, lanes: int) -> tuple[Index, int] | None:
         """Which run of `lanes` elements, and which of those. Only halves come in runs of eight."""
         # TVM's WGSL generator fails on integer vectors.
-        type, fitting = self._types[operand], FLOATS if lanes == 4 else HALVES
-        if type.dtype not in fitting or type.size % lanes or any(c % lanes for c in position.terms.values()):
+        type, fitting = self._types[operand], is_float if lanes == 4 else is_half
+        if not fitting(type.dtype) or type.size % lanes or any(c % lanes for c in position.terms.values()):
             return None
         run, lane = divmod(position, lanes)
         return run, lane.const
@@ -140,7 +140,7 @@ class QuadOperands(SingleOperands):
             return super().load(operand, position, guard)
 
         def load_quad() -> list[Expr]:
-            if self._types[operand].dtype in HALVES:
+            if is_half(self._types[operand].dtype):
                 return self._load_halves(operand, place[0], guard)
             zeros = pack([self.math.real(0)] * 4)
             return unpack(self._guarded(self.view(operand, 4)[place[0]], guard, zeros))
@@ -150,7 +150,7 @@ class QuadOperands(SingleOperands):
     def store(self, stores: Sequence[Store]) -> None:
         for operand, guard, quad, values in self._whole_runs(stores, 4, super().store):
             with self.writer.when(guard):
-                if self._types[operand].dtype in HALVES:
+                if is_half(self._types[operand].dtype):
                     self._store_halves(operand, quad, values)
                 else:
                     self.view(operand, 4)[quad] = pack(values)

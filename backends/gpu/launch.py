@@ -11,10 +11,11 @@ from typing import Any
 from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
+from ...ir.dtypes import DTYPES, is_half
 from ...ir.kernel import Launch
 from ...ir.plan import TensorMap
 from ...ir.support.errors import DeviceError
-from ...ir.types import HALVES, STORAGE, ceil_div
+from ...ir.types import ceil_div
 from ..settings import template_for
 from ..tir.evaluator import Evaluator
 from ..tir.index import Index, within
@@ -146,7 +147,7 @@ class _Draft:
         for kernel, schedule, count in zip(launch, schedules, counts, strict=True):
             own, guard = within(number - next(first_blocks), count)
             scalar, before = math(self.writer), self.writer.iterations
-            scalar.coarse = all(type.dtype in HALVES for type in kernel.operands[kernel.inputs :])
+            scalar.coarse = all(is_half(type.dtype) for type in kernel.operands[kernel.inputs :])
             first = next(first_operands)
             view = functools.partial(self._view, scalar.words_only, first)
             access = QuadOperands if quads else SingleOperands
@@ -175,10 +176,10 @@ class _Draft:
         key = first + operand, lanes
         if key not in self.parameters:
             type = self.operands[key[0]]
-            stem, dtype = "operand", STORAGE[type.dtype].name + ("x4" if lanes == 4 else "")
-            if type.dtype in HALVES and lanes > 1:
+            stem, dtype = "operand", DTYPES[type.dtype].storage.name + ("x4" if lanes == 4 else "")
+            if is_half(type.dtype) and lanes > 1:
                 dtype = "uint32" + f"x{lanes // 2}" * (lanes > 2)
-            elif type.dtype in HALVES and words_only:
+            elif is_half(type.dtype) and words_only:
                 stem, dtype = LONE_HALVES, "uint32"
             pointer = tirx.Var(self.writer.name(stem), ir.PointerType(ir.PrimType(dtype), "global"))
             self.parameters[key] = pointer, self.writer.view(pointer, ceil_div(type.size, lanes), dtype)

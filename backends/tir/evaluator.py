@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from tvm import tirx
 
+from ...ir.dtypes import is_half
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import OPS, Kind
-from ...ir.types import HALVES, Shape
+from ...ir.types import Shape
 from .index import ALWAYS, NEVER, Guard, Index, exact_quotient, flatten, unflatten, within
 from .scalar import Math
 from .writer import Array, Expr, Writer, dtype_of, integer
@@ -119,7 +120,7 @@ class Evaluator:
         node = self.kernel.nodes[n]
         if node.op == "slot":
             loaded = self.operands.load(n, position, guard)
-            return loaded if node.type.dtype in HALVES else self.math.cast(loaded, node.type.dtype)
+            return loaded if is_half(node.type.dtype) else self.math.cast(loaded, node.type.dtype)
         if node.op == "full":
             return self.math.literal(node.attr["value"], node.type.dtype)
         if node.op == "iota":

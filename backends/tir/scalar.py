@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ...ir.rounding import DROPPED_BITS, rounded
-from ...ir.types import HALVES
+from ...ir.dtypes import DTYPES, is_half, rounded
 from .writer import Expr, Writer, dtype_of, integer
 
 
@@ -42,7 +41,7 @@ class Math:
     def literal(self, value: Any, dtype: str) -> Expr:
         if dtype == "float32":
             return self.real(value)
-        if dtype in HALVES:
+        if is_half(dtype):
             return self.real(float(rounded(value, dtype)))
         return tirx.const(bool(value), "bool") if dtype == "bool" else integer(int(value), dtype)
 
@@ -66,7 +65,7 @@ class Math:
 
     def convert(self, x: Expr, dtype: str) -> Expr:
         """`cast`, to any type of the IR."""
-        if dtype not in HALVES:
+        if not is_half(dtype):
             return self.cast(x, dtype)
         return self.widen(self.narrow(self.cast(x, "float32"), dtype), dtype)
 
@@ -83,7 +82,7 @@ class Math:
         return value
 
     def round_tf32(self, x: Expr) -> Expr:
-        dropped = DROPPED_BITS["tf32"]
+        dropped = DTYPES["tf32"].dropped
         return self.from_bits(self._upper_bits(self.let(x), dropped) << self.unsigned(dropped))
 
     def _shift_to_even(self, bits: Expr, shift: Expr) -> Expr:
@@ -97,7 +96,7 @@ class Math:
 
     def _narrow(self, x: Expr, dtype: str) -> Expr:
         if dtype == "bfloat16":
-            return self._upper_bits(x, DROPPED_BITS[dtype])
+            return self._upper_bits(x, DTYPES[dtype].dropped)
         u, bits = self.unsigned, self.let(self.to_bits(x))
         size = self.let(bits & u(0x7FFFFFFF))
         exponent = self.let(tirx.min(tirx.max(size >> u(23), u(96)), u(113)))

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Device
+from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops.base import with_size
-from gradkiln.ir.rounding import rounded
 
 from benchmarks.kernels.single_kernels import Case, cases, ours, side_by_side, theirs
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...backends.cpu.runtime.device import CpuDevice, Recording
 from ...backends.runtime import Device, Memory, bind
-from ...ir.types import STORAGE
+from ...ir.dtypes import DTYPES
 from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, port_slots, slot, slots_used
 
 # A smaller input is copied in less time than Python takes to find its address.
@@ -40,7 +40,7 @@ class BoundPlan:
         for memory, port, shape in zip(
             self.outputs, self._contents.outputs, self._variant.outputs, strict=True
         ):
-            words: np.ndarray = np.ndarray(shape, STORAGE[port.dtype], self._device.read(memory))
+            words: np.ndarray = np.ndarray(shape, DTYPES[port.dtype].storage, self._device.read(memory))
             results.append(words.astype(bool) if port.dtype == "bool" else words)
         return results
 
@@ -55,13 +55,13 @@ class HostPlan(BoundPlan):
         recording = cast(Recording, self._launch)
         self._sources = [
             (
-                np.ndarray(shape, STORAGE[port.dtype], memory.handle),
+                np.ndarray(shape, DTYPES[port.dtype].storage, memory.handle),
                 recording.mover(memory) if memory.nbytes >= _LEAST_IN_PLACE_BYTES else None,
             )
             for memory, port, shape in zip(self.inputs, contents.inputs, self._variant.inputs, strict=True)
         ]
         self._results = [
-            (np.ndarray(shape, STORAGE[port.dtype], memory.handle), np.dtype(port.dtype))
+            (np.ndarray(shape, DTYPES[port.dtype].storage, memory.handle), np.dtype(port.dtype))
             for memory, port, shape in zip(self.outputs, contents.outputs, self._variant.outputs, strict=True)
         ]
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from ...backends.cuda.runtime.device import CudaDevice, Rows
 from ...backends.runtime import Memory
+from ...ir.dtypes import DTYPES
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
-from ...ir.types import STORAGE, Shape
+from ...ir.types import Shape
 from .bound import BoundPlan
 from .contents import Contents, Port
 from .cuda_array import CudaArray, OutputPool
@@ -82,7 +83,7 @@ class TensorRunner:
         if not tensor.dense:
             raise InputError(f"{what} is a CUDA tensor that is not row-major: make it contiguous first")
         if port.dtype == "bool" and all(tensor.shape):
-            return self.read(tensor).astype(STORAGE["bool"])
+            return self.read(tensor).astype(DTYPES["bool"].storage)
         return tensor
 
     def read(self, tensor: Input) -> np.ndarray:
@@ -145,7 +146,7 @@ class TensorRunner:
     def _finished(self, port: Port, memory: Memory, shape: Shape) -> CudaArray:
         if port.dtype == "bool":
             # Kernels store a bool as a word, and DLPack has it as a byte.
-            self._device.write(memory, self._device.read(memory).view(STORAGE["bool"]).astype(bool))
+            self._device.write(memory, self._device.read(memory).view(DTYPES["bool"].storage).astype(bool))
             self._device.wait()
         return self._pool.array(memory, shape, port.dtype)
 

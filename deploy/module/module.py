@@ -10,10 +10,11 @@ import numpy as np
 
 from ...backends.runtime import Device, bind
 from ...frontend.recorder import range_problem
+from ...ir.dtypes import DTYPES
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
-from ...ir.types import STORAGE, Shape
+from ...ir.types import Shape
 from ...train.checkpoint.tensor_file import Tensors
 from ...train.engine.arrays import as_array, check_name, check_values, listed, to_storage
 from ...train.engine.state import word
@@ -65,7 +66,7 @@ class Module:
         self._contents, self._device, self._lock = contents, device, _lock_of(device)
         self._names = [str(port.name) for port in contents.inputs]
         # The dtype in which an array needs no conversion. A bool is stored as a word, so it has none.
-        plain = (None if port.dtype == "bool" else STORAGE[port.dtype] for port in contents.inputs)
+        plain = (None if port.dtype == "bool" else DTYPES[port.dtype].storage for port in contents.inputs)
         self._ports = list(zip(self._names, contents.inputs, plain, strict=True))
         self._is_cuda = contents.target.backend == "cuda"
         self._tensors: TensorRunner | None = None

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.dtypes import is_half
 from ...ir.ops.base import broadcast
-from ...ir.types import HALVES
 from ..arguments import INT_MAX, as_dtype, as_real, need
 from ..recorder import Recorder, operator
 from ..tensor import Operand, Tensor
@@ -220,7 +220,7 @@ class Pointwise(Recorder):
         "float16" and "bfloat16" round to that type and give float32. The gradient passes unchanged.
         """
         name = "float16" if dtype is np.float16 else str(dtype)
-        if name in HALVES:
+        if is_half(name):
             x = self.cast(x, "float32")
             return self._emit(
                 "surrogate", self._emit("cast", self._emit("cast", x, dtype=name), dtype="float32"), x

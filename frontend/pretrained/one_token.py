@@ -7,7 +7,7 @@ the template for thin products, most of all with half-precision weights.
 
 import math
 
-from ...ir.types import HALVES
+from ...ir.dtypes import is_half
 from ..graph import Graph
 from ..tensor import Tensor
 
@@ -17,7 +17,7 @@ _BAND = 8
 
 def row_product(g: Graph, x: Tensor, weight: Tensor, transposed: bool, dtype: str) -> Tensor:
     """`x @ weight` or `x @ weight.T`, for `x` of [1, n]. A half `dtype` reads the weight's half copy."""
-    if dtype in HALVES:
+    if is_half(dtype):
         weight = g.cast(g._node("factor", (weight,), weight._type), dtype)
     if transposed:
         return g.sum(weight * x, 1)[None]

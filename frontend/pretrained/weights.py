@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.rounding import from_memory
+from ...ir.dtypes import DTYPES, from_memory
 from ...ir.support.errors import DataError
-from ...ir.types import STORAGE, Shape, show
+from ...ir.types import Shape, show
 from .source import Source, read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,7 +31,7 @@ class Stored(NamedTuple):
     def read(self) -> np.ndarray:
         """As float32."""
         dtype, size = _DTYPES[self.dtype], math.prod(self.shape)
-        raw = np.fromfile(self.path, STORAGE[dtype], size, offset=self.offset)
+        raw = np.fromfile(self.path, DTYPES[dtype].storage, size, offset=self.offset)
         return from_memory(raw, size, dtype).reshape(self.shape)
 
 

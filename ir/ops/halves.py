@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..types import HALVES
+from ..dtypes import is_half
 from .base import Kind, Op
 
 # An attribute that a contraction or attention may have: no precision rounds its operands or its result.
@@ -36,7 +36,7 @@ def narrowed(b: Any, x: Any, dtype: str) -> Any:
 
 def rounded_to(b: Any, x: Any, dtype: str) -> Any:
     """The float32 that equals `x` in that type. What is stored of it can then be the half."""
-    return x if dtype not in HALVES else b.emit("cast", narrowed(b, x, dtype), dtype="float32")
+    return x if not is_half(dtype) else b.emit("cast", narrowed(b, x, dtype), dtype="float32")
 
 
 def cast_gradient(b: Any, g: Any, y: Any, x: Any, dtype: str) -> tuple[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..rounding import rounded
-from ..types import FLOATS, TensorType
+from ..dtypes import is_float, rounded
+from ..types import TensorType
 from .base import Kind, Op, broadcast, require
 from .halves import cast_gradient
 
@@ -225,7 +225,7 @@ OPS = [
         "cast",
         Kind.POINTWISE,
         lambda x, dtype: TensorType(x.shape, dtype),
-        lambda x, dtype: x.astype("float64" if dtype in FLOATS else dtype),
+        lambda x, dtype: x.astype("float64" if is_float(dtype) else dtype),
         cast_gradient,
         lambda m, x, dtype: m.convert(x, dtype),
         "astype",

@@ -10,9 +10,9 @@ So does whatever broadcasts a transposed value often, as a depthwise convolution
 
 from collections.abc import Sequence
 
+from ...ir.dtypes import is_half
 from ...ir.ops import Kind
 from ...ir.program import Value
-from ...ir.types import HALVES
 
 OFTEN = 1024
 EXTREMES = ("max", "min")
@@ -30,7 +30,7 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
     reads: set[tuple[Value, Value]] = set()
     for value in values:
         if _repeats(value) and not unsteady.isdisjoint(_floats(value)):
-            (halves if value.op == "cast" and value.dtype in HALVES else unsteady).add(value)
+            (halves if value.op == "cast" and is_half(value.dtype) else unsteady).add(value)
         elif not _repeats(value) and value.kind in (Kind.POINTWISE, Kind.MOVEMENT, Kind.REDUCE):
             # The other anchors are evaluated only once.
             unsteady.add(value)

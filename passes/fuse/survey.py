@@ -4,9 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...ir.dtypes import is_half
 from ...ir.ops import ANCHORS, Kind
 from ...ir.program import Program, Value
-from ...ir.types import HALVES, Shape
+from ...ir.types import Shape
 from .pinning import pinned_reads
 
 VIEWS = ("reshape", "transpose", "slice", "broadcast_to")
@@ -133,8 +134,8 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
         if value.kind not in (Kind.POINTWISE, Kind.MOVEMENT) or value in results or value in found.pinned:
             continue
         # A half is worth storing even for one user, and widening it again never is.
-        widens = value.op == "cast" and value.args[0].dtype in HALVES
-        if len(users[value]) == 1 and value.dtype not in HALVES:
+        widens = value.op == "cast" and is_half(value.args[0].dtype)
+        if len(users[value]) == 1 and not is_half(value.dtype):
             (user,) = users[value]
             # Storing the user instead must be possible, and no worse.
             continues = user.kind is Kind.POINTWISE or (

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...ir.device import DeviceSpec
+from ...ir.dtypes import to_memory
 from ...ir.kernel import Launch
 from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
 from ...ir.program import IRModule, read
 from ...ir.support.errors import DeviceError
-from ...ir.types import STORAGE
 from ..context import PassContext
 from ..work import work
 from .memory import place_tensors
@@ -42,7 +42,7 @@ def make_plan(module: IRModule, context: PassContext, compile: Compile) -> Execu
             arena, offset = places[tensor][:2] if tensor.slot is None else (0, 0)
             buffers.append(Buffer(tensor.type, tensor.slot, arena, offset))
             if tensor.constant is not None:
-                constants[numbers[key]] = tensor.constant.array.astype(STORAGE[tensor.type.dtype]).tobytes()
+                constants[numbers[key]] = to_memory(tensor.constant.array, tensor.type.dtype).tobytes()
         return numbers[key]
 
     launches: dict[Launch, int] = {}

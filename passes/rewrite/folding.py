@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.dtypes import is_half
 from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.program import Value
-from ...ir.types import HALVES, Constant, TensorType
+from ...ir.types import Constant, TensorType
 
 MAX_ELEMENTS = 2**20
 MAX_ANCHOR_ELEMENTS = 2**14
@@ -21,7 +22,7 @@ def fold(op: str, args: Sequence[Value], attrs: dict[str, Any], type: TensorType
     if op == "constant":
         data = attrs["data"]
         return None if _is_stream(type) or not _is_uniform(data.array) else _literal(data.array, type)
-    if type.dtype in HALVES:
+    if is_half(type.dtype):
         return None
     if not args or not all(
         arg.op == "full" or (arg.op == "constant" and not _is_stream(arg.type)) for arg in args

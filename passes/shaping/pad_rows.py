@@ -9,10 +9,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from ...ir.dtypes import is_half
 from ...ir.ops import Kind
 from ...ir.ops.base import with_size
 from ...ir.program import Builder, IRModule, Program, Value, read
-from ...ir.types import HALVES, Shape, ceil_div
+from ...ir.types import Shape, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
 from .split_reductions import IDENTITY
@@ -129,8 +130,8 @@ class _Padder:
         if value.op in ("reshape", "broadcast_to"):
             ties = [tie for tie in _ties(value) if (value, tie[0]) in self._axes]
             kept = all(len(self._padded_axes(x)) == len(ties) for x in (value, *value.args))
-            return kept or (value.op == "broadcast_to" and value.dtype not in HALVES)
-        if value.dtype in HALVES:
+            return kept or (value.op == "broadcast_to" and not is_half(value.dtype))
+        if is_half(value.dtype):
             return value.op in ("cast", "transpose")
         if value.op == "iota":
             return value.type.size in value.shape
@@ -159,7 +160,7 @@ class _Padder:
         """The mask goes before the cast to a half type, into the kernel that stores the operand."""
         if value not in self._computed:
             return self._padded(value)
-        if value.dtype in HALVES:
+        if is_half(value.dtype):
             return self._again(value, self._zeroed(value.args[0]))
         return self._masked(value, self._padded_axes(value), 0)
 

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from ...ir.dtypes import is_float
 from ...ir.ops import OPS, Kind
 from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
-from ...ir.types import FLOATS, Origin, Shape
+from ...ir.types import Origin, Shape
 
 _Missing = dict[Origin | None, dict[str, None]]
 
@@ -65,7 +66,7 @@ def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict
     active = set(targets)
     path = []
     for value in _needed(b.values, [y]):
-        if value.dtype in FLOATS and value.op != "stop_gradient" and not active.isdisjoint(value.args):
+        if is_float(value.dtype) and value.op != "stop_gradient" and not active.isdisjoint(value.args):
             active.add(value)
             path.append(value)
     b.origin = y.origin

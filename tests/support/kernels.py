@@ -14,11 +14,11 @@ import numpy as np
 from gradkiln.backends import PACKAGES, compile_launches
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
+from gradkiln.ir.dtypes import from_memory, is_half, rounded, to_memory
 from gradkiln.ir.kernel import Kernel
 from gradkiln.ir.program import Builder, Value, kernel_of
 from gradkiln.ir.reference import run_kernel
-from gradkiln.ir.rounding import from_memory, rounded, to_memory
-from gradkiln.ir.types import HALVES, TensorType
+from gradkiln.ir.types import TensorType
 
 # A NaN, and two in either half type, so that a read past either end of an operand spoils the result.
 CANARY = 0x7FD57FD5
@@ -149,7 +149,7 @@ def compare(case, results):
             # GPUs may flush subnormal results to zero.
             slack = case.atol * typical + np.finfo("float32").tiny
             rtol, dtype = case.rtol, kernel.operands[kernel.inputs + n].dtype
-            if dtype in HALVES and case.rtol:
+            if is_half(dtype) and case.rtol:
                 # A result that lies almost midway between two halves may round to either, but few do.
                 assert np.mean(~np.isclose(got, wanted, rtol, slack, equal_nan=True)) <= 0.01, label
                 rtol, slack = rtol + SPACING[dtype][0], slack + np.prod(SPACING[dtype])

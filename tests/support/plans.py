@@ -3,9 +3,9 @@
 import numpy as np
 
 from gradkiln.ir.device import DeviceSpec
+from gradkiln.ir.dtypes import DTYPES
 from gradkiln.ir.plan import KernelCode
 from gradkiln.ir.reference import run_kernel
-from gradkiln.ir.types import STORAGE
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.plan.planning import make_plan
 
@@ -40,7 +40,7 @@ def execute(plan, launches, slots, rng):
 
     def view(index):
         buffer = plan.buffers[index]
-        storage = STORAGE[buffer.type.dtype]
+        storage = DTYPES[buffer.type.dtype].storage
         if buffer.slot is None:
             raw = arenas[buffer.arena][buffer.offset : buffer.offset + buffer.type.nbytes]
             return raw.view(storage).reshape(buffer.type.shape)

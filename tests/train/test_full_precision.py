@@ -11,9 +11,9 @@ from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.frontend.pretrained.causality import find_model
 from gradkiln.frontend.pretrained.decoding import token_graph
+from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
-from gradkiln.ir.rounding import rounded
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.train.build.options import precision_for

@@ -7,9 +7,9 @@ import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.lowering import lower
+from gradkiln.ir.dtypes import from_memory, rounded, to_memory
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
-from gradkiln.ir.rounding import from_memory, rounded, to_memory
 from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes

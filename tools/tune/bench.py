@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.runtime import Call, Device, Region
+from ...ir.dtypes import from_memory, is_float, is_half, rounded, to_memory
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import ANCHORS, Kind
 from ...ir.plan import KernelCode
-from ...ir.rounding import from_memory, rounded, to_memory
 from ...ir.support.errors import DeviceError
-from ...ir.types import FLOATS, HALVES, TensorType
+from ...ir.types import TensorType
 
 # Of an element's own size plus its tensor's typical size.
 TOLERANCE = 1e-4
@@ -85,13 +85,13 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
     for n, type in enumerate(kernel.operands[: kernel.inputs]):
         count = min(type.size, _DRAWN)
         drawn: np.ndarray
-        if type.dtype not in FLOATS:
+        if not is_float(type.dtype):
             drawn = random.integers(limits.get(n, 4) if type.dtype == "int32" else 2, size=count)
         elif n in positive or type.size == 1:
             drawn = random.uniform(0.25, 0.75, count)
         else:
             drawn = random.standard_normal(count, "float32") * (scale if n in multiplied else 1)
-        drawn = rounded(drawn, type.dtype) if type.dtype in HALVES else to_memory(drawn, type.dtype)
+        drawn = rounded(drawn, type.dtype) if is_half(type.dtype) else to_memory(drawn, type.dtype)
         arrays.append(np.resize(drawn, type.shape))
     return arrays
 
@@ -113,7 +113,7 @@ def tolerance_of(kernel: Kernel) -> float:
 def _may_jump(kernel: Kernel) -> bool:
     """Whether rounding can tip a comparison, which changes a rare element by any amount."""
     after_anchor = (node for node, sources in zip(kernel.nodes, kernel.sources, strict=True) if sources)
-    return any(n.op in _JUMPS or (n.op == "cast" and n.type.dtype not in FLOATS) for n in after_anchor)
+    return any(n.op in _JUMPS or (n.op == "cast" and not is_float(n.type.dtype)) for n in after_anchor)
 
 
 class _Output(NamedTuple):

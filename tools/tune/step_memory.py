@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...backends.runtime import Device, Memory
+from ...ir.dtypes import DTYPES, from_memory, is_float, to_memory
 from ...ir.plan import ExecutionPlan, written_slots
-from ...ir.rounding import from_memory, to_memory
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
-from ...ir.types import FLOATS, STORAGE, TensorType
+from ...ir.types import TensorType
 from .bench import Wrong, mismatches
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
             values[slot] = 0.02 * random.standard_normal(layout.types[slot].size, "float32")
     for name in layout.precision.copied:
         values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), layout.precision.dtype)
-    parameters = [slots.parameter(name) for name, type in layout.parameters.items() if type.dtype in FLOATS]
+    parameters = [slots.parameter(name) for name, type in layout.parameters.items() if is_float(type.dtype)]
     roles = layout.update.roles if layout.update else ()
     return {
         "slots": [(slot, array.tobytes()) for slot, array in values.items()],
@@ -106,7 +106,7 @@ class StepMemory:
         self._write({slot: data for slot, data in self._first.items() if slot in moving})
         run()
         for slot, type in written.items():
-            if slot in self._described["outputs"] and type.dtype in FLOATS:
+            if slot in self._described["outputs"] and is_float(type.dtype):
                 got = from_memory(self._read(slot), type.size, type.dtype)
                 if mismatches(got, self._outputs.setdefault(slot, got), tolerance) > got.size // 1000:
                     raise Wrong(f"wrong in the step's {slot}")
@@ -158,7 +158,7 @@ class StepMemory:
 
 
 def _sample(raw: np.ndarray, type: TensorType) -> np.ndarray:
-    elements = raw.view(STORAGE[type.dtype])[: type.size]
+    elements = raw.view(DTYPES[type.dtype].storage)[: type.size]
     if type.size > _SAMPLED:
         elements = elements[np.random.default_rng(0).integers(type.size, size=_SAMPLED)]
     return from_memory(elements, elements.size, type.dtype).astype("float64")

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ...ir.rounding import from_memory
+from ...ir.dtypes import from_memory
 from ...ir.support.errors import DataError
 from ...ir.types import Shape
 

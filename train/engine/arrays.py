@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.rounding import from_memory, to_memory
+from ...ir.dtypes import DTYPES, from_memory, is_half, to_memory
 from ...ir.support.dlpack import from_dlpack
 from ...ir.support.errors import InputError
-from ...ir.types import HALVES, STORAGE, Shape, TensorType, show
+from ...ir.types import Shape, TensorType, show
 
 _INT32 = np.iinfo("int32")
 _NAMES_SHOWN = 40
@@ -57,7 +57,7 @@ def check_shape(array: np.ndarray, shape: Shape, what: str) -> None:
 
 
 def to_storage(array: np.ndarray, dtype: str) -> np.ndarray:
-    return to_memory(array, dtype) if dtype in HALVES else np.ascontiguousarray(array, STORAGE[dtype])
+    return to_memory(array, dtype) if is_half(dtype) else np.ascontiguousarray(array, DTYPES[dtype].storage)
 
 
 def stored(value: Any, type: TensorType, what: str) -> np.ndarray:
@@ -69,9 +69,9 @@ def stored(value: Any, type: TensorType, what: str) -> np.ndarray:
 
 
 def from_bytes(raw: np.ndarray, type: TensorType) -> np.ndarray:
-    if type.dtype in HALVES:
+    if is_half(type.dtype):
         return from_memory(raw[: type.nbytes], type.size, type.dtype).reshape(type.shape)
-    words = raw[: type.nbytes].view(STORAGE[type.dtype]).reshape(type.shape)
+    words = raw[: type.nbytes].view(DTYPES[type.dtype].storage).reshape(type.shape)
     return words.astype(type.dtype, copy=not words.flags.writeable)
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...backends.runtime import Device, Memory
+from ...ir.dtypes import DTYPES
 from ...ir.state import slots, update_rule
 from ...ir.state.layout import StateLayout
 from ...ir.state.precision import SCALE, SKIPPED, STREAK, half_copy
 from ...ir.state.ranks import RANK, SLOTS
 from ...ir.support.errors import DeviceError, InputError
-from ...ir.types import STORAGE, TensorType
+from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
@@ -345,4 +346,4 @@ class State:
 
     def _fill(self, slot: str, value: float) -> None:
         type = self.layout.types[slot]
-        self.write(slot, np.full(type.size, value, STORAGE[type.dtype]))
+        self.write(slot, np.full(type.size, value, DTYPES[type.dtype].storage))

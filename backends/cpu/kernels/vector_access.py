@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ....ir.types import HALVES, STORAGE, TensorType, ceil_div
+from ....ir.dtypes import DTYPES, is_half
+from ....ir.types import TensorType, ceil_div
 from ...tir.evaluator import Operands, Store
 from ...tir.index import ALWAYS, Atom, Guard, Index, within
 from ...tir.writer import Array, Expr, integer
@@ -201,20 +202,20 @@ class VectorOperands(Operands):
         addresses = writer.view(table, len(types), "int64")
         self.buffers, self._types = [], types
         for n, type in enumerate(types):
-            dtype = STORAGE[type.dtype].name
+            dtype = DTYPES[type.dtype].storage.name
             array = writer.view(tirx.reinterpret("handle", addresses[n]), type.size, dtype)
             self.buffers.append(
-                (HalfBuffer if type.dtype in HALVES else Buffer)(writer, array, type.size, dtype)
+                (HalfBuffer if is_half(type.dtype) else Buffer)(writer, array, type.size, dtype)
             )
         super().__init__(writer, math, lambda operand: self.buffers[operand].array)
 
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
         loaded, dtype = self.buffers[operand].load(position, guard), self._types[operand].dtype
-        return self.math.widen(self.math.cast(loaded, "uint32"), dtype) if dtype in HALVES else loaded
+        return self.math.widen(self.math.cast(loaded, "uint32"), dtype) if is_half(dtype) else loaded
 
     def store(self, stores: Sequence[Store]) -> None:
         for operand, position, guard, value in stores:
             stored = tirx.Cast(like(value, "int32"), value) if element_of(value) == "bool" else value
-            if self._types[operand].dtype in HALVES:
+            if is_half(self._types[operand].dtype):
                 stored = self.math.cast(self.math.narrow(value, self._types[operand].dtype), "uint16")
             self.buffers[operand].store(position, stored, guard)

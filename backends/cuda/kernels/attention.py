@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass, replace
 
 from ....ir.device import DeviceSpec
+from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
-from ....ir.types import HALVES
 from ...gpu.block import Block
 from ...tir.views import Attention
 from .attention_feeds import boxes_of
@@ -82,7 +82,7 @@ def _by_groups(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     view = Attention(kernel)
-    narrow = kernel.nodes[view.q].type.dtype in HALVES and max(view.dim, view.value_dim) <= 128
+    narrow = is_half(kernel.nodes[view.q].type.dtype) and max(view.dim, view.value_dim) <= 128
     return narrow and bool(ranked(kernel, spec))
 
 

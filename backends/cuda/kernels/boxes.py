@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
 from ....ir.plan import TensorMap
-from ....ir.types import HALVES, ceil_div
+from ....ir.types import ceil_div
 from ...tir.index import Guard, Index, unflatten, within
 from ...tir.views import Contraction
 from .strided import Axis, Digit, NotStrided, Piece, pieces_of, regrouped, reshaped, sliced, transposed
@@ -142,7 +143,7 @@ class Boxes:
 def boxes_of(kernel: Kernel) -> Boxes | None:
     """None unless both operands are halves that lie in memory in a way that the engine can follow."""
     dtypes = {kernel.nodes[arg].type.dtype for arg in kernel.nodes[kernel.anchors[0]].args}
-    if kernel.name != "matmul" or len(dtypes) > 1 or dtypes.isdisjoint(HALVES):
+    if kernel.name != "matmul" or len(dtypes) > 1 or not any(map(is_half, dtypes)):
         return None
     try:
         return Boxes(kernel)

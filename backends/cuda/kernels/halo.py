@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ....ir.device import DeviceSpec
+from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
-from ....ir.types import HALVES, ceil_div
+from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, below, flatten, unflatten, within
@@ -153,7 +154,7 @@ def candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[HaloConvolution]:
         or kernel.name == "conv2d_weight_grad"
         or kernel.reductions
         or (node.attr["stride"], node.attr["groups"]) != ((1, 1), 1)
-        or kernel.nodes[node.args[0]].type.dtype not in HALVES
+        or not is_half(kernel.nodes[node.args[0]].type.dtype)
     ):
         return
     taps = Cells(kernel).taps

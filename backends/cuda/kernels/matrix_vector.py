@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ....ir.device import DeviceSpec
+from ....ir.dtypes import DTYPES
 from ....ir.kernel import Kernel
-from ....ir.types import STORAGE, ceil_div
+from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block, next_power_of_two
 from ...gpu.reduction import RowEmitter, RowReduction, teams_are_neighbours
 from ...settings import nearest_first
@@ -49,7 +50,7 @@ class MatrixVector(RowReduction):
         if sum(type.nbytes for type in inputs.values()) > _PREFETCHED_BYTES:
             return
         for n, type in inputs.items():
-            per_line = _LINE_BYTES // STORAGE[type.dtype].itemsize
+            per_line = _LINE_BYTES // DTYPES[type.dtype].storage.itemsize
             share = ceil_div(type.size, per_line * blocks)
             for first in range(0, share, THREADS):
                 line, guard = within(thread + first, share)

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
 from ....ir.support.errors import CompileError
-from ....ir.types import HALVES, ceil_div
+from ....ir.types import ceil_div
 from ...gpu.block import Block
 from ...tir.evaluator import Evaluator, Operands
 from ...tir.index import ALWAYS, Guard, Index, Integer, unflatten, within
@@ -31,7 +32,7 @@ _COPIES = ("slot", "reshape", "transpose", "broadcast_to", "slice", "concat")
 def number_format(kernel: Kernel, n: int) -> str | None:
     """The format in which tensor cores can take a node without changing it."""
     node = kernel.nodes[n]
-    if node.type.dtype in HALVES:
+    if is_half(node.type.dtype):
         return node.type.dtype
     while node.op in _COPIES[1:-1]:
         node = kernel.nodes[node.args[0]]

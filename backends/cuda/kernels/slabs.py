@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
+from ....ir.dtypes import is_float, is_half
 from ....ir.kernel import Kernel
-from ....ir.types import FLOATS, HALVES
 from ...gpu.block import Block, OctetOperands, QuadOperands
 from ...tir.evaluator import Evaluator, loads_of
 from ...tir.index import Guard, Index, Integer
@@ -34,7 +34,7 @@ def staged_type(kernel: Kernel) -> str:
             sums.add(n)
         elif sums.intersection(node.args):
             uses.add(node.type.dtype if node.op == "cast" else "float32")
-    rounded = len(uses) == 1 and uses.issubset(HALVES) and sums.isdisjoint(kernel.outputs)
+    rounded = len(uses) == 1 and all(map(is_half, uses)) and sums.isdisjoint(kernel.outputs)
     return uses.pop() if rounded else "float32"
 
 
@@ -48,13 +48,13 @@ def streamed_inputs(kernel: Kernel) -> tuple[int, ...]:
     position = Index.variable(tirx.Var("position", "int32"), kernel.domain.size)
     loads = loads_of(kernel, lambda e: e.prefetch(range(len(kernel.outputs)), position))
     found = {load.operand for load in loads if load.position == position and not load.guard}
-    return tuple(n for n in sorted(found) if kernel.operands[n].dtype in FLOATS)
+    return tuple(n for n in sorted(found) if is_float(kernel.operands[n].dtype))
 
 
 def run_length(kernel: Kernel) -> int:
     """A thread takes as many neighbouring columns as make 16 bytes of the widest type."""
     full = (*(kernel.operands[n] for n in streamed_inputs(kernel)), *kernel.operands[kernel.inputs :])
-    return 8 if {staged_type(kernel), *(type.dtype for type in full)}.issubset(HALVES) else 4
+    return 8 if all(map(is_half, {staged_type(kernel), *(type.dtype for type in full)})) else 4
 
 
 def queue_bytes(kernel: Kernel) -> int:
@@ -65,7 +65,7 @@ def queue_bytes(kernel: Kernel) -> int:
 
 
 def _width(dtype: str) -> int:
-    return 2 if dtype in HALVES else 4
+    return 2 if is_half(dtype) else 4
 
 
 class _Queued(OctetOperands):
@@ -104,14 +104,14 @@ class Slabs:
     def _address(self, slab: Integer, row: Index, byte: Index) -> Expr:
         chunk, rest = divmod(byte, 16)
         # Rows of float32 are written two chunks at a time.
-        key = row % 8 if self.dtype in HALVES else row % 4 * 2
+        key = row % 8 if is_half(self.dtype) else row % 4 * 2
         swizzled = (self.writer.index(chunk) ^ self.writer.index(key)) * 16
         return self._at(row * ROW_BYTES + rest + slab * SLAB_BYTES) + tirx.Cast("uint32", swizzled)
 
     def write(self, slab: Integer, sums: Array, first: int, stop: int) -> None:
         """These columns of the 16 rows that wgmma leaves with a warp."""
         writer, lane = self.writer, self.lane
-        if self.dtype in HALVES:
+        if is_half(self.dtype):
             for column in range(first, stop, 16):
                 pairs = ((sums[column // 2 + i], sums[column // 2 + i + 1]) for i in range(0, 8, 2))
                 words = [get(writer, "uint32", "pack", *pair, variant=[self.dtype]) for pair in pairs]
@@ -129,7 +129,7 @@ class Slabs:
         array = self.writer.array(count, "uint32")
         do(self.writer, "load_words", address(array, 0), source, variant=[count])
         words = [array[i] for i in range(count)]
-        if dtype in HALVES:
+        if is_half(dtype):
             return self._operands.widened(words, dtype)
         return [self.writer.let(self.math.from_bits(word)) for word in words]
 

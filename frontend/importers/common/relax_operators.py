@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ....ir.dtypes import is_half
 from ....ir.ops.base import with_size
-from ....ir.types import HALVES
 from ...arguments import as_axes
 from ...graph import Graph
 from ...tensor import Tensor
@@ -22,7 +22,7 @@ DTYPES = {"float32": "float32", "int32": "int32", "int64": "int32", "bool": "boo
 
 def held_as(dtype: Any) -> str:
     if str(dtype) not in DTYPES:
-        advice = ": convert the model to float32" if str(dtype) in HALVES else ""
+        advice = ": convert the model to float32" if is_half(str(dtype)) else ""
         raise UnsupportedError(f"the dtype {dtype} is not supported{advice}")
     return DTYPES[str(dtype)]
 

@@ -10,9 +10,9 @@ from gradkiln.backends.cuda import codegen
 from gradkiln.backends.cuda.kernels import attention
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
+from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.halves import narrowed
-from gradkiln.ir.rounding import rounded
 
 from support.kernels import Half, case, compare, execute
 
