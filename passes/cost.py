@@ -17,9 +17,6 @@ ATTENTION_TILE = 64
 SCATTER_SCANS = 32  # times that a scatter reads each index
 MAX_IDLE = 16  # the most that a reduction of few rows is charged for leaving a GPU idle
 
-# Integer work to find one element. The other movement operators fold into the address.
-INDEX_FLOPS = {"concat": 4, "place": 4, "take": 4, "windows": 4, "overlaps": 8}
-
 
 class Access(NamedTuple):
     """How often a kernel evaluates each element of a value, and how often it fetches one from memory."""
@@ -47,19 +44,9 @@ def load(spec: DeviceSpec, type: TensorType, access: Access) -> float:
 
 def arithmetic(spec: DeviceSpec, op: str, operands: Sequence[TensorType], result: TensorType) -> float:
     """Computing each element of the result once, from operands that are at hand."""
-    kind = OPS[op].kind
-    if kind is Kind.POINTWISE:
-        flops = OPS[op].flops * result.size
-    elif kind is Kind.MOVEMENT:
-        flops = INDEX_FLOPS.get(op, 0) * result.size
-        if op == "concat" and on_tensor_cores(spec, result):
-            flops //= COPY_SPEEDUP
-    elif kind is Kind.CONTRACTION:
-        flops = 2 * products(op, operands, result)
-    elif kind is Kind.ATTENTION:
-        flops = 4 * operands[0].size * operands[1].shape[2]
-    else:
-        flops = sum(operand.size for operand in operands)
+    kind, flops = OPS[op].kind, OPS[op].cost(result, operands).flops
+    if op == "concat" and on_tensor_cores(spec, result):
+        flops //= COPY_SPEEDUP
     if kind in (Kind.CONTRACTION, Kind.ATTENTION) and on_tensor_cores(spec, operands[0]):
         flops //= TENSOR_SPEEDUP
     return flops / spec.flops_per_us
@@ -69,19 +56,16 @@ def operand_access(
     spec: DeviceSpec, op: str, operands: Sequence[TensorType], result: TensorType, position: int
 ) -> Access:
     """How one evaluation of the whole result reads operand number `position`."""
-    kind, ratio = OPS[op].kind, result.size / operands[position].size
-    if kind is Kind.POINTWISE or op == "broadcast_to":
-        return Access(ratio, 1.0)
-    if kind is Kind.REDUCE or op in ("concat", "place", "overlaps"):
-        return Access()
-    if kind is Kind.MOVEMENT:
-        return Access(ratio, 1.0 if op == "take" and position == 1 else ratio)
-    if kind is Kind.SCATTER:
-        return Access(SCATTER_SCANS, SCATTER_SCANS) if position == 1 else Access()
+    kind, cost = OPS[op].kind, OPS[op].cost(result, operands)
+    uses = cost.reads[position] / operands[position].size
+    if kind is Kind.SCATTER and position == 1:
+        return Access(SCATTER_SCANS, SCATTER_SCANS)
+    if kind not in (Kind.CONTRACTION, Kind.ATTENTION):
+        return Access(uses, 1.0 if position in cost.reused else uses)
     if kind is Kind.ATTENTION:
         tiles = _attention_tiles(op, operands, position)
     else:
-        tiles = _contraction_tiles(spec, op, operands, result, position)
+        tiles = _contraction_tiles(spec, op, result, uses)
     slowdown = TENSOR_PROLOGUE_SLOWDOWN if on_tensor_cores(spec, operands[position]) else PROLOGUE_SLOWDOWN
     return Access(tiles if spec.backend == "cpu" else tiles * slowdown, tiles)
 
@@ -91,19 +75,7 @@ def reduction_slowdown(spec: DeviceSpec, result: TensorType) -> float:
     return 1.0 if spec.backend == "cpu" else min(max(spec.cores / result.size, 1.0), MAX_IDLE)
 
 
-def products(op: str, operands: Sequence[TensorType], result: TensorType) -> int:
-    a, b = operands
-    if op == "matmul":
-        return result.size * a.shape[-1]
-    if op == "conv2d_weight_grad":
-        return b.size * math.prod(result.shape[1:])
-    return (result if op == "conv2d" else a).size * math.prod(b.shape[1:])
-
-
-def _contraction_tiles(
-    spec: DeviceSpec, op: str, operands: Sequence[TensorType], result: TensorType, position: int
-) -> float:
-    uses = products(op, operands, result) / operands[position].size
+def _contraction_tiles(spec: DeviceSpec, op: str, result: TensorType, uses: float) -> float:
     if spec.backend == "cpu":
         # Operands are packed once, but an image is unfolded as it is packed.
         return 1.0 if op == "matmul" else max(1.0, uses / 64)

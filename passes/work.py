@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.kernel import Kernel, Node
-from ..ir.ops import Kind
-from .cost import products
+from ..ir.ops import ANCHORS, OPS, Kind
 
 # The matrix products over query-key pairs that each operator needs. Twins in one kernel share theirs.
 # Those marked True run over the values' dimension, and the others over the keys'.
@@ -41,27 +40,26 @@ def work(kernel: Kernel) -> Work:
 
 
 def _bytes_read(kernel: Kernel, number: int) -> int:
-    """An input that is only sliced or looked up in costs the elements taken."""
-    views, taken = {number}, 0
+    """An input of which only a part is read, as by a slice or a look-up, costs that part."""
+    whole, views, taken = kernel.nodes[number].type, {number}, 0
     for n, node in enumerate(kernel.nodes):
         if views.isdisjoint(node.args):
             continue
         if node.op in ("reshape", "transpose") and n not in kernel.outputs:
             views.add(n)
-        elif node.op in ("slice", "take") and views.isdisjoint(node.args[1:]):
-            taken += node.type.nbytes
         else:
-            return kernel.nodes[number].type.nbytes
-    return min(taken, kernel.nodes[number].type.nbytes)
+            reads = OPS[node.op].cost(node.type, [kernel.nodes[arg].type for arg in node.args]).reads
+            taken += sum(count for arg, count in zip(node.args, reads, strict=True) if arg in views)
+    return whole._replace(shape=(min(taken, whole.size),)).nbytes
 
 
 def _flops(kernel: Kernel, node: Node) -> int:
-    operands = [kernel.nodes[arg].type for arg in node.args]
-    if node.kind is Kind.CONTRACTION:
-        return 2 * products(node.op, operands, node.type)
-    if node.kind in (Kind.REDUCE, Kind.SCATTER):
-        return operands[-1].size
-    return node.type.size if node.kind is Kind.POINTWISE else 0
+    op, operands = OPS[node.op], [kernel.nodes[arg].type for arg in node.args]
+    if op.least:
+        return op.least(node.type, *operands, **node.attr)
+    if op.kind in ANCHORS and op.kind is not Kind.ATTENTION:
+        return op.cost(node.type, operands).flops
+    return node.type.size if op.kind is Kind.POINTWISE else 0
 
 
 def _attention_flops(kernel: Kernel) -> int:

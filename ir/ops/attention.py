@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..types import FLOATS, TensorType, show
-from .base import Kind, Op, broadcast, require
+from .axes import Fate, Fates, Role, broadcast_into, kept, mixed, reduced
+from .base import Cost, Kind, Op, broadcast, require
 from .halves import narrowed, rounded_to, with_full_precision
 
 TWINS = (("attention", "attention_lse"), ("attention_dk", "attention_dv"))
@@ -59,6 +60,32 @@ def _attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, *mask: np.ndarray, *
     return weights @ _per_query_head(v, q)
 
 
+def _axes(y: TensorType, *operands: TensorType, causal: bool, window: int, **_: Any) -> Fates:
+    q, k, v, *mask = operands
+    (batch,), heads = kept(0), Fate(Role.KEPT if q.shape[1] == k.shape[1] else Role.MIXED, 1)
+    queries = keys = Fate(Role.ORDERED if causal else Role.WINDOWED, 2)
+    if not causal and not window:
+        queries, keys = *kept(2), *reduced(1)
+    width = Fate(Role.KEPT, 3) if y.shape[3] == v.shape[3] else Fate(Role.MIXED)
+    scores = batch, heads, queries, keys
+    masks = [broadcast_into((*q.shape[:3], k.shape[2]), each) for each in mask]
+    return [
+        (batch, heads, queries, *reduced(0)),
+        (batch, heads, keys, *reduced(0)),
+        (batch, heads, keys, width),
+        *(tuple(_mask_fate(fate, scores) for fate in each) for each in masks),
+    ]
+
+
+def _mask_fate(fate: Fate, scores: tuple[Fate, ...]) -> Fate:
+    assert fate.to is not None
+    return scores[fate.to] if fate.role is Role.KEPT else Fate(Role.BROADCAST, scores[fate.to].to)
+
+
+def _work(y: TensorType, *operands: TensorType) -> Cost:
+    return Cost(4 * operands[0].size * operands[1].shape[2], [x.size for x in operands])
+
+
 def _gradient_op(name: str, position: int) -> Op:
     """Operands: q, k, v, the result's gradient, attention_lse, sum(result * gradient, -1), the mask."""
 
@@ -70,7 +97,14 @@ def _gradient_op(name: str, position: int) -> Op:
             return d_scores @ _per_query_head(k, q)
         return _per_key_head(d_scores.mT @ q if position == 1 else weights.mT @ g, k)
 
-    return Op(name, Kind.ATTENTION, lambda *operands, **_: TensorType(operands[position].shape), reference)
+    return Op(
+        name,
+        Kind.ATTENTION,
+        lambda *operands, **_: TensorType(operands[position].shape),
+        reference,
+        axes=mixed,
+        work=_work,
+    )
 
 
 def _attention_gradient(
@@ -84,9 +118,16 @@ def _attention_gradient(
 
 
 _OPS = [
-    Op("attention", Kind.ATTENTION, _infer, _attention, _attention_gradient),
+    Op("attention", Kind.ATTENTION, _infer, _attention, _attention_gradient, axes=_axes, work=_work),
     # log(sum(exp(scores))) as [batch, heads, queries, 1]; zero for a query that sees no key.
-    Op("attention_lse", Kind.ATTENTION, lambda q, *_, **__: TensorType((*q.shape[:3], 1)), _lse),
+    Op(
+        "attention_lse",
+        Kind.ATTENTION,
+        lambda q, *_, **__: TensorType((*q.shape[:3], 1)),
+        _lse,
+        axes=_axes,
+        work=_work,
+    ),
     _gradient_op("attention_dq", 0),
     _gradient_op("attention_dk", 1),
     _gradient_op("attention_dv", 2),

@@ -1,12 +1,13 @@
 """What an entry of the operator table holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..support.errors import ShapeError
 from ..types import Shape, TensorType, show
+from .axes import Fates, elementwise
 
 
 class Kind(Enum):
@@ -27,6 +28,25 @@ class Kind(Enum):
 ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER)
 
 
+class Cost(NamedTuple):
+    """Computing each element of the result once.
+
+    flops   the rough arithmetic, with a multiply-add as two; for a movement, that of finding the elements
+    reads   for each operand, how many elements are read, counting each as often as it is used
+    reused  the operands whose uses of an element come together, so that it is fetched once
+    """
+
+    flops: int
+    reads: Sequence[int]
+    reused: Sequence[int] = ()
+
+
+def one_sweep(y: TensorType, *operands: TensorType) -> Cost:
+    """A flop for each element of each operand."""
+    sizes = [x.size for x in operands]
+    return Cost(sum(sizes), sizes)
+
+
 @dataclass(frozen=True)
 class Op:
     """A primitive. Its callables take the operands by position and the attributes by name.
@@ -37,7 +57,12 @@ class Op:
                `y` the result and `g` its gradient. A gradient may keep the result's broadcast shape.
     code       for pointwise operators, `(m, *scalars, **attrs)` to a scalar; `m` is the back end's Math
     relax      Relax's own operator of the same meaning, if it has one
-    flops      the rough cost of one element
+    flops      for pointwise operators, the rough cost of one element
+    axes       `(y, *operands, **attrs)`, all types, to the Fate of each axis of each operand
+    work       `(y, *operands)`, all types, to its Cost
+    least      `(y, *operands, **attrs)` to the flops that no kernel can avoid, if fewer than `work` says
+
+    Only a pointwise operator, or one without operands, may leave out `axes` and `work`.
     """
 
     name: str
@@ -48,6 +73,24 @@ class Op:
     code: Callable[..., Any] | None = None
     relax: str | None = None
     flops: int = 1
+    axes: Callable[..., Fates] | None = None
+    work: Callable[..., Cost] | None = None
+    least: Callable[..., int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (Kind.LEAF, Kind.GENERATOR, Kind.POINTWISE) and not (self.axes and self.work):
+            raise TypeError(
+                f"the {self.kind.value} operator {self.name} must state its `axes` and its `work`"
+            )
+
+    def fates(self, y: TensorType, operands: Sequence[TensorType], attrs: Mapping[str, Any]) -> Fates:
+        return (self.axes or elementwise)(y, *operands, **attrs)
+
+    def cost(self, y: TensorType, operands: Sequence[TensorType]) -> Cost:
+        if self.work:
+            return self.work(y, *operands)
+        size, count = y.size if operands else 0, len(operands)
+        return Cost(self.flops * size, [size] * count, range(count))
 
 
 def require(holds: bool, op: str, need: str, *got: TensorType) -> None:

@@ -5,23 +5,29 @@ is a block of memory, in which the operand lies at `offset` bytes. A whole sum r
 shard of one goes to `result_offset`. What is sharded has a size that the ranks divide.
 """
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..state.ranks import shard_type
 from ..support.errors import CompileError
 from ..types import TensorType
-from .base import Kind, Op
+from .axes import mixed
+from .base import Kind, Op, one_sweep
 
 
 def _needs_ranks(*_: Any, **__: Any) -> NoReturn:
     raise CompileError("this operator has a value only among ranks")
 
 
+def _op(name: str, infer: Callable[..., TensorType]) -> Op:
+    return Op(name, Kind.COLLECTIVE, infer, _needs_ranks, axes=mixed, work=one_sweep)
+
+
 OPS = [
     # The sum over the ranks.
-    Op("all_reduce", Kind.COLLECTIVE, lambda x, **_: x, _needs_ranks),
+    _op("all_reduce", lambda x, **_: x),
     # This rank's shard of that sum.
-    Op("reduce_scatter", Kind.COLLECTIVE, lambda x, ranks, **_: shard_type(x, ranks), _needs_ranks),
+    _op("reduce_scatter", lambda x, ranks, **_: shard_type(x, ranks)),
     # The tensor of `shape` whose shards the ranks hold.
-    Op("all_gather", Kind.COLLECTIVE, lambda x, shape, **_: TensorType(shape, x.dtype), _needs_ranks),
+    _op("all_gather", lambda x, shape, **_: TensorType(shape, x.dtype)),
 ]

@@ -13,7 +13,8 @@ import numpy as np
 
 from ..support.errors import ShapeError
 from ..types import FLOATS, Shape, TensorType, ceil_div, show
-from .base import Kind, Op, require
+from .axes import Fate, Fates, Role, kept, reduced
+from .base import Cost, Kind, Op, require
 from .halves import narrowed, with_full_precision
 from .movement import window_count
 
@@ -138,11 +139,42 @@ def _weight_grad_by_pixels(x: np.ndarray, g: np.ndarray, parts: int, **attrs: An
     return np.concatenate(found)
 
 
+def _products(count: int) -> Cost:
+    return Cost(2 * count, (count, count))
+
+
+def _matmul_axes(y: TensorType, a: TensorType, b: TensorType, **_: Any) -> Fates:
+    *batch, rows, columns = kept(*range(len(y.shape)))
+    return [(*batch, rows, *reduced(0)), (*batch, *reduced(0), columns)]
+
+
+_PIXELS = (Fate(Role.WINDOWED, 2), Fate(Role.WINDOWED, 3))
+_TAPS = (Fate(Role.MIXED),) * 2
+
+
+def _conv_axes(groups: int, **_: Any) -> Fates:
+    if groups > 1:
+        return [(*kept(0), Fate(Role.MIXED, 1), *_PIXELS), (Fate(Role.MIXED, 1), Fate(Role.MIXED), *_TAPS)]
+    return [(*kept(0), *reduced(0), *_PIXELS), (*kept(1), *reduced(0), *_TAPS)]
+
+
+def _input_grad_axes(**attrs: Any) -> Fates:
+    image, (outputs, inputs, *taps) = _conv_axes(**attrs)
+    return [image, (inputs, outputs, *taps)]
+
+
+def _weight_grad_axes(groups: int, parts: int, **_: Any) -> Fates:
+    role, batch = (Role.KEPT, Role.REDUCED) if groups == parts == 1 else (Role.MIXED, Role.MIXED)
+    return [(Fate(batch), Fate(role, 1), *_TAPS), (Fate(batch), Fate(role, 0), *_TAPS)]
+
+
 def _convolution(
     name: str,
     infer: Callable[..., TensorType],
     reference: Callable[..., np.ndarray],
     gradient: Callable[..., Any],
+    axes: Callable[..., Fates],
+    products: Callable[..., int],
     reference_if_last: Callable[..., np.ndarray] | None = None,
 ) -> Op:
     """In either layout, from callables that see channels first. Gradients are taken before layout."""
@@ -161,7 +193,16 @@ def _convolution(
         first = (x.transpose(TO_FIRST) for x in operands)
         return (reference_if_last or reference)(*first, **attrs).transpose(TO_LAST)
 
-    return Op(name, Kind.CONTRACTION, infer_either, either, gradient)
+    def axes_either(*_: TensorType, **attrs: Any) -> Fates:
+        if "channels_last" not in attrs:
+            return axes(**attrs)
+        last = [[each[axis] for axis in TO_LAST] for each in axes(**attrs)]
+        return [tuple(f if f.to is None else f._replace(to=TO_FIRST[f.to]) for f in each) for each in last]
+
+    def work(*types: TensorType) -> Cost:
+        return _products(products(*types))
+
+    return Op(name, Kind.CONTRACTION, infer_either, either, gradient, axes=axes_either, work=work)
 
 
 def _matmul_gradient(b: Any, g: Any, y: Any, left: Any, right: Any, **attrs: Any) -> tuple[Any, Any]:
@@ -201,14 +242,32 @@ def _weight_grad_gradient(
 
 
 _OPS = [
-    Op("matmul", Kind.CONTRACTION, _infer_matmul, np.matmul, _matmul_gradient, relax="matmul"),
-    _convolution("conv2d", _infer_conv, _conv, _conv_gradient),
+    Op(
+        "matmul",
+        Kind.CONTRACTION,
+        _infer_matmul,
+        np.matmul,
+        _matmul_gradient,
+        relax="matmul",
+        axes=_matmul_axes,
+        work=lambda y, a, b: _products(y.size * a.shape[-1]),
+    ),
+    _convolution(
+        "conv2d",
+        _infer_conv,
+        _conv,
+        _conv_gradient,
+        _conv_axes,
+        lambda y, x, w: y.size * w.size // w.shape[0],
+    ),
     # (gradient of the result, weights) to the gradient of an image of height and width `size`.
     _convolution(
         "conv2d_input_grad",
         lambda g, w, size, groups, **_: TensorType((g.shape[0], w.shape[1] * groups, *size)),
         _conv_input_grad,
         _input_grad_gradient,
+        _input_grad_axes,
+        lambda y, g, w: g.size * w.size // w.shape[0],
     ),
     # (image, gradient of the result) to the weights' gradient: one for each of `parts` runs of the
     # batch, stacked on the first axis, so that a long sum can be spread over a large device. With
@@ -218,6 +277,8 @@ _OPS = [
         _infer_weight_grad,
         _conv_weight_grad,
         _weight_grad_gradient,
+        _weight_grad_axes,
+        lambda y, x, g: g.size * y.size // y.shape[0],
         _weight_grad_by_pixels,
     ),
 ]

@@ -1,17 +1,26 @@
 """Operators with no operands, and the markers that autodiff removes."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..support.errors import CompileError
 from ..types import FLOATS, TensorType
-from .base import Kind, Op
+from .axes import elementwise, mixed
+from .base import Kind, Op, one_sweep
 
 
 def _has_no_value(*_: Any, **__: Any) -> NoReturn:
     raise CompileError("this operator has no value of its own")
+
+
+def _marker(name: str, gradient: Callable[..., Any]) -> Op:
+    def first(x: Any, *_: Any, **__: Any) -> Any:
+        return x
+
+    return Op(name, Kind.MARKER, first, first, gradient, axes=elementwise, work=one_sweep)
 
 
 OPS = [
@@ -33,15 +42,15 @@ OPS = [
         lambda shape: np.arange(math.prod(shape), dtype="int32").reshape(shape),
     ),
     # The gradient of the one number `y` with respect to `x`.
-    Op("grad", Kind.MARKER, lambda y, x: x, _has_no_value),
+    Op("grad", Kind.MARKER, lambda y, x: x, _has_no_value, axes=mixed, work=one_sweep),
     # The markers below have the value of their first operand.
-    Op("stop_gradient", Kind.MARKER, lambda x: x, lambda x: x, lambda *_: (None,)),
+    _marker("stop_gradient", lambda *_: (None,)),
     # Keeps the target of a `grad` apart from any equal expression, whose uses must not count.
-    Op("watch", Kind.MARKER, lambda x, number: x, lambda x, number: x, lambda b, g, y, x, number: (g,)),
+    _marker("watch", lambda b, g, y, x, number: (g,)),
     # A term of the loss, of a kind that says how it is weighted when batches are joined.
-    Op("term", Kind.MARKER, lambda x, kind: x, lambda x, kind: x, lambda b, g, y, x, kind: (g,)),
+    _marker("term", lambda b, g, y, x, kind: (g,)),
     # An image that enters or leaves an operator in full precision, and so must not be rounded.
-    Op("unrounded", Kind.MARKER, lambda x: x, lambda x: x, lambda b, g, y, x: (g,)),
+    _marker("unrounded", lambda b, g, y, x: (g,)),
     # Its gradient goes to the second operand: the same value, written so that ties break as they should.
-    Op("surrogate", Kind.MARKER, lambda x, _: x, lambda x, _: x, lambda b, g, *_: (None, g)),
+    _marker("surrogate", lambda b, g, *_: (None, g)),
 ]

@@ -4,12 +4,14 @@ Axes are never negative here, and attributes that describe axes have one entry p
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..types import Constant, Shape, TensorType, show
-from .base import Kind, Op, broadcast, require, with_size
+from .axes import Fate, Fates, Role, along, elementwise, kept, reduced
+from .base import Cost, Kind, Op, broadcast, one_sweep, require, with_size
 
 
 def _infer_reshape(x: TensorType, shape: Shape) -> TensorType:
@@ -154,6 +156,39 @@ def _overlaps_gradient(
     return (b.reshape(b.emit("sum", b.emit("where", own, every, 0.0), axes=(0,)), x.shape),)
 
 
+def _reshape_axes(y: TensorType, x: TensorType, shape: Shape) -> Fates:
+    places = {(math.prod(shape[:axis]), size): axis for axis, size in enumerate(shape)}
+    found = (places.pop((math.prod(x.shape[:axis]), size), None) for axis, size in enumerate(x.shape))
+    return [tuple(Fate(Role.REGROUPED if to is None else Role.KEPT, to) for to in found)]
+
+
+def _span_axes(y: TensorType, x: TensorType, starts: Shape, steps: Shape, **_: Any) -> Fates:
+    spans = enumerate(zip(starts, steps, y.shape, strict=True))
+    return [along(Role.SHIFTED, x, *(axis for axis, span in spans if span != (0, 1, x.shape[axis])))]
+
+
+def _take_axes(y: TensorType, x: TensorType, ids: TensorType, axis: int) -> Fates:
+    after = axis + len(ids.shape)
+    table = (*kept(*range(axis)), Fate(Role.INDEXED), *kept(*range(after, len(y.shape))))
+    return [table, kept(*range(axis, after))]
+
+
+def _scatter_axes(y: TensorType, base: TensorType, ids: TensorType, updates: TensorType, axis: int) -> Fates:
+    summed = reduced(*range(len(ids.shape)))
+    others = (*kept(*range(axis)), *summed, *kept(*range(axis + 1, len(y.shape))))
+    return [along(Role.INDEXED, base, axis), summed, others]
+
+
+def _picks(flops: int, *reused: int) -> Callable[..., Cost]:
+    """Each element of the result reads every operand, after `flops` of integer work to find its place."""
+    return lambda y, *operands: Cost(flops * y.size, [y.size] * len(operands), reused)
+
+
+def _spreads(flops: int) -> Callable[..., Cost]:
+    """Each element of the operands goes to one place in the result."""
+    return lambda y, *operands: Cost(flops * y.size, [x.size for x in operands])
+
+
 OPS = [
     Op(
         "reshape",
@@ -162,8 +197,19 @@ OPS = [
         lambda x, shape: x.reshape(shape),
         lambda b, g, y, x, shape: (b.reshape(g, x.shape),),
         relax="reshape",
+        axes=_reshape_axes,
+        work=_picks(0),
     ),
-    Op("transpose", Kind.MOVEMENT, _infer_transpose, np.transpose, _transpose_gradient, relax="permute_dims"),
+    Op(
+        "transpose",
+        Kind.MOVEMENT,
+        _infer_transpose,
+        np.transpose,
+        _transpose_gradient,
+        relax="permute_dims",
+        axes=lambda y, x, axes: [kept(*map(axes.index, range(len(axes))))],
+        work=_picks(0),
+    ),
     Op(
         "broadcast_to",
         Kind.MOVEMENT,
@@ -171,9 +217,19 @@ OPS = [
         np.broadcast_to,
         lambda b, g, y, x, shape: (g,),
         relax="broadcast_to",
+        axes=elementwise,
+        work=_picks(0, 0),
     ),
     # result[i] = x[starts + steps * i]; a step may be negative.
-    Op("slice", Kind.MOVEMENT, _infer_slice, lambda x, **where: x[_positions(**where)], _slice_gradient),
+    Op(
+        "slice",
+        Kind.MOVEMENT,
+        _infer_slice,
+        lambda x, **where: x[_positions(**where)],
+        _slice_gradient,
+        axes=_span_axes,
+        work=_picks(0),
+    ),
     # The inverse of slice: result[starts + steps * i] = x[i], and `fill` elsewhere. Padding is one.
     Op(
         "place",
@@ -181,6 +237,8 @@ OPS = [
         lambda x, starts, steps, shape, fill: TensorType(shape, x.dtype),
         _place,
         _place_gradient,
+        axes=_span_axes,
+        work=_spreads(4),
     ),
     Op(
         "concat",
@@ -189,18 +247,39 @@ OPS = [
         lambda *xs, axis: np.concatenate(xs, axis),
         _concat_gradient,
         relax="concat",
+        axes=lambda y, *xs, axis: [along(Role.SHIFTED, x, axis) for x in xs],
+        work=_spreads(4),
     ),
     # An index out of range reads zero and scatters nothing; the front end reports it.
-    Op("take", Kind.MOVEMENT, _infer_take, _take, _take_gradient),
+    Op("take", Kind.MOVEMENT, _infer_take, _take, _take_gradient, axes=_take_axes, work=_picks(4, 1)),
     Op(
         "scatter_add",
         Kind.SCATTER,
         _infer_scatter,
         _scatter_add,
         lambda b, g, y, base, ids, updates, axis: (g, None, b.emit("take", g, ids, axis=axis)),
+        axes=_scatter_axes,
+        work=one_sweep,
+        least=lambda y, base, ids, updates, axis: updates.size,
     ),
     # [N, C, H, W] to [N, C, rows, columns, window height, window width]; pooling reduces the last two.
-    Op("windows", Kind.MOVEMENT, _infer_windows, _windows, _windows_gradient),
+    Op(
+        "windows",
+        Kind.MOVEMENT,
+        _infer_windows,
+        _windows,
+        _windows_gradient,
+        axes=lambda y, x, **_: [along(Role.WINDOWED, x, 2, 3)],
+        work=_picks(4),
+    ),
     # The way back: for each pixel, its entry in each window that covers it (or zero) on the last two axes.
-    Op("overlaps", Kind.MOVEMENT, _infer_overlaps, _overlaps, _overlaps_gradient),
+    Op(
+        "overlaps",
+        Kind.MOVEMENT,
+        _infer_overlaps,
+        _overlaps,
+        _overlaps_gradient,
+        axes=lambda y, x, **_: [along(Role.MIXED, x, 2, 3, 4, 5)],
+        work=_spreads(8),
+    ),
 ]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..types import Shape, TensorType
-from .base import Kind, Op, require
+from .axes import Role, along
+from .base import Kind, Op, one_sweep, require
 
 
 def _op(name: str, reduce: Callable[..., Any], gradient: Callable[..., Any]) -> Op:
@@ -17,7 +18,16 @@ def _op(name: str, reduce: Callable[..., Any], gradient: Callable[..., Any]) -> 
     def reference(x: np.ndarray, axes: Shape) -> np.ndarray:
         return reduce(x, axis=axes, keepdims=True).astype(x.dtype)
 
-    return Op(name, Kind.REDUCE, infer, reference, gradient, relax=name)
+    return Op(
+        name,
+        Kind.REDUCE,
+        infer,
+        reference,
+        gradient,
+        relax=name,
+        axes=lambda y, x, axes: [along(Role.REDUCED, x, *axes)],
+        work=one_sweep,
+    )
 
 
 def _shared_among_ties(b: Any, g: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:

@@ -8,7 +8,6 @@ it is needed. The same layer therefore gives the same launches wherever it stand
 
 import functools
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -30,16 +29,9 @@ Group = tuple[Task, ...]
 
 
 def _flops(kernel: Kernel, node: Node) -> int:
-    operands = [kernel.nodes[arg].type for arg in node.args]
-    if node.op == "matmul":
-        return 2 * node.type.size * operands[0].shape[-1]
-    if node.kind is Kind.CONTRACTION:
-        result = {"conv2d": node.type, "conv2d_input_grad": operands[0]}.get(node.op, operands[1])
-        weights = node.type if node.op == "conv2d_weight_grad" else operands[1]
-        return 2 * result.size * math.prod(weights.shape[1:])
-    if node.kind is Kind.ATTENTION:
-        return 4 * operands[0].size * operands[1].shape[2]
-    return OPS[node.op].flops * node.type.size if node.kind is Kind.POINTWISE else 0
+    if node.kind in (Kind.MOVEMENT, Kind.REDUCE, Kind.SCATTER):
+        return 0  # They take as long as their bytes do.
+    return OPS[node.op].cost(node.type, [kernel.nodes[arg].type for arg in node.args]).flops
 
 
 def _bytes(kernel: Kernel) -> int:
