@@ -15,7 +15,7 @@ from ..tools.profile.step_profile import StepProfile, first_step, profile_step
 from ..tools.profile.timeline import lanes
 from ..train.build.sessions import build_engine
 from ..train.engine import trace
-from ..train.session import Session
+from ..train.session import Session, engine_of
 from . import text
 from .model import add_model_arguments, add_tuning_argument, tuned_model_of
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
             profiler.save(arguments.trace, stop=own_trace)
         with trace.paused():
             profile, ceilings = profile_step(session, bound, arguments.seconds), ceilings_of(session)
-        spec = session._engine().device.spec
+        spec = engine_of(session).device.spec
     if arguments.json:
         text.print_json(device=spec.name, backend=spec.backend, **_as_json(profile, ceilings))
         return

@@ -11,7 +11,7 @@ from ..ir.support.errors import InputError
 from ..ir.types import TensorType
 from ..train.engine.arrays import check_name, listed, whole_number
 from ..train.engine.engine import Engine
-from ..train.session import Session
+from ..train.session import Session, engine_of
 
 _LARGEST_ID = 2**30
 
@@ -23,7 +23,7 @@ def fill_randomly(
 
     A training Session is also given those inputs. `sizes` must hold each of the graph's named sizes.
     """
-    engine, random = session._engine(), np.random.default_rng(seed)
+    engine, random = engine_of(session), np.random.default_rng(seed)
     inputs = random_inputs(engine, engine.main_kind, {}, all_sizes(engine, sizes), random)
     set_missing_parameters(session, random)
     if engine.loss is not None:
@@ -68,7 +68,7 @@ def random_inputs(
 
 
 def set_missing_parameters(session: Session, random: np.random.Generator) -> None:
-    for name, parameter in session._engine().state.parameters.items():
+    for name, parameter in engine_of(session).state.parameters.items():
         if not parameter.is_set:
             session.set_parameter(name, _random_parameter(parameter.type, random))
 

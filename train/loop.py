@@ -12,10 +12,11 @@ import numpy as np
 from ..ir.state import update_rule
 from ..ir.support.errors import InputError
 from .callbacks import EpochStats, MetricCallback, StepMetrics
+from .data.loader import sampler_of
 from .data.sources import LONGEST_RUN, RUN_DISPATCHES, Source
 from .engine import trace
 from .engine.throttle import Throttle
-from .session import Session
+from .session import Session, engine_of, runner_of
 
 # How many reports may be on their way while more steps are queued.
 _REPORTS_IN_FLIGHT = 8
@@ -125,9 +126,9 @@ class Loop:
         tally: Tally | None = None,
         throttle: Throttle | None = None,
     ) -> None:
-        self._session, self._source, self._watcher = session, source, watcher
+        self._runner, self._source, self._watcher = runner_of(session), source, watcher
         self.tally, self._throttle = tally or Tally(), throttle
-        engine = session._engine()
+        engine = engine_of(session)
         self._in_flight = (
             _REPORTS_IN_FLIGHT if engine.device.burst > 1 and engine.state.ranks.size == 1 else 0
         )
@@ -163,8 +164,8 @@ class Loop:
 
     def _queue_epoch(self, epoch: int, start: int, done: int) -> None:
         self._epoch, self._first = epoch, start
-        if left := self._source.loader._steps_after(done):
-            self._session._engine().state.end_group_after(left)
+        if left := sampler_of(self._source.loader).steps_after(done):
+            self._runner.engine().state.end_group_after(left)
         throttle = self._throttle
         if throttle:
             throttle.begin()
@@ -194,8 +195,8 @@ class Loop:
         if not batches:
             return
         self._first, self._batches, self._dispatches = first + len(batches), [], 0
-        with self._session._backlog.lock:
-            engine = self._session._engine()
+        with self._runner.lock:
+            engine = self._runner.engine()
             cursor = engine.state.losses_stored - len(batches)
             read = engine.device.read_later(engine.state.memory[update_rule.LOSSES])
             check_faults = engine.faults_later()
@@ -206,7 +207,7 @@ class Loop:
             ring = read().view("<f4")[: update_rule.RING]
             if self._throttle:
                 self._throttle.done()
-            with self._session._backlog.lock:
+            with self._runner.lock:
                 check_faults()
                 # A callback or another thread may have met it first, and so cleared it.
                 if (fault := engine.state.faults.last) is not self._earlier_fault:

@@ -13,7 +13,7 @@ from .distributed.agreement import describe_loader
 from .engine.arrays import real_number, type_name, whole_number
 from .loop import Loop, Steps, Watcher, check_callbacks
 from .optim.optimizer import Optimizer, check_optimizer
-from .session import Session
+from .session import Session, runner_of
 
 log = logging.getLogger("gradkiln")
 
@@ -86,19 +86,20 @@ class Trainer:
         self._session, self._config = session, config or TrainConfig()
         self._callbacks = check_callbacks(callbacks)
         self._store = FeedStore()
-        session._stores.add(self._store)
+        self._runner = runner_of(session)
+        self._runner.stores.add(self._store)
         self._token = object()
         self._configure()
 
     def _configure(self) -> None:
         """Once, so that a rate set between epochs stands; again if another Trainer has had the Session."""
-        self._session._trainable("a Trainer")
-        if self._session._configured_by is not self._token:
+        self._runner.trainable("a Trainer")
+        if self._runner.configured_by is not self._token:
             if self._config.optimizer is not None:
                 self._session.set_optimizer(self._config.optimizer)
             elif self._config.learning_rate is not None:
                 self._session.set_learning_rate(self._config.learning_rate)
-            self._session._configured_by = self._token
+            self._runner.configured_by = self._token
 
     def train(self, loader: DataLoader, epochs: int) -> TrainHistory:
         """Runs the epochs numbered 0 to `epochs` - 1."""
@@ -114,12 +115,12 @@ class Trainer:
         self._configure()
         if not epochs:
             return []
-        with self._session._engine().looping():
-            config, ranks = self._config, self._session._engine().state.ranks
+        with self._runner.engine().looping():
+            config, ranks = self._config, self._runner.engine().state.ranks
             ranks.agree(
                 "starting a Trainer", lambda: describe_loader(loader, "training") | {"epochs": epochs}
             )
-            self._session._engine().align()
+            self._runner.engine().align()
             log_interval = config.log_interval if ranks.leads else 0
             source = source_for(self._session, loader, config.data_input, config.label_input, self._store)
             with progress_bar("Training", len(epochs) * len(loader), log_interval > 0) as bar:

@@ -16,6 +16,7 @@ import numpy as np
 
 import gradkiln as gk
 from gradkiln.cli.workloads import WORKLOADS
+from gradkiln.train.session import engine_of
 
 
 class Case(NamedTuple):
@@ -99,7 +100,7 @@ class Contest:
     def measure(self) -> dict[str, Any]:
         with self.session() as session:
             bare = bare_seconds(session, self.seconds)
-            device = session._engine().device.spec.name
+            device = engine_of(session).device.spec.name
         # The first epoch warms up. The last two are left out too, since reports catch up as the queue drains.
         history = self.fit(3 + math.ceil(self.seconds / (bare * self.batches)), self.folder / "artifacts")
         steady = history[1:-2]

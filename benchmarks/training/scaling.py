@@ -16,6 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import gradkiln as gk
+from gradkiln.train.session import engine_of
 
 from benchmarks.common.timing import Runner, in_turns
 
@@ -38,7 +39,7 @@ def serve(device: str, ranks: int, batch: int, steps: int, sharded: bool) -> Non
     learner = gk.Learner(gpt(), gk.Optimizer.adamw(1e-3), device=device)
     if sharded:
         learner.grad_sharded()
-    history, together = gk.LossHistory(), learner.session()._engine().state.ranks
+    history, together = gk.LossHistory(), engine_of(learner.session()).state.ranks
     trainer = gk.Trainer(learner.session(), gk.TrainConfig(log_interval=0), [history])
     while together.meet("between rounds", together.leads and len(sys.stdin.readline()))[0]:
         trainer.train(loader, 1)

@@ -19,7 +19,7 @@ from ...train.build.tuning_records import Records
 from ...train.checkpoint.finite import broken_among, check_replaceable
 from ...train.checkpoint.tensor_file import Outline, Tensors
 from ...train.engine.arrays import check_name
-from ...train.session import Session
+from ...train.session import Session, engine_of, runner_of
 from ..module import contents as names
 from ..module.archive import write_module
 from ..module.contents import Contents, Values, Weight, slot
@@ -64,8 +64,8 @@ def export(
     if not isinstance(session, Session):
         raise InputError(f"export takes a Session, but got {type(session).__name__}")
     # The weights are read one by one as they are written, so no other thread may step meanwhile.
-    with session._backlog.lock:
-        engine = session._engine()
+    with runner_of(session).lock:
+        engine = engine_of(session)
         engine.check_faults()
         state, spec = engine.state, engine.device.spec if target is None else target_spec(target)
 

@@ -17,7 +17,7 @@ from ...train.build import options
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
 from ...train.engine.arrays import as_array, real_number, whole_number
 from ...train.engine.state import word
-from ...train.session import Session
+from ...train.session import Session, engine_of, runner_of
 
 _USUAL_CAPACITY = 512
 # A prompt is read so many tokens at a time, except for a rest so short that single steps are quicker.
@@ -47,7 +47,7 @@ class Generator:
         if isinstance(model, Session):
             if keywords.get("share") not in (None, model):
                 raise InputError("a Generator made from a Session shares that one, so it takes no share=")
-            engine = model._engine()
+            engine = engine_of(model)
             keywords = {"precision": engine.state.layout.precision.name, **keywords, "share": model}
             model = engine.graph
         self._model = find_model(options.check_graph(model))
@@ -106,7 +106,7 @@ class Generator:
                 f"but the Generator has capacity={self._capacity}"
             )
         # For the whole text, since all calls use the same caches.
-        with self._greedy._backlog.lock:
+        with runner_of(self._greedy).lock:
             session, settings = self._chooser(temperature, top_k, top_p, seed)
             texts = (
                 self._continue(session, settings, prompts, count, stops) if count else [[] for _ in prompts]
@@ -138,7 +138,7 @@ class Generator:
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> tuple[Session, dict[str, Any]]:
         """The Session that chooses tokens in this way, and its inputs."""
-        self._greedy._engine()
+        engine_of(self._greedy)
         settings: dict[str, Any] = {}
         if top_k is not None:
             settings["top_k"] = min(whole_number(top_k, "top_k", 1), self._vocabulary)
@@ -204,7 +204,7 @@ class Generator:
 
     def close(self) -> None:
         """Frees the device memory, except weights that a Session shares."""
-        with self._greedy._backlog.lock:
+        with runner_of(self._greedy).lock:
             for session in (self._greedy, self._reader, *self._samplers.values()):
                 if session:
                     session.close()

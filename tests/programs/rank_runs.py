@@ -16,6 +16,7 @@ import numpy as np
 import gradkiln as gk
 from gradkiln.passes.distributed import buckets
 from gradkiln.train.distributed import job, plans
+from gradkiln.train.session import engine_of
 
 from support import nccl
 
@@ -197,7 +198,7 @@ def overflow(batch, device, folder):
 
 
 def _optimizer_bytes(learner):
-    state = learner.session()._engine().state
+    state = engine_of(learner.session()).state
     return sum(state.memory[slot].nbytes for slot in state.moment_slots())
 
 

@@ -4,6 +4,7 @@ import pytest
 import gradkiln as gk
 from gradkiln.ir.state.precision import FIRST_SCALE, GROWTH_INTERVAL, SCALE
 from gradkiln.train.build.sessions import build_engine
+from gradkiln.train.session import engine_of
 
 W = np.float32([[0.5, -1.0], [2.0, 0.25], [1.0, 1.0]])
 X = np.float32([[1, 2, 3], [0.5, -1, 2]])
@@ -22,7 +23,7 @@ def build(device, precision="fp16", loss_scale=None, **keywords):
 
 
 def scale_of(session):
-    return float(session._engine().state.read(SCALE))
+    return float(engine_of(session).state.read(SCALE))
 
 
 def push(session, *sizes):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.train.session import engine_of
 
 from support.train import BATCH, IN, OUT, Twin, close, regression, samples, start_values
 
@@ -208,7 +209,7 @@ def test_closing_or_dropping_a_session_frees_its_memory(build, gpu_like):
     try:
         for finish in (gk.Session.close, lambda _: None):
             session = build(regression(), gpu_like)
-            memory = weakref.ref(session._engine().state.parameters["fc.w"].memory)
+            memory = weakref.ref(engine_of(session).state.parameters["fc.w"].memory)
             session.step(samples())
             session.step()
             finish(session)

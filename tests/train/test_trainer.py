@@ -10,6 +10,7 @@ import gradkiln as gk
 from gradkiln.backends.devices import open_device
 from gradkiln.train.engine.feed import Feed
 from gradkiln.train.engine.replay import Replay
+from gradkiln.train.session import engine_of
 
 from support.train import Twin, assert_same, close, parameters, regression, samples
 
@@ -59,7 +60,7 @@ def test_a_batch_of_a_large_data_set_is_gathered_in_one_dispatch(build, any_devi
     data = {"x": np.zeros((1_000_000, 5), "f4"), "labels": np.zeros((1_000_000, 3), "f4")}
     with pytest.raises(InterruptedError):
         gk.Trainer(session, callbacks=[Stop()]).train(gk.DataLoader(data, batch_size=4), 1)
-    steps = session._engine().state.steps
+    steps = engine_of(session).state.steps
     assert 0 < sum(submissions) - steps * len(session.plan().dispatches) <= steps
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from ...backends.runtime import Ceilings, Device
 from ...frontend.graph import Graph
 from ...train.build.sessions import build_inference_session
-from ...train.session import Session
+from ...train.session import Session, engine_of
 
 _PROBE_US = 10_000
 _MOST_PROBE_BYTES = 256 * 2**20
@@ -14,7 +14,7 @@ _PROBE_RUNS = 7
 
 def ceilings_of(session: Session) -> Ceilings:
     """The peaks that the driver states, or where it states none, what two large kernels reach."""
-    device = session._engine().device
+    device = engine_of(session).device
     return device.peaks() or _measure(session, device)
 
 
@@ -38,7 +38,7 @@ def _quickest_us(graph: Graph, beside: Session) -> float:
     with build_inference_session(graph, share=beside) as session:
         # Memory that was never written may all be one page of zeros.
         session.step({name: np.ones(tensor.shape, "float32") for name, tensor in graph.inputs.items()})
-        engine = session._engine()
+        engine = engine_of(session)
         (bound,) = engine.bound.values()
         timed = engine.device.record_timed(bound.replay.calls)
         return min(int(np.ptp(timed()())) for _ in range(_PROBE_RUNS)) / 1e3

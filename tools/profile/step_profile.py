@@ -11,7 +11,7 @@ import numpy as np
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
 from ...train.engine.engine import Bound
-from ...train.session import Session
+from ...train.session import Session, engine_of, runner_of
 from ..sample_inputs import fill_randomly
 from .timeline import covered
 
@@ -54,7 +54,7 @@ class StepProfile:
 
 def profile_step(session: Session, bound: Bound, seconds: float) -> StepProfile:
     """Repeats what `first_step` did for about `seconds`, with and without stamps by turns."""
-    engine, together = session._engine(), bound.replay.most
+    engine, together = engine_of(session), bound.replay.most
     if not bound.plan.dispatches:
         raise InputError("the step has no kernels, so there is nothing to profile")
     timed = engine.device.record_timed(bound.replay.calls * together)
@@ -84,11 +84,11 @@ def profile_step(session: Session, bound: Bound, seconds: float) -> StepProfile:
 
 def first_step(session: Session, sizes: Mapping[str, int]) -> Bound:
     """Takes a step on random data. The Session's inputs are replaced, and its learning rate becomes zero."""
-    engine, inputs = session._engine(), fill_randomly(session, sizes)
+    engine, inputs = engine_of(session), fill_randomly(session, sizes)
     if engine.loss is not None:
         # The same kernels run, but the weights cannot blow up on random data.
         session.set_learning_rate(0.0)
-    bound = session._launch(engine, engine.main_kind, inputs)
+    bound = runner_of(session).launch(engine, engine.main_kind, inputs)
     session.wait()
     return bound
 

@@ -19,7 +19,7 @@ from ..engine.arrays import check_name, real_number, whole_number
 from ..engine.engine import Engine
 from ..engine.state import State
 from ..optim.optimizer import Optimizer, check_optimizer, check_reduction
-from ..session import Session
+from ..session import Session, engine_of, runner_of
 from . import options
 from .compiler import STEP, Compiler
 from .initial_values import initial_values
@@ -141,7 +141,7 @@ def build_engine(
     records = records_for_build(keywords.get("tuning"), device.spec)
     types = {name: graph_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE
-    with share._backlog.lock if (share := keywords.get("share")) else contextlib.nullcontext():
+    with runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext():
         state = State(
             device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
         )
@@ -165,4 +165,4 @@ def _shared_state(session: Session | None) -> State | None:
         return None
     if not isinstance(session, Session):
         raise InputError(f"share= takes a Session, but got {type(session).__name__}")
-    return session._engine().state
+    return engine_of(session).state

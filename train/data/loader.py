@@ -1,4 +1,4 @@
-"""DataLoader: which samples make up each batch of each epoch."""
+"""DataLoader: batches from arrays, or from a data set and a batcher."""
 
 import copy
 from collections import deque
@@ -10,10 +10,10 @@ import numpy as np
 
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.threads import Workers
-from ...ir.types import ceil_div, show
-from ..distributed import job
+from ...ir.types import show
 from ..engine.arrays import as_array, type_name, whole_number
 from .padding import Padding
+from .sampler import Sampler
 
 Batch = dict[str, np.ndarray]
 Item = TypeVar("Item")
@@ -65,7 +65,7 @@ class DataLoader:
                 + ", ".join(f"{count} in {name}" for name, count in counts)
                 + " (flat arrays need sample_size= and label_size=)"
             )
-        self._arrange(counts[0][1] if counts else 0, batch_size, shuffle, seed, drop_last)
+        self._sampler = Sampler(counts[0][1] if counts else 0, batch_size, shuffle, seed, drop_last)
 
     @staticmethod
     def from_dataset(
@@ -89,125 +89,42 @@ class DataLoader:
             raise InputError("pad_values is for pad_to_multiple, which was not given")
         padding = None if pad_to_multiple is None else Padding(pad_to_multiple, pad_values)
         loader = DatasetLoader(dataset, batcher, workers, padding)
-        loader._arrange(len(dataset), batch_size, shuffle, seed, drop_last)
+        loader._sampler = Sampler(len(dataset), batch_size, shuffle, seed, drop_last)
         return loader
-
-    def _arrange(self, count: int, batch_size: int, shuffle: bool, seed: int, drop_last: bool | None) -> None:
-        self._count = self._stored = count
-        # Which of the stored samples are this loader's, if not all.
-        self._rows: np.ndarray | None = None
-        self._batch_size = whole_number(batch_size, "batch_size", 1)
-        self._shuffle = bool(shuffle)
-        self._seed = whole_number(seed, "seed")
-        self._drop_last = drop_last
-        self._drops = bool(drop_last)
-        self._rank, self._ranks = job.current().rank, job.current().size
-        if count == 0:
-            raise DataError("the data set is empty")
-        if count < self._batch_size and (drop_last is None or drop_last):
-            raise DataError(
-                f"the data set has {count} samples, fewer than one batch of {batch_size}; "
-                "lower batch_size, or pass drop_last=False if the graph's batch size is named"
-            )
 
     @property
     def batch_size(self) -> int:
-        return self._batch_size
+        return self._sampler.batch_size
 
     @property
     def num_samples(self) -> int:
-        return self._count
+        return self._sampler.count
 
     def num_batches(self) -> int:
         """A short last batch counts unless `drop_last`, or the graph last trained on, drops it."""
-        return self._steps_after(0)
+        return self._sampler.steps_after(0)
 
     @property
-    def _span(self) -> int:
-        """The samples that all the ranks see in one step."""
-        return self._batch_size * self._ranks
+    def _seed(self) -> int:
+        return self._sampler.seed
 
-    def _steps_after(self, done: int) -> int:
-        """Of an epoch that has visited `done` samples."""
-        left = self._count - done
-        return left // self._span if self._drops else ceil_div(left, self._span)
-
-    def _is_idle(self, done: int) -> bool:
-        """Whether the step after `done` samples has no batch for this rank."""
-        return done + self._rank * self._batch_size >= self._count
+    @property
+    def _shuffle(self) -> bool:
+        return self._sampler.shuffle
 
     def __len__(self) -> int:
         return self.num_batches()
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches of epoch 0. Arrays that were given no name are "x" and "labels"."""
-        arrays = self._arrays("x", "labels")
+        arrays = arrays_of(self, "x", "labels")
         return self._marked(
-            {name: array[rows] for name, array in arrays.items()} for rows in self._batch_rows(0)
+            {name: array[rows] for name, array in arrays.items()} for rows in self._sampler.batch_rows(0)
         )
 
     def _marked(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for step, batch in enumerate(batches):
-            yield Filler(batch) if self._is_idle(step * self._span) else batch
-
-    def _fit_graph(self, fixed_batch: bool) -> None:
-        short = self._count % self._batch_size
-        if self._drop_last is None:
-            self._drops = fixed_batch
-        elif fixed_batch and short and not self._drop_last:
-            raise DataError(
-                f"drop_last=False leaves a last batch of {short}, but the graph's batch size is fixed at "
-                f'{self._batch_size}; name the size, as in ["batch", 784]'
-            )
-        if not self.num_batches():
-            raise DataError(
-                f"{self._count} samples are left to train on, fewer than one batch of {self._batch_size}"
-                + f" for each of {self._ranks} ranks" * (self._ranks > 1)
-            )
-
-    def _arrays(self, data_input: str, label_input: str) -> Batch:
-        arrays = dict(self._named)
-        for name, array in ((data_input, self._data), (label_input, self._labels)):
-            if array is not None:
-                if name in arrays:
-                    raise DataError(f"the loader has two arrays for the input {name!r}")
-                arrays[name] = array
-        return arrays
-
-    def _labels_for(self, sample_shape: tuple[Any, ...], dtype: str) -> None:
-        """Tells the loader what the graph takes as one label."""
-
-    def _order(self, epoch: int, done: int = 0) -> np.ndarray:
-        """The samples that this rank visits, once all together have visited `done`. A filler comes last."""
-        order = np.arange(self._count) if self._rows is None else self._rows.copy()
-        if self._shuffle:
-            np.random.default_rng([self._seed, epoch]).shuffle(order)
-        steps, batch = self._steps_after(done), self._batch_size
-        left = order[done:][: steps * self._span]
-        if self._ranks == 1 or not steps:
-            return left
-        own = left[np.arange(len(left)) // batch % self._ranks == self._rank]
-        return np.append(own, order[:batch]) if self._is_idle(done + (steps - 1) * self._span) else own
-
-    def _split(self, share: float) -> tuple["DataLoader", "DataLoader"]:
-        """Loaders for training and validation over the same arrays. The seed alone decides who gets what."""
-        held_out = max(1, round(self._count * share))
-        if held_out >= self._count:
-            raise DataError(
-                f"a validation split of {share:g} leaves none of {self._count} samples to train on"
-            )
-        rows = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=[1])).permutation(
-            self._count
-        )
-        train, valid = copy.copy(self), copy.copy(self)
-        train._rows, train._count = np.sort(rows[held_out:]), self._count - held_out
-        valid._rows, valid._count = rows[:held_out], held_out
-        valid._shuffle, valid._drop_last = False, None
-        return train, valid
-
-    def _batch_rows(self, epoch: int, done: int = 0) -> Iterator[np.ndarray]:
-        order = self._order(epoch, done)
-        return (order[start : start + self._batch_size] for start in range(0, len(order), self._batch_size))
+            yield Filler(batch) if self._sampler.is_idle(step * self._sampler.span) else batch
 
 
 class DatasetLoader(DataLoader):
@@ -223,24 +140,45 @@ class DatasetLoader(DataLoader):
             )
         if not callable(batcher):
             raise DataError(f"a batcher is a function of a list of items, but got {type(batcher).__name__}")
-        self._get, self._batcher = get, batcher
+        self.get, self.batcher = get, batcher
         self._workers = whole_number(workers, "workers")
-        self._padding = padding
+        self.padding = padding
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self._batches(self._batch_rows(0))
-        return self._marked(map(self._padding.blindly, batches) if self._padding else batches)
+        batches = self.batches(self._sampler.batch_rows(0))
+        return self._marked(map(self.padding.blindly, batches) if self.padding else batches)
 
-    def _batches(self, batch_rows: Iterable[np.ndarray]) -> Iterator[Batch]:
+    def batches(self, batch_rows: Iterable[np.ndarray]) -> Iterator[Batch]:
         """As the batcher makes them, with no padding."""
 
         def make(rows: np.ndarray) -> Batch:
-            made = self._batcher([self._get(row) for row in rows.tolist()])
+            made = self.batcher([self.get(row) for row in rows.tolist()])
             if not isinstance(made, Mapping):
                 raise DataError(f"a batcher must return {{input name: array}}, but got {type(made).__name__}")
             return {name: as_array(array, f"the batcher's {name!r}") for name, array in made.items()}
 
         return made_ahead(make, batch_rows, self._workers) if self._workers else map(make, batch_rows)
+
+
+def sampler_of(loader: DataLoader) -> Sampler:
+    return loader._sampler
+
+
+def with_sampler(loader: DataLoader, sampler: Sampler) -> DataLoader:
+    """Another loader of the same samples."""
+    other = copy.copy(loader)
+    other._sampler = sampler
+    return other
+
+
+def arrays_of(loader: DataLoader, data_input: str, label_input: str) -> Batch:
+    arrays = dict(loader._named)
+    for name, array in ((data_input, loader._data), (label_input, loader._labels)):
+        if array is not None:
+            if name in arrays:
+                raise DataError(f"the loader has two arrays for the input {name!r}")
+            arrays[name] = array
+    return arrays
 
 
 def made_ahead(

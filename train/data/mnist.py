@@ -47,17 +47,18 @@ class MnistDataset:
         self, batch_size: int, *, shuffle: bool = True, seed: int = 0, drop_last: bool | None = None
     ) -> DataLoader:
         """Its labels are class numbers or one-hot rows, whichever the graph takes."""
-        loader = _MnistLoader(
+        loader = MnistLoader(
             self.images, self.labels, batch_size=batch_size, shuffle=shuffle, seed=seed, drop_last=drop_last
         )
         loader._classes = self.labels
         return loader
 
 
-class _MnistLoader(DataLoader):
+class MnistLoader(DataLoader):
     _classes: np.ndarray
 
-    def _labels_for(self, sample_shape: tuple[Any, ...], dtype: str) -> None:
+    def encode_labels(self, sample_shape: tuple[Any, ...], dtype: str) -> None:
+        """As the graph takes one label."""
         width = sample_shape[0] if len(sample_shape) == 1 and dtype == "float32" else 1
         if not isinstance(width, int) or width == 1:
             self._labels = self._classes

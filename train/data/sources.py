@@ -17,8 +17,9 @@ from ..engine.arrays import check_name, check_values, is_read_only, to_storage
 from ..engine.engine import Engine
 from ..engine.feed import Feed, rows_that_fit
 from ..engine.named_memory import check_present
-from ..session import Session
-from .loader import Batch, DataLoader, DatasetLoader, made_ahead
+from ..session import Session, engine_of, runner_of
+from .loader import Batch, DataLoader, DatasetLoader, arrays_of, made_ahead, sampler_of
+from .mnist import MnistLoader
 
 # Steps are queued in runs of about this many dispatches, and the loop looks at losses between runs.
 RUN_DISPATCHES = 1024
@@ -56,18 +57,18 @@ class BatchSource:
     """A batcher's batches, uploaded one step at a time."""
 
     def __init__(self, session: Session, loader: DatasetLoader) -> None:
-        self._session, self.loader = session, loader
-        engine = session._engine()
+        self._runner, self.loader = runner_of(session), loader
+        engine = engine_of(session)
         needed = engine.needed(STEP, engine.all_outputs)
-        loader._fit_graph(all_batches_fixed(engine, needed))
+        sampler_of(loader).fit_graph(all_batches_fixed(engine, needed))
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         left = self.loader.num_samples - done
-        batches = self.loader._batches(self.loader._batch_rows(number, done))
+        batches = self.loader.batches(sampler_of(self.loader).batch_rows(number, done))
         for batch in trace.each("wait for data", batches):
-            engine, padding = self._session._engine(), self.loader._padding
+            engine, padding = self._runner.engine(), self.loader.padding
             padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
-            bound = self._session._launch(engine, STEP, padded)
+            bound = self._runner.launch(engine, STEP, padded)
             yield Queued(1, min(left, self.loader.batch_size), len(bound.plan.dispatches))
             left -= self.loader.batch_size
 
@@ -99,14 +100,14 @@ class ArraySource:
     def __init__(
         self, session: Session, loader: DataLoader, data_input: str, label_input: str, store: FeedStore
     ) -> None:
-        self._session, self.loader = session, loader
-        engine = session._engine()
+        self._runner, self.loader, self._sampler = runner_of(session), loader, sampler_of(loader)
+        engine = engine_of(session)
         self._arrays = arrays_for(
             engine, loader, data_input, label_input, engine.needed(STEP, engine.all_outputs)
         )
-        loader._fit_graph(any_batch_fixed(engine, self._arrays))
+        self._sampler.fit_graph(any_batch_fixed(engine, self._arrays))
         batch, count = loader.batch_size, loader.num_samples
-        batches = {min(batch, count), batch if loader._drops else count % batch or batch}
+        batches = {min(batch, count), batch if self._sampler.drops else count % batch or batch}
         self._fed = {size: batch_types(engine, self._arrays, size) for size in batches}
         full = self._fed[max(batches)]
         self._samples = {
@@ -114,26 +115,26 @@ class ArraySource:
             for name, array in self._arrays.items()
         }
         # The step takes its memory before the data is offered what is left.
-        with session._backlog.lock:
+        with self._runner.lock:
             engine.prepare(STEP, engine.all_outputs, self._types(engine, full), engine.training)
 
         read_only = all(map(is_read_only, self._arrays.values()))
         if not (read_only and store.holds(self._arrays)):
             store.arrays = {}
         self._check_values(engine)
-        if store.feed is None or store.purpose != (self._samples, loader._stored, batch):
+        if store.feed is None or store.purpose != (self._samples, self._sampler.stored, batch):
             store.clear()
             store.feed = Feed(engine, self._samples, self._rows(engine), batch)
-            store.purpose = self._samples, loader._stored, batch
+            store.purpose = self._samples, self._sampler.stored, batch
         self._feed = store.feed
-        if self._feed.rows < loader._stored:
+        if self._feed.rows < self._sampler.stored:
             self._feed.set_order(np.arange(self._feed.rows))
         elif not store.arrays:
             self._feed.upload(self._arrays)
         store.arrays = self._arrays if read_only else {}
 
     def _rows(self, engine: Engine) -> int:
-        count, batch = self.loader._stored, self.loader.batch_size
+        count, batch = self._sampler.stored, self.loader.batch_size
         if count <= max(batch, rows_that_fit(engine, self._samples, _RESIDENT_SHARE)):
             return count
         wanted = _CHUNK_BYTES // sum(type.nbytes for type in self._samples.values())
@@ -166,8 +167,8 @@ class ArraySource:
 
     def compile(self) -> None:
         """The plans that an epoch would otherwise stop for, such as that of its short last batch."""
-        with self._session._backlog.lock:
-            engine = self._session._engine()
+        with self._runner.lock:
+            engine = self._runner.engine()
             for size in sorted(self._fed, reverse=True):
                 types = self._types(engine, self._fed[size])
                 self._feed.replay(
@@ -176,8 +177,8 @@ class ArraySource:
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         """Its steps once `done` samples have been visited."""
-        order, rows = self.loader._order(number, done), self._feed.rows
-        if rows >= self.loader._stored:
+        order, rows = self._sampler.order(number, done), self._feed.rows
+        if rows >= self._sampler.stored:
             self._feed.set_order(order)
             yield from self._steps(len(order), limit)
             return
@@ -199,8 +200,8 @@ class ArraySource:
         batch, position = self._feed.batch, 0
         while position < ceil_div(samples, batch):
             # Looked up for each run, because a callback may have done anything with the Session in between.
-            with self._session._backlog.lock:
-                engine = self._session._engine()
+            with self._runner.lock:
+                engine = self._runner.engine()
                 size = min(batch, samples - position * batch)
                 if size not in self._fed:
                     self._fed[size] = batch_types(engine, self._arrays, size)
@@ -223,17 +224,17 @@ class RankSource:
     """One rank's part of each step. Steps are queued and reported singly, so the ranks' loops match."""
 
     def __init__(self, session: Session, own: ArraySource | BatchSource) -> None:
-        self._session, self._own, self.loader = session, own, own.loader
-        warn_of_other_data(session._engine().state.ranks, own.loader)
+        self._runner, self._own, self.loader = runner_of(session), own, own.loader
+        warn_of_other_data(engine_of(session).state.ranks, own.loader)
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
-        loader = self.loader
+        sampler = sampler_of(self.loader)
         with contextlib.closing(self._own.epoch(number, done, lambda: 1)) as steps:
-            for _ in range(loader._steps_after(done)):
-                with self._session._engine().idling() if loader._is_idle(done) else contextlib.nullcontext():
+            for _ in range(sampler.steps_after(done)):
+                with self._runner.engine().idling() if sampler.is_idle(done) else contextlib.nullcontext():
                     next(steps)
-                yield Queued(1, min(loader._span, loader.num_samples - done), RUN_DISPATCHES)
-                done += loader._span
+                yield Queued(1, min(sampler.span, sampler.count - done), RUN_DISPATCHES)
+                done += sampler.span
 
 
 Source = ArraySource | BatchSource | RankSource
@@ -247,7 +248,7 @@ def source_for(
         if isinstance(loader, DatasetLoader)
         else ArraySource(session, loader, data_input, label_input, store)
     )
-    return own if loader._ranks == 1 else RankSource(session, own)
+    return own if sampler_of(loader).ranks == 1 else RankSource(session, own)
 
 
 def arrays_for(
@@ -255,9 +256,9 @@ def arrays_for(
 ) -> Batch:
     """The loader's arrays for the inputs that are needed, by name."""
     inputs = engine.graph.inputs
-    if label_input in inputs:
-        loader._labels_for(tuple(inputs[label_input].shape[1:]), inputs[label_input].dtype)
-    arrays = loader._arrays(data_input, label_input)
+    if label_input in inputs and isinstance(loader, MnistLoader):
+        loader.encode_labels(tuple(inputs[label_input].shape[1:]), inputs[label_input].dtype)
+    arrays = arrays_of(loader, data_input, label_input)
     for name in arrays:
         try:
             check_name(name, inputs, "input")

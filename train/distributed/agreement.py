@@ -7,7 +7,7 @@ import numpy as np
 
 from ...frontend.analysis import graph_info
 from ..build.compiler import Compiler
-from ..data.loader import DataLoader, DatasetLoader
+from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
 from ..engine.state import State
 from ..optim.schedules import is_pure
 from .ranks import Ranks
@@ -57,16 +57,16 @@ def describe_loader(loader: DataLoader | None, split: str) -> dict[str, object]:
     facts = {
         "samples": loader.num_samples,
         "batch size": loader.batch_size,
-        "shuffling": f"seed {loader._seed}" if loader._shuffle else "off",
-        "drop_last": loader._drop_last,
+        "shuffling": sampler_of(loader).describe_shuffling(),
+        "drop_last": sampler_of(loader).drop_last,
     }
     return {f"{split} {name}": fact for name, fact in facts.items()}
 
 
 def warn_of_other_data(ranks: Ranks, loader: DataLoader) -> None:
     """It looks at a few samples only. Made-up data may well differ, so this is no refusal."""
-    arrays = {} if isinstance(loader, DatasetLoader) else loader._arrays("the data", "the labels")
-    rows = np.linspace(0, loader._stored - 1, _COMPARED_SAMPLES).astype(int)
+    arrays = {} if isinstance(loader, DatasetLoader) else arrays_of(loader, "the data", "the labels")
+    rows = np.linspace(0, sampler_of(loader).stored - 1, _COMPARED_SAMPLES).astype(int)
     checksums = {name: zlib.crc32(array[rows].tobytes()) for name, array in arrays.items()}
     first, *others = ranks.collect("comparing its data with the others'", checksums)
     if any(other != first for other in others):

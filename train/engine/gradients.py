@@ -5,7 +5,7 @@
     grads = store.keep()            # outlives the next backward pass
     store.apply([grads, others])    # one update by their average; it does not advance the schedule
 
-Call both after Session._engine(), which submits the steps that are waiting.
+Call both after Runner.engine(), which submits the steps that are waiting.
 """
 
 import weakref

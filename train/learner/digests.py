@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.types import ceil_div
-from ..data.loader import DataLoader, DatasetLoader
+from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
 
 Digest = dict[str, str]
 
@@ -30,10 +30,11 @@ def digest_of(loader: DataLoader, split: str, data_input: str, label_input: str,
     if isinstance(loader, DatasetLoader):
         parts = _of_dataset(loader, {part.removeprefix(f"{split} "): expected[part] for part in expected})
     else:
-        arrays = loader._arrays(data_input, label_input)
+        arrays = arrays_of(loader, data_input, label_input)
         parts = {repr(name): _of_array(array) for name, array in arrays.items()}
     return {
-        f"{split} {part}": value for part, value in ({"sample count": str(loader._stored)} | parts).items()
+        f"{split} {part}": value
+        for part, value in ({"sample count": str(sampler_of(loader).stored)} | parts).items()
     }
 
 
@@ -64,15 +65,15 @@ def _of_array(array: np.ndarray) -> str:
 
 def _of_dataset(loader: DatasetLoader, expected: Digest) -> Digest:
     """Items show what a random batcher hides, and batches what items that are names or numbers stand for."""
-    count, batch = loader._stored, min(loader.batch_size, loader._stored)
+    count, batch = sampler_of(loader).stored, min(loader.batch_size, sampler_of(loader).stored)
     items = _spread(count, min(count, _ITEMS))
     rows = _spread(count, batch * min(ceil_div(_ITEMS, batch), count // batch))
     groups = [rows[start : start + batch] for start in range(0, len(rows), batch)]
 
     def batches() -> Iterator[Any]:
-        return (loader._batcher(list(map(loader._get, group))) for group in groups)
+        return (loader.batcher(list(map(loader.get, group))) for group in groups)
 
-    of_items = _steady(lambda: _of_fields(map(loader._get, items), "items"), expected)
+    of_items = _steady(lambda: _of_fields(map(loader.get, items), "items"), expected)
     return of_items | _steady(lambda: _of_fields(batches(), f"batches of {batch}"), expected)
 
 

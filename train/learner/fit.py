@@ -14,14 +14,14 @@ from ..callbacks import EpochStats
 from ..checkpoint import contents, finite
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.upgrading import upgraded
-from ..data.loader import DataLoader
+from ..data.loader import DataLoader, sampler_of
 from ..data.sources import ArraySource, Source
 from ..distributed.saving import read_together, write_together
 from ..engine.arrays import check_name, listed
 from ..engine.throttle import Throttle
 from ..loop import Loop, Steps, Tally, Watcher
 from ..metrics.meter import Meter, Totals
-from ..session import Session
+from ..session import Session, engine_of
 from . import artifacts
 from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
@@ -74,7 +74,7 @@ class Fit(Watcher):
         super().__init__(settings.callbacks)
         self._session, self._settings, self._meter, self._validation = session, settings, meter, validation
         self._goal, self.place = settings.goal, Place(setup)
-        self._ranks = session._engine().state.ranks
+        self._ranks = engine_of(session).state.ranks
         self._log_interval = settings.log_interval if self._ranks.leads else 0
         self._notes: list[str] = []
         self._folder = (
@@ -99,7 +99,7 @@ class Fit(Watcher):
         """From the latest checkpoint, if there is one. A folder with another fit's work changes nothing."""
         folder, ranks = self._folder, self._ranks
         if home := self._settings.folder:
-            engine = self._session._engine()
+            engine = engine_of(self._session)
             data = ranks.led(
                 _CHECKING, lambda: artifacts.checked_digest(home, self._settings, engine, loaders)
             )
@@ -126,7 +126,7 @@ class Fit(Watcher):
         if self._validation and self._validation.left_out:
             log.warning("%s", self._validation.note)
             self._notes.append(self._validation.note)
-        first = self._loader._steps_after(place.tally.samples)
+        first = sampler_of(self._loader).steps_after(place.tally.samples)
         total = place.step + (first + (len(epochs) - 1) * len(self._loader) if epochs else 0)
         if self._folder and epochs and isinstance(source, ArraySource):
             # A signal that came during a compilation would have to wait for it.
@@ -167,7 +167,7 @@ class Fit(Watcher):
         if due or interrupted:
             self._collect_metrics()
             loop.catch_up()
-            if self._loader._steps_after(loop.tally.samples) or interrupted:
+            if sampler_of(self._loader).steps_after(loop.tally.samples) or interrupted:
                 self._save_within_epoch()
         elif self._unmetered >= _STEPS_BETWEEN_SNAPSHOTS or (
             self._view.live and time.perf_counter() - self._metered_at >= _SECONDS_BETWEEN_LIVE_METRICS
@@ -176,7 +176,7 @@ class Fit(Watcher):
 
     def _collect_metrics(self) -> None:
         self._unmetered, self._metered_at = 0, time.perf_counter()
-        self._session._engine()
+        engine_of(self._session)
         totals = self._meter.snapshot()
 
         def add() -> None:
@@ -273,7 +273,7 @@ class Fit(Watcher):
 
     def _checked_view(self) -> Checkpoint:
         """A loss is from before its update, so the last update may have gone wrong unseen."""
-        engine = self._session._engine()
+        engine = engine_of(self._session)
         saved = contents.view(engine.state)
         if broken := finite.broken_weights(engine):
             raise self._diverged(f"{listed(broken[:3])} is no longer finite after step {self.place.step}")
@@ -290,7 +290,7 @@ class Fit(Watcher):
         saved.header.fit = self.place.record()
         if self._logs:
             self._logs.flush()
-        state = self._session._engine().state
+        state = engine_of(self._session).state
         write_together(state, saved, lambda saved: folder.save(saved, self.place.step, self._at_best()))
         self._record_data()
         self._unsaved = 0
@@ -344,7 +344,7 @@ class Fit(Watcher):
         return True
 
     def _return_to(self, saved: Checkpoint) -> None:
-        engine = self._session._engine()
+        engine = engine_of(self._session)
         contents.restore(engine.state, upgraded(engine, saved), "the best checkpoint")
         engine.unbind_stale_steps()
 

@@ -14,7 +14,7 @@ from ...ir.support.files import PathLike, as_path
 from ...ir.types import ceil_div
 from ..build.sessions import build_engine
 from ..checkpoint import contents
-from ..data.loader import DataLoader
+from ..data.loader import DataLoader, sampler_of, with_sampler
 from ..data.mnist import MnistDataset
 from ..data.sources import FeedStore, source_for
 from ..distributed import job, shards
@@ -25,7 +25,7 @@ from ..metrics.meter import Meter
 from ..metrics.metric import AnyMetric, LearningRateMetric, LossMetric, ThroughputMetric, check_metrics
 from ..optim.optimizer import Optimizer, check_optimizer
 from ..optim.schedules import Schedule
-from ..session import Session
+from ..session import Session, engine_of, runner_of
 from . import records, schedule_text
 from .config import TrainingConfig
 from .digests import TRAINING, VALIDATION
@@ -71,12 +71,13 @@ class Learner:
         options: Any = keywords | {"optimizer": check_optimizer(optimizer)}
         engine = build_engine(graph, options, True, path, loss_scale, job.current())
         self._session, self._optimizer = Session(engine, keywords.get("share")), optimizer
+        self._runner = runner_of(self._session)
         if scheduler is not None:
             self._session.set_schedule(scheduler)
         # A configured schedule that is as long as the fit, which only the data can tell.
         self._spanning: str | None = None
         self._store, self._device_state = FeedStore(), _DeviceState()
-        self._session._stores.update((self._store, self._device_state))
+        self._runner.stores.update((self._store, self._device_state))
         self._history: list[EpochRecord] = []
         self._summary = ""
         # Of `describe_updates`: what the user set last, and what the last fit's callbacks and restores left.
@@ -126,7 +127,7 @@ class Learner:
 
     def _meters(self) -> tuple[Meter, Meter]:
         """Kept, since plans are bound for them. The training loss needs none: the loop has every step's."""
-        engine, held = self._session._engine(), self._device_state
+        engine, held = self._runner.engine(), self._device_state
         if held.meters is None:
             train = check_metrics([LossMetric(), *self._settings.train_metrics])[1:]
             held.meters = Meter(engine, train), validation_meter(self._session, self._settings.valid_metrics)
@@ -139,7 +140,7 @@ class Learner:
 
         `new_data` lets it go on in a folder whose fit had other data.
         """
-        with self._session._engine().looping():
+        with self._runner.engine().looping():
             return self._fit(train, valid, epochs, new_data)
 
     def _fit(self, train: Any, valid: Any, epochs: int | None, new_data: bool) -> Session:
@@ -147,8 +148,10 @@ class Learner:
         train, valid = self._loader(train, True), None if valid is None else self._loader(valid, False)
         split = NO_SPLIT
         if valid is None and settings.validation_split:
-            split = f"{settings.validation_split} of {train.num_samples} by seed {train._seed}"
-            train, valid = train._split(settings.validation_split)
+            split = f"{settings.validation_split} of {train.num_samples} by seed {sampler_of(train).seed}"
+            train, valid = [
+                with_sampler(train, part) for part in sampler_of(train).split(settings.validation_split)
+            ]
         meter, valid_meter = self._meters()
         settings = dataclasses.replace(
             settings,
@@ -157,7 +160,7 @@ class Learner:
             goal=settled_goal(settings.goal, meter, None if valid is None else valid_meter),
         )
         names = settings.data_input, settings.label_input
-        engine = session._engine()
+        engine = engine_of(session)
         engine.state.ranks.agree(
             "starting a fit",
             lambda: (
@@ -206,7 +209,7 @@ class Learner:
         else:
             loader = DataLoader(self._batch(data), batch_size=1, shuffle=shuffle, seed=seed)
         # Set afterwards, because whether a short batch will do is for the graph to say.
-        loader._batch_size = batch
+        sampler_of(loader).batch_size = batch
         return loader
 
     def _batch(self, batch: Any) -> Any:
@@ -244,15 +247,15 @@ class Learner:
 
     def train_step(self, batch: Any = None) -> TrainOutput:
         """Forward and backward, with no update. The gradients stay valid for as long as they are held."""
-        with self._session._backlog.lock:
+        with self._runner.lock:
             self._session.backward(self._batch(batch))
-            engine = self._session._engine()
+            engine = self._runner.engine()
             grads = self._gradient_store().keep()
             outputs = engine.read_all([engine.outputs[index] for index in engine.all_outputs])
         return TrainOutput(float(outputs[engine.loss or 0].item()), outputs, grads)
 
     def _gradient_store(self) -> GradientStore:
-        engine, held = self._session._engine(), self._device_state
+        engine, held = self._runner.engine(), self._device_state
         held.gradients = held.gradients or GradientStore(engine)
         return held.gradients
 
@@ -263,23 +266,23 @@ class Learner:
     def optimizer_step_multi(self, grads: Sequence[Mapping[str, Any]]) -> None:
         """One update by the mean of several sets of gradients."""
         self._check_schedule()
-        with self._session._backlog.lock:
+        with self._runner.lock:
             self._gradient_store().apply(grads)
 
     def lr_step(self) -> None:
-        with self._session._backlog.lock:
-            self._session._engine().state.set_position(self.scheduler_record().step + 1)
+        with self._runner.lock:
+            self._runner.engine().state.set_position(self.scheduler_record().step + 1)
 
     def lr_current(self) -> float:
         """The rate of the next update."""
-        return self._session._engine().state.rate()
+        return self._runner.engine().state.rate()
 
     def grad_sharded(self) -> bool:
         """From now on, each rank keeps and updates only its shard of the optimizer's state.
 
         Returns whether there are several ranks to shard it over.
         """
-        engine = self._session._engine()
+        engine = self._runner.engine()
         state = engine.state
         if state.ranks.size > 1 and not state.layout.sharded:
             state.ranks.meet("sharding the optimizer")
@@ -289,40 +292,40 @@ class Learner:
         return state.layout.sharded
 
     def model(self) -> dict[str, np.ndarray]:
-        with self._session._backlog.lock:
+        with self._runner.lock:
             return {name: self._session.read_param(name) for name in self._session.param_names()}
 
     def load_model(self, model: Mapping[str, Any] | PathLike) -> None:
         """From what `model` returns, or from a safetensors file. The optimizer's state stays."""
-        with self._session._backlog.lock:
-            records.load_weights(self._session._engine(), model)
+        with self._runner.lock:
+            records.load_weights(self._runner.engine(), model)
 
     def optim_record(self) -> OptimizerRecord:
-        with self._session._backlog.lock:
-            return records.optimizer_record(self._session._engine())
+        with self._runner.lock:
+            return records.optimizer_record(self._runner.engine())
 
     def load_optim(self, record: OptimizerRecord) -> None:
-        with self._session._backlog.lock:
-            records.load_optimizer(self._session._engine(), record)
+        with self._runner.lock:
+            records.load_optimizer(self._runner.engine(), record)
 
     def scheduler_record(self) -> SchedulerRecord:
-        state = self._session._engine().state
+        state = self._runner.engine().state
         state.recount()
         return SchedulerRecord(state.pace.position)
 
     def load_scheduler(self, record: SchedulerRecord | int) -> None:
         step = record.step if isinstance(record, SchedulerRecord) else record
-        state = self._session._engine().state
+        state = self._runner.engine().state
         state.set_position(step)
         state.position_loaded = True
 
     def clone(self) -> "Learner":
         """An independent copy on the same device. It writes to no artifact folder."""
-        return self.fork(name_of(self._session._engine().device))
+        return self.fork(name_of(self._runner.engine().device))
 
     def fork(self, device: str) -> "Learner":
         """As `clone`, on the given device."""
-        engine = self._session._engine()
+        engine = self._runner.engine()
         keywords = {key: value for key, value in self._keywords.items() if key != "cache"} | {
             "device": device
         }
@@ -331,9 +334,9 @@ class Learner:
         twin._spanning, twin._history = self._spanning, self.history()
         if engine.state.layout.sharded:
             twin.grad_sharded()
-        with self._session._backlog.lock:
-            self._session._engine()
-            contents.restore(twin._session._engine().state, contents.view(engine.state), "the Learner")
+        with self._runner.lock:
+            self._runner.engine()
+            contents.restore(twin._runner.engine().state, contents.view(engine.state), "the Learner")
             for name in engine.set_by_name:
                 twin._session.set_input(name, engine.read(engine.training.inputs[name]))
         return twin

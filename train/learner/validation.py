@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...ir.support.errors import DataError
 from ..build.compiler import RUN
-from ..data.loader import Batch, DataLoader, DatasetLoader
+from ..data.loader import Batch, DataLoader, DatasetLoader, sampler_of, with_sampler
 from ..data.sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from ..engine.named_memory import check_present
 from ..engine.throttle import Throttle
 from ..metrics.meter import Meter, Totals
 from ..metrics.metric import AnyMetric, LossMetric
-from ..session import Session
+from ..session import Session, engine_of, runner_of
 
 # The device sums in float32, so its sums move into the host's float64 this often.
 _BATCHES_BETWEEN_SNAPSHOTS = 256
 
 
 def validation_meter(session: Session, metrics: Sequence[AnyMetric]) -> Meter:
-    return Meter(session._engine(), [LossMetric(), *metrics])
+    return Meter(engine_of(session), [LossMetric(), *metrics])
 
 
 class Validation:
@@ -32,12 +32,13 @@ class Validation:
     def __init__(
         self, session: Session, loader: DataLoader, meter: Meter, data_input: str, label_input: str
     ) -> None:
-        self._ranks = session._engine().state.ranks
+        self._ranks = engine_of(session).state.ranks
         if self._ranks.size > 1:
-            loader = copy.copy(loader)
-            loader._rank, loader._ranks = 0, 1
-        self._session, self._loader, self._meter = session, loader, meter
-        engine = session._engine()
+            whole = copy.copy(sampler_of(loader))
+            whole.rank, whole.ranks = 0, 1
+            loader = with_sampler(loader, whole)
+        self._runner, self._loader, self._meter = runner_of(session), loader, meter
+        engine = engine_of(session)
         needed = engine.needed(RUN, engine.all_outputs, meter)
         count, batch = loader.num_samples, loader.batch_size
         if isinstance(loader, DatasetLoader):
@@ -52,7 +53,7 @@ class Validation:
                 f"the validation data has {count} samples, fewer than one batch of {batch}: give it more, "
                 'or name the graph\'s batch size, as in ["batch", 784]'
             )
-        loader._fit_graph(fixed)
+        sampler_of(loader).fit_graph(fixed)
         self.left_out = max(0, count - len(loader) * batch)
         reason = f"the graph's batch size is fixed at {batch}" if fixed else "its loader has drop_last=True"
         self.note = f"Validation leaves out {self.left_out} of {count} samples, because {reason}."
@@ -66,10 +67,11 @@ class Validation:
 
     def _batches(self) -> Iterator[Batch]:
         """The same in every epoch."""
-        own = itertools.islice(self._loader._batch_rows(0), self._ranks.rank, None, self._ranks.size)
+        every = sampler_of(self._loader).batch_rows(0)
+        own = itertools.islice(every, self._ranks.rank, None, self._ranks.size)
         if isinstance(self._loader, DatasetLoader):
-            engine, padding = self._session._engine(), self._loader._padding
-            for batch in self._loader._batches(own):
+            engine, padding = self._runner.engine(), self._loader.padding
+            for batch in self._loader.batches(own):
                 yield padding.for_graph(engine, batch, False, self._meter) if padding else batch
             return
         for rows in own:
@@ -78,7 +80,7 @@ class Validation:
 
     def _throttled(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Waits for the device between them, so that giving up never leaves much to wait for."""
-        engine, throttle, queued = self._session._engine(), Throttle(), 0
+        engine, throttle, queued = self._runner.engine(), Throttle(), 0
         marks: deque[Callable[[], object]] = deque()
         throttle.begin()
         for batch in batches:
@@ -97,14 +99,16 @@ class Validation:
 
     def run(self, given_up: Callable[[], bool]) -> dict[str, float] | None:
         """The metrics' values. If it is given up half-way, None, and the Session is as it was."""
-        engine, meter, totals = self._session._engine(), self._meter, Totals()
+        engine, meter, totals = self._runner.engine(), self._meter, Totals()
         draws = engine.device.read(engine.state.evaluation_draws)
         finished = False
         try:
             for count, batch in enumerate(self._throttled(self._batches()), 1):
                 if given_up():
                     break
-                self._session._evaluate(engine, engine.all_outputs, engine.checker.check(batch), meter)
+                given = engine.checker.check(batch)
+                with self._runner.lock:
+                    self._runner.evaluate(engine, engine.all_outputs, given, meter)
                 if count % _BATCHES_BETWEEN_SNAPSHOTS == 0:
                     totals += meter.snapshot()()
             else:

@@ -162,7 +162,7 @@ class Meter:
             self._batches.popleft()[0]()
 
     def snapshot(self) -> Callable[[], Totals]:
-        """Empties the accumulators. Call it after Session._engine(); call each result once, in order."""
+        """Empties the accumulators. Call it after Runner.engine(); call each result once, in order."""
         launched, self._launched = self._launched, Counter()
         sums, self._own_sums, started = self._own_sums, {}, self._started
         reads = {}

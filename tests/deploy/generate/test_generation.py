@@ -16,6 +16,7 @@ from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.plan.planning import dispatch_groups
 from gradkiln.train.build import options
 from gradkiln.train.build.compiler import RUN, Compiler, Entry
+from gradkiln.train.session import engine_of
 
 from support.operators import assert_close, evaluate
 from support.pretrained import GPT2, LLAMA, VOCABULARY, saved
@@ -175,7 +176,7 @@ def test_a_layer_of_a_token_takes_six_dispatches_on_cuda(any_device, tmp_path):
     def dispatches(layers):
         g = gk.load_pretrained(saved(tmp_path / str(layers), LLAMA | {"num_hidden_layers": layers}))
         with gk.Generator(g, capacity=64, device=any_device, precision="bf16") as generator:
-            engine = generator._greedy._engine()
+            engine = engine_of(generator._greedy)
             context = engine.compiler.context()
             context.spec = dataclasses.replace(spec_for("sm_90"), branches=context.spec.branches)
             module = engine.compiler.lower(Entry(RUN, (0, 1)), engine.state.layout)

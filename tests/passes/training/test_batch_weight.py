@@ -5,6 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.frontend.analysis.loss_terms import loss_terms
+from gradkiln.train.session import engine_of
 
 WIDTH = 4
 KINDS = {"sum", "mean", "penalty", "ratio"}
@@ -256,4 +257,4 @@ def test_the_build_a_config_and_the_optimizer_each_take_the_reduction(any_device
         gk.TrainingConfig(reduction="average")
     config = gk.TrainingConfig.from_toml(gk.TrainingConfig(reduction="sum").to_toml())
     learner = gk.Learner.from_config(g, config, device=any_device)
-    assert learner.session()._engine().compiler.reduction == "sum"
+    assert engine_of(learner.session()).compiler.reduction == "sum"

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.train.data.loader import sampler_of
 
 from support.train import close
 
 
 def test_an_epoch_visits_each_sample_once_in_an_order_set_by_seed_and_epoch():
     def order(seed, epoch):
-        return gk.DataLoader(np.arange(100), batch_size=7, seed=seed)._order(epoch).tolist()
+        return sampler_of(gk.DataLoader(np.arange(100), batch_size=7, seed=seed)).order(epoch).tolist()
 
     assert sorted(order(0, 0)) == sorted(order(0, 1)) == list(range(100))
     assert order(0, 1) == order(0, 1)

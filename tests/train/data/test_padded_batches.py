@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.train.session import engine_of
 
 IDS, TARGETS = np.array([[1, 2, 3], [4, 5, 6]]), np.array([[7, 1, 2], [3, 3, 8]])
 BATCH = {"ids": IDS, "targets": TARGETS, "mask": np.ones((2, 3), bool)}
@@ -37,8 +38,8 @@ def loader(multiple=8, batch=BATCH, **keywords):
 
 
 def padded(g, device, **keywords):
-    engine = gk.build_session(g, device=device)._engine()
-    return loader(**keywords)._padding.for_graph(engine, BATCH, True, None)
+    engine = engine_of(gk.build_session(g, device=device))
+    return loader(**keywords).padding.for_graph(engine, BATCH, True, None)
 
 
 def entropy(g, z, ids, targets, mask):
@@ -97,7 +98,7 @@ def test_a_large_batch_is_checked_on_positions_from_all_along_it(any_device):
     z = gk.nn.Linear(g, "head", 16, 8192)(gk.nn.Embedding(g, "e", 10, 16)(ids))
     g.set_outputs([g.sum(g.cross_entropy_loss(z, ids, reduction="none") * mask) / g.sum(mask)])
     batch = {"ids": np.ones((5, 1001), int), "mask": np.tile(np.arange(1001.0) > 900, (5, 1)) * 1.0}
-    found = loader()._padding.for_graph(gk.build_session(g, device=any_device)._engine(), batch, True, None)
+    found = loader().padding.for_graph(engine_of(gk.build_session(g, device=any_device)), batch, True, None)
     assert found["mask"].shape == (5, 1008) and not found["mask"][:, 1001:].any()
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.train.learner.checkpoints import CheckpointFolder
+from gradkiln.train.session import engine_of
 
 from programs.killed_fit import BATCH, At, blobs, classifier, resumable
 from support.train import assert_same
@@ -20,7 +21,7 @@ class Clock:
     def __init__(self, learner, seconds, patch):
         self.now = self.busy_until = self.idle = 0.0
         self.runs, self.backlog = [], 0.0
-        engine = learner.session()._engine()
+        engine = engine_of(learner.session())
         launch, read_later = engine.launch, engine.device.read_later
 
         def timed_launch(bound, steps=1, replay=None):
@@ -92,7 +93,7 @@ def test_no_plan_is_bound_while_a_signal_would_wait_for_it(any_device, cached, t
     graph, handlers = classifier("batch"), []
     builder = gk.LearnerBuilder(tmp_path).with_file_checkpointer()
     learner = builder.build(graph, gk.Optimizer.sgd(0.1), **cached(graph, any_device))
-    device = learner.session()._engine().device
+    device = engine_of(learner.session()).device
 
     def load(*arguments, load=device.load):
         handlers.append(signal.getsignal(signal.SIGTERM))

@@ -6,6 +6,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln import TrainingConfig
+from gradkiln.train.session import engine_of
 
 from programs.killed_fit import BATCH, blobs, classifier
 
@@ -48,12 +49,12 @@ def observe(any_device, cached, caplog, monkeypatch):
         caplog.clear()
         session = learner.fit(blobs(80))
         weights = hashlib.sha256(b"".join(array.tobytes() for array in learner.model().values()))
-        step = next(bound for bound in session._engine().bound.values() if bound.entry.kind == "step")
-        among_ranks = dataclasses.replace(session._engine().state.layout, ranks=2)
+        step = next(bound for bound in engine_of(session).bound.values() if bound.entry.kind == "step")
+        among_ranks = dataclasses.replace(engine_of(session).state.layout, ranks=2)
         return {
-            "terms": set(session._engine().compiler.joined_terms("step", among_ranks).uses.values()),
+            "terms": set(engine_of(session).compiler.joined_terms("step", among_ranks).uses.values()),
             "weights": weights.hexdigest(),
-            "device": session._engine().device.spec.backend,
+            "device": engine_of(session).device.spec.backend,
             "metrics": list(learner.history()[0].train),
             "lines": caplog.text.count("steps in all"),
             "plan": (len(step.plan.buffers), step.plan.arenas, step.plan.binaries),

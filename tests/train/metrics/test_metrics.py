@@ -6,6 +6,7 @@ import pytest
 import gradkiln as gk
 from gradkiln.train.build.compiler import RUN
 from gradkiln.train.metrics.meter import Meter, Totals
+from gradkiln.train.session import engine_of
 
 CLASSES = 7
 
@@ -20,7 +21,7 @@ def scorer(scores=("batch", CLASSES), labels=("batch",), dtype="int32"):
 
 
 def evaluate(session, metrics, batches):
-    engine, totals = session._engine(), Totals()
+    engine, totals = engine_of(session), Totals()
     meter = Meter(engine, metrics)
     for batch in batches:
         given = engine.checker.check(batch)
@@ -67,7 +68,7 @@ def test_an_epochs_values_count_every_sample_once(device):
         gk.LearningRateMetric(),
         gk.ThroughputMetric(),
     ]
-    meter = session._engine().meter = Meter(session._engine(), metrics)
+    meter = engine_of(session).meter = Meter(engine_of(session), metrics)
     session.set_schedule(gk.schedules.exponential(0.5))
     snapshots = []
     for rows in (slice(10), slice(10, 20), slice(20, 23)):
@@ -122,7 +123,7 @@ def test_only_a_users_metric_breaks_up_a_submission(gpu_like, submissions):
     random = np.random.default_rng(1)
     data = {"x": random.normal(size=(128, CLASSES)).astype("f4"), "labels": random.integers(0, CLASSES, 128)}
     session = gk.build_session(scorer(), device=gpu_like)
-    trainer, engine = gk.Trainer(session, gk.TrainConfig(log_interval=0)), session._engine()
+    trainer, engine = gk.Trainer(session, gk.TrainConfig(log_interval=0)), engine_of(session)
     expected = {"accuracy": (data["x"].argmax(1) == data["labels"]).mean(), "mean_score": data["x"].mean()}
     for metrics, count in (([gk.AccuracyMetric()], 1), ([gk.AccuracyMetric(), MeanScore()], 16)):
         engine.meter = Meter(engine, metrics)
@@ -139,7 +140,7 @@ def test_metrics_are_part_of_a_cached_plans_key(any_device, tmp_path):
     for k, expected, compiled in ((2, 0.5, 1), (3, 1.0, 1), (2, 0.5, 0)):
         session = gk.build_session_cached(scorer(), tmp_path / "plans", device=any_device)
         assert list(evaluate(session, [gk.TopKAccuracyMetric(k)], [batch]).values()) == [expected]
-        assert session._engine().compiler.cache.compiled == compiled
+        assert engine_of(session).compiler.cache.compiled == compiled
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.training.squared_norm import sum_of_squares
 from gradkiln.train.engine.gradients import GradientStore
+from gradkiln.train.session import engine_of
 
 from support.plans import BRANCHING, plan_of
 from support.train import Twin, assert_same, close, parameters, regression, samples, start_values
@@ -54,12 +55,12 @@ def test_many_tensors_are_clipped_together_at_any_threshold(device):
     session = gk.build_session(g, device=device, optimizer=gk.Optimizer.sgd(0.1).with_grad_clip(50))
     session.step()
     norm = 2 * np.sqrt(sum((a.astype("f8") ** 2).sum() for a in starts.values()))
-    close(session._engine().state.read(update_rule.NORM), norm)
+    close(engine_of(session).state.read(update_rule.NORM), norm)
     session.set_optimizer(gk.Optimizer.sgd(0.1).with_grad_clip(1e6))
     session.step()
     for name, start in starts.items():
         close(session.read_param(name), start * (1 - 0.2 * 50 / norm) * 0.8)
-    assert session._engine().compiler.cache.compiled == 1
+    assert engine_of(session).compiler.cache.compiled == 1
 
 
 def test_the_norm_of_many_small_tensors_is_one_kernel():
@@ -134,7 +135,7 @@ def test_a_checkpoint_keeps_a_half_made_group_and_the_schedules_step(build, any_
 
 def test_kept_gradients_outlive_the_next_backward_and_average(build, device):
     session, twin = build(regression(), device), Twin()
-    store, batches, kept = GradientStore(session._engine()), [samples(seed=n) for n in range(3)], []
+    store, batches, kept = GradientStore(engine_of(session)), [samples(seed=n) for n in range(3)], []
     session.set_schedule(lambda step: 1 / (1 + step), step=1)
     for batch in batches:
         session.backward(batch)

@@ -7,6 +7,7 @@ import gradkiln as gk
 from gradkiln import schedules
 from gradkiln.ir.state.update_rule import FACTOR_RING
 from gradkiln.train.engine.update_count import Pace
+from gradkiln.train.session import engine_of
 
 from support.train import Twin, regression, samples
 
@@ -112,7 +113,7 @@ def test_the_ring_holds_each_steps_factor_across_its_end_and_short_groups(group)
 
 def test_steps_follow_their_schedules_without_recompiling_or_reading(build, gpu_like, monkeypatch):
     session, twin, batch, asked = build(regression(), gpu_like), Twin(), samples(), []
-    engine, cosine = session._engine(), schedules.cosine(150, warmup=10)
+    engine, cosine = engine_of(session), schedules.cosine(150, warmup=10)
     session.set_schedule(cosine)
     session.step(batch)
     with monkeypatch.context() as patch:
