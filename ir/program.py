@@ -18,6 +18,7 @@ from .dtypes import is_float
 from .kernel import Kernel, Node
 from .ops import OPS, Kind
 from .support.errors import CompileError
+from .support.reachable import reachable
 from .types import Origin, Shape, TensorType
 
 Operand = Union["Value", float]
@@ -115,6 +116,18 @@ class Program:
     def slots(self) -> dict[str, Value]:
         return {value.attrs["slot"]: value for value in self.values if value.op == "slot"}
 
+    def users(self) -> dict[Value, list[Value]]:
+        users: dict[Value, list[Value]] = {value: [] for value in self.values}
+        for value in self.values:
+            for arg in value.args:
+                users[arg].append(value)
+        return users
+
+
+def needed(roots: Iterable[Value]) -> set[Value]:
+    """The roots, and all that they are computed from."""
+    return reachable(roots, lambda value: value.args)
+
 
 class Builder:
     """Emits a Relax module. New values get `origin`. Equal expressions are emitted once."""
@@ -176,10 +189,7 @@ class Builder:
 
     def finish(self, results: Mapping[str, Value]) -> IRModule:
         """The module that computes `results`, less every value and slot that they do not need."""
-        live = set(results.values())
-        for value in reversed(self.values):
-            if value in live:
-                live.update(value.args)
+        live = needed(results.values())
         bindings: list[Any] = []
         for value in self.values:
             if value.op == "fused":

@@ -16,8 +16,11 @@ from ..ir.verifier import Stage, verify
 from .context import PassContext
 from .distributed.all_reduce import all_reduce
 from .fuse import fuse, unfused
-from .precision.half_images import keep_halves, round_images
-from .precision.narrow_operands import place_casts, precision, round_tf32
+from .precision.keep_halves import keep_halves
+from .precision.narrow_operands import precision
+from .precision.place_casts import place_casts
+from .precision.round_images import round_images
+from .precision.round_tf32 import round_tf32
 from .rewrite import rewrite
 from .shaping.channels_last import layout
 from .shaping.pad_rows import pad_rows

@@ -1,6 +1,7 @@
 """Makes the gradients, the loss and the running statistics those of all the ranks' batches together."""
 
-from ...ir.program import Builder, IRModule, Value, read
+from ...ir.copier import Copier
+from ...ir.program import IRModule, Value, read
 from ...ir.state import slots
 from ...ir.state.ranks import BATCH_WEIGHT, LABELLED, PRESENT, SLOTS
 from ..context import PassContext
@@ -11,12 +12,9 @@ from .sharding import padded
 
 def all_reduce(module: IRModule, context: PassContext) -> IRModule:
     """Each rank's part is weighted as one of several accumulated batches is."""
-    spread, program, b = context.spread, read(module), Builder()
+    spread, b = context.spread, Copier(read(module))
     assert spread and context.loss
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copies[value] = b.copy(value, copies)
-    results = {slot: copies[value] for slot, value in program.results.items()}
+    results = b.run()
     buckets = Buckets(GRADIENTS)
 
     def total(x: Value) -> Value:

@@ -6,9 +6,10 @@ with that sum, and on a GPU its own launch takes longer than doing its work agai
 
 import itertools
 
+from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import OPS, Kind
-from ...ir.program import Builder, IRModule, Value, read
+from ...ir.program import IRModule, Value, read
 from ...ir.types import Shape
 from ..context import PassContext
 
@@ -25,11 +26,8 @@ def repeat_reductions(module: IRModule, context: PassContext) -> IRModule:
     wanted = {sweep.total: sweep for sweep in sweeps if sweep.pays(context.spec)}
     if not wanted:
         return module
-    b = Builder()
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copies[value] = wanted[value].emit(b, copies) if value in wanted else b.copy(value, copies)
-    return b.finish({slot: copies[value] for slot, value in program.results.items()})
+    b = Copier(program)
+    return b.finish(b.run(lambda value: wanted[value].emit(b) if value in wanted else None))
 
 
 def _is_row_product(value: Value) -> bool:
@@ -89,11 +87,11 @@ class _Sweep:
         flops = each * self.total.args[0].type.size
         return bool(self.repeated) and flops / spec.flops_per_us < spec.launch_us
 
-    def emit(self, b: Builder, copies: dict[Value, Value]) -> Value:
+    def emit(self, b: Copier) -> Value:
         made: dict[_View, Value] = {}
         for (value, shape), operands in self.repeated.items():
             b.origin = value.origin
-            args = [made.get(view) or b.reshape(copies[view[0]], view[1]) for view in operands]
+            args = [made.get(view) or b.reshape(b.copies[view[0]], view[1]) for view in operands]
             if value.kind is Kind.REDUCE:
                 result = b.emit(value.op, b.broadcast_to(args[0], self.domain), **self.total.attrs)
             else:

@@ -2,6 +2,7 @@
 
 import math
 
+from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.contraction import in_runs, part_length
@@ -27,20 +28,20 @@ def split_images(module: IRModule, context: PassContext) -> IRModule:
         wanted |= _parts_in_tiles(program)
     if not wanted:
         return module
-    b, deviations = Builder(), {value: pair for value in wanted if (pair := _deviation(value))}
+    b, deviations = Copier(program), {value: pair for value in wanted if (pair := _deviation(value))}
     measured = {x for x, _ in deviations.values()} & {value.args[0] for value in wanted}
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copy = copies[value] = b.copy(value, copies)
+
+    def in_parts(value: Value) -> Value:
+        copy = b.again(value)
         if value not in wanted:
-            continue
+            return copy
         parts, channels = wanted[value], value.type.size
         if value.op == "conv2d_weight_grad":
             partial = b.reshape(
                 b.emit(value.op, *copy.args, **{**value.attrs, "parts": parts}), (parts, *value.shape)
             )
         elif value in deviations and deviations[value][0] in measured:
-            x, centre = (copies[each] for each in deviations[value])
+            x, centre = (b.copies[each] for each in deviations[value])
             cut = _cut(b, x, channels, parts)
             means, squares = _moments(b, cut)
             apart = means - b.reshape(centre, (1, 1, channels))
@@ -51,8 +52,9 @@ def split_images(module: IRModule, context: PassContext) -> IRModule:
             if value.args[0] in measured:
                 # Before the total, whose kernel can then go on to the variance.
                 _moments(b, cut)
-        copies[value] = b.reshape(b.emit("sum", partial, axes=(0,)), value.shape)
-    return b.finish({slot: copies[value] for slot, value in program.results.items()})
+        return b.reshape(b.emit("sum", partial, axes=(0,)), value.shape)
+
+    return b.finish(b.run(in_parts))
 
 
 def _is_over_many_pixels(value: Value) -> bool:

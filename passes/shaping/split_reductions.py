@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
 from ...ir.ops.attention import TWINS
@@ -50,13 +51,8 @@ def split_reductions(module: IRModule, context: PassContext) -> IRModule:
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}
     if not wanted:
         return module
-    b = Builder()
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copies[value] = b.copy(value, copies)
-        if value in wanted:
-            copies[value] = _split(b, copies[value], wanted[value], spec)
-    return b.finish({slot: copies[value] for slot, value in program.results.items()})
+    b = Copier(program)
+    return b.finish(b.run(lambda x: _split(b, b.again(x), wanted[x], spec) if x in wanted else None))
 
 
 def _parts(value: Value, spec: DeviceSpec) -> int:

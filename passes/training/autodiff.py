@@ -1,11 +1,11 @@
 """Reverse-mode differentiation. The driver knows no operator: each rule is in the operator table."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 
+from ...ir.copier import Copier
 from ...ir.dtypes import is_float
 from ...ir.ops import OPS, Kind
-from ...ir.program import Builder, IRModule, Program, Value, read
+from ...ir.program import Builder, IRModule, Program, Value, needed, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
 from ...ir.types import Origin, Shape
@@ -20,19 +20,9 @@ def autodiff(module: IRModule, context: object = None) -> IRModule:
         return module
     if any(value.op == "grad" for value in program.values):
         program = _expand(program)
-    b = Builder()
-    copies: dict[Value, Value] = {}
-    for value in _needed(program.values, program.results.values()):
-        copies[value] = copies[value.args[0]] if value.kind is Kind.MARKER else b.copy(value, copies)
-    return b.finish({slot: copies[value] for slot, value in program.results.items()})
-
-
-def _needed(values: Sequence[Value], roots: Iterable[Value]) -> list[Value]:
-    live = set(roots)
-    for value in reversed(values):
-        if value in live:
-            live.update(value.args)
-    return [value for value in values if value in live]
+    live = needed(program.results.values())
+    b = Copier(Program([value for value in program.values if value in live], program.results))
+    return b.finish(b.run(lambda value: b.copies[value.args[0]] if value.kind is Kind.MARKER else None))
 
 
 def _expand(program: Program) -> Program:
@@ -41,31 +31,33 @@ def _expand(program: Program) -> Program:
     for value in program.values:
         if value.op == "grad":
             targets[value.args[0]].append(value.args[1])
-    b = Builder()
-    copies: dict[Value, Value] = {}
+    b = Copier(program)
+    copies = b.copies
     sweeps: dict[Value, dict[Value, Value]] = {}
     missing: _Missing = defaultdict(dict)
-    for value in program.values:
+
+    def gradient(value: Value) -> Value | None:
         if value.op != "grad":
-            copies[value] = b.copy(value, copies)
-            continue
+            return None
         y, x = value.args
         if y not in sweeps:
             # A target that is not copied yet comes after y, so y cannot depend on it.
             sweeps[y] = _sweep(b, copies[y], {copies[t] for t in targets[y] if t in copies}, missing)
         b.origin = value.origin
-        copies[value] = sweeps[y].get(copies[x]) or b.full(0.0, x.shape)
+        return sweeps[y].get(copies[x]) or b.full(0.0, x.shape)
+
+    results = b.run(gradient)
     if missing:
         lines = (f"\n  {', '.join(names)} {describe(origin)}" for origin, names in reversed(missing.items()))
         raise GradientError("these operators have no gradient:" + "".join(lines))
-    return Program(b.values, {slot: copies[value] for slot, value in program.results.items()})
+    return Program(b.values, results)
 
 
 def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
     """The gradient of `y` with respect to each value that lies between it and a target."""
-    active = set(targets)
+    active, live = set(targets), needed([y])
     path = []
-    for value in _needed(b.values, [y]):
+    for value in filter(live.__contains__, b.values):
         if is_float(value.dtype) and value.op != "stop_gradient" and not active.isdisjoint(value.args):
             active.add(value)
             path.append(value)

@@ -7,8 +7,9 @@ Otherwise each term is scaled to its part of the whole, and the batches' gradien
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from ...ir.copier import Copier
 from ...ir.counts import as_number, labelled
-from ...ir.program import Builder, IRModule, Program, Value, read
+from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ...ir.state.ranks import (
     BATCH_WEIGHT,
@@ -44,10 +45,8 @@ def batch_weight(module: IRModule, context: PassContext) -> IRModule:
     joins = context.spread or (context.update and context.update.accumulate)
     if not joins and LABELS not in marks:
         return module
-    b, copies = Builder(), dict[Value, Value]()
-    for value in program.values:
-        copies[value] = b.copy(value, copies)
-    results = {slot: copies[value] for slot, value in program.results.items()}
+    b = Copier(program)
+    results, copies = b.run(), b.copies
     b.origin = results[context.loss].origin
     weight = b.full(context.samples)
     if LABELS in marks and context.update:
@@ -59,7 +58,7 @@ def batch_weight(module: IRModule, context: PassContext) -> IRModule:
         return b.finish(results | {BATCH_WEIGHT: as_number(b, copies[marks[WEIGHT][0]])})
     if SUM not in marks and RATIO not in marks:
         return b.finish(results | {BATCH_WEIGHT: weight})
-    return b.finish(results | _Parts(b, program, copies, marks, context).results())
+    return b.finish(results | _Parts(b, marks, context).results())
 
 
 def _like(b: Builder, number: Value, x: Value) -> Value:
@@ -69,20 +68,13 @@ def _like(b: Builder, number: Value, x: Value) -> Value:
 class _Parts:
     """Scales each term of a loss to its part of the joined batches' loss."""
 
-    def __init__(
-        self,
-        b: Builder,
-        program: Program,
-        copies: Mapping[Value, Value],
-        marks: Mapping[str, list[Value]],
-        context: PassContext,
-    ) -> None:
-        self.b, self.program, self.copies, self.marks, self.context = b, program, copies, marks, context
+    def __init__(self, b: Copier, marks: Mapping[str, list[Value]], context: PassContext) -> None:
+        self.b, self.marks, self.context = b, marks, context
         self.buckets = Buckets(COUNTS)
         self.totals: dict[Value, Value] = {}
 
     def results(self) -> dict[str, Value]:
-        b, program, context = self.b, self.program, self.context
+        b, program, context = self.b, self.b.program, self.context
         assert context.loss
         loss, share = program.results[context.loss], None
         results = {context.loss: self._again(loss, self._among_ranks)}
@@ -102,7 +94,7 @@ class _Parts:
         for slot, gradient in program.results.items():
             if slot.startswith(slots.gradient("")):
                 b.origin = gradient.origin
-                results[slot] = b.emit("grad", objective, self.copies[gradient.args[1]])
+                results[slot] = b.emit("grad", objective, self.b.copies[gradient.args[1]])
         return results
 
     def _total(self, x: Value) -> Value:
@@ -115,7 +107,7 @@ class _Parts:
     def _among_ranks(self, term: Value, x: Value) -> Value:
         b, kind, samples = self.b, term.attrs["kind"], self.context.samples
         if self.context.spread and kind == COUNT:
-            return _like(b, self._total(as_number(b, self.copies[term])), x)
+            return _like(b, self._total(as_number(b, self.b.copies[term])), x)
         if self.context.spread and kind in (MEAN, PENALTY):
             return x * (samples / self._total(b.full(samples)))
         return x
@@ -134,7 +126,7 @@ class _Parts:
 
             return as_number(b, self._again(self.marks[DIVISOR][0], new))
 
-        count = self._total(as_number(b, self.copies[self.marks[COUNT][0]]))
+        count = self._total(as_number(b, self.b.copies[self.marks[COUNT][0]]))
         earlier, pending = (
             b.slot(slot, layout[slot].type) for slot in (update_rule.PENDING_WEIGHT, update_rule.PENDING)
         )
@@ -144,8 +136,8 @@ class _Parts:
 
     def _again(self, root: Value, new: Callable[[Value, Value], Value]) -> Value:
         """`root` once more, with each marked value replaced."""
-        b, copies, again = self.b, self.copies, dict(self.copies)
-        for value in self.program.values:
+        b, copies, again = self.b, self.b.copies, dict(self.b.copies)
+        for value in self.b.program.values:
             if value.op == "term":
                 b.origin = value.origin
                 again[value] = new(value, again[value.args[0]])

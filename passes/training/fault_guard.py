@@ -4,6 +4,7 @@ The fault slot stays set until the host has seen it, so the steps queued behind 
 A program whose ids come straight from its inputs has no fault slot, since the host has checked them.
 """
 
+from ...ir.copier import Copier
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ..context import PassContext
@@ -17,11 +18,8 @@ def guard(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     if slots.FAULT not in program.results or not any(map(_is_state, program.results)):
         return module
-    b = Builder()
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copies[value] = b.copy(value, copies)
-    results = {slot: copies[value] for slot, value in program.results.items()}
+    b = Copier(program)
+    results = b.run()
     b.origin = results[slots.FAULT].origin
     if context.spread:
         results[slots.FAULT] = _of_any_rank(b, results[slots.FAULT])

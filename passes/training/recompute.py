@@ -8,8 +8,10 @@ it with the first, and no schedule can run it before the backward pass has reach
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ...ir.program import Builder, IRModule, Program, Value, read
+from ...ir.copier import Copier
+from ...ir.program import IRModule, Program, Value, needed, read
 from ...ir.state import slots
+from ...ir.support.reachable import reachable
 
 
 def recompute(module: IRModule, context: object = None) -> IRModule:
@@ -17,39 +19,32 @@ def recompute(module: IRModule, context: object = None) -> IRModule:
     if not any(value.op == "edge" for value in program.values):
         return module
     roots = (value for slot, value in program.results.items() if not slot.startswith(slots.gradient("")))
-    forward = _ancestors(roots, through_edges=True)
+    forward = needed(roots)
     inner = _inner_values(program, forward)
     segment_of = {value: segment for segment, values in inner.items() for value in values}
 
-    b = Builder()
-    copies: dict[Value, Value] = {}
+    b = Copier(program)
     again: dict[Value, Value] = {}
     incoming: dict[int, Value] = {}
-    for value in program.values:
-        args = [copies[arg] for arg in value.args]
+
+    def on_second_copies(value: Value) -> Value:
+        args = b.operands(value)
         for position, arg in enumerate(() if value in forward else value.args):
             segment = segment_of.get(arg)
             if arg not in again and segment in incoming:
-                again |= _second_copy(b, inner[segment], copies, incoming[segment])
+                again.update(_second_copy(b, inner[segment], incoming[segment]))
             args[position] = again.get(arg, args[position])
         if value.op != "edge":
-            copies[value] = b.copy(value, dict(zip(value.args, args, strict=True)))
-            continue
-        copies[value] = args[0]
+            return b.copy(value, dict(zip(value.args, args, strict=True)))
         if value not in forward:
             incoming[value.attrs["segment"]] = args[0]
-    return b.finish({slot: copies[value] for slot, value in program.results.items()})
+        return args[0]
+
+    return b.finish(b.run(on_second_copies))
 
 
-def _ancestors(roots: Iterable[Value], through_edges: bool) -> set[Value]:
-    found = set(roots)
-    unvisited = list(found)
-    while unvisited:
-        for arg in unvisited.pop().args:
-            if arg not in found and (through_edges or arg.op != "edge"):
-                found.add(arg)
-                unvisited.append(arg)
-    return found
+def _within_edges(values: Iterable[Value]) -> Iterable[Value]:
+    return (value for value in values if value.op != "edge")
 
 
 def _inner_values(program: Program, forward: set[Value]) -> dict[int, list[Value]]:
@@ -62,7 +57,7 @@ def _inner_values(program: Program, forward: set[Value]) -> dict[int, list[Value
     numbers = sorted(segment for segment in leaving if segment >= 0)
     owners: defaultdict[Value, list[int]] = defaultdict(list)
     for segment in numbers:
-        for value in _ancestors((x for x in leaving[segment] if x.op != "edge"), through_edges=False):
+        for value in reachable(_within_edges(leaving[segment]), lambda x: _within_edges(x.args)):
             owners[value].append(segment)
     # The backward pass starts with the last of several segments, so a copy of that would save nothing.
     inner: dict[int, list[Value]] = {segment: [] for segment in numbers[:-1] or numbers}
@@ -72,14 +67,12 @@ def _inner_values(program: Program, forward: set[Value]) -> dict[int, list[Value
     return inner
 
 
-def _second_copy(
-    b: Builder, values: list[Value], copies: dict[Value, Value], gradient: Value
-) -> dict[Value, Value]:
+def _second_copy(b: Copier, values: list[Value], gradient: Value) -> dict[Value, Value]:
     """A random operator's bits depend on its operands alone, so the copy of a dropout has the same mask."""
     b.origin, rank = gradient.origin, len(gradient.shape)
     if gradient.type.size > 1:
         gradient = b.emit("slice", gradient, starts=(0,) * rank, steps=(1,) * rank, shape=(1,) * rank)
-    signal = b.reshape(gradient, ())
+    signal, copies = b.reshape(gradient, ()), b.copies
     again: dict[Value, Value] = {}
     for value in values:
         # Where a program has several backward passes, some of a segment may come after the first.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from ...ir.copier import Copier
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ...ir.state.ranks import BATCH_WEIGHT, GUARDED, LABELLED, Spread
@@ -28,25 +29,25 @@ def update(module: IRModule, context: PassContext) -> IRModule:
             raise CompileError(f"parameter {name!r} is both trained and written by the graph")
         trained[gradient].append(name)
 
-    b, skips, spread = Builder(), context.precision.adapts, context.spread
+    b, skips, spread = Copier(program), context.precision.adapts, context.spread
     types = dict(spread.trained) if spread else {name: gradient.type for name, gradient in gradients.items()}
     step = _Step(b, context.update, types, skips, spread if spread and spread.sharded else None)
     together, overflow = context.update.clip or context.update.accumulate or skips or step.sharding, None
-    copies: dict[Value, Value] = {}
-    for value in program.values:
-        copies[value] = b.copy(value, copies)
-        # Right after its gradient, which then need not stay in memory until the end.
-        for name in trained.get(value, ()):
-            if not together:
-                step.apply(name, copies[value])
+
+    def with_update(value: Value) -> Value:
+        """Right after its gradient, which then need not stay in memory until the end."""
+        copy = b.again(value)
+        for name in () if together else trained.get(value, ()):
+            step.apply(name, copy)
+        return copy
+
+    results = b.run(with_update)
     if together:
-        ready = {name: copies[gradient] for name, gradient in gradients.items()}
+        ready = {name: b.copies[gradient] for name, gradient in gradients.items()}
         if step.sharding and context.loss is None:
             ready = {name: step.sharding.own(gradient) for name, gradient in ready.items()}
         if context.update.accumulate:
-            given = [
-                copies[program.results[slot]] for slot in (BATCH_WEIGHT, *GUARDED) if slot in program.results
-            ]
+            given = [results[slot] for slot in (BATCH_WEIGHT, *GUARDED) if slot in results]
             ready = step.accumulated(ready, *(given if context.loss else [b.full(1.0)]))
         if skips:
             overflow = Overflow(b, ready.values(), step.due, step.sharding.total if step.sharding else None)
@@ -54,7 +55,7 @@ def update(module: IRModule, context: PassContext) -> IRModule:
         for name, gradient in (step.clipped(ready) if context.update.clip else ready).items():
             b.origin = gradients[name].origin
             step.apply(name, gradient)
-    kept = {slot: copies[value] for slot, value in program.results.items() if not slot.startswith(prefix)}
+    kept = {slot: value for slot, value in results.items() if not slot.startswith(prefix)}
     for slot in (BATCH_WEIGHT, *GUARDED):
         kept.pop(slot, None)
     if context.loss is not None:

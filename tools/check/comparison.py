@@ -1,21 +1,22 @@
 """Finding the first value in which a device and the reference part ways."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from ...backends.runtime import bind
 from ...frontend.analysis import graph_info
 from ...ir import reference
+from ...ir.copier import Copier
 from ...ir.ops import OPS, Kind
 from ...ir.plan import ExecutionPlan
-from ...ir.program import Builder, Program, Value, read
+from ...ir.program import IRModule, Program, Value, needed, read
 from ...ir.state import slots
 from ...ir.support.errors import InputError
 from ...ir.types import Origin, show
-from ...passes.precision.narrow_operands import precision, round_tf32
+from ...passes.precision.narrow_operands import precision
+from ...passes.precision.round_tf32 import round_tf32
 from ...passes.training.autodiff import autodiff
 from ...train.build.compiler import BACKWARD, STEP, Entry, compile_module
 from ...train.engine.arrays import from_bytes, to_storage
@@ -42,14 +43,6 @@ def _relative_error(got: np.ndarray, want: np.ndarray, floor: float = 0.0) -> fl
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
         return math.inf
     return _norm(got[finite] - want[finite]) / max(_norm(want), floor, 1e-30)
-
-
-def _ancestors(program: Program, of: Iterable[Value]) -> list[Value]:
-    found = set(of)
-    for value in reversed(program.values):
-        if value in found:
-            found.update(value.args)
-    return [value for value in program.values if value in found]
 
 
 class Comparison:
@@ -92,7 +85,7 @@ class Comparison:
             return plain, None, None
         name = next(iter(wrong))
         effect = f"{name} differs from the reference by {plain[name]:.2g} in relative norm"
-        for value in _ancestors(self._program, wrong.values()):
+        for value in filter(needed(wrong.values()).__contains__, self._program.values):
             if (
                 value in inner
                 and _relative_error(inner[value], self._want[value], self._floor(value)) > self._tolerance
@@ -171,17 +164,12 @@ class Comparison:
         )
 
     def _execute_storing_all(self) -> Arrays:
-        computed = [
-            value
-            for value in _ancestors(self._program, self._results.values())
-            if value.kind not in (Kind.LEAF, Kind.GENERATOR)
-        ]
+        live, free = needed(self._results.values()), (Kind.LEAF, Kind.GENERATOR)
+        computed = [value for value in self._program.values if value in live and value.kind not in free]
 
-        def module() -> Any:
-            b, copies = Builder(), dict[Value, Value]()
-            for value in self._program.values:
-                copies[value] = b.copy(value, copies)
-            return b.finish({slots.output(n): copies[value] for n, value in enumerate(computed)})
+        def module() -> IRModule:
+            b = Copier(Program(self._program.values, {slots.output(n): x for n, x in enumerate(computed)}))
+            return b.finish(b.run())
 
         if not computed:
             return {}
@@ -205,14 +193,11 @@ class Comparison:
             self._trace_with(decided)
 
     def _trace_with(self, decided: Arrays) -> None:
-        b, copies, start = Builder(), dict[Value, Value](), dict(self._start)
-        for number, value in enumerate(self._program.values):
-            if value in decided:
-                copies[value], start[f"tie:{number}"] = b.slot(f"tie:{number}", value.type), decided[value]
-            else:
-                copies[value] = b.copy(value, copies)
+        b, ties = Copier(self._program), {value: f"tie:{n}" for n, value in enumerate(decided)}
+        b.run(lambda value: b.slot(ties[value], value.type) if value in ties else None)
+        start = self._start | {slot: decided[value] for value, slot in ties.items()}
         traced = reference.trace(Program(b.values, {}), start)
-        self._want = {value: traced[copy] for value, copy in copies.items()}
+        self._want = {value: traced[copy] for value, copy in b.copies.items()}
 
     def _execute(self, plan: ExecutionPlan) -> dict[str, np.ndarray]:
         """The contents of the plan's slots after one run."""

@@ -7,8 +7,9 @@ this pass cannot move, and kernels read through most of those transposes.
 import math
 from typing import NamedTuple
 
+from ....ir.copier import Copier
 from ....ir.ops import Kind
-from ....ir.program import Builder, IRModule, Value, read
+from ....ir.program import IRModule, Program, Value, read
 from ....ir.types import Shape
 from ...context import PassContext
 from .convolutions import CONVOLUTIONS, channels_last, transposed
@@ -42,9 +43,8 @@ def layout(module: IRModule, context: PassContext) -> IRModule:
     program = read(module)
     if not any(map(_is_channels_first, program.values)):
         return module
-    moved = _Moved(context)
-    for value in program.values:
-        moved.visit(value)
+    moved = _Moved(program, context)
+    moved.b.run(moved.visit)
     return moved.b.finish({slot: moved.plain(value) for slot, value in program.results.items()})
 
 
@@ -55,9 +55,9 @@ def _is_channels_first(value: Value) -> bool:
 class _Moved:
     """Each value has a copy, which is in the order of its `Channels` if it has any."""
 
-    def __init__(self, context: PassContext) -> None:
-        self.b, self.spec = Builder(), context.spec
-        self.copies: dict[Value, Value] = {}
+    def __init__(self, program: Program, context: PassContext) -> None:
+        self.b, self.spec = Copier(program), context.spec
+        self.copies = self.b.copies
         self.channels: dict[Value, Channels] = {}
 
     def plain(self, value: Value) -> Value:
@@ -79,20 +79,19 @@ class _Moved:
                 return b.reshape(source, channels.arrange(shape))
         return transposed(b, b.reshape(self.plain(value), shape), channels.order(rank))
 
-    def visit(self, value: Value) -> None:
-        self.b.origin = value.origin
+    def visit(self, value: Value) -> Value:
         if _is_channels_first(value):
             left, right = (self.laid(arg, IMAGE, 4) for arg in value.args)
-            self.copies[value] = channels_last(self.b, value.op, left, right, value.attrs, self.spec)
-            self.channels[value] = IMAGE
+            made = channels_last(self.b, value.op, left, right, value.attrs, self.spec)
             if value.op == "conv2d_weight_grad":
                 # The update reads and writes slots, so it had better keep their order.
-                self.copies[value] = self.plain(value)
-                del self.channels[value]
-        elif channels := self._inherited(value):
-            self.copies[value], self.channels[value] = self._follow(value, channels), channels
-        else:
-            self.copies[value] = self.b.copy(value, {arg: self.plain(arg) for arg in value.args})
+                return transposed(self.b, made, (0, 3, 1, 2))
+            self.channels[value] = IMAGE
+            return made
+        if channels := self._inherited(value):
+            self.channels[value] = channels
+            return self._follow(value, channels)
+        return self.b.copy(value, {arg: self.plain(arg) for arg in value.args})
 
     def _inherited(self, value: Value) -> Channels | None:
         source = max((x for x in value.args if x in self.channels), key=lambda x: x.type.size, default=None)

@@ -1,0 +1,47 @@
+"""In tf32, values stay float32 in memory, and lose their last bits where a product reads them."""
+
+from ...ir.copier import Copier
+from ...ir.kernel import Kernel, Node
+from ...ir.program import IRModule, Value, read
+from ..context import PassContext
+from .narrow_operands import narrow_operands
+
+
+def round_tf32(module: IRModule, context: PassContext) -> IRModule:
+    """Rounds the operands of contractions and attention right where they are read.
+
+    It comes after fusion, so that a template finds the rounding beside its anchor whatever was stored.
+    """
+    if context.precision.name != "tf32":
+        return module
+    b = Copier(read(module))
+    outputs: list[Value] = []
+
+    def rounding(value: Value) -> Value | None:
+        args = b.operands(value)
+        if value.op == "fused":
+            if value.attrs["output"] == 0:
+                outputs[:] = b.call(_with_tf32(value.attrs["kernel"]), args, value.attrs["origins"])
+            return outputs[value.attrs["output"]]
+        if count := narrow_operands(value.op, value.kind, value.attrs):
+            args[:count] = (b.emit("round_tf32", arg) for arg in args[:count])
+            return b.emit(value.op, *args, **value.attrs)
+        return None
+
+    return b.finish(b.run(rounding))
+
+
+def _with_tf32(kernel: Kernel) -> Kernel:
+    nodes: list[Node] = []
+    number: dict[int, int] = {}
+    rounded: dict[int, int] = {}
+    for n, node in enumerate(kernel.nodes):
+        args = [number[arg] for arg in node.args]
+        for position, arg in enumerate(args[: narrow_operands(node.op, node.kind, node.attr)]):
+            if nodes[arg].op != "round_tf32" and arg not in rounded:
+                rounded[arg] = len(nodes)
+                nodes.append(Node("round_tf32", (arg,), (), nodes[arg].type))
+            args[position] = rounded.get(arg, arg)
+        number[n] = len(nodes)
+        nodes.append(node._replace(args=tuple(args)))
+    return Kernel(tuple(nodes), kernel.inputs, tuple(number[n] for n in kernel.outputs))
