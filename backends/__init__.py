@@ -1,6 +1,5 @@
 """Kernel templates, code generation and a runtime for each kind of device."""
 
-import importlib
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,10 +10,9 @@ from ..ir.kernel import Kernel, Launch
 from ..ir.ops import Kind
 from ..ir.plan import KernelCode
 from .settings import settings_space
+from .table import BACK_ENDS
 
 log = logging.getLogger("gradkiln")
-
-PACKAGES = {"cuda": "cuda", "vulkan": "wgpu", "metal": "wgpu", "cpu": "cpu"}
 
 
 def compile_launches(
@@ -29,15 +27,20 @@ def compile_launches(
     For a CUDA card, `tensor_cores` counts each distinct contraction and attention under its instruction, or
     under the reason why it has none.
     """
-    codegen = importlib.import_module(f".{PACKAGES[spec.backend]}.codegen", __name__)
-    settings = settings_from(launches, spec, chosen)
-    code = codegen.compile_launches(launches, spec, settings)
+    settings = _settings_from(launches, spec, chosen)
+    code = BACK_ENDS[spec.backend].codegen().compile_launches(launches, spec, settings)
     if tensor_cores is not None:
         tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code
 
 
-def settings_from(
+def launch_source(launch: Launch, spec: DeviceSpec, chosen: Mapping[str, str] | None = None) -> str:
+    """What the device's compiler is given. `chosen` is as for `compile_launches`."""
+    (settings,) = _settings_from([launch], spec, chosen)
+    return BACK_ENDS[spec.backend].codegen().program_source(launch, spec, settings)
+
+
+def _settings_from(
     launches: Sequence[Launch], spec: DeviceSpec, chosen: Mapping[str, str] | None
 ) -> list[list[Any]]:
     """For each kernel of each launch, its chosen settings or None."""

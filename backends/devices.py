@@ -1,18 +1,16 @@
 """Finding and opening devices by name."""
 
 import functools
-import importlib
 import logging
 import os
 import re
 import threading
 from collections.abc import Iterator
-from types import ModuleType
 
 from ..ir.support.errors import DeviceError
 from ..ir.support.imports import uninterrupted
-from . import PACKAGES
 from .runtime import Device, DeviceInfo
+from .table import BACK_ENDS
 
 log = logging.getLogger("gradkiln")
 
@@ -20,16 +18,10 @@ _opened: dict[tuple[str, int], Device] = {}
 _lock = threading.Lock()
 
 
-def _runtime(backend: str) -> ModuleType:
-    return importlib.import_module(
-        f".{PACKAGES[backend]}.runtime.{'device' if backend == 'cpu' else 'discovery'}", __package__
-    )
-
-
 def survey(backend: str) -> list[DeviceInfo]:
     """The back end's devices, or one entry that says why there is none."""
     with uninterrupted():
-        return _runtime(backend).survey(backend)
+        return BACK_ENDS[backend].runtime().survey(backend)
 
 
 def _best_present() -> str:
@@ -51,7 +43,7 @@ def _best_present() -> str:
 def _in_order() -> Iterator[DeviceInfo]:
     """A back end is surveyed only if those before it have nothing usable."""
     yield from survey("cuda")
-    vulkan = _runtime("vulkan")
+    vulkan = BACK_ENDS["vulkan"].runtime()
     for backend in ("vulkan", "metal") if vulkan.may_have_hardware() else ():
         yield from (found := survey(backend))
         if found and all(info.software for info in found) and vulkan.shows_gpu(backend):
@@ -78,7 +70,7 @@ def open_device(name: str | None = None) -> Device:
     key = parsed[1] or "cpu", int(parsed[2] or 0)
     with uninterrupted(), _lock:
         if key not in _opened:
-            _opened[key] = _runtime(key[0]).open_device(*key)
+            _opened[key] = BACK_ENDS[key[0]].runtime().open_device(*key)
         return _opened[key]
 
 

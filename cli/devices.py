@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 
-from ..backends import PACKAGES
 from ..backends.devices import survey
 from ..backends.runtime import DeviceInfo
+from ..backends.table import BACK_ENDS
 from ..ir.device import DeviceSpec
 from . import text
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    found = [info for backend in PACKAGES for info in survey(backend)]
+    found = [info for backend in BACK_ENDS for info in survey(backend)]
     automatic = next((info.name for info in found if info.spec and not info.software), None)
     if arguments.json:
         text.print_json(auto=automatic, devices=list(map(_as_json, found)))

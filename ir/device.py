@@ -40,3 +40,14 @@ class DeviceSpec:
     branches: bool = False
     tensor_cores: str = ""
     dynamic_shared_bytes: int = 0
+
+    # What follows from the back end is no field, since modules and tuning records store the fields.
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a kernel is many blocks of threads with shared memory, and not a few tasks on vectors."""
+        return self.backend != "cpu"
+
+    @property
+    def runs_shaders(self) -> bool:
+        """Whether a graphics driver compiles each kernel as it loads, and binds few buffers to it."""
+        return self.backend in ("vulkan", "metal")

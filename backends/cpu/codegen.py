@@ -1,8 +1,4 @@
-"""Launches to object code for the CPU.
-
-Each template has `Settings`, `choose(kernel, spec)` for the defaults, `ranked(kernel, spec)` for those to
-tune over, `work(kernel)` and `write(frame, settings)`.
-"""
+"""Launches to object code for the CPU."""
 
 import threading
 from collections.abc import Sequence
@@ -12,7 +8,7 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
 from ...ir.plan import KernelCode
 from ...ir.support.threads import Workers
-from ..settings import template_for
+from ..templates import template_for
 from ..tir.index import Index, at_least, below
 from . import objects
 from .binary import POOL_RUN, POOL_SERVE, pack
@@ -32,13 +28,14 @@ class Written(NamedTuple):
     name: str
     function: Any
     tasks: int
+    work: float
     called: set[str]
 
 
 def write_kernel(name: str, kernel: Kernel, spec: DeviceSpec, settings: Any = None) -> Written:
-    template, frame = template_for(kernel, spec), Frame(kernel, spec)
-    template.write(frame, settings or template.choose(kernel, spec))
-    return Written(name, function(name, frame.parameters, frame.w), frame.tasks, frame.w.called)
+    frame = Frame(kernel, spec)
+    (settings or template_for(kernel, spec).default(kernel, spec)).emit(kernel, frame)
+    return Written(name, function(name, frame.parameters, frame.w), frame.tasks, frame.work, frame.w.called)
 
 
 def _write_launch(
@@ -58,7 +55,8 @@ def _write_launch(
             with w.when(at_least(task, 0) | below(task, part.tasks)):
                 call(w, part.name, operands.address(first), task, scratch)
         first, task = first + len(kernel.operands), task - part.tasks
-    return Written(name, function(name, parameters, w), 1 if alone else tasks, w.called)
+    work = sum(part.work for part in parts)
+    return Written(name, function(name, parameters, w), 1 if alone else tasks, work, w.called)
 
 
 def compile_launches(
@@ -92,7 +90,7 @@ def compile_launches(
         drivers: list[Any] = []
         for launch in dict.fromkeys(launches):
             parts = [kernels[kernel] for kernel in launch]
-            alone = task_count(sum(template_for(kernel, spec).work(kernel) for kernel in launch), spec) == 1
+            alone = task_count(sum(part.work for part in parts), spec) == 1
             entries[launch] = parts[0]
             if len(parts) > 1 or (alone and parts[0].tasks > 1):
                 entries[launch] = _write_launch(f"launch_{len(drivers)}", launch, parts, alone, spec)
@@ -105,6 +103,14 @@ def compile_launches(
         KernelCode(entries[launch].name, 0, entries[launch].tasks, 1, tuple(range(_operand_count(launch))))
         for launch in launches
     ]
+
+
+def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Any]) -> str:
+    functions = [
+        write_kernel(f"{kernel.name}_{n}", kernel, spec, each).function
+        for n, (kernel, each) in enumerate(zip(launch, schedules, strict=True))
+    ]
+    return objects.llvm_module(functions, INSTRUCTION_SETS[spec.arch]).inspect_source("ll")
 
 
 def _operand_count(launch: Launch) -> int:

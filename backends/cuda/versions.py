@@ -25,3 +25,8 @@ def driver_version() -> int:
 def newest_cuda() -> int:
     """The major version whose packages suit the driver. Without one, code is made for the newest."""
     return 12 if 0 < driver_version() < 13000 else 13
+
+
+def overlaps_launches(arch: str) -> bool:
+    """Whether a kernel can be launched before those that it depends on have finished."""
+    return int(arch.removeprefix("sm_")) >= 90

@@ -8,7 +8,8 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
-from ..tir.views import Contraction
+from ..tir.contraction import Contraction
+from ..tir.views import contraction_of
 from .tiles import TiledContraction
 
 
@@ -32,7 +33,7 @@ def candidates(view: Contraction, spec: DeviceSpec) -> Iterator[TiledContraction
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> TiledContraction:
-    view = Contraction.of(kernel)
+    view = contraction_of(kernel)
     fitting = list(candidates(view, spec))
     if not fitting:
         raise DeviceError(f"no tile of {kernel.name} fits in {spec.shared_bytes:,} bytes of shared memory")
@@ -45,7 +46,7 @@ def default(kernel: Kernel, spec: DeviceSpec) -> TiledContraction:
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TiledContraction]:
-    view = Contraction.of(kernel)
+    view = contraction_of(kernel)
     along_k = view.runs_along_k(view.a, view.m), view.runs_along_k(view.b, view.n)
     return sorted(candidates(view, spec), key=lambda settings: _microseconds(settings, view, along_k, spec))
 

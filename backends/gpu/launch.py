@@ -16,7 +16,7 @@ from ...ir.kernel import Launch
 from ...ir.plan import TensorMap
 from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
-from ..settings import template_for
+from ..templates import template_for
 from ..tir.evaluator import Evaluator
 from ..tir.index import Index, within
 from ..tir.scalar import Math

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
+from ..tir.contraction import Contraction, Reader
 from ..tir.index import Guard, Index, below, unflatten, within
-from ..tir.views import Contraction, Reader
+from ..tir.views import contraction_of
 from ..tir.writer import Array, Expr
 from .block import THREADS, Block, pack, unpack
 from .columns import Team
@@ -65,7 +66,7 @@ class TiledContraction:
         return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
 
     def blocks(self, kernel: Kernel) -> int:
-        batch, rows, columns = self.grid(Contraction.of(kernel))
+        batch, rows, columns = self.grid(contraction_of(kernel))
         return batch * rows * columns
 
     def emit(self, kernel: Kernel, block: Block) -> None:
@@ -98,7 +99,7 @@ class _Emitter:
     def __init__(self, settings: TiledContraction, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block = settings, kernel, block
         self.writer, self.evaluator = block.writer, block.evaluator
-        self.view = view = Contraction.of(kernel)
+        self.view = view = contraction_of(kernel)
         tile, patch = settings.tile, settings.patch
         self.batch, *corner = unflatten(block.number, settings.grid(view))
         self.group, *seats = unflatten(

@@ -8,9 +8,9 @@ from tvm import tirx
 from ...ir.kernel import Kernel
 from ...ir.ops.contraction import part_length
 from ...ir.types import ceil_div
+from .contraction import Contraction, Reader
 from .evaluator import Evaluator
 from .index import Guard, Index, exact_quotient, flatten, unflatten, within
-from .views import Contraction, Reader
 from .writer import Expr, Writer, integer
 
 

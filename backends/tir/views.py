@@ -1,13 +1,13 @@
 """A kernel's anchor in the terms that a template iterates over."""
 
 import math
-from collections.abc import Callable
 
 from ...ir.kernel import Kernel
-from ...ir.types import ceil_div
-from .evaluator import Evaluator, merge_axes, stride_along
+from .channels_last import CONVOLUTIONS
+from .contraction import Contraction
+from .evaluator import Evaluator, merge_axes
 from .index import Guard, Index, at_least, below, exact_quotient, flatten, unflatten, within
-from .writer import Expr, Writer
+from .writer import Expr
 
 
 class Reduction:
@@ -42,62 +42,9 @@ class Reduction:
         return flatten((next(digits[reduced]) for _, reduced in self._runs), [size for size, _ in self._runs])
 
 
-# An operand of a contraction at (batch, its row or column of the result, k). Zero where the guard fails.
-Reader = Callable[[Evaluator, Index, Index, Index, Guard], Expr]
-
-
-class Contraction:
-    """result[batch, m, n] = sum over k of a(batch, m, k) * b(batch, n, k).
-
-    Indices must be in range where their guard holds; `within` sees to that.
-    """
-
-    batch: int
-    m: int
-    n: int
-    k: int
-    # Whether runs of neighbours along m or n can be contiguous in memory, as tiles that are turned need.
-    has_runs_across = True
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.anchor = kernel, kernel.anchors[0]
-        self.node = kernel.nodes[self.anchor]
-        self.left, self.right = self.node.args
-        # The nodes under `a` and `b`.
-        self.operands = self.left, self.right
-        self.shapes = [kernel.nodes[arg].type.shape for arg in self.node.args]
-
-    @staticmethod
-    def of(kernel: Kernel) -> "Contraction":
-        from .channels_last import CONVOLUTIONS
-
-        is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
-        return (CONVOLUTIONS if is_last else _CONTRACTIONS)[kernel.name](kernel)
-
-    def a(self, e: Evaluator, batch: Index, m: Index, k: Index, guard: Guard) -> Expr:
-        raise NotImplementedError
-
-    def b(self, e: Evaluator, batch: Index, n: Index, k: Index, guard: Guard) -> Expr:
-        raise NotImplementedError
-
-    def position(self, batch: Index, m: Index, n: Index) -> Index:
-        """Where an element lies in the anchor's result."""
-        return flatten((batch, m, n), (self.batch, self.m, self.n))
-
-    def place(self, batch: Index, m: Index, n: Index, guard: Guard) -> tuple[Index, Guard]:
-        """`position`, with a guard for the elements that the result lacks."""
-        return self.position(batch, m, n), guard
-
-    def trips(self, writer: Writer, batch: Index, depth: int) -> tuple[Index, Callable[[Index], Index]]:
-        """How many runs of `depth` terms hold all that are not zero, and the k at which each starts."""
-        return Index.of(ceil_div(self.k, depth)), lambda trip: trip * depth
-
-    def runs_along_k(self, read: Reader, extent: int) -> bool:
-        """Whether the memory under `a` (of extent m) or `b` (of extent n) is closer along k than across."""
-        zero, always = Index(), frozenset[Index]()
-        along = stride_along(self.kernel, lambda e, k: read(e, zero, zero + extent // 2, k, always), self.k)
-        across = stride_along(self.kernel, lambda e, i: read(e, zero, i, zero + self.k // 2, always), extent)
-        return along < across
+def contraction_of(kernel: Kernel) -> Contraction:
+    is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
+    return (CONVOLUTIONS if is_last else _CONTRACTIONS)[kernel.name](kernel)
 
 
 class _Matmul(Contraction):

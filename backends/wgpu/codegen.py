@@ -92,6 +92,10 @@ def _generate(
     return link(_fix_grid(source, made.blocks, spec)), made
 
 
+def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:
+    return compile_launches([launch], spec, [schedules])[0][0].decode()
+
+
 def compile_launches(
     launches: Sequence[Launch], spec: DeviceSpec, schedules: Sequence[Sequence[Schedule] | None] | None = None
 ) -> tuple[list[bytes], list[KernelCode]]:

@@ -5,7 +5,7 @@ It opens the driver at run time and declares what it uses of it, so it needs no 
 
 import string
 
-from ...backends.cuda.runtime.discovery import overlaps_launches
+from ...backends.cuda.versions import overlaps_launches
 from ...ir.plan import TensorMap
 from ..module.manifest import MOST_MAP_AXES
 from .header import literal

@@ -6,9 +6,8 @@ GRADKILN_TEST_PRODUCTS sets how many.
 import os
 import random
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space
 
 from support.kernel_cases import convolutions, swapped
 from support.kernels import case, compare, execute

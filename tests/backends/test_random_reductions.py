@@ -9,8 +9,8 @@ import random
 
 import pytest
 
+from gradkiln.backends import settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space
 
 from support.kernels import case, check_forced
 

@@ -7,9 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.support.errors import DeviceError
 from gradkiln.tools.tune import bench

@@ -4,16 +4,16 @@
 """
 
 import dataclasses
-import importlib
 import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from gradkiln.backends import PACKAGES, compile_launches
+from gradkiln.backends import compile_launches
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
+from gradkiln.backends.table import BACK_ENDS
 from gradkiln.ir.dtypes import from_memory, is_half, rounded, to_memory
 from gradkiln.ir.kernel import Kernel
 from gradkiln.ir.program import Builder, Value, kernel_of
@@ -163,7 +163,7 @@ def check(device_name, cases):
 
 def compile_forced(pairs, spec):
     """Binaries and codes for (case, settings) pairs. None stands for the defaults."""
-    codegen = importlib.import_module(f"gradkiln.backends.{PACKAGES[spec.backend]}.codegen")
+    codegen = BACK_ENDS[spec.backend].codegen()
     launches, settings = zip(*((each.launch, [own] * len(each.launch)) for each, own in pairs), strict=True)
     return codegen.compile_launches(launches, spec, settings)
 

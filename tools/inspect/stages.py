@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...backends.launch_source import launch_source
+from ...backends import launch_source
 from ...frontend.analysis import graph_info
 from ...ir.plan import Buffer, ExecutionPlan
 from ...ir.support.errors import InputError

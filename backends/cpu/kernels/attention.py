@@ -27,13 +27,23 @@ class Settings:
     owned: int = 64
     streamed: int = 48
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        view = Attention(kernel)
+        if view.forward:
+            _Task(f, view, self, owns_queries=True).forward()
+        elif "attention_dq" in view.anchors:
+            _Task(f, view, self, owns_queries=True).query_gradient()
+        else:
+            _Task(f, view, self, owns_queries=False).key_gradients()
+
 
 def work(kernel: Kernel) -> float:
     view = Attention(kernel)
     return view.batch * view.heads * view.queries * view.keys * (view.dim + view.value_dim + 20)
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     return Settings()
 
 
@@ -47,16 +57,6 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
         if owned < 2 * max(longest, 64) and streamed < 2 * max(longest, 48)
     )
     return nearest_first(Settings(), found)
-
-
-def write(f: Frame, settings: Settings) -> None:
-    view = Attention(f.kernel)
-    if view.forward:
-        _Task(f, view, settings, owns_queries=True).forward()
-    elif "attention_dq" in view.anchors:
-        _Task(f, view, settings, owns_queries=True).query_gradient()
-    else:
-        _Task(f, view, settings, owns_queries=False).key_gradients()
 
 
 class _Task:

@@ -13,8 +13,8 @@ from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...settings import nearest_first
+from ...tir.contraction import Contraction, Reader
 from ...tir.index import Index, at_least, below, unflatten
-from ...tir.views import Contraction, Reader
 from ..host import INSTRUCTION_SETS
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count
@@ -44,13 +44,83 @@ class Settings:
     depth: int
     turned: tuple[bool, bool] = (False, False)
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        w, view = f.w, view_of(kernel)
+        finish = epilogue(f, view)
+        a_along_k, a_run = _layout(f, view, view.a, view.m, 0, TRANSPOSE_COST / w.lanes / 2, self.turned[0])
+        b_along_k, b_run = _layout(f, view, view.b, view.n, TRANSPOSE_COST / w.lanes, 0, self.turned[1])
+        n_run = view.n if b_along_k else b_run
+        if n_run == view.n:
+            somewhere = anywhere(view.batch), anywhere(view.m)
+            n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
+        k_run = b_run if b_along_k and b_run < view.k else a_run if a_along_k else view.k
+        # Cutting a filter's axis at its channels lets `fill` work out each tap's place once for all of them.
+        window = math.prod(getattr(view, "taps", ())[1:])
+        if window > 1 and kernel.name == "conv2d_weight_grad":
+            n_run = window if b_along_k else n_run
+        elif window > 1 and not b_along_k:
+            k_run = window
+
+        stored_a = stored(f, view, 0) if a_along_k and view.n <= IN_PLACE_COLUMNS else None
+        # The routine reads whole vectors of b, which must not pass the end of its buffer.
+        few_rows = view.m <= IN_PLACE_ROWS and view.n % w.lanes == 0
+        stored_b = stored(f, view, 1) if few_rows and not b_along_k and n_run == view.n else None
+        m_axis = Axis(w, view.m, view.m if a_along_k else a_run, STRIP, STRIP)
+        n_axis = Axis(w, view.n, n_run, self.columns, panel_vectors(w.isa) * w.lanes)
+        k_axis = Axis(w, view.k, k_run, self.depth)
+        strips = min(ceil_div(self.strips * STRIP, m_axis.size), m_axis.blocks)
+        grid = view.batch, ceil_div(m_axis.blocks, strips), n_axis.blocks
+        batch, band, column = unflatten(f.task(grid[0] * grid[1] * grid[2]), grid)
+
+        a = f.matrix(m_axis.size, k_axis.room) if a_along_k else f.matrix(k_axis.size, m_axis.room).transposed
+        b = f.matrix(k_axis.size, n_axis.room)
+        # With one block of k, a strip is finished before the next begins.
+        kept = m_axis.size if k_axis.blocks > 1 else 0
+        sums = f.matrix(m_axis.size + kept * (strips - 1), n_axis.room)
+        read_a, read_b = (functools.partial(read, f.e, batch) for read in (view.a, view.b))
+
+        columns = n_axis.block(column)
+        # The same columns must be left over however the work is cut, or results would depend on the threads.
+        one_end = n_axis.runs == 1 or (n_axis.blocks == 1 and view.n <= panel_vectors(w.isa) * w.lanes)
+        by_dots = (
+            one_end and a_along_k and 0 < view.n % w.lanes <= w.lanes // 8 and view.k >= LEAST_DOT * w.lanes
+        )
+        whole = columns.size // w.lanes * w.lanes if by_dots else columns.size
+        with w.loop(k_axis.blocks) as step:
+            terms = k_axis.block(step)
+            if stored_b:
+                b = stored_b._replace(start=stored_b.at(batch * view.k + terms.start, columns.start))
+            elif b_along_k:
+                staged = f.matrix(n_axis.size, k_axis.room)
+                f.fill(staged, columns, terms, read_b)
+                transpose(b, staged, columns.size, terms.size)
+            else:
+                f.fill(b, terms, columns, lambda k, n, guard: read_b(n, k, guard))
+            with w.loop(w.least(m_axis.blocks - band * strips, strips)) as strip:
+                rows = m_axis.block(band * strips + strip)
+                if stored_a:
+                    a = stored_a._replace(start=stored_a.at(batch * view.m + rows.start, terms.start))
+                elif a_along_k:
+                    f.fill(a, rows, terms, read_a)
+                else:
+                    f.fill(a.transposed, terms, rows, lambda k, m, guard: read_a(m, k, guard))
+                c = sums._replace(start=sums.at(strip * kept, 0))
+                multiply(c, a, b, rows.size, whole, terms.size, add=step)
+                if by_dots:
+                    with w.loop(columns.size, start=whole) as j:
+                        _one_column(f, c, a, b, j, rows, terms, step)
+                last = at_least(step, k_axis.blocks - 1)
+                with w.when(last), rows.walk(vectors=False) as m, columns.walk(vectors=True) as n:
+                    finish(batch, m.index, n.index, n.guard, c[m.local, n.local])
+
 
 def work(kernel: Kernel) -> float:
     view = view_of(kernel)
     return view.batch * (view.m * view.n * (view.k / 2 + 8) + 6 * view.k * (view.m + view.n))
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
     panel = panel_vectors(isa) * isa.lanes
     wanted = ceil_div(min(task_count(work(kernel) / 4, spec), 2 * spec.cores), view.batch)
@@ -81,75 +151,7 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     depths = [16 * n for n in even((32, 48, 64, 96, 128, 192, 256, 384, 512, 1024), view.k, 16)]
     turns = itertools.product((False, True), repeat=2)
     found = itertools.starmap(Settings, itertools.product(strips, widths, depths, turns))
-    return nearest_first(choose(kernel, spec), found)
-
-
-def write(f: Frame, settings: Settings) -> None:
-    w, view = f.w, view_of(f.kernel)
-    finish = epilogue(f, view)
-    a_along_k, a_run = _layout(f, view, view.a, view.m, 0, TRANSPOSE_COST / w.lanes / 2, settings.turned[0])
-    b_along_k, b_run = _layout(f, view, view.b, view.n, TRANSPOSE_COST / w.lanes, 0, settings.turned[1])
-    n_run = view.n if b_along_k else b_run
-    if n_run == view.n:
-        somewhere = anywhere(view.batch), anywhere(view.m)
-        n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
-    k_run = b_run if b_along_k and b_run < view.k else a_run if a_along_k else view.k
-    # Cutting a filter's axis at its channels lets `fill` work out each tap's place once for all of them.
-    window = math.prod(getattr(view, "taps", ())[1:])
-    if window > 1 and f.kernel.name == "conv2d_weight_grad":
-        n_run = window if b_along_k else n_run
-    elif window > 1 and not b_along_k:
-        k_run = window
-
-    stored_a = stored(f, view, 0) if a_along_k and view.n <= IN_PLACE_COLUMNS else None
-    # The routine reads whole vectors of b, which must not pass the end of its buffer.
-    few_rows = view.m <= IN_PLACE_ROWS and view.n % w.lanes == 0
-    stored_b = stored(f, view, 1) if few_rows and not b_along_k and n_run == view.n else None
-    m_axis = Axis(w, view.m, view.m if a_along_k else a_run, STRIP, STRIP)
-    n_axis = Axis(w, view.n, n_run, settings.columns, panel_vectors(w.isa) * w.lanes)
-    k_axis = Axis(w, view.k, k_run, settings.depth)
-    strips = min(ceil_div(settings.strips * STRIP, m_axis.size), m_axis.blocks)
-    grid = view.batch, ceil_div(m_axis.blocks, strips), n_axis.blocks
-    batch, band, column = unflatten(f.task(grid[0] * grid[1] * grid[2]), grid)
-
-    a = f.matrix(m_axis.size, k_axis.room) if a_along_k else f.matrix(k_axis.size, m_axis.room).transposed
-    b = f.matrix(k_axis.size, n_axis.room)
-    # With one block of k, a strip is finished before the next begins.
-    kept = m_axis.size if k_axis.blocks > 1 else 0
-    sums = f.matrix(m_axis.size + kept * (strips - 1), n_axis.room)
-    read_a, read_b = (functools.partial(read, f.e, batch) for read in (view.a, view.b))
-
-    columns = n_axis.block(column)
-    # The same columns must be left over however the work is cut, or results would depend on the threads.
-    one_end = n_axis.runs == 1 or (n_axis.blocks == 1 and view.n <= panel_vectors(w.isa) * w.lanes)
-    by_dots = one_end and a_along_k and 0 < view.n % w.lanes <= w.lanes // 8 and view.k >= LEAST_DOT * w.lanes
-    whole = columns.size // w.lanes * w.lanes if by_dots else columns.size
-    with w.loop(k_axis.blocks) as step:
-        terms = k_axis.block(step)
-        if stored_b:
-            b = stored_b._replace(start=stored_b.at(batch * view.k + terms.start, columns.start))
-        elif b_along_k:
-            staged = f.matrix(n_axis.size, k_axis.room)
-            f.fill(staged, columns, terms, read_b)
-            transpose(b, staged, columns.size, terms.size)
-        else:
-            f.fill(b, terms, columns, lambda k, n, guard: read_b(n, k, guard))
-        with w.loop(w.least(m_axis.blocks - band * strips, strips)) as strip:
-            rows = m_axis.block(band * strips + strip)
-            if stored_a:
-                a = stored_a._replace(start=stored_a.at(batch * view.m + rows.start, terms.start))
-            elif a_along_k:
-                f.fill(a, rows, terms, read_a)
-            else:
-                f.fill(a.transposed, terms, rows, lambda k, m, guard: read_a(m, k, guard))
-            c = sums._replace(start=sums.at(strip * kept, 0))
-            multiply(c, a, b, rows.size, whole, terms.size, add=step)
-            if by_dots:
-                with w.loop(columns.size, start=whole) as j:
-                    _one_column(f, c, a, b, j, rows, terms, step)
-            last = at_least(step, k_axis.blocks - 1)
-            with w.when(last), rows.walk(vectors=False) as m, columns.walk(vectors=True) as n:
-                finish(batch, m.index, n.index, n.guard, c[m.local, n.local])
+    return nearest_first(default(kernel, spec), found)
 
 
 def _one_column(

@@ -12,9 +12,10 @@ from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...settings import nearest_first
+from ...tir.contraction import Contraction
 from ...tir.index import at_least, unflatten
-from ...tir.views import Contraction
 from ..host import INSTRUCTION_SETS
+from . import contraction
 from .axes import Axis, anywhere
 from .frame import Frame
 from .lanes import LaneWriter
@@ -41,6 +42,46 @@ class Settings:
     channels: int
     depth: int
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = contraction.work(kernel)
+        w, view = f.w, view_of(kernel)
+        finish, patches, panel = epilogue(f, view), Patches(view), panel_vectors(w.isa) * w.lanes
+        somewhere = anywhere(view.batch), anywhere(view.m)
+        n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
+        k_run = f.best_run(view.k, lambda k, guard: view.a(f.e, *somewhere, k, guard)).run
+        # The routine transposes whole vectors, which must not pass the end of their buffer.
+        whole = view.m % w.lanes == view.k % w.lanes == 0 and k_run == view.k
+        dense = stored(f, view, 0) if whole else None
+        m_axis = Axis(w, view.m, view.m, panel, panel)
+        n_axis, k_axis = Axis(w, view.n, n_run, self.places), Axis(w, view.k, k_run, self.depth)
+        panels = min(ceil_div(self.channels, panel), m_axis.blocks)
+        grid = view.batch, n_axis.blocks, ceil_div(m_axis.blocks, panels)
+        batch, block, band = unflatten(f.task(math.prod(grid)), grid)
+
+        # With one block of k, a panel is finished before the next begins.
+        height = padded(n_axis.size + MOST_ROWS, w.lanes)
+        kept = height if k_axis.blocks > 1 else 0
+        sums, turned = f.panel(height + kept * (panels - 1)), f.panel(k_axis.size)
+        places = n_axis.block(block)
+        with w.loop(k_axis.blocks) as step:
+            terms = k_axis.block(step)
+            image = patches.stage(f, batch, places, terms)
+            with w.loop(w.least(m_axis.blocks - band * panels, panels)) as number:
+                channels = m_axis.block(band * panels + number)
+                if dense:
+                    a = dense._replace(start=dense.at(batch * view.m + channels.start, terms.start))
+                else:
+                    a = f.matrix(panel, k_axis.room)
+                    f.fill(a, channels, terms, functools.partial(view.a, f.e, batch))
+                transpose(turned, a, channels.size, terms.size)
+                c = sums._replace(start=sums.at(number * kept, 0))
+                multiply_patches(c, image, turned, places.size, channels.size, terms.size, add=step)
+                with w.when(at_least(step, k_axis.blocks - 1)):
+                    result = f.matrix(panel, n_axis.room)
+                    transpose(result, c, places.size, channels.size)
+                    with channels.walk(vectors=False) as m, places.walk(vectors=True) as n:
+                        finish(batch, m.index, n.index, n.guard, result[m.local, n.local])
+
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     """If a block takes less room staged than unfolded, which also keeps it within the scratch memory."""
@@ -65,7 +106,7 @@ def _widths(view: Contraction, panel: int) -> list[int]:
     return sorted({ceil_div(panels, cuts) * panel for cuts in range(1, panels + 1)})
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
     panel, patches, w = panel_vectors(isa) * isa.lanes, Patches(view), LaneWriter(isa)
     depth = min(PANEL // panel, BLOCK)
@@ -93,45 +134,5 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     depths = {padded(ceil_div(view.k, ceil_div(view.k, most)), isa.lanes) for most in _DEPTHS}
     widths = _widths(view, panel_vectors(isa) * isa.lanes)
     found = itertools.starmap(Settings, itertools.product(sorted(heights), widths, sorted(depths)))
-    default = choose(kernel, spec)
-    return nearest_first(default, [default, *(s for s in found if s.places * s.channels <= 4 * SUMS)])
-
-
-def write(f: Frame, settings: Settings) -> None:
-    w, view = f.w, view_of(f.kernel)
-    finish, patches, panel = epilogue(f, view), Patches(view), panel_vectors(w.isa) * w.lanes
-    somewhere = anywhere(view.batch), anywhere(view.m)
-    n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
-    k_run = f.best_run(view.k, lambda k, guard: view.a(f.e, *somewhere, k, guard)).run
-    # The routine transposes whole vectors, which must not pass the end of their buffer.
-    whole = view.m % w.lanes == view.k % w.lanes == 0 and k_run == view.k
-    dense = stored(f, view, 0) if whole else None
-    m_axis = Axis(w, view.m, view.m, panel, panel)
-    n_axis, k_axis = Axis(w, view.n, n_run, settings.places), Axis(w, view.k, k_run, settings.depth)
-    panels = min(ceil_div(settings.channels, panel), m_axis.blocks)
-    grid = view.batch, n_axis.blocks, ceil_div(m_axis.blocks, panels)
-    batch, block, band = unflatten(f.task(math.prod(grid)), grid)
-
-    # With one block of k, a panel is finished before the next begins.
-    height = padded(n_axis.size + MOST_ROWS, w.lanes)
-    kept = height if k_axis.blocks > 1 else 0
-    sums, turned = f.panel(height + kept * (panels - 1)), f.panel(k_axis.size)
-    places = n_axis.block(block)
-    with w.loop(k_axis.blocks) as step:
-        terms = k_axis.block(step)
-        image = patches.stage(f, batch, places, terms)
-        with w.loop(w.least(m_axis.blocks - band * panels, panels)) as number:
-            channels = m_axis.block(band * panels + number)
-            if dense:
-                a = dense._replace(start=dense.at(batch * view.m + channels.start, terms.start))
-            else:
-                a = f.matrix(panel, k_axis.room)
-                f.fill(a, channels, terms, functools.partial(view.a, f.e, batch))
-            transpose(turned, a, channels.size, terms.size)
-            c = sums._replace(start=sums.at(number * kept, 0))
-            multiply_patches(c, image, turned, places.size, channels.size, terms.size, add=step)
-            with w.when(at_least(step, k_axis.blocks - 1)):
-                result = f.matrix(panel, n_axis.room)
-                transpose(result, c, places.size, channels.size)
-                with channels.walk(vectors=False) as m, places.walk(vectors=True) as n:
-                    finish(batch, m.index, n.index, n.guard, result[m.local, n.local])
+    usual = default(kernel, spec)
+    return nearest_first(usual, [usual, *(s for s in found if s.places * s.channels <= 4 * SUMS)])

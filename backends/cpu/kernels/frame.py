@@ -65,11 +65,11 @@ class _Evaluator(Evaluator):
 
 
 class Frame:
-    """One kernel's function. A template sets `tasks` by asking for `task`."""
+    """One kernel's function. A template sets `work`, in operations, and `tasks` by asking for `task`."""
 
     def __init__(self, kernel: Kernel, spec: DeviceSpec) -> None:
         table, self._task, scratch = self.parameters = task_parameters()
-        self.kernel, self.tasks = kernel, 0
+        self.kernel, self.tasks, self.work = kernel, 0, 0.0
         self.shapes = {node.type.shape for node in kernel.nodes}
         self.w = LaneWriter(INSTRUCTION_SETS[spec.arch])
         self.math = VectorMath(self.w)

@@ -7,9 +7,9 @@ import math
 
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
+from ...tir.contraction import Contraction
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, flatten, unflatten, within
-from ...tir.views import Contraction
 from ...tir.writer import Expr
 
 

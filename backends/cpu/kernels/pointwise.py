@@ -16,23 +16,23 @@ class Settings:
 
     block: int
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        size = kernel.domain.size
+        run = f.best_run(size, lambda index, guard: f.finish(f.outputs, index, guard)).run
+        axis = Axis(f.w, size, run, self.block)
+        with axis.block(f.task(axis.blocks)).walk(vectors=True) as place:
+            f.finish(f.outputs, place.index, place.guard)
+
 
 def work(kernel: Kernel) -> float:
     return kernel.domain.size * element_work(kernel)
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     return Settings(ceil_div(kernel.domain.size, task_count(work(kernel), spec)))
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     found = (Settings(ceil_div(kernel.domain.size, tasks)) for tasks in task_counts(spec))
-    return nearest_first(choose(kernel, spec), found)
-
-
-def write(f: Frame, settings: Settings) -> None:
-    size = f.kernel.domain.size
-    run = f.best_run(size, lambda index, guard: f.finish(f.outputs, index, guard)).run
-    axis = Axis(f.w, size, run, settings.block)
-    with axis.block(f.task(axis.blocks)).walk(vectors=True) as place:
-        f.finish(f.outputs, place.index, place.guard)
+    return nearest_first(default(kernel, spec), found)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from ....ir.kernel import Kernel
+from ...tir.contraction import Contraction
 from ...tir.evaluator import before_moves, loads_of
 from ...tir.index import ALWAYS, Guard, Index, flatten
-from ...tir.views import Contraction
+from ...tir.views import contraction_of
 from ...tir.writer import Expr
 from .axes import anywhere
 from .frame import Frame
@@ -17,7 +18,7 @@ Finish = Callable[[Index, Index, Index, Guard, Expr], None]
 
 
 def view_of(kernel: Kernel) -> Contraction:
-    return Phases(kernel) if Phases.suits(kernel) else Contraction.of(kernel)
+    return Phases(kernel) if Phases.suits(kernel) else contraction_of(kernel)
 
 
 def epilogue(f: Frame, view: Contraction) -> Finish:

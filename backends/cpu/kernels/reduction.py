@@ -22,12 +22,27 @@ class Settings:
     rows: int
     steps: int = 32
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        w, view = f.w, Reduction(kernel)
+        along, row_run, step_run = _layout(f, view)
+        rows = Axis(w, view.rows, row_run, self.rows)
+        if along and self.rows < w.lanes:
+            rows = Axis(w, view.rows, 1, self.rows)
+        steps = Axis(w, view.length, step_run, self.steps * (w.lanes if along else 1))
+        with rows.block(f.task(rows.blocks)).walk(vectors=not along) as row:
+            for stage in view.stages:
+                f.e.hold(_reduce(f, view, stage, row, steps, along))
+            with w.loop(steps.blocks) as number, steps.block(number).walk(vectors=along) as step:
+                f.finish(view.full_outputs, view.position(row.index, step.index), row.guard | step.guard)
+            f.finish(view.row_outputs, row.index, row.guard)
+
 
 def work(kernel: Kernel) -> float:
     return kernel.domain.size * (element_work(kernel) + 2 * len(kernel.anchors))
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     return Settings(ceil_div(Reduction(kernel).rows, task_count(work(kernel), spec)))
 
 
@@ -35,22 +50,7 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     view = Reduction(kernel)
     lengths = [steps for steps in (16, 32, 64, 128) if steps == 32 or max(steps / 2, 32) < view.length]
     found = (Settings(ceil_div(view.rows, tasks), steps) for tasks in task_counts(spec) for steps in lengths)
-    return nearest_first(choose(kernel, spec), found)
-
-
-def write(f: Frame, settings: Settings) -> None:
-    w, view = f.w, Reduction(f.kernel)
-    along, row_run, step_run = _layout(f, view)
-    rows = Axis(w, view.rows, row_run, settings.rows)
-    if along and settings.rows < w.lanes:
-        rows = Axis(w, view.rows, 1, settings.rows)
-    steps = Axis(w, view.length, step_run, settings.steps * (w.lanes if along else 1))
-    with rows.block(f.task(rows.blocks)).walk(vectors=not along) as row:
-        for stage in view.stages:
-            f.e.hold(_reduce(f, view, stage, row, steps, along))
-        with w.loop(steps.blocks) as number, steps.block(number).walk(vectors=along) as step:
-            f.finish(view.full_outputs, view.position(row.index, step.index), row.guard | step.guard)
-        f.finish(view.row_outputs, row.index, row.guard)
+    return nearest_first(default(kernel, spec), found)
 
 
 def _layout(f: Frame, view: Reduction) -> tuple[bool, int, int]:

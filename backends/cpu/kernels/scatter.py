@@ -23,6 +23,32 @@ class Settings:
     rows: int
     columns: int
 
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        w, e, anchor = f.w, f.e, kernel.anchors[0]
+        base, ids, updates = kernel.nodes[anchor].args
+        outer, height, width, count = _sizes(kernel)
+        row_axis, column_axis = Axis(w, height, height, self.rows), Axis(w, width, width, self.columns)
+        grid = outer, row_axis.blocks, column_axis.blocks
+        slab, band, column = unflatten(f.task(math.prod(grid)), grid)
+        rows, columns, wide = row_axis.block(band), column_axis.block(column), width > 1
+        sums = f.matrix(row_axis.size, column_axis.room) if wide else f.matrix(1, row_axis.room).transposed
+
+        def position(i: Index, j: Index, size: int = height) -> Index:
+            return flatten((slab, i, j), (outer, size, width))
+
+        with rows.walk(vectors=not wide) as i, columns.walk(vectors=wide) as j:
+            sums[i.local, j.local] = e.value(base, position(i.index, j.index), i.guard | j.guard)
+        with w.loop(count) as n:
+            id, first = e.value(ids, n), w.index(rows.start)
+            with w.when(tirx.And(tirx.GE(id, first), tirx.LT(id, w.index(rows.start + rows.size)))):
+                row = w.variable(id - first, row_axis.size)
+                with columns.walk(vectors=wide) as j:
+                    sums[row, j.local] += e.value(updates, position(n, j.index, count), j.guard)
+        with rows.walk(vectors=not wide) as i, columns.walk(vectors=wide) as j:
+            e.hold({anchor: sums[i.local, j.local]})
+            f.finish(f.outputs, position(i.index, j.index), i.guard | j.guard)
+
 
 def _sizes(kernel: Kernel) -> tuple[int, int, int, int]:
     """The result is [outer, rows, columns], and the updates are [outer, ids, columns]."""
@@ -41,7 +67,7 @@ def work(kernel: Kernel) -> float:
     return outer * (rows + ids) * columns * element_work(kernel)
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     outer, rows, columns, _ = _sizes(kernel)
     width = min(columns, 1024)
     cuts = ceil_div(task_count(work(kernel), spec), outer * ceil_div(columns, width))
@@ -56,30 +82,4 @@ def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
         for width in widths
         for cuts in task_counts(spec)
     )
-    return nearest_first(choose(kernel, spec), found)
-
-
-def write(f: Frame, settings: Settings) -> None:
-    w, e, anchor = f.w, f.e, f.kernel.anchors[0]
-    base, ids, updates = f.kernel.nodes[anchor].args
-    outer, height, width, count = _sizes(f.kernel)
-    row_axis, column_axis = Axis(w, height, height, settings.rows), Axis(w, width, width, settings.columns)
-    grid = outer, row_axis.blocks, column_axis.blocks
-    slab, band, column = unflatten(f.task(math.prod(grid)), grid)
-    rows, columns, wide = row_axis.block(band), column_axis.block(column), width > 1
-    sums = f.matrix(row_axis.size, column_axis.room) if wide else f.matrix(1, row_axis.room).transposed
-
-    def position(i: Index, j: Index, size: int = height) -> Index:
-        return flatten((slab, i, j), (outer, size, width))
-
-    with rows.walk(vectors=not wide) as i, columns.walk(vectors=wide) as j:
-        sums[i.local, j.local] = e.value(base, position(i.index, j.index), i.guard | j.guard)
-    with w.loop(count) as n:
-        id, first = e.value(ids, n), w.index(rows.start)
-        with w.when(tirx.And(tirx.GE(id, first), tirx.LT(id, w.index(rows.start + rows.size)))):
-            row = w.variable(id - first, row_axis.size)
-            with columns.walk(vectors=wide) as j:
-                sums[row, j.local] += e.value(updates, position(n, j.index, count), j.guard)
-    with rows.walk(vectors=not wide) as i, columns.walk(vectors=wide) as j:
-        e.hold({anchor: sums[i.local, j.local]})
-        f.finish(f.outputs, position(i.index, j.index), i.guard | j.guard)
+    return nearest_first(default(kernel, spec), found)

@@ -14,8 +14,8 @@ from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...settings import nearest_first
+from ...tir.contraction import Contraction
 from ...tir.index import Guard, Index, unflatten, within
-from ...tir.views import Contraction
 from ...tir.writer import Expr
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count, task_counts
@@ -37,6 +37,52 @@ class Settings:
 
     columns: int
     batches: int
+
+    def emit(self, kernel: Kernel, f: Frame) -> None:
+        f.work = work(kernel)
+        w, view = f.w, view_of(kernel)
+        finish, along_k = epilogue(f, view), _sums_along_k(view)
+        somewhere = anywhere(view.batch)
+        if along_k:
+            together = _unrolled(view, view.n, 4)
+            k_run = f.best_run(
+                view.k, lambda k, guard: view.b(f.e, somewhere, anywhere(view.n), k, guard)
+            ).run
+            n_axis, k_axis = (
+                Axis(w, view.n, view.n, self.columns, together),
+                Axis(w, view.k, k_run, BLOCK, apart=True),
+            )
+        else:
+            together = _unrolled(view, view.k, 8)
+            n_run = f.best_run(
+                view.n, lambda n, guard: view.b(f.e, somewhere, n, anywhere(view.k), guard)
+            ).run
+            if n_run == view.n:
+                row = anywhere(view.m)
+                n_run = f.best_run(
+                    view.n, lambda n, guard: finish(somewhere, row, n, guard, f.math.real(1))
+                ).run
+            n_axis, k_axis = (
+                Axis(w, view.n, n_run, self.columns, apart=True),
+                Axis(w, view.k, view.k, view.k + w.lanes),
+            )
+
+        grid = ceil_div(view.batch, self.batches), n_axis.blocks
+        band, column = unflatten(f.task(math.prod(grid)), grid)
+        a, sums = f.matrix(view.m, k_axis.room + together), f.matrix(view.m, n_axis.room + together)
+        rows, columns = Axis(w, view.m, view.m, view.m).block(Index()), n_axis.block(column)
+        with w.loop(w.least(view.batch - band * self.batches, self.batches)) as number:
+            batch = w.narrowed(band * self.batches + number, view.batch)
+            read_a, read_b = (functools.partial(read, f.e, batch) for read in (view.a, view.b))
+            with rows.walk(vectors=False) as m, w.loop(ceil_div(n_axis.room, w.lanes)) as n:
+                sums[m.local, n * w.lanes + w.lane] = f.math.real(0)
+            with w.loop(k_axis.blocks) as step:
+                terms = k_axis.block(step)
+                with rows.walk(vectors=False) as m, terms.walk(vectors=True) as k:
+                    a[m.local, k.local] = read_a(m.index, k.index, k.guard)
+                (_add_dots if along_k else _add_rows)(f, view, sums, a, read_b, columns, terms, together)
+            with rows.walk(vectors=False) as m, columns.walk(vectors=True) as place:
+                finish(batch, m.index, place.index, place.guard, sums[m.local, place.local])
 
 
 def _sums_along_k(view: Contraction) -> bool:
@@ -61,14 +107,14 @@ def _for_tasks(view: Contraction, tasks: int, block: int) -> Settings:
     return Settings(ceil_div(view.n, across), max(view.batch * across // tasks, 1) if across == 1 else 1)
 
 
-def choose(kernel: Kernel, spec: DeviceSpec) -> Settings:
+def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     return _for_tasks(view_of(kernel), min(task_count(work(kernel), spec), 2 * spec.cores), 2 * BLOCK)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     options = itertools.product(task_counts(spec), (BLOCK // 4, BLOCK, 2 * BLOCK, 8 * BLOCK))
     found = dict.fromkeys(_for_tasks(view_of(kernel), tasks, block) for tasks, block in options)
-    return nearest_first(choose(kernel, spec), found)
+    return nearest_first(default(kernel, spec), found)
 
 
 def _unrolled(view: Contraction, extent: int, most: int) -> int:
@@ -76,46 +122,6 @@ def _unrolled(view: Contraction, extent: int, most: int) -> int:
     window = getattr(view, "taps", (1, 1, 1))[1:]
     rows = (count for count in (math.prod(window), window[1]) if 1 < count <= 9)
     return next(rows, min(extent, most))
-
-
-def write(f: Frame, settings: Settings) -> None:
-    w, view = f.w, view_of(f.kernel)
-    finish, along_k = epilogue(f, view), _sums_along_k(view)
-    somewhere = anywhere(view.batch)
-    if along_k:
-        together = _unrolled(view, view.n, 4)
-        k_run = f.best_run(view.k, lambda k, guard: view.b(f.e, somewhere, anywhere(view.n), k, guard)).run
-        n_axis, k_axis = (
-            Axis(w, view.n, view.n, settings.columns, together),
-            Axis(w, view.k, k_run, BLOCK, apart=True),
-        )
-    else:
-        together = _unrolled(view, view.k, 8)
-        n_run = f.best_run(view.n, lambda n, guard: view.b(f.e, somewhere, n, anywhere(view.k), guard)).run
-        if n_run == view.n:
-            row = anywhere(view.m)
-            n_run = f.best_run(view.n, lambda n, guard: finish(somewhere, row, n, guard, f.math.real(1))).run
-        n_axis, k_axis = (
-            Axis(w, view.n, n_run, settings.columns, apart=True),
-            Axis(w, view.k, view.k, view.k + w.lanes),
-        )
-
-    grid = ceil_div(view.batch, settings.batches), n_axis.blocks
-    band, column = unflatten(f.task(math.prod(grid)), grid)
-    a, sums = f.matrix(view.m, k_axis.room + together), f.matrix(view.m, n_axis.room + together)
-    rows, columns = Axis(w, view.m, view.m, view.m).block(Index()), n_axis.block(column)
-    with w.loop(w.least(view.batch - band * settings.batches, settings.batches)) as number:
-        batch = w.narrowed(band * settings.batches + number, view.batch)
-        read_a, read_b = (functools.partial(read, f.e, batch) for read in (view.a, view.b))
-        with rows.walk(vectors=False) as m, w.loop(ceil_div(n_axis.room, w.lanes)) as n:
-            sums[m.local, n * w.lanes + w.lane] = f.math.real(0)
-        with w.loop(k_axis.blocks) as step:
-            terms = k_axis.block(step)
-            with rows.walk(vectors=False) as m, terms.walk(vectors=True) as k:
-                a[m.local, k.local] = read_a(m.index, k.index, k.guard)
-            (_add_dots if along_k else _add_rows)(f, view, sums, a, read_b, columns, terms, together)
-        with rows.walk(vectors=False) as m, columns.walk(vectors=True) as place:
-            finish(batch, m.index, place.index, place.guard, sums[m.local, place.local])
 
 
 def _add_rows(

@@ -83,7 +83,7 @@ def _by_groups(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     view = Attention(kernel)
     narrow = is_half(kernel.nodes[view.q].type.dtype) and max(view.dim, view.value_dim) <= 128
-    return narrow and bool(ranked(kernel, spec))
+    return bool(spec.tensor_cores) and narrow and bool(ranked(kernel, spec))
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:

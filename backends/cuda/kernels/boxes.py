@@ -11,7 +11,7 @@ from ....ir.kernel import Kernel
 from ....ir.plan import TensorMap
 from ....ir.types import ceil_div
 from ...tir.index import Guard, Index, unflatten, within
-from ...tir.views import Contraction
+from ...tir.views import contraction_of
 from .strided import Axis, Digit, NotStrided, Piece, pieces_of, regrouped, reshaped, sliced, transposed
 
 # Halves in a row of swizzled shared memory, and so the length of a box along memory.
@@ -110,7 +110,7 @@ class Boxes:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        view = Contraction.of(kernel)
+        view = contraction_of(kernel)
         shapes = (view.batch, view.m, view.k), (view.batch, view.k, view.n)
         left, right = map(reshaped, (pieces_of(kernel, n) for n in view.node.args), view.shapes, shapes)
         sides = left, transposed(right, (0, 2, 1))

@@ -12,9 +12,10 @@ from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block
 from ...gpu.columns import Team
 from ...gpu.tile_sums import TileSums, summed_rows
+from ...tir.contraction import Contraction, Reader
 from ...tir.evaluator import Evaluator
 from ...tir.index import NEVER, Guard, Index, below, unflatten, within
-from ...tir.views import Contraction, Reader
+from ...tir.views import contraction_of
 from ...tir.writer import Expr, integer
 from .instructions import address, descriptor_address, do
 from .panels import ROW_BYTES, Panels, Tile, is_copied, number_format, result_bytes
@@ -39,7 +40,7 @@ class TensorContraction:
         return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
 
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(Contraction.of(kernel)))
+        return math.prod(self.grid(contraction_of(kernel)))
 
     @property
     def shared_bytes(self) -> int:
@@ -67,7 +68,7 @@ class TensorContraction:
         return not kernel.reductions or (whole and THREADS % math.prod(self.teams(kernel)) == 0)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
-        TensorEmitter(self, Contraction.of(kernel), block).emit()
+        TensorEmitter(self, contraction_of(kernel), block).emit()
 
 
 class _Side:
@@ -247,7 +248,7 @@ def _format(kernel: Kernel) -> str | None:
 
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
-    return _format(kernel) is not None
+    return bool(spec.tensor_cores) and _format(kernel) is not None
 
 
 def _candidates(spec: DeviceSpec) -> Iterator[TensorContraction]:
@@ -263,7 +264,7 @@ def _candidates(spec: DeviceSpec) -> Iterator[TensorContraction]:
 
 def estimates(kernel: Kernel, spec: DeviceSpec) -> dict[TensorContraction, float]:
     """The cycles that each of the settings would take."""
-    view = Contraction.of(kernel)
+    view = contraction_of(kernel)
     trips = ceil_div(view.k, 32 if _format(kernel) == "tf32" else 64)
     useful = [
         each for each in _candidates(spec) if each.stages <= max(trips + 1, 2) and each.can_finish(kernel)

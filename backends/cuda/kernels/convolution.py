@@ -9,11 +9,10 @@ from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...gpu.block import THREADS
-from ...tir.views import Contraction
-from . import halo
-from .contraction import TensorContraction, accepts
-
-__all__ = ["accepts", "default", "ranked"]
+from ...tir.contraction import Contraction
+from ...tir.views import contraction_of
+from . import contraction, halo
+from .contraction import TensorContraction
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class TensorConvolution(TensorContraction):
         return 3 if few else super().resident
 
 
+def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
+    return "channels_last" in kernel.nodes[kernel.anchors[0]].attr and contraction.accepts(kernel, spec)
+
+
 def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[TensorConvolution]:
     tiles = [(tile, False) for tile in itertools.product((32, 64, 128), (32, 64, 128))]
     if spec.tensor_cores == "wgmma":
@@ -46,7 +49,7 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[TensorConvolution]
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TensorContraction]:
-    view = Contraction.of(kernel)
+    view = contraction_of(kernel)
     useful = (each for each in _candidates(kernel, spec) if each.stages <= ceil_div(view.k, 64) + 1)
     return [
         *sorted(useful, key=lambda settings: _cycles(settings, view, spec)),

@@ -15,9 +15,10 @@ from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block
+from ...tir.contraction import Contraction, Reader
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, below, flatten, unflatten, within
-from ...tir.views import Contraction, Reader
+from ...tir.views import contraction_of
 from ...tir.writer import Expr
 from .contraction import TensorContraction, TensorEmitter
 from .panels import ROW_BYTES, Tile, result_bytes
@@ -30,7 +31,7 @@ class Cells(Contraction):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.plain, attr = Contraction.of(kernel), self.node.attr
+        self.plain, attr = contraction_of(kernel), self.node.attr
         self.batch, self.n, self.k = 1, self.plain.n, self.plain.k
         self.window, self.dilation, self.channels = self.shapes[1][1:3], attr["dilation"], self.shapes[0][3]
         self.spans = [(size - 1) * step for size, step in zip(self.window, self.dilation, strict=True)]

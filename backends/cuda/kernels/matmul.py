@@ -64,7 +64,8 @@ class _Work(NamedTuple):
 
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
-    return not kernel.reductions and boxes_of(kernel) is not None
+    suits = kernel.name == "matmul" and spec.tensor_cores == "wgmma" and not kernel.reductions
+    return suits and boxes_of(kernel) is not None
 
 
 def _candidates(kernel: Kernel, boxes: Boxes, spec: DeviceSpec) -> Iterator[PersistentMatmul]:

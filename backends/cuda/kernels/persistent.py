@@ -18,7 +18,7 @@ from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...gpu.block import Block
 from ...tir.index import ALWAYS, Guard, Index, Integer, at_least, below, unflatten, within
-from ...tir.views import Contraction
+from ...tir.views import contraction_of
 from ...tir.writer import Expr, integer
 from .boxes import STRIP, Boxes, Source, boxes_of
 from .instructions import address, descriptor_address, do, get, one_lane
@@ -112,7 +112,7 @@ class _Tile(NamedTuple):
 class _Emitter:
     def __init__(self, settings: PersistentMatmul, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block, self.writer = settings, kernel, block, block.writer
-        self.view, self.boxes = Contraction.of(kernel), _boxes(kernel)
+        self.view, self.boxes = contraction_of(kernel), _boxes(kernel)
         block.reserve_dynamic(settings.shared_bytes(kernel), 1)
         self.start = get(self.writer, "uint32", "shared_start")
         self.warp = Index.variable(get(self.writer, "int32", "warp_number"), settings.threads // 32)

@@ -10,7 +10,7 @@ from ....ir.device import DeviceSpec
 from ....ir.plan import KernelCode
 from ....ir.support.errors import DeviceError
 from ...runtime import Call, Ceilings, Device, Memory, Stamps
-from .discovery import overlaps_launches
+from ..versions import overlaps_launches
 from .driver import Context, attribute, checked
 from .graph import STAMP_BYTES, Replay
 from .staging import CHUNK_BYTES, StagingPool

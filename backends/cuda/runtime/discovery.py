@@ -17,11 +17,6 @@ _OLDEST_CARD = 75
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
-def overlaps_launches(arch: str) -> bool:
-    """Whether a kernel can be launched before those that it depends on have finished."""
-    return int(arch.removeprefix("sm_")) >= 90
-
-
 def spec_for(arch: str, name: str = "", cores: int = 132, bytes_per_us: float = 3e6) -> DeviceSpec:
     level = int(arch.removeprefix("sm_"))
     return DeviceSpec(

@@ -75,7 +75,7 @@ def test_results_do_not_depend_on_the_thread_count(need, monkeypatch):
 )
 def test_small_blocks(need, monkeypatch, template, settings, groups):
     need("cpu")
-    monkeypatch.setattr(template, "choose", lambda kernel, spec: settings)
+    monkeypatch.setattr(template, "default", lambda kernel, spec: settings)
     if template is contraction:
         for other in (thin, direct):
             monkeypatch.setattr(other, "accepts", lambda kernel, spec: False)

@@ -7,11 +7,13 @@ import random
 import numpy as np
 import pytest
 
+from gradkiln.backends import settings_space
 from gradkiln.backends.cpu import host
 from gradkiln.backends.cpu.kernels import contraction, convolution, direct
 from gradkiln.backends.cpu.kernels.patches import Patches
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import as_text, settings_space, template_for
+from gradkiln.backends.settings import as_text
+from gradkiln.backends.templates import template_for
 
 from support.kernel_cases import convolutions
 from support.kernels import Half, case, check_forced, compile_forced, execute, load, pretend
@@ -70,7 +72,7 @@ def fused():
 
 def test_prologues_and_epilogues_run_and_padding_stays_zero():
     spec = open_device("cpu").spec
-    assert all(isinstance(convolution.choose(each.launch[0], spec), direct.Settings) for each in fused())
+    assert all(isinstance(convolution.default(each.launch[0], spec), direct.Settings) for each in fused())
     check_forced("cpu", [(each, None) for each in fused()])
 
 
@@ -98,14 +100,14 @@ def test_results_do_not_depend_on_the_thread_count(monkeypatch):
 def test_it_compiles_for_other_instruction_sets(arch):
     spec = dataclasses.replace(host.describe(), arch=arch)
     cases = list(convolutions("deep", (2, 70, 14, 14), (80, 70, 3, 3), padding=(1, 1)))
-    assert all(isinstance(convolution.choose(each.launch[0], spec), direct.Settings) for each in cases)
+    assert all(isinstance(convolution.default(each.launch[0], spec), direct.Settings) for each in cases)
     _, codes = compile_forced([(each, None) for each in cases], spec)
     assert len(codes) == len(cases)
 
 
 def test_tuning_records_of_the_unfolding_template_still_apply():
     spec, kernel = open_device("cpu").spec, next(fused()).launch[0]
-    stored = contraction.choose(kernel, spec), *contraction.ranked(kernel, spec)
+    stored = contraction.default(kernel, spec), *contraction.ranked(kernel, spec)
     assert {as_text(dataclasses.asdict(each)) for each in stored} < settings_space(kernel, spec).keys()
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.cuda.kernels import matrix_vector
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space, template_for
+from gradkiln.backends.templates import template_for
 
 from support.kernels import Case, Half, case, check_forced, compare, execute, part
 

@@ -9,13 +9,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.cuda import codegen
 from gradkiln.backends.cuda.kernels.boxes import STRIP, boxes_of
 from gradkiln.backends.cuda.kernels.persistent import PersistentMatmul
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import distance, settings_space
+from gradkiln.backends.settings import distance
 from gradkiln.backends.tir.index import ALWAYS, Index
 from gradkiln.ir.reference import run_kernel
 

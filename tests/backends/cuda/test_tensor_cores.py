@@ -3,11 +3,11 @@
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends import settings_space
 from gradkiln.backends.cuda import codegen
 from gradkiln.backends.cuda.kernels.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space
 from gradkiln.ir.state.layout import StateLayout
 from gradkiln.train.build.compiler import RUN, Compiler, Entry
 from gradkiln.train.build.options import precision_for

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
+from gradkiln.backends import settings_space
 from gradkiln.backends.cuda.kernels.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu.tiles import TiledContraction
-from gradkiln.backends.settings import settings_space
 from gradkiln.ir.ops.contraction import in_runs
 from gradkiln.ir.support.errors import CompileError
 

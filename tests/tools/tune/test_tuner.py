@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends import settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import as_text, settings_space
+from gradkiln.backends.settings import as_text
 from gradkiln.cli import main
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.tools.tune import confirmation, driver, entry, jobs, search, worker, workers

@@ -1,0 +1,57 @@
+"""The back ends, best first. Their parts are imported on demand, since running a plan needs no compiler."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+
+class BackEnd(NamedTuple):
+    """`codegen` has `compile_launches` and `program_source`, and `runtime` has `survey` and `open_device`."""
+
+    language: str
+    codegen: Callable[[], ModuleType]
+    runtime: Callable[[], ModuleType]
+
+
+def _cuda_codegen() -> ModuleType:
+    from .cuda import codegen
+
+    return codegen
+
+
+def _cuda_runtime() -> ModuleType:
+    from .cuda.runtime import discovery
+
+    return discovery
+
+
+def _wgpu_codegen() -> ModuleType:
+    from .wgpu import codegen
+
+    return codegen
+
+
+def _wgpu_runtime() -> ModuleType:
+    from .wgpu.runtime import discovery
+
+    return discovery
+
+
+def _cpu_codegen() -> ModuleType:
+    from .cpu import codegen
+
+    return codegen
+
+
+def _cpu_runtime() -> ModuleType:
+    from .cpu.runtime import device
+
+    return device
+
+
+BACK_ENDS = {
+    "cuda": BackEnd("CUDA C", _cuda_codegen, _cuda_runtime),
+    "vulkan": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
+    "metal": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
+    "cpu": BackEnd("LLVM IR", _cpu_codegen, _cpu_runtime),
+}
