@@ -5,12 +5,15 @@ from pathlib import PurePath
 from typing import Any
 
 from .kernel import Kernel
+from .ops import OPS
+from .ops.base import RESULT, for_result
 from .program import Program
 from .types import Origin
 
 
 def _call(op: str, operands: Iterable[str], attrs: Mapping[str, Any]) -> str:
-    return f"{op}({', '.join([*operands, *(f'{key}={attrs[key]!r}' for key in sorted(attrs))])})"
+    given = ", ".join([*operands, *(f"{key}={attrs[key]!r}" for key in sorted(for_result(attrs)))])
+    return f"{op}({given})" + (f"[{attrs.get(RESULT, 0)}]" if op in OPS and OPS[op].results else "")
 
 
 def _lines(origins: Iterable[Origin | None]) -> str:

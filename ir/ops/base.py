@@ -26,6 +26,7 @@ class Kind(Enum):
 
 
 ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER)
+RESULT = "result"
 
 
 class Cost(NamedTuple):
@@ -61,6 +62,9 @@ class Op:
     axes       `(y, *operands, **attrs)`, all types, to the Fate of each axis of each operand
     work       `(y, *operands)`, all types, to its Cost
     least      `(y, *operands, **attrs)` to the flops that no kernel can avoid, if fewer than `work` says
+    results    their names, if there are several. Each is a value of its own, and all but the first have their
+               number as the attribute `result`. Only `gradient` takes them together, with no such attribute:
+               `y` and `g` are then lists, and `g` has None for a result that no gradient reaches
 
     Only a pointwise operator, or one without operands, may leave out `axes` and `work`.
     """
@@ -76,12 +80,16 @@ class Op:
     axes: Callable[..., Fates] | None = None
     work: Callable[..., Cost] | None = None
     least: Callable[..., int] | None = None
+    results: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kind not in (Kind.LEAF, Kind.GENERATOR, Kind.POINTWISE) and not (self.axes and self.work):
             raise TypeError(
                 f"the {self.kind.value} operator {self.name} must state its `axes` and its `work`"
             )
+
+    def result_name(self, attrs: Mapping[str, Any]) -> str:
+        return self.results[attrs.get(RESULT, 0)] if self.results else self.name
 
     def fates(self, y: TensorType, operands: Sequence[TensorType], attrs: Mapping[str, Any]) -> Fates:
         return (self.axes or elementwise)(y, *operands, **attrs)
@@ -91,6 +99,12 @@ class Op:
             return self.work(y, *operands)
         size, count = y.size if operands else 0, len(operands)
         return Cost(self.flops * size, [size] * count, range(count))
+
+
+def for_result(attrs: Mapping[str, Any], number: int = 0) -> dict[str, Any]:
+    """From the attributes of any result of a call, those of the result with that number."""
+    shared = {key: value for key, value in attrs.items() if key != RESULT}
+    return shared | {RESULT: number} if number else shared
 
 
 def require(holds: bool, op: str, need: str, *got: TensorType) -> None:
