@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from gradkiln.backends.settings import settings_space
 from gradkiln.ir.kernel import Kernel
 from gradkiln.ir.support.errors import DeviceError
-from gradkiln.tools.tune import bench, measurer, messages, worker
+from gradkiln.tools.tune import bench, measurer, worker
 
 # By place in the kernel's space. The default comes first.
 FATES = ("default", "wrong", "crash", "hang", "no compile", "compiler crash")
@@ -27,11 +27,11 @@ def hang_mark(pid):
 
 
 def plant():
-    real_compile, real_placed, real_open = worker.Compiler.compile, messages.Code.placed, measurer.open_device
+    real_compile, real_placed, real_open = worker.Compiler.compile, measurer.Code.placed, measurer.open_device
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
-    def compile(self, encoded, settings):
-        (kernel,) = messages.decode_launch(encoded)
+    def compile(self, launch, settings):
+        (kernel,) = launch
         place = list(settings_space(kernel, self._spec)).index(settings[0]) if settings[0] else 0
         fate = FATES[place] if place < len(FATES) else "good"
         if fate == "no compile":
@@ -40,12 +40,12 @@ def plant():
             os.kill(os.getpid(), signal.SIGTERM)
         if fate == "wrong":
             nodes = tuple(node._replace(op="max") if node.op == "sum" else node for node in kernel.nodes)
-            encoded = messages.encode_launch((Kernel(nodes, kernel.inputs, kernel.outputs),))
-        code = real_compile(self, encoded, settings)
-        return code._replace(name=f"{code.name}/{fate}")
+            launch = (Kernel(nodes, kernel.inputs, kernel.outputs),)
+        code = real_compile(self, launch, settings)
+        return code._replace(kernel=dataclasses.replace(code.kernel, name=f"{code.kernel.name}/{fate}"))
 
     def placed(self, binary):
-        name, fate = self.name.split("/")
+        name, fate = self.kernel.name.split("/")
         code = dataclasses.replace(real_placed(self, binary), name=name)
         object.__setattr__(code, "fate", fate)
         return code
@@ -74,7 +74,7 @@ def plant():
         device.record, device.record_timed = record, record_timed
         return device
 
-    worker.Compiler.compile, messages.Code.placed, measurer.open_device = compile, placed, open_device
+    worker.Compiler.compile, measurer.Code.placed, measurer.open_device = compile, placed, open_device
     bench.time = clock
 
 

@@ -23,7 +23,6 @@ from ...train.session import Session
 from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
 from .confirmation import Confirmation
 from .jobs import Plan, Setup, Workshop
-from .messages import encode_context
 from .report import FailedCandidate, KernelResult, TuneReport, duration
 from .search import Search, Subject, label
 from .step_memory import describe_memory
@@ -85,7 +84,7 @@ class Tuner:
         )
         parts, context = engine.compiler.describe(entry, state.layout)
         module = tvm.ir.save_json(engine.compiler.lower(entry, state.layout))
-        step = {"module": module, "context": encode_context(context)}
+        step = {"module": module, "context": context}
         self._workshop.step = {"step": lambda: step}
         self._default_plan = self._workshop.plan(DEFAULT)
         set_missing_parameters(session, random)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ...backends.cpu.host import thread_count
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
+from ...ir.plan import ExecutionPlan
 from ...passes.plan.ordering import busy_us
-from .messages import decode_launch, encode_launch
 from .workers import Failure, OutOfTime, Pool, is_processor, result, wait
 
 Needs = dict[str, Callable[[], Any]]
@@ -28,14 +28,14 @@ _PATIENCE = 2.0, 10.0
 class Plan:
     """A step as one variant of the passes made it, before any code."""
 
-    def __init__(self, variant: str, reply: Mapping[str, Any]) -> None:
-        self.variant, self.encoded, self.seconds = variant, reply["plan"], reply["seconds"]
-        self.launches = list(map(decode_launch, reply["launches"]))
-        self.order = [self.launches[dispatch["kernel"]] for dispatch in self.encoded["dispatches"]]
+    def __init__(self, variant: str, reply: tuple[ExecutionPlan, list[Launch], float]) -> None:
+        self.variant = variant
+        self.outline, self.launches, self.seconds = reply
+        self.order = [self.launches[dispatch.kernel] for dispatch in self.outline.dispatches]
         self.counts = Counter(kernel for launch in self.order for kernel in launch)
 
     def same_as(self, other: "Plan") -> bool:
-        return self.order == other.order and self.encoded["buffers"] == other.encoded["buffers"]
+        return self.order == other.order and self.outline.buffers == other.outline.buffers
 
     def modelled_us(self, spec: DeviceSpec) -> float:
         return len(self.order) * spec.launch_us + sum(n * busy_us(k, spec) for k, n in self.counts.items())
@@ -84,9 +84,7 @@ class Workshop:
         if name not in self._codes or self._codes[name].cancelled():
             texts = [settings.get(kernel.key, "") for kernel in launch]
             patience = (10 + 2 * self.patience) * len(launch) if any(texts) else UNHURRIED
-            self._codes[name] = self.compilers.submit(
-                "compile", encode_launch(launch), texts, patience=patience
-            )
+            self._codes[name] = self.compilers.submit("compile", launch, texts, patience=patience)
         return self._codes[name]
 
     def codes(self, setup: Setup) -> list[Future[Any]]:
@@ -116,7 +114,7 @@ class Workshop:
         default = result(self.code(launch, {}), self.deadline)
         # The bench may have to be set up first.
         extra += sum(type.nbytes for kernel in launch for type in kernel.operands) / 20e6
-        needs: Needs = {name: lambda: (encode_launch(launch), default, wanted)}
+        needs: Needs = {name: lambda: (launch, default, wanted)}
         return self.measure(method, name, *args, patience=self.patience * len(launch) + extra, needs=needs)
 
     def compare(self, setups: Sequence[Setup], rounds: int, seconds: float, patience: float) -> Any:
@@ -135,7 +133,7 @@ class Workshop:
         needs, steps = dict(self.state), []
         for setup in setups:
             names = [f"plan {setup.plan.variant}"]
-            needs[names[0]] = functools.partial(getattr, setup.plan, "encoded")
+            needs[names[0]] = functools.partial(getattr, setup.plan, "outline")
             for launch, code in zip(setup.plan.launches, self.codes(setup), strict=True):
                 result(code, self.deadline)
                 names.append(code_name(launch, setup.settings))

@@ -1,21 +1,21 @@
 """The one worker that uses the device."""
 
+import dataclasses
 import functools
 import math
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...backends.devices import open_device
 from ...backends.runtime import Call, Region, place
 from ...ir.device import DeviceSpec
+from ...ir.plan import KernelCode
 from ...ir.support.errors import DeviceError
-from ...train.build.plan_file import decode_plan
 from ...train.build.tuning_records import device_key
 from ...train.engine.replay import Replay
 from .bench import Bench, by_wall_clock
-from .messages import Code, decode_launch
 from .step_memory import StepMemory
 
 # Larger outputs take longer to check than to time, so there only a candidate that is fast is checked.
@@ -24,6 +24,16 @@ _HOPELESS = 1.5
 _STEP_SAMPLE_US = 4000
 _KEPT_STEPS = 4
 _MOST_BENCH_BYTES = 8 * 2**30
+
+
+class Code(NamedTuple):
+    """One launch, compiled alone."""
+
+    binary: bytes
+    kernel: KernelCode
+
+    def placed(self, binary: int) -> KernelCode:
+        return dataclasses.replace(self.kernel, binary=binary)
 
 
 class Measurer:
@@ -49,15 +59,14 @@ class Measurer:
         into.update({code.binary: known[code.binary] for code in codes})
         return [known[code.binary] for code in codes]
 
-    def preload(self, codes: list[Any]) -> None:
+    def preload(self, codes: list[Code]) -> None:
         """A driver that compiles as it loads works on several at once."""
         self._ahead = {}
-        self._load([Code(*code) for code in codes], self._ahead)
+        self._load(codes, self._ahead)
 
     def _bench(self, name: str) -> Bench:
         if name not in self._benches:
             launch, code, wanted = self._kept[name]
-            launch, code = decode_launch(launch), Code(*code)
             needed = sum(type.nbytes for kernel in launch for type in kernel.operands)
             held = sum(bench.nbytes for bench in self._benches.values())
             room = min((held + self._device.free_bytes()) // 4, _MOST_BENCH_BYTES)
@@ -73,9 +82,9 @@ class Measurer:
         bench = self._bench(name)
         return min(bench.default() for _ in range(3))
 
-    def trial(self, name: str, encoded: list[Any], rounds: int, checked: float) -> tuple[float, float]:
+    def trial(self, name: str, code: Code, rounds: int, checked: float) -> tuple[float, float]:
         """A candidate's time and the default's, in turns. Up to a ratio of `checked`, it is checked."""
-        bench, code = self._bench(name), Code(*encoded)
+        bench = self._bench(name)
         call = bench.call(self._load([code], {})[0], code.placed(0))
         timer, own, default = bench.timer(call), list[float](), list[float]()
         while len(own) < rounds and (len(own) < 2 or min(own) < _HOPELESS * min(default)):
@@ -86,8 +95,8 @@ class Measurer:
             bench.verify(call)
         return min(own), min(default)
 
-    def verify(self, name: str, encoded: list[Any]) -> None:
-        bench, code = self._bench(name), Code(*encoded)
+    def verify(self, name: str, code: Code) -> None:
+        bench = self._bench(name)
         bench.verify(bench.call(self._load([code], self._loaded)[0], code.placed(0)))
 
     @functools.cached_property
@@ -100,22 +109,17 @@ class Measurer:
             if len(self._regions) > 2:
                 self._regions.clear()
                 self._steps.clear()
-            plan = self._plan(name)
+            plan = self._kept[name]
             self._regions[name] = place(self._device, plan, self._memory.slots_for(plan))
         return self._regions[name]
-
-    def _plan(self, name: str) -> Any:
-        if isinstance(self._kept[name], dict):
-            self._kept[name] = decode_plan(self._kept[name], bytes)
-        return self._kept[name]
 
     def _step(self, names: tuple[str, ...]) -> tuple[Replay, int]:
         """`names` is a plan's and then those of its launches' code. The number is the steps in one sample."""
         if names not in self._steps:
-            codes, calls = [Code(*self._kept[name]) for name in names[1:]], []
+            codes, calls = [self._kept[name] for name in names[1:]], []
             functions = self._load(codes, self._loaded)
             for dispatch, regions in zip(
-                self._plan(names[0]).dispatches, self._operands(names[0]), strict=True
+                self._kept[names[0]].dispatches, self._operands(names[0]), strict=True
             ):
                 code = codes[dispatch.kernel].placed(0)
                 calls.append(
@@ -124,7 +128,7 @@ class Measurer:
                     )
                 )
             replay = Replay(self._device, calls)
-            self._memory.check_outputs(self._plan(names[0]), replay.run)
+            self._memory.check_outputs(self._kept[names[0]], replay.run)
             once = by_wall_clock(self._device, replay.run, 1, 1)
             steps = math.ceil(_STEP_SAMPLE_US / once)
             if steps > 1:
@@ -139,7 +143,7 @@ class Measurer:
     def check_variant(self, steps: list[list[str]]) -> None:
         """The second step must find the gradients of the first."""
         trusted, other = (self._step(tuple(names))[0] for names in steps)
-        self._memory.check_changes(self._plan(steps[0][0]), trusted.run, other.run)
+        self._memory.check_changes(self._kept[steps[0][0]], trusted.run, other.run)
 
     def compare(self, steps: list[list[str]], rounds: int, seconds: float) -> list[list[float]]:
         """Samples of each step in microseconds, taken in turns. After `seconds`, five rounds are enough."""

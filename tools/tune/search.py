@@ -17,7 +17,6 @@ from ...passes.plan.ordering import busy_us
 from ...train.build.tuning_records import Records
 from .bench import reference_seconds
 from .jobs import UNHURRIED, Plan, Workshop
-from .messages import encode_launch
 from .workers import Failure, result, wait
 
 log = logging.getLogger("gradkiln")
@@ -182,9 +181,7 @@ class Search:
         small = sum(type.nbytes for type in kernel.operands[kernel.inputs :]) <= _LARGEST_REFERENCE_BYTES
         missing = subject.reference is None or subject.reference.cancelled()
         if missing and small and reference_seconds(kernel) <= self._reference_seconds:
-            subject.reference = workshop.compilers.submit(
-                "reference", encode_launch((kernel,)), patience=UNHURRIED
-            )
+            subject.reference = workshop.compilers.submit("reference", (kernel,), patience=UNHURRIED)
         return [*jobs, subject.reference] if subject.reference else jobs
 
     def _ready(self) -> list[tuple[Subject, str]]:

@@ -3,7 +3,9 @@
 Only a compiler imports TVM, so the measurer starts again quickly after a candidate has ended it.
 """
 
+import copy
 import os
+import pickle
 import sys
 import threading
 import time
@@ -14,14 +16,13 @@ from ...backends import compile_launches
 from ...backends.settings import settings_space
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
+from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import CompileError
 from ...ir.support.imports import import_compiler
-from ...train.build.plan_file import encode_plan
 from ...train.build.variants import apply_variant
 from . import bench
-from .measurer import Measurer
-from .messages import Code, decode_context, decode_launch, encode_launch, receive, send
-from .workers import is_processor
+from .measurer import Code, Measurer
+from .workers import is_processor, send
 
 
 class Compiler:
@@ -35,15 +36,15 @@ class Compiler:
         import_compiler()
         compile_launches([], spec)
 
-    def plan(self, variant: str) -> dict[str, Any]:
-        """The step's plan without its code, and the launches that are to fill it."""
+    def plan(self, variant: str) -> tuple[ExecutionPlan, list[Launch], float]:
+        """The step's plan without its code, the launches that are to fill it, and the seconds taken."""
         import tvm
 
         from ...passes.pipeline import run_passes
         from ...passes.plan.planning import make_plan
 
         step, launches = self._kept["step"], list[Launch]()
-        context = decode_context(step["context"])
+        context = copy.deepcopy(step["context"])
         apply_variant(variant, context)
 
         def collect(found: Sequence[Launch]) -> tuple[list[bytes], list[Any]]:
@@ -51,23 +52,18 @@ class Compiler:
             return [], []
 
         plan = make_plan(run_passes(tvm.ir.load_json(step["module"]), context), context, collect)
-        return {
-            "plan": encode_plan(plan, bytes),
-            "launches": list(map(encode_launch, launches)),
-            "seconds": sum(context.record.seconds.values()),
-        }
+        return plan, launches, sum(context.record.seconds.values())
 
-    def compile(self, encoded: list[Any], settings: list[str]) -> Code:
+    def compile(self, launch: Launch, settings: list[str]) -> Code:
         """An empty text stands for a kernel's default."""
-        launch = decode_launch(encoded)
         chosen = {kernel.key: text for kernel, text in zip(launch, settings, strict=True) if text}
         if any(k.key in chosen and chosen[k.key] not in settings_space(k, self._spec) for k in launch):
             raise CompileError("the template has no such settings")
         (binary,), (code,) = compile_launches([launch], self._spec, chosen)
-        return Code.of(binary, code)
+        return Code(binary, code)
 
-    def reference(self, encoded: list[Any]) -> list[bytes]:
-        return bench.reference(*decode_launch(encoded))
+    def reference(self, launch: Launch) -> list[bytes]:
+        return bench.reference(*launch)
 
 
 def _end_with(parent: int) -> None:
@@ -92,14 +88,14 @@ def main() -> None:
     server: Compiler | Measurer | None = None
     while True:
         try:
-            method, *args = receive(requests)
+            method, *args = pickle.load(requests)
         except EOFError:
             return
         try:
             result = None
             if server is None:
-                spec = DeviceSpec(**args[0])
-                server = Compiler(spec, kept) if method == "compiler" else Measurer(spec, args[1], kept)
+                spec, device = args
+                server = Compiler(spec, kept) if method == "compiler" else Measurer(spec, device, kept)
             elif method == "keep":
                 kept.update(args)
             else:

@@ -1,8 +1,8 @@
 """Worker processes. One that crashes, or is killed for taking too long, starts again with its next job."""
 
 import contextlib
-import dataclasses
 import os
+import pickle
 import queue
 import signal
 import subprocess
@@ -13,10 +13,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ...ir.device import DeviceSpec
-from .messages import receive, send
 
 WORKER_MODULE = f"{__package__}.worker"
 
@@ -38,6 +37,12 @@ class _Job(NamedTuple):
     request: list[Any]
     needs: Mapping[str, Callable[[], Any]]
     patience: float
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    """Pickles pass only between the tuner and the processes that it started."""
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
 
 
 def is_processor(spec: DeviceSpec) -> bool:
@@ -63,7 +68,7 @@ class Pool:
         self.count = count
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._pending: list[Future[Any]] = []
-        greeting = [role, dataclasses.asdict(spec), device]
+        greeting = [role, spec, device]
         self._workers = [_Worker(greeting, self._jobs) for _ in range(count)]
 
     def submit(
@@ -170,8 +175,8 @@ class _Worker(threading.Thread):
         timer.start()
         try:
             send(process.stdin, request)
-            reply = receive(process.stdout)
-        except (EOFError, OSError):
+            reply = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
             cause = _cause(self._discard(), self._errors)
             raise Failure(f"hung for {patience:.3g} s" if hung.is_set() else f"crashed ({cause})") from None
         finally:
