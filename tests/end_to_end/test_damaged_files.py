@@ -88,7 +88,7 @@ def test_schedules_as_text():
     assert refusals(read, mutants) > COUNT / 2
 
 
-# Left to a backtracking pattern or to tomllib, each of the last five takes minutes or gigabytes.
+# Left to a backtracking pattern or to the parsers, each of the last six takes minutes or gigabytes.
 @pytest.mark.parametrize(
     ("name", "text", "named"),
     [
@@ -100,8 +100,9 @@ def test_schedules_as_text():
         ("a.json", "{" + "/* " * 300_000, "not valid JSON"),
         ("a.json", '{"' + '\\"' * 400_000, "not valid JSON"),
         ("a.json", "{" + "\r" * 900_000 + "x", "not valid JSON"),
+        ("a.json", '{"epochs": ' + "1" * 400_000 + "x" + "," * 400_000, "limit of 8,192"),
     ],
-    ids=["long", "nested", "bottomless", "dotted", "digits", "comments", "quotes", "returns"],
+    ids=["long", "nested", "bottomless", "dotted", "digits", "comments", "quotes", "returns", "commas"],
 )
 def test_configs_that_would_take_long(saved, name, text, named):
     with pytest.raises(gk.GradkilnError, match=named):

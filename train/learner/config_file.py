@@ -1,6 +1,7 @@
 """Reading JSON and TOML settings however an editor saved them."""
 
-import codecs
+import contextlib
+import io
 import json
 import numbers
 import re
@@ -9,61 +10,49 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...ir.support.errors import DataError
-from ...ir.support.limits import MOST_NESTING, check_nesting
+from ...ir.support.limits import MOST_NESTING, check_nesting, check_size
 
 MOST_BYTES = 2**20
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# A string or a comment that is never closed matches too, or the search would start again inside it.
-_STRING = r'("(?:[^"\\\n]|\\.)*"?)'
-_COMMENT = re.compile(rf"{_STRING}|(?://|#).*|/\*[\s\S]*?(?:\*/|\Z)")
 # tomllib's time and memory grow with the square of a key's parts.
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_KEY_PART}[ \t]*+\.){{{MOST_NESTING}}}", re.MULTILINE)
-_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
-_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+# So does hjson's time with the square of a line's length.
+_MOST_JSON_LINE = 2**13
 
 
 def decode(raw: str | bytes) -> str:
     if len(raw) > MOST_BYTES:
         raise DataError(f"it is too long for a config, past the limit of {MOST_BYTES:,} bytes")
-    if isinstance(raw, bytes):
-        encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
-        if encoding is None and b"\0" in raw[:2]:
-            encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-        # Every setting is ASCII, so bytes of another code page can only be in comments, or be refused later.
-        raw = raw.decode(encoding or "utf-8", errors="replace")
-    lines = raw.lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ").split("\n")
-    return "\n".join(line.rstrip("\r") for line in lines).replace("\r", "\n")
-
-
-def _blanked(pattern: re.Pattern[str], text: str) -> str:
-    """Spaces take the place of what is no string, so that errors still name the right line and column."""
-    return pattern.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
+    # Every setting is ASCII, so bytes of another code page can only be in comments, or be refused later.
+    text = raw if isinstance(raw, str) else raw.decode(json.detect_encoding(raw), errors="replace")
+    return io.StringIO(text.strip("\ufeff\x1a").replace("\xa0", " "), newline=None).read()
 
 
 def parse(text: str, kind: str, source: str) -> dict[str, Any]:
     """`kind` is "JSON", which may have comments and trailing commas, or "TOML"."""
     if not text.strip():
         raise DataError(f"{source} is empty")
-    if kind == "JSON":
-        text = _blanked(_TRAILING_COMMA, _blanked(_COMMENT, text))
-    elif _DEEP_KEY.search(text):
+    if kind == "TOML" and _DEEP_KEY.search(text):
         raise DataError(f"{source} has a key that is nested past the limit of {MOST_NESTING} levels")
     try:
-        found = json.loads(text, object_pairs_hook=settings) if kind == "JSON" else tomllib.loads(text)
+        found = _lenient_json(text) if kind == "JSON" else tomllib.loads(text)
         check_nesting(found)
-    except (ValueError, RecursionError) as error:
+    except IndexError:
+        raise DataError(f"{source} is not valid {kind}: it ends inside a comment or a string") from None
+    except (ValueError, OverflowError, RecursionError) as error:
         raise DataError(f"{source} is not valid {kind}: {error}") from None
     if not isinstance(found, dict):
         raise DataError(f"{source} must hold one object of settings, but holds a {type(found).__name__}")
     return found
+
+
+def _lenient_json(text: str) -> Any:
+    import hjson
+
+    check_size(max(map(len, text.split("\n"))), _MOST_JSON_LINE, "a line")
+    return hjson.loads(text, object_pairs_hook=settings)
 
 
 def settings(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -79,8 +68,8 @@ def settings(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 def as_number(value: Any) -> Any:
     """A number written as text becomes that number. What is no number is returned for its field to refuse."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
-        value = float(value)
+    with contextlib.suppress(ValueError):
+        value = float(value) if isinstance(value, str) else value
     whole = isinstance(value, numbers.Real) and not isinstance(value, int) and float(value).is_integer()
     return int(value) if whole and abs(value) < 2**53 else value
 
