@@ -27,15 +27,11 @@ VARIANTS = {
     "cheap launches": _Variant(launch_price=1 / 3),
     "no rewrite": _Variant(without=("rewrite",)),
     "no join": _Variant(without=("join",)),
-    # Stored records may name this one, which is the default under another name.
-    "tile sums": _Variant(),
 }
 
 
 def variants_for(spec: DeviceSpec) -> list[str]:
-    """Each way once, under its first name."""
-    names = {variant: name for name, variant in reversed(VARIANTS.items())}
-    return [name for name, variant in VARIANTS.items() if names[variant] == name and variant.suits(spec)]
+    return [name for name, variant in VARIANTS.items() if variant.suits(spec)]
 
 
 def apply_variant(name: str, context: PassContext) -> None:

@@ -44,6 +44,7 @@ class Header:
     draws: int
     evaluation_draws: int
     checksums: dict[str, int]
+    pace: dict[str, Any]
     steps: int = 0
     optimizer: Optimizer | None = None
     trained: list[str] = field(default_factory=list)
@@ -51,7 +52,6 @@ class Header:
     loss_scale: float | None = None
     good_steps: int = 0
     skipped_steps: int = 0
-    pace: dict[str, Any] = field(default_factory=dict)
     fit: dict[str, Any] | None = None
 
 
@@ -243,9 +243,8 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     header.loss_scale = None if header.loss_scale is None else check_loss_scale(header.loss_scale)
     header.checksums, header.trained = dict(header.checksums), list(map(str, header.trained))
     header.multipliers = {name: real_number(factor, name) for name, factor in header.multipliers.items()}
-    if header.pace:
-        counts = {key: whole_number(header.pace[key], key) for key in ("position", "updates", "pending")}
-        header.pace = counts | {"weight": real_number(header.pace["weight"], "weight")}
+    counts = {key: whole_number(header.pace[key], key) for key in ("position", "updates", "pending")}
+    header.pace = counts | {"weight": real_number(header.pace["weight"], "weight")}
     for counter in (header.seed, header.draws, header.evaluation_draws):
         whole_number(counter, "a random counter", -(2**31))
     return header

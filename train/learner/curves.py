@@ -19,12 +19,9 @@ _MOST_MARKED = 40
 
 def draw_curves(folder: Path, history: Sequence[EpochRecord], best: EpochRecord | None) -> None:
     """One panel for the loss by step, and one for each metric by epoch."""
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
-    except ImportError:
-        log.warning("matplotlib is not installed, so there is no picture of the curves")
-        return
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
     names = list(dict.fromkeys(name for record in history for _, name in record.columns()))
     steps = np.array(list(read_steps(folder))).reshape(-1, 3)
     count = len(names) + bool(len(steps))

@@ -131,12 +131,9 @@ def read_steps(folder: Path) -> Iterator[tuple[int, int, float]]:
 
 def _event_writer(folder: Path, step: int) -> Any:
     """Not a SummaryWriter, whose thread would compete with the loop and hang it on a full disk."""
-    try:
-        from tensorboardX.proto.event_pb2 import SessionLog
-        from tensorboardX.record_writer import RecordWriter
-    except ImportError:
-        log.warning("tensorboardX is not installed, so there is no TensorBoard log")
-        return None
+    from tensorboardX.proto.event_pb2 import SessionLog
+    from tensorboardX.record_writer import RecordWriter
+
     folder.mkdir(parents=True, exist_ok=True)
     seconds, fraction = divmod(time.time_ns(), 10**9)
     writer = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{seconds}.{fraction:09}.gradkiln"))

@@ -116,7 +116,7 @@ def test_a_tuned_step_keeps_its_own_choices_in_any_order_of_lines(tmp_path):
 
 @pytest.mark.parametrize(
     "variant",
-    ["dear launches", "cheap launches", "no branches", "no rewrite", "no join", "tile sums", "no tile sums"],
+    ["dear launches", "cheap launches", "no branches", "no rewrite", "no join", "no tile sums"],
 )
 def test_every_variant_that_a_record_may_name_is_read(tmp_path, variant):
     write(tmp_path / "records", SPEC, choice("k", {"n": 1}, "a"), step("a", "1", variant))

@@ -207,7 +207,8 @@ def test_the_artifacts(any_device, cached, tmp_path, capsys):
         close([float(row["valid_loss"]) for row in csv.DictReader(file)], valid)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
-    event_pb2 = pytest.importorskip("tensorboardX.proto.event_pb2")
+    from tensorboardX.proto import event_pb2
+
     raw, found = next((tmp_path / "tensorboard").iterdir()).read_bytes(), []
     while raw:
         (size,) = struct.unpack("<Q", raw[:8])
