@@ -67,16 +67,16 @@ def operand_access(
     else:
         tiles = _contraction_tiles(spec, op, result, uses)
     slowdown = TENSOR_PROLOGUE_SLOWDOWN if on_tensor_cores(spec, operands[position]) else PROLOGUE_SLOWDOWN
-    return Access(tiles if spec.backend == "cpu" else tiles * slowdown, tiles)
+    return Access(tiles * slowdown if spec.has_blocks else tiles, tiles)
 
 
 def reduction_slowdown(spec: DeviceSpec, result: TensorType) -> float:
     """A row is summed by one block, so everything in a kernel of few rows runs on part of a GPU."""
-    return 1.0 if spec.backend == "cpu" else min(max(spec.cores / result.size, 1.0), MAX_IDLE)
+    return min(max(spec.cores / result.size, 1.0), MAX_IDLE) if spec.has_blocks else 1.0
 
 
 def _contraction_tiles(spec: DeviceSpec, op: str, result: TensorType, uses: float) -> float:
-    if spec.backend == "cpu":
+    if not spec.has_blocks:
         # Operands are packed once, but an image is unfolded as it is packed.
         return 1.0 if op == "matmul" else max(1.0, uses / 64)
     tile = next((side for side in (128, 64) if result.size >= spec.cores * side * side), 32)

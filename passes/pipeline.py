@@ -76,13 +76,11 @@ PASSES = (
     # Before the rewrite, so that the optimizer's arithmetic is simplified too.
     Pass("update", update, Stage.DIFFERENTIATED),
     Pass("guard", guard, Stage.DIFFERENTIATED, serves=lambda c: c.guarded),
-    Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"),
+    Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
-    Pass(
-        "repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.backend != "cpu"
-    ),
+    Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
     Pass("split_reductions", _split, Stage.DIFFERENTIATED),
     Pass("fuse", _then_tf32(fuse), Stage.FUSED, instead=_then_tf32(unfused)),
 )

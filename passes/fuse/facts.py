@@ -63,7 +63,7 @@ def describe(found: Survey, results: Collection[Value], spec: DeviceSpec, tile_s
         facts["computed"].append((t, rows))
         if value in found.transient:
             facts["transient"].append((t,))
-    summing = _summing_products(found) if tile_sums and spec.backend != "cpu" else {}
+    summing = _summing_products(found) if tile_sums and spec.has_blocks else {}
     facts["summing"] = [(number[value], described.maps[spread]) for value, spread in summing.items()]
     _add_reaches(described, found, results, summing)
     _add_stages(described)

@@ -9,7 +9,7 @@ from ...ir.program import Program, Value
 
 def operand_limit(spec: DeviceSpec) -> int:
     """Buffers that one kernel may use. Where bindings are scarce, half are left for joined launches."""
-    scarce = spec.backend in ("vulkan", "metal")
+    scarce = spec.runs_shaders
     # The widest single operator, a masked attention gradient, needs eight.
     return max(spec.max_operands // 2, min(spec.max_operands, 8)) if scarce else spec.max_operands
 

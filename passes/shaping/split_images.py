@@ -20,7 +20,7 @@ MOST_PARTS = 1024
 
 def split_images(module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
-    if spec.backend == "cpu":
+    if not spec.has_blocks:
         return module
     program = read(module)
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}

@@ -70,7 +70,7 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
         columns, length = math.prod(value.shape[1:]), images * height * width
         parts = _contraction_parts(groups, channels // groups, columns, length, value, spec)
         return next((n for n in range(parts, images) if images % n == 0), images)
-    if value.op in TWINS[1] and spec.backend != "cpu" and spec.cores >= MANY_CORES:
+    if value.op in TWINS[1] and spec.has_blocks and spec.cores >= MANY_CORES:
         (images, heads, _, _), (_, key_heads, keys, _) = value.args[0].shape, value.shape
         blocks = images * key_heads * ceil_div(keys, TENSOR_TILE)
         return heads // key_heads if blocks < spec.cores else 1
@@ -78,7 +78,7 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
 
 
 def _block_us(nbytes: float, flops: float, spec: DeviceSpec) -> float:
-    if spec.backend == "cpu":
+    if not spec.has_blocks:
         return spec.cores * (nbytes / spec.bytes_per_us + flops / spec.flops_per_us)
     return nbytes / BLOCK_BYTES_PER_US + flops / BLOCK_FLOPS_PER_US
 
@@ -102,7 +102,7 @@ def _reduction_parts(shape: Shape, axes: Shape, spec: DeviceSpec) -> int:
     columns = min(math.prod(shape[long_axes[-1] + 1 :]), COLUMNS)
     blocks = ceil_div(math.prod(shape) // length, columns)
     parts = _parts_within_limit(length, THREADS // columns, spec)
-    if columns > 1 and spec.backend != "cpu":
+    if columns > 1 and spec.has_blocks:
         # Down columns a thread waits for memory on every trip, so only many more threads make it faster.
         enough = min(spec.cores * THREADS * length // math.prod(shape), length // SHORTEST_COLUMN)
         return max(parts, enough) if _pays(length / COLUMN_ROWS_PER_US, 0, spec) else parts
