@@ -16,6 +16,7 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..tir.index import Index, below, flatten, unflatten, within
+from ..tir.views import Lines
 from ..tir.writer import Expr, integer
 from .block import THREADS, Block, next_power_of_two, pack, unpack
 
@@ -34,8 +35,8 @@ class _Layout:
 
     def __init__(self, kernel: Kernel) -> None:
         node = kernel.nodes[kernel.anchors[0]]
-        shape, axis = node.type.shape, node.attr["axis"]
-        self.outer, self.rows, self.inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        lines = Lines(kernel)
+        self.outer, self.rows, self.inner = lines.outer, lines.length, lines.inner
         self.ids = kernel.nodes[node.args[1]].type.size
         self.width = 4 if self.inner % 4 == 0 else 1
         self.columns = self.outer * self.inner // self.width

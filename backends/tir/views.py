@@ -42,6 +42,19 @@ class Reduction:
         return flatten((next(digits[reduced]) for _, reduced in self._runs), [size for size, _ in self._runs])
 
 
+class Lines:
+    """An anchor's result as [outer, length, inner] around its `axis`: `count` lines of `length` elements."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        shape, axis = kernel.domain.shape, kernel.nodes[kernel.anchors[0]].attr["axis"]
+        self.outer, self.length, self.inner = (
+            math.prod(shape[:axis]),
+            shape[axis],
+            math.prod(shape[axis + 1 :]),
+        )
+        self.count = self.outer * self.inner
+
+
 def contraction_of(kernel: Kernel) -> Contraction:
     is_last = "channels_last" in kernel.nodes[kernel.anchors[0]].attr
     return (CONVOLUTIONS if is_last else _CONTRACTIONS)[kernel.name](kernel)

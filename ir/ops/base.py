@@ -21,11 +21,12 @@ class Kind(Enum):
     CONTRACTION = "contraction"
     ATTENTION = "attention"
     SCATTER = "scatter"
+    OTHER = "other"  # any other that has a template: all else that is known of it is in its entry
     COLLECTIVE = "collective"  # made by all the ranks together, outside every kernel
     MARKER = "marker"  # an instruction to autodiff, which removes it
 
 
-ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER)
+ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER, Kind.OTHER)
 RESULT = "result"
 
 

@@ -58,6 +58,7 @@ def kinds_of_fusion(group: Group) -> Counter[str]:
     others = [value for value in group.body if value.kind in ANCHORS and value.kind is not Kind.REDUCE]
     anchors = others or reductions
     name = anchors[0].kind.value if anchors else "pointwise"
+    name = anchors[0].op if name == Kind.OTHER.value else name
     before: set[Value] = set()
     stack = [arg for anchor in anchors for arg in anchor.args]
     while stack:

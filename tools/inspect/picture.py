@@ -29,7 +29,6 @@ _COLOURS = {
     Kind.REDUCE: "#ffe0b2",
     Kind.CONTRACTION: "#bbdefb",
     Kind.ATTENTION: "#e1bee7",
-    Kind.SCATTER: "#ffcdd2",
 }
 
 
@@ -55,7 +54,7 @@ class _Drawing:
         self._makers: dict[Tensor, str] = {}
 
     def kernel(self, name: str, number: int, task: "Task", detailed: bool) -> Iterator[str]:
-        kernel, colour = task.kernel, _COLOURS[task.kernel.kind]
+        kernel, colour = task.kernel, _COLOURS.get(task.kernel.kind, "#ffcdd2")
         heading = [
             f"{number}: {kernel.name}",
             *_rows([place(origin) for origin in sorted(task.origins)[:6]], 2),

@@ -10,6 +10,7 @@ from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...settings import nearest_first
 from ...tir.index import Index, flatten, unflatten
+from ...tir.views import Lines
 from .axes import Axis
 from .frame import Frame, element_work, task_count, task_counts
 
@@ -52,14 +53,8 @@ class Settings:
 
 def _sizes(kernel: Kernel) -> tuple[int, int, int, int]:
     """The result is [outer, rows, columns], and the updates are [outer, ids, columns]."""
-    node = kernel.nodes[kernel.anchors[0]]
-    shape, axis = node.type.shape, node.attr["axis"]
-    return (
-        math.prod(shape[:axis]),
-        shape[axis],
-        math.prod(shape[axis + 1 :]),
-        kernel.nodes[node.args[1]].type.size,
-    )
+    lines, ids = Lines(kernel), kernel.nodes[kernel.anchors[0]].args[1]
+    return lines.outer, lines.length, lines.inner, kernel.nodes[ids].type.size
 
 
 def work(kernel: Kernel) -> float:
