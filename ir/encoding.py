@@ -1,7 +1,7 @@
 """How each primitive is spelt in Relax: as Relax's own operator where one fits, else as `gradkiln.*`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm import ir, relax, runtime
@@ -69,6 +69,10 @@ def relax_type(type: TensorType) -> Any:
     return relax.TensorType(type.shape, type.dtype)
 
 
+def tuple_type(types: Iterable[TensorType]) -> Any:
+    return ir.TupleType([relax_type(type) for type in types])
+
+
 def read_type(expr: Any) -> TensorType:
     return TensorType(_ints(expr.ty.shape.values), str(expr.ty.dtype))
 
@@ -92,10 +96,11 @@ def read_origin(expr: Any) -> Origin | None:
     return None if found is None else origin_of(found)
 
 
-def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None) -> Any:
+def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
+    """`type` is Relax's, and a tuple's where the operator has several results."""
     if op == "constant":
         # `relax.const` would import ml_dtypes, which takes a second.
-        return ir.GenericConst(runtime.tensor(attrs["data"].array.astype(type.dtype)), relax_type(type))
+        return ir.GenericConst(runtime.tensor(attrs["data"].array.copy()), type)
     if op == "matmul" and attrs:
         return _typed_call(_FULL_MATMUL, operands, attrs, type, origin)
     if op in _NATIVE:
@@ -106,12 +111,9 @@ def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: TensorType, ori
     return _typed_call(_RELAX_OPS[op], operands, attrs, type, origin)
 
 
-def _typed_call(
-    op: Any, operands: Sequence[Any], attrs: Attrs, type: TensorType, origin: Origin | None
-) -> Any:
+def _typed_call(op: Any, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
     # With its type given, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
-    known = relax_type(type)
-    return ir.Call(op, operands, attrs or None, [known], span(origin), known)
+    return ir.Call(op, operands, attrs or None, [type], span(origin), type)
 
 
 def _plain(value: Any) -> Any:

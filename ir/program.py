@@ -3,10 +3,13 @@
 A module's `main` is one dataflow block. Each of its parameters is a slot (named memory that a Session
 owns), and each of its results is written to a slot. A slot that is both is updated, and
 its readers see the old value.
+
+A call with several results is a tuple in Relax. Passes never see that: each item is a Value, with the call's
+operator and operands. So they copy, share and drop results one by one, as they do any other value.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, Union
@@ -17,6 +20,7 @@ from . import encoding
 from .dtypes import is_float
 from .kernel import Kernel, Node
 from .ops import OPS, Kind
+from .ops.base import RESULT, for_result
 from .support.errors import CompileError
 from .support.reachable import reachable
 from .types import Origin, Shape, TensorType
@@ -61,6 +65,11 @@ class Value:
     @property
     def kind(self) -> Kind:
         return OPS[self.op].kind
+
+    @property
+    def call(self) -> Hashable:
+        """Equal for the results of one call of an operator, and for no other values."""
+        return _key(self.op, self.args, for_result(self.attrs)) if OPS[self.op].results else self
 
     def _apply(self, op: str, *operands: Operand) -> "Value":
         if self.builder is None:
@@ -152,11 +161,17 @@ class Builder:
         if op == "where" and not any(isinstance(x, Value) for x in operands[1:]):
             dtype = "float32"
         args = [x if isinstance(x, Value) else self.full(x, (), dtype) for x in operands]
-        key = (op, *args, repr(sorted(attrs.items())) if attrs else "")
+        if attrs.get(RESULT) == 0:
+            del attrs[RESULT]
+        key = _key(op, args, attrs)
         if key not in self._known:
             type = OPS[op].infer(*(arg.type for arg in args), **attrs)
             self._known[key] = self._keep(Value(self._var(type), op, args, attrs, type, self.origin, self))
         return self._known[key]
+
+    def emit_all(self, op: str, *operands: Operand, **attrs: Any) -> list[Value]:
+        """Every result of the operator. `emit` gives one, which is the first unless `result=` says."""
+        return [self.emit(op, *operands, **for_result(attrs, n)) for n in range(len(OPS[op].results) or 1)]
 
     def full(self, value: float, shape: Shape = (), dtype: str = "float32") -> Value:
         plain = float(value) if is_float(dtype) else int(value)
@@ -190,12 +205,7 @@ class Builder:
     def finish(self, results: Mapping[str, Value]) -> IRModule:
         """The module that computes `results`, less every value and slot that they do not need."""
         live = needed(results.values())
-        bindings: list[Any] = []
-        for value in self.values:
-            if value.op == "fused":
-                bindings += self._bind_fused(value, bindings)
-            elif value in live and value.op != "slot":
-                bindings.append(_bind(value))
+        bindings = self._bind(x for x in self.values if x.op == "fused" or (x in live and x.op != "slot"))
         slots = [value for value in self._slots.values() if value in live]
         attrs = {"global_symbol": "main", "results": list(results)}
         main = _assemble(slots, bindings, list(results.values()), attrs)
@@ -208,16 +218,36 @@ class Builder:
         for value in self.values:
             value.builder = None
 
-    def _bind_fused(self, value: Value, bindings: list[Any]) -> list[Any]:
-        kernel, output = value.attrs["kernel"], value.attrs["output"]
-        found = []
-        if output == 0:
-            name, function = self._functions[kernel]
-            spans = ir.SequentialSpan([encoding.span(origin) for origin in value.attrs["origins"]])
-            call = ir.Call(name, [arg.var for arg in value.args], span=spans, ret_ty=function.ret_ty)
-            found.append(relax.VarBinding(relax.DataflowVar(f"k{len(bindings)}", function.ret_ty), call))
-        whole = found[0].var if found else bindings[-output - 1].var
-        return [*found, relax.VarBinding(value.var, ir.TupleGetItem(whole, output))]
+    def _bind(self, values: Iterable[Value]) -> list[Any]:
+        """A tuple is bound before the first of its items."""
+        bindings: list[Any] = []
+        tuples: dict[Hashable, Any] = {}
+        for value in values:
+            is_fused = value.op == "fused"
+            if is_fused or OPS[value.op].results:
+                # A kernel's outputs follow one another, so only the latest call of one is needed.
+                call, item = (
+                    (None, value.attrs["output"]) if is_fused else (value.call, value.attrs.get(RESULT, 0))
+                )
+                if call not in tuples or (is_fused and item == 0):
+                    whole = self._tuple(value)
+                    tuples[call] = relax.DataflowVar(f"t{len(bindings)}", whole.ty)
+                    bindings.append(relax.VarBinding(tuples[call], whole))
+                expr = ir.TupleGetItem(tuples[call], item)
+            else:
+                operands, type = [arg.var for arg in value.args], encoding.relax_type(value.type)
+                expr = encoding.encode(value.op, operands, value.attrs, type, value.origin)
+            bindings.append(relax.VarBinding(value.var, expr))
+        return bindings
+
+    def _tuple(self, item: Value) -> Any:
+        operands = [arg.var for arg in item.args]
+        if item.op == "fused":
+            name, function = self._functions[item.attrs["kernel"]]
+            spans = ir.SequentialSpan([encoding.span(origin) for origin in item.attrs["origins"]])
+            return ir.Call(name, operands, span=spans, ret_ty=function.ret_ty)
+        type = encoding.tuple_type(each.type for each in _results(item.op, item.args, item.attrs))
+        return encoding.encode(item.op, operands, for_result(item.attrs), type, item.origin)
 
     def _var(self, type: TensorType) -> Any:
         return relax.DataflowVar(f"v{len(self.values)}", encoding.relax_type(type))
@@ -227,15 +257,19 @@ class Builder:
         return value
 
 
-def _bind(value: Value) -> Any:
-    operands = [arg.var for arg in value.args]
-    return relax.VarBinding(
-        value.var, encoding.encode(value.op, operands, value.attrs, value.type, value.origin)
-    )
+def _key(op: str, args: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
+    return op, *args, repr(sorted(attrs.items())) if attrs else ""
+
+
+def _results(
+    op: str, args: Sequence[Value], attrs: Mapping[str, Any], origin: Origin | None = None
+) -> list[Value]:
+    types, each = [arg.type for arg in args], (for_result(attrs, n) for n in range(len(OPS[op].results)))
+    return [Value(None, op, args, own, OPS[op].infer(*types, **own), origin) for own in each]
 
 
 def _assemble(params: list[Value], bindings: list[Any], results: list[Value], attrs: dict[str, Any]) -> Any:
-    type = ir.TupleType([encoding.relax_type(value.type) for value in results])
+    type = encoding.tuple_type(value.type for value in results)
     returned = relax.Var("results", type)
     last = relax.VarBinding(returned, ir.Tuple([value.var for value in results]))
     body = relax.SeqExpr([relax.DataflowBlock([*bindings, last])], returned)
@@ -251,7 +285,7 @@ def _function(kernel: Kernel) -> Any:
         else:
             args = [values[arg] for arg in node.args]
             values.append(b._keep(Value(b._var(node.type), node.op, args, node.attr, node.type)))
-    bindings = [_bind(value) for value in values[kernel.inputs :]]
+    bindings = b._bind(values[kernel.inputs :])
     return _assemble(
         values[: kernel.inputs], bindings, [values[n] for n in kernel.outputs], {"Primitive": True}
     )
@@ -314,9 +348,12 @@ def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]
             calls[var.__chandle__()] = _fused_values(kernels[name], values_of(expr.args[:]), origins)
         else:
             op, operands, attrs = encoding.decode(expr)
-            args = values_of(operands)
-            type = OPS[op].infer(*[arg.type for arg in args], **attrs)
-            by_var[var.__chandle__()] = Value(var, op, args, attrs, type, encoding.read_origin(expr))
+            args, origin = values_of(operands), encoding.read_origin(expr)
+            if OPS[op].results:
+                calls[var.__chandle__()] = _results(op, args, attrs, origin)
+            else:
+                type = OPS[op].infer(*[arg.type for arg in args], **attrs)
+                by_var[var.__chandle__()] = Value(var, op, args, attrs, type, origin)
     return list(by_var.values()), values_of(last.value.fields[:])
 
 

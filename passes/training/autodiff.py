@@ -1,10 +1,12 @@
 """Reverse-mode differentiation. The driver knows no operator: each rule is in the operator table."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 from ...ir.copier import Copier
 from ...ir.dtypes import is_float
 from ...ir.ops import OPS, Kind
+from ...ir.ops.base import for_result
 from ...ir.program import Builder, IRModule, Program, Value, needed, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
@@ -56,24 +58,28 @@ def _expand(program: Program) -> Program:
 def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
     """The gradient of `y` with respect to each value that lies between it and a target."""
     active, live = set(targets), needed([y])
-    path = []
+    # A call stands at its first result, which comes before the users of all of them.
+    path: dict[Hashable, Value] = {}
     for value in filter(live.__contains__, b.values):
         if is_float(value.dtype) and value.op != "stop_gradient" and not active.isdisjoint(value.args):
             active.add(value)
-            path.append(value)
+            path.setdefault(value.call, value)
     b.origin = y.origin
     gradients = {y: b.full(1.0, y.shape)}
-    for value in reversed(path):
-        if value not in gradients:
+    for value in reversed(path.values()):
+        b.origin, op, attrs = value.origin, OPS[value.op], for_result(value.attrs)
+        results = b.emit_all(value.op, *value.args, **attrs) if op.results else [value]
+        given = [gradients.get(result) for result in results]
+        if not any(given):
             continue
-        b.origin = value.origin
-        rule = OPS[value.op].gradient
-        if rule is None:
+        if op.gradient is None:
             # Going on with zeros finds the other operators that lack a rule.
             missing[value.origin][value.op] = None
             parts = [b.full(0.0, arg.shape) for arg in value.args]
+        elif op.results:
+            parts = op.gradient(b, given, results, *value.args, **attrs)
         else:
-            parts = rule(b, gradients[value], value, *value.args, **value.attrs)
+            parts = op.gradient(b, given[0], value, *value.args, **attrs)
         for arg, part in zip(value.args, parts, strict=True):
             if part is not None and arg in active:
                 part = _undo_broadcast(b, part, arg.shape)
