@@ -7,14 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...frontend.analysis.traversal import operands, ordered
+from ...frontend.analysis.traversal import fates, operands, ordered
 from ...frontend.graph import Graph
 from ...frontend.sizes import Dim, Dims, names_in
 from ...frontend.tensor import Tensor
-from ...ir.ops import OPS, Kind
+from ...ir.ops.axes import APART
 from ...ir.support.origins import place
-
-_ELEMENTWISE = ("alias", "by_mode", "checked", "required", "stop_gradient", "surrogate", "broadcast_to")
 
 
 class Rows(NamedTuple):
@@ -77,57 +75,15 @@ def _holds_rows(shape: Dims, rows: Rows, batch: Dim) -> bool:
 
 def _follow(node: Tensor, args: Sequence[Tensor], given: Sequence[Rows | None], batch: Dim) -> Rows | None:
     """The rows of the result, or None if it mixes those of its operands."""
-    attrs, rank = node._attrs, len(node.shape)
-    rows = next(each for each in given if each)
-    kind = OPS[node._op].kind if node._op in OPS else None
-    if kind is Kind.POINTWISE or node._op in _ELEMENTWISE:
-        return _aligned(args, given, rank)
-    match node._op:
-        case "reshape":
-            stride = rows.run * math.prod(args[0].shape[rows.axis + 1 :])
-            places = (Rows(n, _divided(stride, math.prod(node.shape[n + 1 :]))) for n in range(rank))
-            return next((each for each in places if _holds_rows(node.shape, each, batch)), None)
-        case "transpose":
-            return rows._replace(axis=attrs["axes"].index(rows.axis))
-        case "take" if given[0] is None:
-            return rows._replace(axis=attrs["axis"] + rows.axis)
-        case "take":
-            return None if given[1] else _beside_ids(rows, attrs["axis"], args[1])
-        case "scatter_add":
-            taken = _beside_ids(rows, attrs["axis"], args[1])
-            apart = taken is not None and list(given) == [rows, None, taken]
-        case "slice" | "place":
-            span = attrs["starts"][rows.axis], attrs["steps"][rows.axis], node.shape[rows.axis]
-            apart = span == (0, 1, args[0].shape[rows.axis])
-        case "concat":
-            apart = attrs["axis"] != rows.axis and all(each == rows for each in given)
-        case "windows":
-            apart = rows.axis < 2
-        case "matmul":
-            sides = [rows if rows.axis != rank - 1 else None, rows if rows.axis != rank - 2 else None]
-            apart = list(given) == sides
-        case "conv2d" | "conv2d_input_grad":
-            apart = rows.axis == 0 and given[1] is None
-        case "attention":
-            apart = rows.axis == 0 and _aligned(args, given, rank) == rows
-        case _:
-            apart = kind is Kind.REDUCE and rows.axis not in attrs["axes"]
-    return rows if apart else None
-
-
-def _aligned(args: Sequence[Tensor], given: Sequence[Rows | None], rank: int) -> Rows | None:
-    """Where operands are broadcast against each other. One without rows must be the same for all of them."""
-    pairs = list(zip(args, given, strict=True))
-    found = {rows._replace(axis=rows.axis + rank - len(arg.shape)) for arg, rows in pairs if rows}
-    if len(found) > 1:
+    if node._op == "reshape" and (rows := given[0]):
+        stride, shape = rows.run * math.prod(args[0].shape[rows.axis + 1 :]), node.shape
+        places = (Rows(n, _divided(stride, math.prod(shape[n + 1 :]))) for n in range(len(shape)))
+        return next((each for each in places if _holds_rows(shape, each, batch)), None)
+    table = list(zip(args, given, fates(node, args), strict=True))
+    (fate, run), *others = ((each[rows.axis], rows.run) for _, rows, each in table if rows)
+    if fate.role not in APART or fate.to is None or any(other != (fate, run) for other in others):
         return None
-    (result,) = found
-    padded = ((1,) * (rank - len(arg.shape)) + arg.shape for arg, rows in pairs if not rows)
-    return result if all(shape[result.axis] == 1 for shape in padded) else None
-
-
-def _beside_ids(rows: Rows, axis: int, ids: Tensor) -> Rows | None:
-    """Where the axes of `ids` take the place of `axis`."""
-    if rows.axis == axis:
-        return None
-    return rows._replace(axis=rows.axis + (len(ids.shape) - 1) * (rows.axis > axis))
+    # An operand without rows must be the same for all of them.
+    shared = (pair for x, rows, each in table if not rows for pair in zip(x.shape, each, strict=True))
+    is_same = all(size == 1 and other.role in APART for size, other in shared if other.to == fate.to)
+    return Rows(fate.to, run) if is_same else None

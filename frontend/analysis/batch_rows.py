@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ...ir.ops import OPS, Kind
+from ...ir.ops.axes import APART, Role
 from ..sizes import Dim, names_in
 from ..tensor import Tensor
+from .traversal import fates
 
 LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
 # The operators whose divisions of a sum are by its number of elements.
@@ -33,7 +35,7 @@ class BatchRows:
         self.batched = set(self.axis)
         for node in nodes:
             axis = self._named_axis(node) if self.names else self._follow(node, args(node))
-            if axis is not None:
+            if axis is not None and not self._runs_over_rows(node, args(node)):
                 self.axis[node] = axis
             if axis is not None or not self.batched.isdisjoint(args(node)):
                 self.batched.add(node)
@@ -46,22 +48,22 @@ class BatchRows:
         if arg is None or not node.shape:
             return None
         axis, rank = self.axis[arg], len(node.shape)
-        kind = OPS[node._op].kind if node._op in OPS else None
-        if kind is Kind.REDUCE:
-            return None if axis in node._attrs["axes"] else axis
-        if kind is Kind.POINTWISE or node._op == "broadcast_to":
-            return axis + rank - len(arg.shape)
-        if node._op == "transpose":
-            return node._attrs["axes"].index(axis)
-        if node._op == "take" and arg is args[1]:
-            return node._attrs["axis"] + axis
-        if node._op == "matmul":
-            inner = zip(args, (rank - 1, rank - 2), strict=True)
-            return next((self.axis[x] for x, summed in inner if self.axis.get(x, summed) != summed), None)
         if node._op == "reshape":
             before = math.prod(arg.shape[:axis])
             places = [n for n in range(rank) if math.prod(node.shape[:n]) == before]
             if arg.shape[axis] == 1 and node._operator in REDUCERS:
                 return next((n for n in places if node.shape[n] == 1), None)
             return next((n for n in places if node.shape[n] != 1 or 1 in self.sizes), 0)
-        return min(axis, rank - 1)
+        table = fates(node, args)
+        for fate in (each[self.axis[x]] for x, each in zip(args, table, strict=True) if x in self.axis):
+            if fate.role is not Role.REDUCED and fate.to is not None:
+                return fate.to
+        # Rows that are looked up or scattered stand where the ids put them.
+        return next((min(n, rank - 1) for n, fate in enumerate(table[0]) if fate.role is Role.INDEXED), None)
+
+    def _runs_over_rows(self, node: Tensor, args: tuple[Tensor, ...]) -> bool:
+        """As a running sum does, whose rows grow with the batch. Attention averages those that it reads."""
+        if node._op not in OPS or OPS[node._op].kind is not Kind.OTHER:
+            return False
+        table = zip(args, fates(node, args), strict=True)
+        return any(each[self.axis[x]].role not in APART for x, each in table if x in self.axis)

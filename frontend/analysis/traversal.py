@@ -1,9 +1,14 @@
 """Walks over a Graph's nodes. None recurses, since a graph may be any depth."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from ...ir.ops import OPS
+from ...ir.ops.axes import Fates, elementwise, mixed
 from ..recorder import Recorder
 from ..tensor import Tensor
+
+# The Graph's own nodes that have the value of their first operand, or in that mode of the only one.
+_PASSING = ("alias", "by_mode", "checked", "required", "factor", "read_state", "write_state")
 
 
 def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
@@ -12,6 +17,14 @@ def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tup
     if node._op == "by_mode" and training is not None:
         return args[:1] if training else args[1:]
     return args
+
+
+def fates(node: Tensor, args: Sequence[Tensor]) -> Fates:
+    """What the node does with the axes of `args`, its operands."""
+    types = [x._type for x in args]
+    if node._op in OPS:
+        return OPS[node._op].fates(node._type, types, node._attrs)
+    return (elementwise if node._op in _PASSING else mixed)(node._type, *types)
 
 
 def reachable(roots: Iterable[Tensor], follow: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:

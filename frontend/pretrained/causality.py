@@ -7,20 +7,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.ops import OPS, Kind
+from ...ir.ops.axes import APART
 from ...ir.support.errors import GraphError
 from ...ir.support.origins import describe
 from ..analysis import graph_info
-from ..analysis.traversal import operands, ordered, source_of
+from ..analysis.traversal import fates, operands, ordered, source_of
 from ..graph import Graph
 from ..sizes import Dim, Size, name_of, names_in
 from ..tensor import Tensor
-
-# Each keeps positions apart as long as the axis that holds them keeps its size.
-_POSITIONWISE = {
-    *("alias", "by_mode", "checked", "required", "stop_gradient", "surrogate", "full"),
-    *("broadcast_to", "transpose", "concat", "place", "take", "matmul", "sum", "max", "min"),
-}
 
 
 class CausalModel(NamedTuple):
@@ -116,8 +110,6 @@ def _steps(model: CausalModel, node: Tensor, steps: dict[Tensor, Dim]) -> set[Di
         stride = steps.get(x, 1) * math.prod(x.shape[model.axes_of_seq(x)[0] + 1 :])
         inner = math.prod(node.shape[axis + 1 :])
         return {stride // inner} if stride % inner == 0 and size * inner % (stride * seq) == 0 else None
-    if any(x.shape[model.axes_of_seq(x)[0]] != size for x in varying):
-        return None
     match op:
         case "input" | "rope_table":
             return {1} if size == seq else None
@@ -126,12 +118,11 @@ def _steps(model: CausalModel, node: Tensor, steps: dict[Tensor, Dim]) -> set[Di
         case "attention":
             fits = attrs["causal"] and len(args) == 3 and all(x.shape[2] == seq for x in args)
             return {1} if fits else None
-        case "slice" if varying:
-            return given if (attrs["starts"][axis], attrs["steps"][axis]) == (0, 1) else None
-        case "slice":
+        case "slice" if not varying:
             return {1} if size == seq and attrs["steps"][axis] == 1 else None
-        case "take" if attrs["axis"] in model.axes_of_seq(args[0]):
-            return None
-        case "matmul" if names_in(args[0].shape[-1]) & names_in(seq):
-            return None
-    return given if op in _POSITIONWISE or (op in OPS and OPS[op].kind is Kind.POINTWISE) else None
+    for x, each in zip(args, fates(node, args), strict=True):
+        own = model.axes_of_seq(x)
+        for n, fate in enumerate(each):
+            if (n in own or fate.to == axis) and (fate.to != axis or fate.role not in APART):
+                return None
+    return given if varying or op in ("full", "broadcast_to") else None

@@ -20,6 +20,10 @@ class Role(Enum):
     MIXED = "mixed"  # any: this is never wrong
 
 
+# With these, what stands at one index of an axis never meets what stands at another.
+APART = (Role.KEPT, Role.BROADCAST)
+
+
 class Fate(NamedTuple):
     """`to` is the result's axis that takes this one's place, if one does.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..support.errors import CompileError
 from ..types import FLOATS, TensorType
-from .axes import elementwise, mixed
+from .axes import Fates, Role, along, elementwise, mixed
 from .base import Kind, Op, one_sweep
 
 
@@ -21,6 +21,10 @@ def _marker(name: str, gradient: Callable[..., Any]) -> Op:
         return x
 
     return Op(name, Kind.MARKER, first, first, gradient, axes=elementwise, work=one_sweep)
+
+
+def _grad_axes(result: TensorType, y: TensorType, x: TensorType) -> Fates:
+    return [*mixed(result, y), along(Role.MIXED, x, *range(len(x.shape)))]
 
 
 OPS = [
@@ -42,7 +46,7 @@ OPS = [
         lambda shape: np.arange(math.prod(shape), dtype="int32").reshape(shape),
     ),
     # The gradient of the one number `y` with respect to `x`.
-    Op("grad", Kind.MARKER, lambda y, x: x, _has_no_value, axes=mixed, work=one_sweep),
+    Op("grad", Kind.MARKER, lambda y, x: x, _has_no_value, axes=_grad_axes, work=one_sweep),
     # The markers below have the value of their first operand.
     _marker("stop_gradient", lambda *_: (None,)),
     # Keeps the target of a `grad` apart from any equal expression, whose uses must not count.

@@ -5,12 +5,13 @@ weight through the logits to their gradient, are padded together, so that no cop
 padding holds anything, and is masked where it would be summed.
 """
 
-import math
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from ...ir.dtypes import is_half
-from ...ir.ops import Kind
+from ...ir.ops import OPS, Kind
+from ...ir.ops.axes import Fate, Role
 from ...ir.ops.base import with_size
 from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.types import Shape, ceil_div
@@ -24,6 +25,7 @@ LONG_ROW = 2048
 # A smaller product, or one that uses each element less often, does not repay the copy of an operand.
 LEAST_FLOPS = 1e8
 LEAST_SIDE = 32
+_LENGTHENED = ("matmul", "transpose", "reshape", "broadcast_to")
 
 Axis = tuple[Value, int]
 
@@ -48,36 +50,31 @@ def _row_axes(product: Value) -> Iterator[Axis]:
     for operand in product.args:
         for axis in (len(operand.shape) - 2, len(operand.shape) - 1):
             x, at = operand, axis
-            while x.kind is Kind.MOVEMENT and (ties := [old for new, _, old in _ties(x) if new == at]):
-                x, at = x.args[0], ties[0]
+            while x.kind is Kind.MOVEMENT and (ties := [old for new, old in _ties(x) if new == at]):
+                x, at = ties[0]
             if at == len(x.shape) - 1:
                 yield operand, axis
 
 
-def _ties(value: Value) -> list[tuple[int, Value, int]]:
-    """(axis, operand, its axis), wherever the operator would work as well with both longer."""
-    rank, x = len(value.shape), value.args[0] if value.args else value
-    if value.op == "matmul":
-        batch = [(axis, each, axis) for axis in range(rank - 2) for each in value.args]
-        return [*batch, (rank - 2, x, rank - 2), (rank - 1, value.args[1], rank - 1)]
-    if value.op == "transpose":
-        return [(axis, x, old) for axis, old in enumerate(value.attrs["axes"])]
-    if value.op == "reshape":
-        places = {(math.prod(x.shape[:axis]), size): axis for axis, size in enumerate(x.shape)}
-        keys = ((math.prod(value.shape[:axis]), size) for axis, size in enumerate(value.shape))
-        return [(axis, x, places[key]) for axis, key in enumerate(keys) if key in places]
-    if value.kind in (Kind.POINTWISE, Kind.REDUCE) or value.op == "broadcast_to":
-        aligned = ((rank - len(x.shape) + old, x, old) for x in value.args for old in range(len(x.shape)))
-        return [(axis, x, old) for axis, x, old in aligned if x.shape[old] == value.shape[axis]]
-    return []
+def _fates(value: Value) -> list[tuple[Axis, Fate]]:
+    """Those of the operands' axes, if the operator is one that this pass can lengthen."""
+    if value.kind not in (Kind.POINTWISE, Kind.REDUCE) and value.op not in _LENGTHENED:
+        return []
+    table = OPS[value.op].fates(value.type, [x.type for x in value.args], value.attrs)
+    return [((x, n), fate) for x, each in zip(value.args, table, strict=True) for n, fate in enumerate(each)]
+
+
+def _ties(value: Value) -> list[tuple[int, Axis]]:
+    """The axes that it keeps, each with an operand's: it would work as well with both longer."""
+    return [(fate.to, old) for old, fate in _fates(value) if fate.role is Role.KEPT and fate.to is not None]
 
 
 def _tied_to(seeds: list[Axis], program: Program) -> set[Axis]:
     neighbours: dict[Axis, list[Axis]] = {}
     for value in program.values:
-        pairs = [((value, axis), (x, old)) for axis, x, old in _ties(value)]
-        if value.op == "matmul":
-            pairs.append(((value.args[0], len(value.shape) - 1), (value.args[1], len(value.shape) - 2)))
+        pairs = [((value, axis), old) for axis, old in _ties(value)]
+        summed = [(old, fate) for old, fate in _fates(value) if fate.role is Role.REDUCED]
+        pairs += [(a, b) for (a, one), (b, other) in itertools.combinations(summed, 2) if one == other]
         for a, b in pairs:
             neighbours.setdefault(a, []).append(b)
             neighbours.setdefault(b, []).append(a)

@@ -11,7 +11,7 @@ import numpy as np
 from ...backends.runtime import Call, Device, Region
 from ...ir.dtypes import from_memory, is_float, is_half, rounded, to_memory
 from ...ir.kernel import Kernel, Launch
-from ...ir.ops import ANCHORS, Kind
+from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.plan import KernelCode
 from ...ir.support.errors import DeviceError
 from ...ir.types import TensorType
@@ -43,12 +43,8 @@ def products_per_element(kernel: Kernel) -> int:
     if kernel.kind is not Kind.CONTRACTION:
         return 1
     node = kernel.nodes[kernel.anchors[0]]
-    left, right = (kernel.nodes[arg].type for arg in node.args)
-    if node.op == "matmul":
-        return left.shape[-1]
-    if node.op == "conv2d_weight_grad":
-        return right.size // node.type.shape[0]
-    return right.size // node.type.shape[3 if "channels_last" in node.attr else 1]
+    cost = OPS[node.op].cost(node.type, [kernel.nodes[arg].type for arg in node.args])
+    return max(cost.flops // (2 * node.type.size), 1)
 
 
 def reference_seconds(kernel: Kernel) -> float:
