@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ...ir.ops import OPS, Kind
-from ...ir.ops.axes import APART, Role
+from ...ir.ops.axes import Role
 from ..sizes import Dim, names_in
 from ..tensor import Tensor
 from .traversal import fates
@@ -14,6 +14,8 @@ LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", 
 MEANS = ("mean", "mean_all", "var", "batch_norm", "group_norm", "layer_norm", "rms_norm", *LOSSES)
 # An axis of size 1 that these reduce leaves no node but a reshape.
 REDUCERS = ("sum", "sum_all", *MEANS)
+# Where these mix rows, as attention or a convolution of one group for each sample, that is the model's doing.
+_MODEL_MIXES = (Kind.ATTENTION, Kind.CONTRACTION, Kind.MARKER)
 
 
 class BatchRows:
@@ -62,8 +64,10 @@ class BatchRows:
         return next((min(n, rank - 1) for n, fate in enumerate(table[0]) if fate.role is Role.INDEXED), None)
 
     def _runs_over_rows(self, node: Tensor, args: tuple[Tensor, ...]) -> bool:
-        """As a running sum does, whose rows grow with the batch. Attention averages those that it reads."""
-        if node._op not in OPS or OPS[node._op].kind is not Kind.OTHER:
+        """As a running sum does, whose rows grow with the batch."""
+        if node._op not in OPS or OPS[node._op].kind in _MODEL_MIXES:
             return False
         table = zip(args, fates(node, args), strict=True)
-        return any(each[self.axis[x]].role not in APART for x, each in table if x in self.axis)
+        return any(
+            each[self.axis[x]].role in (Role.ORDERED, Role.MIXED) for x, each in table if x in self.axis
+        )
