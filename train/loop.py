@@ -165,7 +165,7 @@ class Loop:
     def _queue_epoch(self, epoch: int, start: int, done: int) -> None:
         self._epoch, self._first = epoch, start
         if left := sampler_of(self._source.loader).steps_after(done):
-            self._runner.engine().state.end_group_after(left)
+            self._runner.engine().state.counters.end_group_after(left)
         throttle = self._throttle
         if throttle:
             throttle.begin()
@@ -197,7 +197,7 @@ class Loop:
         self._first, self._batches, self._dispatches = first + len(batches), [], 0
         with self._runner.lock:
             engine = self._runner.engine()
-            cursor = engine.state.losses_stored - len(batches)
+            cursor = engine.state.counters.losses_stored - len(batches)
             read = engine.device.read_later(engine.state.memory[update_rule.LOSSES])
             check_faults = engine.faults_later()
         if self._throttle:

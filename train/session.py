@@ -92,9 +92,9 @@ class Session:
         """
         engine = self._runner.trainable("set_schedule")
         state = engine.state
-        resumes = step is None and state.position_loaded
+        resumes = step is None and state.counters.position_loaded
         state.set_schedule(schedule, None if resumes else whole_number(0 if step is None else step, "step"))
-        state.position_loaded = resumes
+        state.counters.position_loaded = resumes
         engine.unbind_stale_steps()
 
     @_in_turn

@@ -15,8 +15,7 @@ from ...ir.state.precision import OPERAND_TYPES
 from ...ir.support.errors import InputError
 from ...train.build import options
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
-from ...train.engine.arrays import as_array, real_number, whole_number
-from ...train.engine.state import word
+from ...train.engine.arrays import as_array, real_number, whole_number, word
 from ...train.session import Session, engine_of, runner_of
 
 _USUAL_CAPACITY = 512

@@ -16,8 +16,7 @@ from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.types import Shape
 from ...train.checkpoint.tensor_file import Tensors
-from ...train.engine.arrays import as_array, check_name, check_values, listed, to_storage
-from ...train.engine.state import word
+from ...train.engine.arrays import as_array, check_name, check_values, listed, to_storage, word
 from ..export.signature import output_indices
 from .archive import opened_module
 from .bound import BoundPlan, bound_plan

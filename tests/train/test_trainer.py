@@ -60,7 +60,7 @@ def test_a_batch_of_a_large_data_set_is_gathered_in_one_dispatch(build, any_devi
     data = {"x": np.zeros((1_000_000, 5), "f4"), "labels": np.zeros((1_000_000, 3), "f4")}
     with pytest.raises(InterruptedError):
         gk.Trainer(session, callbacks=[Stop()]).train(gk.DataLoader(data, batch_size=4), 1)
-    steps = engine_of(session).state.steps
+    steps = engine_of(session).state.counters.steps
     assert 0 < sum(submissions) - steps * len(session.plan().dispatches) <= steps
 
 

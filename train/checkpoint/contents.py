@@ -19,8 +19,8 @@ from ...ir.support.limits import parse_json
 from ...ir.types import TensorType, show
 from ..build.options import check_loss_scale
 from ..distributed.shards import moment_types, read_moment, write_moment
-from ..engine.arrays import from_bytes, listed, real_number, to_storage, whole_number
-from ..engine.state import State, word
+from ..engine.arrays import from_bytes, listed, real_number, to_storage, whole_number, word
+from ..engine.state import State
 from ..optim.optimizer import Optimizer
 from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
 
@@ -83,7 +83,7 @@ def sharded_names(state: State) -> list[str]:
 def view(state: State) -> Checkpoint:
     """Its tensors are read from the device as they are asked for, so it holds until the state changes."""
     names = list(state.parameters)
-    state.recount()
+    state.counters.recount()
     state.check_set(names)
     state.check_not_averaged(names, "save")
     reserved = [name for name in names if name.startswith(STATE) or name == "__metadata__"]
@@ -105,11 +105,11 @@ def view(state: State) -> Checkpoint:
         draws=int(state.read(slots.DRAWS)),
         evaluation_draws=int(from_bytes(state.device.read(state.evaluation_draws), TensorType((), "int32"))),
         checksums={},
-        steps=state.steps,
+        steps=state.counters.steps,
         optimizer=state.optimizer,
         trained=list(state.layout.trained),
         multipliers=dict(state.multipliers),
-        pace=state.progress(),
+        pace=state.counters.progress(),
     )
     if state.layout.precision.adapts:
         header.loss_scale = float(state.read(SCALE))
@@ -168,8 +168,8 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
             state.write(slot, to_storage(tensors[STATE + slot], type.dtype))
     state.averages_started = averages
     if header and optimizer:
-        state.set_steps(header.steps)
-        state.restore_progress(header.pace)
+        state.counters.set_steps(header.steps)
+        state.counters.restore_progress(header.pace)
         state.set_skipped(header.skipped_steps)
         if header.loss_scale is not None and state.layout.precision.adapts:
             state.set_loss_scale(header.loss_scale, header.good_steps)

@@ -52,7 +52,7 @@ def broken_weights(engine: Engine) -> list[str]:
 def broken_sums(engine: Engine) -> list[str]:
     """The weights that the gradients accumulated so far will break. A loss scale that adapts skips those."""
     state = engine.state
-    if not state.pace.pending or state.layout.precision.adapts or state.layout.update is None:
+    if not state.counters.pending or state.layout.precision.adapts or state.layout.update is None:
         return []
     return [
         name

@@ -37,5 +37,5 @@ def load(engine: Engine, path: Path) -> None:
     assert saved
     contents.restore(engine.state, saved, f"the checkpoint {path}")
     header, trained = saved.header, set(engine.state.layout.trained)
-    engine.state.position_loaded = bool(header and set(header.trained) == trained)
+    engine.state.counters.position_loaded = bool(header and set(header.trained) == trained)
     engine.unbind_stale_steps()

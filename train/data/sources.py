@@ -213,7 +213,7 @@ class ArraySource:
                 for name in self._samples:
                     engine.training.hold(name, types[name])
                     engine.set_by_name.discard(name)
-                self._feed.seek(engine.state.steps, position)
+                self._feed.seek(engine.state.counters.steps, position)
                 engine.launch(bound, steps, replay)
                 engine.outputs = bound.outputs
             position += steps

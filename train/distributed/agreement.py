@@ -40,13 +40,13 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
 
 
 def describe_state(state: State) -> dict[str, object]:
-    schedule = state.pace.schedule
+    schedule = state.counters.schedule
     return {
         "optimizer": state.optimizer,
         **{f"the rate multiplier of {name!r}": f for name, f in sorted(state.multipliers.items()) if f != 1},
         "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
-        "the schedule's step": state.pace.position,
-        "steps so far": state.steps,
+        "the schedule's step": state.counters.position,
+        "steps so far": state.counters.steps,
         "grad_sharded": state.layout.sharded,
     }
 

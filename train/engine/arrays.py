@@ -121,3 +121,8 @@ def real_number(value: Any, what: str, below: float = math.inf) -> float:
         bound = "a finite number, 0 or more" if below == math.inf else f"at least 0 and less than {below:g}"
         raise InputError(f"{what} must be {bound}, but got {value!r}")
     return float(value)
+
+
+def word(value: int) -> np.ndarray:
+    """An int32 scalar that has wrapped around as the device's counters do."""
+    return np.array([value & 0xFFFFFFFF], "<u4").view("<i4")

@@ -22,8 +22,9 @@ from ..metrics.meter import Meter
 from .arrays import from_bytes
 from .half_copies import HalfCopies
 from .named_memory import Held, InputChecker, Ports
+from .parameters import Parameter
 from .replay import Replay, replay_of
-from .state import Parameter, State, allocate
+from .state import State, allocate
 
 log = logging.getLogger("gradkiln")
 
@@ -189,8 +190,8 @@ class Engine:
             self.state.check_not_averaged(self.state.layout.trained, "train")
         if kind in (STEP, APPLY):
             self.state.start_averages()
-            if self.state.count_lost:
-                self.state.recount()
+            if self.state.counters.count_lost:
+                self.state.counters.recount()
         return bound
 
     def prepare_apply(self) -> Bound:
@@ -267,14 +268,14 @@ class Engine:
         while steps:
             count = most if steps > most else steps
             steps -= count
-            if updates and state.pace.schedule:
-                state.supply_factors(count, kind == STEP)
+            if updates and state.counters.schedule:
+                state.counters.supply_factors(count, kind == STEP)
             try:
                 (replay or bound.replay).run(count, kind)
                 if updates:
-                    state.count_steps(count, kind == STEP)
+                    state.counters.count_steps(count, kind == STEP)
             except BaseException:
-                state.count_lost |= updates
+                state.counters.count_lost |= updates
                 raise
             if meter:
                 meter.count(bound, count)

@@ -13,10 +13,9 @@ import numpy as np
 from ...backends.runtime import Call, Memory, Region, bind
 from ...ir.state import slots, update_rule
 from ...ir.types import MAX_ELEMENTS, TensorType
-from .arrays import to_storage
+from .arrays import to_storage, word
 from .engine import Bound, Engine
 from .replay import Replay, replay_of
-from .state import word
 
 ORDER = "feed:order"  # int32 [rows]: the rows in the order that they are visited
 BASE = "feed:base"  # int32 scalar: the value of the step counter at the first batch

@@ -7,8 +7,9 @@ from ...ir.plan import ExecutionPlan, written_slots
 from ...ir.state import slots
 from ...ir.state.precision import half_copy
 from ..build.compiler import Compiler
+from .parameters import Parameter
 from .replay import Replay
-from .state import Parameter, State
+from .state import State
 
 
 class HalfCopies:

@@ -1,10 +1,7 @@
 """The device memory that a Session keeps from step to step: parameters, counters and optimizer state."""
 
 import dataclasses
-import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,9 +16,10 @@ from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
-from .arrays import from_bytes, listed, real_number, whole_number
+from .arrays import from_bytes, listed, word
+from .counters import Counters
 from .faults import Faults
-from .update_count import Pace
+from .parameters import Parameter
 
 # Evaluation counts its random draws from here, so that it neither shifts nor repeats those of training.
 _FIRST_EVALUATION_DRAW = 2**30
@@ -38,38 +36,9 @@ def allocate(device: Device, type: TensorType, what: str) -> Memory:
     return device.allocate(type.nbytes)
 
 
-def word(value: int) -> np.ndarray:
-    """An int32 scalar that has wrapped around as the device's counters do."""
-    return np.array([value & 0xFFFFFFFF], "<u4").view("<i4")
-
-
-@dataclass(eq=False)
-class Parameter:
-    """Sessions that share a parameter hold the same one of these.
-
-    `copies` has its half copies, by type, and `copiers` the States that read one. It is `edited` from
-    when it is set until the ranks have compared their values.
-    """
-
-    memory: Memory
-    type: TensorType
-    is_set: bool = False
-    edited: bool = False
-    holds_average: bool = False
-    copies: dict[str, Memory] = field(default_factory=dict)
-    copiers: "weakref.WeakSet[State]" = field(default_factory=weakref.WeakSet)
-
-    def changed(self, except_copy: str | None = None) -> None:
-        """Notes that its half copies are out of date, but for the one of that type."""
-        for state in self.copiers:
-            state.copies_stale |= state.layout.precision.dtype != except_copy
-
-
 class State:
-    """`steps` and `losses_stored` mirror the device's step counter and loss cursor.
-
-    `position_loaded` and `averages_loaded` hold from when the user loads those until the next update, so
-    that the calls which set up a resumed run may come in any order.
+    """`averages_loaded` and `counters.position_loaded` hold from when the user loads those until the next
+    update, so that the calls which set up a resumed run may come in any order.
     """
 
     def __init__(
@@ -102,12 +71,9 @@ class State:
             device.write(self.evaluation_draws, word(_FIRST_EVALUATION_DRAW))
         self.optimizer: Optimizer | None = None
         self.ema_decay: float | None = None
-        self.averages_started = False
+        self.averages_started = self.averages_loaded = False
         self.multipliers: dict[str, float] = {}
-        self.steps = self.losses_stored = 0
-        self.count_lost = self.position_loaded = self.averages_loaded = False
-        self.pace = Pace()
-        self._latest: tuple[float, int] | None = None
+        self.counters = Counters(self)
 
     def _add_precision_slots(self) -> None:
         precision, types = self.layout.precision, self.layout.types
@@ -128,7 +94,7 @@ class State:
 
     def set_loss_scale(self, scale: float, streak: int = 0) -> None:
         if self.layout.precision.scaled:
-            self._fill(SCALE, scale)
+            self.fill(SCALE, scale)
         if self.layout.precision.adapts:
             self.write(STREAK, word(streak))
 
@@ -164,17 +130,18 @@ class State:
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """State carries over between optimizers of one kind, and starts from zero otherwise."""
+        counters = self.counters
         rule = optimizer._rule(ema=self.ema_decay is not None)
-        rule = dataclasses.replace(rule, scheduled=self.pace.schedule is not None)
+        rule = dataclasses.replace(rule, scheduled=counters.schedule is not None)
         for pattern in optimizer.no_decay:
             if not any(update_rule.matches(name, pattern) for name in self.parameters):
                 raise InputError(
                     f"without_decay({pattern!r}) matches no parameter; they are {listed(self.parameters)}"
                 )
         # A new rate, which may come before every step, must not wait for the device.
-        if self.count_lost or rule != self.layout.update or optimizer.accumulation != self.pace.group:
-            self.recount()
-        regrouped = rule.accumulate != (self.pace.group > 1)
+        if counters.count_lost or rule != self.layout.update or optimizer.accumulation != counters.group:
+            counters.recount()
+        regrouped = rule.accumulate != (counters.group > 1)
         if rule != self.layout.update:
             layout = dataclasses.replace(self.layout, update=rule)
             added = {
@@ -186,20 +153,15 @@ class State:
             self.layout = layout
             for slot in added:
                 if layout.update_slots[slot].initial:
-                    self._fill(slot, layout.update_slots[slot].initial or 0)
+                    self.fill(slot, layout.update_slots[slot].initial or 0)
             if self.optimizer and self.optimizer.kind != optimizer.kind:
                 self.restart_optimizer()
         self.optimizer = optimizer
         self.write(update_rule.SETTINGS, optimizer._settings(self.ema_decay))
         if optimizer.grad_clip is not None:
             self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
-        if optimizer.accumulation != self.pace.group:
-            self.pace.group = optimizer.accumulation
-            if regrouped:
-                self.set_steps(self.pace.updates * self.pace.group, self.pace.updates)
-            # The device ends a group that is already too long with its next step.
-            self.pace.pending = min(self.pace.pending, self.pace.group - 1)
-            self._write_group()
+        if optimizer.accumulation != counters.group:
+            counters.set_group(optimizer.accumulation, regrouped)
 
     def set_schedule(self, schedule: Schedule | None, position: int | None = None) -> None:
         """Each update of a fused step moves it on, from `position` or from where the last one stood.
@@ -207,64 +169,10 @@ class State:
         Having one or not is compiled in, so call Engine.unbind_stale_steps afterwards. Which one is not.
         """
         assert self.optimizer
-        self.recount()
-        self.pace.schedule = None if schedule is None else check_schedule(schedule)
-        self.set_position(self.pace.position if position is None else position)
+        self.counters.recount()
+        self.counters.schedule = None if schedule is None else check_schedule(schedule)
+        self.counters.set_position(self.counters.position if position is None else position)
         self.set_optimizer(self.optimizer)
-
-    def set_position(self, position: int) -> None:
-        """Moves the schedule, whose step is `pace.position`."""
-        self.recount()
-        self.pace.position, self.position_loaded = whole_number(position, "the schedule's step"), False
-        self.pace.forget()
-
-    def rate(self) -> float:
-        """Of the next update."""
-        assert self.optimizer
-        return self.optimizer.learning_rate * self.pace.factor()
-
-    def latest_rate(self) -> float:
-        """Of the last step that was queued."""
-        if self._latest is None:
-            return self.rate() if self.optimizer else float("nan")
-        rate, position = self._latest
-        return rate * dataclasses.replace(self.pace, position=position).factor()
-
-    def end_group_after(self, steps: int) -> None:
-        """Makes the last of the next `steps` steps update, however few batches it has: for an epoch's end."""
-        if self.pace.group > 1:
-            self.pace.closing = self.steps + steps - 1
-            self._write_group()
-
-    def _write_group(self) -> None:
-        self.pace.forget()
-        if self.layout.update and self.layout.update.accumulate:
-            self.write(update_rule.GROUP, np.concatenate([word(self.pace.group), word(self.pace.closing)]))
-
-    def supply_factors(self, steps: int, ahead: bool) -> None:
-        for start, factors in self.pace.refill(self.steps, steps, ahead):
-            self.device.write(self.memory[update_rule.FACTORS], factors, 4 * start)
-
-    def progress(self) -> dict[str, Any]:
-        """What a checkpoint needs beside `steps` and the moment slots, as plain data. It waits."""
-        pace = self.pace
-        weight = float(self.read(update_rule.PENDING_WEIGHT)) if pace.group > 1 else 0.0
-        return {"position": pace.position, "updates": pace.updates, "pending": pace.pending, "weight": weight}
-
-    def restore_progress(self, progress: Mapping[str, Any]) -> None:
-        """After `set_optimizer` and `set_steps`. An empty record changes nothing."""
-        if progress:
-            updates, pending = (whole_number(progress[key], key) for key in ("updates", "pending"))
-            self.set_position(progress["position"])
-            self._set_pending(updates, pending, real_number(progress["weight"], "weight"))
-
-    def _set_pending(self, updates: int, pending: int, weight: float) -> None:
-        self.pace.updates, self.pace.pending, self.pace.closing = updates, pending, -1
-        self._write_group()
-        if self.layout.update and self.layout.update.accumulate:
-            self.write(update_rule.UPDATES, word(updates))
-            self.write(update_rule.PENDING, word(pending))
-            self._fill(update_rule.PENDING_WEIGHT, weight)
 
     def moment_slots(self) -> list[str]:
         roles = self.layout.update.roles if self.layout.update else ()
@@ -272,56 +180,19 @@ class State:
 
     def restart_optimizer(self) -> None:
         for slot in self.moment_slots():
-            self._fill(slot, 0)
-        self.set_steps(0)
+            self.fill(slot, 0)
+        self.counters.set_steps(0)
         self.set_skipped(0)
-
-    def set_steps(self, steps: int, updates: int | None = None) -> None:
-        self.recount()
-        self.steps = steps
-        self.write(update_rule.STEP, word(steps))
-        self._set_pending(steps // self.pace.group if updates is None else updates, 0, 0.0)
-
-    def count_steps(self, steps: int, fused: bool = True) -> None:
-        """Only a fused step stores a loss and moves the schedule."""
-        pace = self.pace
-        pace.count(self.steps, steps, fused)
-        if self.optimizer:
-            self._latest = self.optimizer.learning_rate, pace.position - (fused and not pace.pending)
-        self.steps += steps
-        self.losses_stored += steps * fused
-        self.position_loaded = self.averages_loaded = False
-
-    def recount(self) -> None:
-        """After a fault, or a launch cut short as by Ctrl-C, only the device knows how many steps it made."""
-        if self.layout.update and (self.count_lost or self.faults.is_set()):
-            cursor = int(self.read(update_rule.LOSS_CURSOR)[0])
-            made = int(word(int(self.read(update_rule.STEP)) - self.steps)[0])
-            if made > 0:
-                self.count_steps(made, (cursor - self.losses_stored) % update_rule.RING > 0)
-            elif made < 0:
-                self._take_back(-made)
-            self.losses_stored, self.count_lost = cursor, False
-
-    def _take_back(self, steps: int) -> None:
-        """The last fused steps that were counted, which a fault kept from changing anything."""
-        pace, updates = self.pace, steps
-        if pace.group > 1:
-            updates = (pace.updates - int(self.read(update_rule.UPDATES))) % 2**32
-            pace.pending = min(int(self.read(update_rule.PENDING)), pace.group - 1)
-        self.steps, self._latest = self.steps - steps, None
-        pace.updates, pace.position, pace.closing = pace.updates - updates, pace.position - updates, -1
-        self._write_group()
 
     def dismiss_fault(self) -> None:
         """Lets steps take effect again."""
-        self.recount()
+        self.counters.recount()
         self.faults.clear()
 
     def set_multiplier(self, name: str, factor: float) -> None:
         if self.multipliers.get(name, 1.0) != factor:
             self.multipliers[name] = factor
-            self._fill(update_rule.multiplier(name), factor)
+            self.fill(update_rule.multiplier(name), factor)
 
     def start_averages(self) -> None:
         if self.ema_decay is not None and not self.averages_started:
@@ -344,6 +215,6 @@ class State:
             parameter.holds_average = not parameter.holds_average
             parameter.changed()
 
-    def _fill(self, slot: str, value: float) -> None:
+    def fill(self, slot: str, value: float) -> None:
         type = self.layout.types[slot]
         self.write(slot, np.full(type.size, value, DTYPES[type.dtype].storage))

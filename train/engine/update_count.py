@@ -13,7 +13,7 @@ _AHEAD = FACTOR_RING // 2
 
 
 @dataclass
-class Pace:
+class UpdateCount:
     """group     the batches that make one update
     pending   those that have been accumulated since the last update
     closing   the step that ends its group however short that is, or -1
@@ -33,11 +33,10 @@ class Pace:
     def forget(self) -> None:
         self.held = range(0)
 
-    def factor(self) -> float:
-        """Of the next update."""
+    def factor(self, position: int) -> float:
         if self.schedule is None:
             return 1.0
-        return float(schedules.factors(self.schedule, np.array([self.position]))[0])
+        return float(schedules.factors(self.schedule, np.array([position]))[0])
 
     def count(self, first: int, steps: int, advance: bool) -> None:
         """Notes `steps` steps from number `first` on. With `advance`, each update moves the schedule."""

@@ -106,13 +106,13 @@ class Learner:
         learner = Learner(graph, config._optimizer(), scheduler, **decided, **keywords)
         learner._spanning = spanning
         given = check_metrics(metrics) if config.track_metrics else ()
-        pace = (LearningRateMetric(), ThroughputMetric()) if config.track_metrics else ()
+        always = (LearningRateMetric(), ThroughputMetric()) if config.track_metrics else ()
         learner._configure(
             folder=None if artifact_dir is None else as_path(artifact_dir),
             keep=2,
             epochs=config.epochs,
-            train_metrics=check_metrics([*given, *pace]),
-            valid_metrics=tuple(metric for metric in given if metric not in pace),
+            train_metrics=check_metrics([*given, *always]),
+            valid_metrics=tuple(metric for metric in given if metric not in always),
             goal=Goal(patience=config.early_stopping_patience),
             log_interval=config.log_interval,
             validation_split=config.validation_split,
@@ -177,7 +177,7 @@ class Learner:
         try:
             source = source_for(session, train, *names, self._store)
             if self._spanning:
-                updates = settings.epochs * ceil_div(len(train), engine.state.pace.group)
+                updates = settings.epochs * ceil_div(len(train), engine.state.counters.group)
                 session.set_schedule(schedule_text.parse(self._spanning, max(updates, 1)), step=0)
             fit = Fit(session, settings, meter, validation, describe(session, train, split) | self._asked)
             with fit.holding_folder():
@@ -271,11 +271,11 @@ class Learner:
 
     def lr_step(self) -> None:
         with self._runner.lock:
-            self._runner.engine().state.set_position(self.scheduler_record().step + 1)
+            self._runner.engine().state.counters.set_position(self.scheduler_record().step + 1)
 
     def lr_current(self) -> float:
         """The rate of the next update."""
-        return self._runner.engine().state.rate()
+        return self._runner.engine().state.counters.rate()
 
     def grad_sharded(self) -> bool:
         """From now on, each rank keeps and updates only its shard of the optimizer's state.
@@ -310,14 +310,14 @@ class Learner:
 
     def scheduler_record(self) -> SchedulerRecord:
         state = self._runner.engine().state
-        state.recount()
-        return SchedulerRecord(state.pace.position)
+        state.counters.recount()
+        return SchedulerRecord(state.counters.position)
 
     def load_scheduler(self, record: SchedulerRecord | int) -> None:
         step = record.step if isinstance(record, SchedulerRecord) else record
         state = self._runner.engine().state
-        state.set_position(step)
-        state.position_loaded = True
+        state.counters.set_position(step)
+        state.counters.position_loaded = True
 
     def clone(self) -> "Learner":
         """An independent copy on the same device. It writes to no artifact folder."""
@@ -329,7 +329,7 @@ class Learner:
         keywords = {key: value for key, value in self._keywords.items() if key != "cache"} | {
             "device": device
         }
-        twin = Learner(engine.graph, self._optimizer, engine.state.pace.schedule, **keywords)
+        twin = Learner(engine.graph, self._optimizer, engine.state.counters.schedule, **keywords)
         twin._settings = dataclasses.replace(self._settings, folder=None, every=None)
         twin._spanning, twin._history = self._spanning, self.history()
         if engine.state.layout.sharded:

@@ -48,18 +48,21 @@ def load_optimizer(engine: Engine, record: Any) -> None:
         raise DataError(
             f"the optimizer record does not fit: only one of the two trains {listed(sorted(others))}"
         )
-    resumes = engine.state.position_loaded
+    resumes = engine.state.counters.position_loaded
     header = dataclasses.replace(
         record._header,
         seed=now.header.seed,
         draws=now.header.draws,
         evaluation_draws=now.header.evaluation_draws,
-        pace=record._header.pace | {"position": engine.state.pace.position},
+        pace=record._header.pace | {"position": engine.state.counters.position},
     )
     contents.restore(
         engine.state, Checkpoint({**now.weights(), **record.state}, header), "the optimizer record"
     )
-    engine.state.averages_loaded, engine.state.position_loaded = engine.state.averages_started, resumes
+    engine.state.averages_loaded, engine.state.counters.position_loaded = (
+        engine.state.averages_started,
+        resumes,
+    )
     engine.unbind_stale_steps()
 
 

@@ -30,7 +30,7 @@ _RANK_PARTS = ("batch size", "batches")
 
 def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]:
     engine = session._engine()
-    schedule = engine.state.pace.schedule
+    schedule = engine.state.counters.schedule
     shuffling = f"seed {loader._seed}" if loader._shuffle else "off"
     data = map(str, (loader.num_samples, loader.batch_size, len(loader), shuffling, split))
     return dict(zip(_DATA_PARTS, data, strict=True)) | {

@@ -172,7 +172,7 @@ class Meter:
                 self._device.write(held.memory, np.zeros(held.type.size, "<i4"))
         rate = math.nan
         if launched and any(isinstance(metric, LearningRateMetric) for metric in self.metrics):
-            rate = self._state.latest_rate()
+            rate = self._state.counters.latest_rate()
 
         def totals() -> Totals:
             while self._batches and self._batches[0][1] is sums:

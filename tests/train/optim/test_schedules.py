@@ -6,7 +6,7 @@ import pytest
 import gradkiln as gk
 from gradkiln import schedules
 from gradkiln.ir.state.update_rule import FACTOR_RING
-from gradkiln.train.engine.update_count import Pace
+from gradkiln.train.engine.update_count import UpdateCount
 from gradkiln.train.session import engine_of
 
 from support.train import Twin, regression, samples
@@ -93,21 +93,21 @@ def test_bad_arguments_are_named(make, message):
 @pytest.mark.parametrize("group", [1, 3])
 def test_the_ring_holds_each_steps_factor_across_its_end_and_short_groups(group):
     schedule, random = schedules.linear(20000), np.random.default_rng(0)
-    pace, ring = Pace(schedule, group), np.zeros(FACTOR_RING, "float32")
+    counted, ring = UpdateCount(schedule, group), np.zeros(FACTOR_RING, "float32")
     step = pending = position = writes = 0
     while step < 2.2 * FACTOR_RING:
-        if group > 1 and pace.closing < step:
-            pace.closing = step + int(random.integers(0, 2000))
-            pace.forget()
+        if group > 1 and counted.closing < step:
+            counted.closing = step + int(random.integers(0, 2000))
+            counted.forget()
         count = int(random.integers(1, 300))
-        for start, factors in pace.refill(step, count, True):
+        for start, factors in counted.refill(step, count, True):
             ring[start : start + len(factors)], writes = factors, writes + 1
-        pace.count(step, count, True)
+        counted.count(step, count, True)
         for _ in range(count):
             assert ring[step % FACTOR_RING] == pytest.approx(1 - position / 20000, abs=1e-6)
-            due = pending + 1 == group or step == pace.closing
+            due = pending + 1 == group or step == counted.closing
             step, position, pending = step + 1, position + due, 0 if due else pending + 1
-        assert (pace.position, pace.pending) == (position, pending)
+        assert (counted.position, counted.pending) == (position, pending)
     assert writes < 30
 
 
