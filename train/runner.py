@@ -8,8 +8,8 @@ from ..ir.support.errors import InputError
 from .build.compiler import RUN
 from .data.loader import Filler
 from .data.padding import repadded
-from .engine.engine import Bound, Engine
-from .engine.named_memory import Checked, check_present
+from .engine.engine import BoundPlan, Engine
+from .engine.named_memory import CheckedInput, check_present
 from .engine.replay import Backlog
 from .metrics.meter import Meter
 
@@ -44,13 +44,13 @@ class Runner:
             raise InputError(f"{operation} needs a training Session, but this one was built for inference")
         return engine
 
-    def launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
+    def launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> BoundPlan:
         """For a loop, which holds no turn between its steps."""
         with self.lock:
             self.backlog.flush()
             return self.queue(engine, kind, inputs)
 
-    def queue(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> Bound:
+    def queue(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> BoundPlan:
         given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, kind != RUN))
         if given:
             types = {name: each.type for name, each in given.items()}
@@ -76,9 +76,9 @@ class Runner:
         self,
         engine: Engine,
         outputs: tuple[int, ...],
-        given: Mapping[str, Checked],
+        given: Mapping[str, CheckedInput],
         meter: Meter | None = None,
-    ) -> Bound:
+    ) -> BoundPlan:
         """The caller holds the lock."""
         self.backlog.flush()
         needed = engine.needed(RUN, outputs, meter)

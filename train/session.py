@@ -19,8 +19,8 @@ from .data.padding import repadded
 from .engine.arrays import check_name, listed, real_number, stored, whole_number
 from .engine.engine import Engine
 from .engine.memory_summary import memory_of
-from .engine.named_memory import Held, check_present
-from .engine.thread_outputs import Answers
+from .engine.named_memory import DeviceArray, check_present
+from .engine.thread_outputs import ThreadOutputs
 from .optim.optimizer import Optimizer, check_optimizer
 from .optim.schedules import Schedule
 from .runner import Runner
@@ -45,7 +45,7 @@ class Session:
 
     def __init__(self, engine: Engine, share: "Session | None" = None) -> None:
         self._runner: Runner = Runner(engine, share._runner if share else None)
-        self._backlog, self._token, self._answers = self._runner.backlog, object(), Answers()
+        self._backlog, self._token, self._outputs = self._runner.backlog, object(), ThreadOutputs()
         cache = engine.compiler.cache
         self._from_cache = cache.loaded > 0 and cache.compiled == 0
 
@@ -123,16 +123,16 @@ class Session:
             return
         with backlog.lock:
             engine = self._runner.engine()
-            self._answers.before_step(engine)
+            self._outputs.before_step(engine)
             bound = self._runner.queue(engine, engine.main_kind, inputs)
-            if self._answers.may_repeat():
+            if self._outputs.may_repeat():
                 backlog.open(self._token, functools.partial(engine.launch, bound), bound.replay.most)
 
     @_in_turn
     def backward(self, inputs: Mapping[str, Any] | None = None) -> None:
         """Queues forward and backward, with no update, and keeps the gradients."""
         engine = self._runner.trainable("backward")
-        self._answers.before_step(engine)
+        self._outputs.before_step(engine)
         self._runner.queue(engine, BACKWARD, inputs)
         engine.has_gradients = True
 
@@ -198,7 +198,7 @@ class Session:
         position = output_index(engine.output_names, index)
         if not engine.outputs:
             raise InputError("there is no output to read before the first step (run returns its own)")
-        return self._answers.read(engine, position)
+        return self._outputs.read(engine, position)
 
     @_in_turn
     def read_param(self, name: str) -> np.ndarray:
@@ -206,7 +206,7 @@ class Session:
         check_name(name, engine.state.parameters, "parameter")
         engine.state.check_set([name])
         parameter = engine.state.parameters[name]
-        return engine.read(Held(parameter.type, parameter.memory))
+        return engine.read(DeviceArray(parameter.type, parameter.memory))
 
     @_in_turn
     def read_param_grad(self, name: str) -> np.ndarray:
@@ -220,7 +220,7 @@ class Session:
         type = engine.state.parameters[name].type
         if name in engine.unreached:
             return np.zeros(type.shape, type.dtype)
-        return engine.read(Held(type, engine.gradients[name]))
+        return engine.read(DeviceArray(type, engine.gradients[name]))
 
     def param_names(self) -> list[str]:
         return list(self._runner.engine().state.parameters)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
-from ...train.engine.engine import Bound
+from ...train.engine.engine import BoundPlan
 from ...train.session import Session, engine_of, runner_of
 from ..sample_inputs import fill_randomly
 from .timeline import covered
@@ -52,7 +52,7 @@ class StepProfile:
         return float(self.dispatch_us.sum())
 
 
-def profile_step(session: Session, bound: Bound, seconds: float) -> StepProfile:
+def profile_step(session: Session, bound: BoundPlan, seconds: float) -> StepProfile:
     """Repeats what `first_step` did for about `seconds`, with and without stamps by turns."""
     engine, together = engine_of(session), bound.replay.most
     if not bound.plan.dispatches:
@@ -82,7 +82,7 @@ def profile_step(session: Session, bound: Bound, seconds: float) -> StepProfile:
     return account(bound.plan, runs, float(np.mean(_middle_half(sorted(measured)))) * 1e6 / together)
 
 
-def first_step(session: Session, sizes: Mapping[str, int]) -> Bound:
+def first_step(session: Session, sizes: Mapping[str, int]) -> BoundPlan:
     """Takes a step on random data. The Session's inputs are replaced, and its learning rate becomes zero."""
     engine, inputs = engine_of(session), fill_randomly(session, sizes)
     if engine.loss is not None:

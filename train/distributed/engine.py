@@ -11,8 +11,8 @@ from ...backends.devices import name_of
 from ...ir.state.ranks import PRESENT
 from ...ir.types import TensorType
 from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler
-from ..engine.engine import Bound, Engine
-from ..engine.named_memory import Ports
+from ..engine.engine import BoundPlan, Engine
+from ..engine.named_memory import SizedMemory
 from ..engine.replay import Replay
 from ..engine.state import State
 from ..metrics.meter import Meter
@@ -60,7 +60,7 @@ class RankEngine(Engine):
             parameter.edited = False
         self._aligned = True
 
-    def launch(self, bound: Bound, steps: int = 1, replay: Replay | None = None) -> None:
+    def launch(self, bound: BoundPlan, steps: int = 1, replay: Replay | None = None) -> None:
         """A rate or a weight that was set on some ranks alone would otherwise part their models unseen."""
         if bound.entry.kind != RUN:
             state = self.state
@@ -76,12 +76,12 @@ class RankEngine(Engine):
         kind: str,
         outputs: tuple[int, ...],
         types: Mapping[str, TensorType],
-        ports: Ports,
+        sized: SizedMemory,
         meter: Meter | None = None,
-    ) -> Bound:
+    ) -> BoundPlan:
         if kind != RUN and not self._aligned:
             self.align()
-        return super().prepare(kind, outputs, types, ports, meter)
+        return super().prepare(kind, outputs, types, sized, meter)
 
     @contextlib.contextmanager
     def idling(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler, Entry
 from ..metrics.meter import Meter
 from .arrays import from_bytes
 from .half_copies import HalfCopies
-from .named_memory import Held, InputChecker, Ports
+from .named_memory import DeviceArray, InputChecker, SizedMemory
 from .parameters import Parameter
 from .replay import Replay, replay_of
 from .state import State, allocate
@@ -34,7 +34,7 @@ _SIZES_BEFORE_WARNING = 8
 
 
 @dataclass(eq=False)
-class Bound:
+class BoundPlan:
     """An entry point on its memory. `parameters` are those that it reads or writes.
 
     `statistics` holds the accumulators of the entry's meter, by slot.
@@ -43,12 +43,12 @@ class Bound:
     entry: Entry
     plan: ExecutionPlan
     replay: Replay
-    outputs: dict[int, Held]
+    outputs: dict[int, DeviceArray]
     parameters: list[str]
     may_fault: bool
     checked: bool = False
-    inputs: dict[str, Held] = field(default_factory=dict)
-    statistics: dict[str, Held] = field(default_factory=dict)
+    inputs: dict[str, DeviceArray] = field(default_factory=dict)
+    statistics: dict[str, DeviceArray] = field(default_factory=dict)
     written: list[tuple[Parameter, str | None]] = field(default_factory=list)
 
     @property
@@ -70,7 +70,7 @@ class Engine:
         self.main_kind = RUN if self.loss is None else STEP
         self.checker = InputChecker(self.graph)
         self.half_copies = HalfCopies(compiler, state)
-        self.training, self.evaluation = Ports(self.device), Ports(self.device)
+        self.training, self.evaluation = SizedMemory(self.device), SizedMemory(self.device)
         # The training inputs whose values came from set_input.
         self.set_by_name: set[str] = set()
         self.gradients: dict[str, Memory] = {}
@@ -80,8 +80,8 @@ class Engine:
         # Every STEP feeds it.
         self.meter: Meter | None = None
         # Of the last step or backward pass.
-        self.outputs: dict[int, Held] = {}
-        self.bound: OrderedDict[tuple[Any, ...], Bound] = OrderedDict()
+        self.outputs: dict[int, DeviceArray] = {}
+        self.bound: OrderedDict[tuple[Any, ...], BoundPlan] = OrderedDict()
         self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
         # Those of the Sessions that share parameters, and so should hear of each other's faults.
@@ -155,15 +155,15 @@ class Engine:
         kind: str,
         outputs: tuple[int, ...],
         types: Mapping[str, TensorType],
-        ports: Ports,
+        sized: SizedMemory,
         meter: Meter | None = None,
-    ) -> Bound:
+    ) -> BoundPlan:
         rule = self.state.layout.update if kind in (STEP, APPLY) else None
         meter = self.meter if kind == STEP else meter
-        key = rule, kind, outputs, ports, meter, *(types[name] for name in self.needed(kind, outputs, meter))
+        key = rule, kind, outputs, sized, meter, *(types[name] for name in self.needed(kind, outputs, meter))
         bound = self.bound.get(key)
         if bound is None:
-            bound = self.bound[key] = self._bind(self.entry(kind, outputs, types, meter), ports)
+            bound = self.bound[key] = self._bind(self.entry(kind, outputs, types, meter), sized)
             if len(self.bound) > _MOST_BOUND:
                 self.bound.popitem(last=False)
         self.bound.move_to_end(key)
@@ -174,14 +174,14 @@ class Engine:
         kind: str,
         outputs: tuple[int, ...],
         types: Mapping[str, TensorType],
-        ports: Ports,
+        sized: SizedMemory,
         meter: Meter | None = None,
-    ) -> Bound:
+    ) -> BoundPlan:
         """The entry point for inputs of these types, compiled and bound if need be, and ready to launch.
 
         A RUN or BACKWARD of all the outputs may feed a `meter`. A STEP feeds `self.meter`.
         """
-        bound = self._find(kind, outputs, types, ports, meter)
+        bound = self._find(kind, outputs, types, sized, meter)
         if not bound.checked:
             self.state.check_set(bound.parameters)
             bound.checked = True
@@ -194,7 +194,7 @@ class Engine:
                 self.state.counters.recount()
         return bound
 
-    def prepare_apply(self) -> Bound:
+    def prepare_apply(self) -> BoundPlan:
         """An update by the gradients in `applied`."""
         state = self.state
         # This plan has no guard, and must not go ahead behind a step that met a fault.
@@ -204,7 +204,7 @@ class Engine:
             self.applied = {name: allocate(self.device, type, "a gradient") for name, type in types.items()}
         return self.prepare(APPLY, (), {}, self.training)
 
-    def _bind(self, entry: Entry, ports: Ports) -> Bound:
+    def _bind(self, entry: Entry, sized: SizedMemory) -> BoundPlan:
         self._note_sizes(entry.sizes)
         plan = self.compiler.plan(entry, self.state.layout)
         sizes, used = dict(entry.sizes), {buffer.slot for buffer in plan.buffers}
@@ -214,10 +214,10 @@ class Engine:
         inputs = {}
         for name in self.needed(entry.kind, entry.outputs, entry.meter):
             type = graph_info.tensor_type(self.graph.inputs[name], sizes)
-            inputs[name] = Held(type, ports.memory(slots.input(name), type))
+            inputs[name] = DeviceArray(type, sized.memory(slots.input(name), type))
             memory[slots.input(name)] = inputs[name].memory
         statistics = {
-            buffer.slot: Held(buffer.type, allocate(self.device, buffer.type, "a metric's statistics"))
+            buffer.slot: DeviceArray(buffer.type, allocate(self.device, buffer.type, "a metric's statistics"))
             for buffer in plan.buffers
             if buffer.slot and buffer.slot.startswith(slots.STATISTICS)
         }
@@ -227,7 +227,7 @@ class Engine:
         outputs = {}
         for index in entry.outputs:
             type = graph_info.tensor_type(self.output_tensors[index], sizes)
-            outputs[index] = Held(type, ports.memory(slots.output(index), type))
+            outputs[index] = DeviceArray(type, sized.memory(slots.output(index), type))
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
             for name in self.state.layout.trained:
@@ -239,7 +239,7 @@ class Engine:
         parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
         replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
         written = self.half_copies.written_by(plan)
-        return Bound(
+        return BoundPlan(
             entry, plan, replay, outputs, parameters, slots.FAULT in used, False, inputs, statistics, written
         )
 
@@ -254,7 +254,7 @@ class Engine:
                     _SIZES_BEFORE_WARNING,
                 )
 
-    def launch(self, bound: Bound, steps: int = 1, replay: Replay | None = None) -> None:
+    def launch(self, bound: BoundPlan, steps: int = 1, replay: Replay | None = None) -> None:
         """`replay` stands in for the bound plan's own when it does more around each step."""
         state, kind, meter = self.state, bound.entry.kind, bound.entry.meter
         if bound.may_fault:
@@ -280,10 +280,10 @@ class Engine:
             if meter:
                 meter.count(bound, count)
 
-    def read(self, held: Held) -> np.ndarray:
+    def read(self, held: DeviceArray) -> np.ndarray:
         return self.read_all([held])[0]
 
-    def read_all(self, tensors: list[Held]) -> list[np.ndarray]:
+    def read_all(self, tensors: list[DeviceArray]) -> list[np.ndarray]:
         """Queues every read before it waits for any."""
         check_faults = self.faults_later()
         reads = [self.device.read_later(held.memory) for held in tensors[:-1]]

@@ -14,7 +14,7 @@ from ...backends.runtime import Call, Memory, Region, bind
 from ...ir.state import slots, update_rule
 from ...ir.types import MAX_ELEMENTS, TensorType
 from .arrays import to_storage, word
-from .engine import Bound, Engine
+from .engine import BoundPlan, Engine
 from .replay import Replay, replay_of
 
 ORDER = "feed:order"  # int32 [rows]: the rows in the order that they are visited
@@ -48,7 +48,7 @@ class Feed:
         self._device = engine.device
         self._memory = {slot: self._device.allocate(type.nbytes) for slot, type in self._types.items()}
         self._base = 0
-        self._replays: dict[Bound, Replay] = {}
+        self._replays: dict[BoundPlan, Replay] = {}
 
     def upload(self, arrays: Mapping[str, np.ndarray]) -> None:
         """In pieces, so that converting a large or memory-mapped array never needs a copy of the whole."""
@@ -61,7 +61,7 @@ class Feed:
     def set_order(self, order: np.ndarray) -> None:
         self._device.write(self._memory[ORDER], to_storage(order, "int32"))
 
-    def replay(self, engine: Engine, bound: Bound, types: Mapping[str, TensorType]) -> Replay:
+    def replay(self, engine: Engine, bound: BoundPlan, types: Mapping[str, TensorType]) -> Replay:
         """Gathering followed by the step, whose inputs have `types`."""
         if bound not in self._replays:
             live = list(engine.bound.values())

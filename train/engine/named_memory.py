@@ -17,7 +17,7 @@ from .arrays import as_array, check_name, listed, stored
 from .state import allocate
 
 
-class Checked(NamedTuple):
+class CheckedInput(NamedTuple):
     """An array that fits its input. `recheck` is set for ids whose range may hang on other inputs' sizes."""
 
     type: TensorType
@@ -25,7 +25,7 @@ class Checked(NamedTuple):
     recheck: bool
 
 
-class Held(NamedTuple):
+class DeviceArray(NamedTuple):
     type: TensorType
     memory: Memory
 
@@ -43,7 +43,7 @@ class InputChecker:
     def sizes(self, types: dict[str, TensorType]) -> dict[str, int]:
         return graph_info.match_sizes(self._graph, {name: type.shape for name, type in types.items()})
 
-    def check(self, arrays: Any) -> dict[str, Checked]:
+    def check(self, arrays: Any) -> dict[str, CheckedInput]:
         """All the arrays are checked before any is used."""
         if not hasattr(arrays, "items"):
             raise InputError(f"inputs are given as {{name: array}}, but got {arrays.__class__.__name__}")
@@ -59,7 +59,7 @@ class InputChecker:
             words = stored(array, type, f"input {name!r}").reshape(type.shape)
             if type.dtype == "int32":
                 graph_info.check_ids(self._graph, name, words, sizes)
-            checked[name] = Checked(type, words, type.dtype == "int32" and not self._sizes_own(name))
+            checked[name] = CheckedInput(type, words, type.dtype == "int32" and not self._sizes_own(name))
         return checked
 
     def _sizes_own(self, name: str) -> bool:
@@ -67,7 +67,10 @@ class InputChecker:
         return not self.size_names or len(names_in(self._inputs[name].shape)) == len(self.size_names)
 
     def recheck(
-        self, sizes: Iterable[tuple[str, int]], held: Mapping[str, np.ndarray], given: Mapping[str, Checked]
+        self,
+        sizes: Iterable[tuple[str, int]],
+        held: Mapping[str, np.ndarray],
+        given: Mapping[str, CheckedInput],
     ) -> None:
         """Checks ids again, now that all the named sizes are known. `given` replaces `held`."""
         ids = {name: words for name, words in held.items() if name not in given}
@@ -76,7 +79,7 @@ class InputChecker:
             graph_info.check_ids(self._graph, name, words, dict(sizes))
 
 
-class Ports:
+class SizedMemory:
     """One allocation for each slot and type, for as long as a plan is bound to it or it holds an input."""
 
     def __init__(self, device: Device) -> None:
@@ -84,7 +87,7 @@ class Ports:
         self.memories: weakref.WeakValueDictionary[tuple[str, TensorType], Memory] = (
             weakref.WeakValueDictionary()
         )
-        self.inputs: dict[str, Held] = {}
+        self.inputs: dict[str, DeviceArray] = {}
         # Host copies of the inputs that must be checked again whenever the named sizes change.
         self.ids: dict[str, np.ndarray] = {}
 
@@ -99,10 +102,10 @@ class Ports:
         self.ids.pop(name, None)
         held = self.inputs.get(name)
         if held is None or held.type != type:
-            held = self.inputs[name] = Held(type, self.memory(slots.input(name), type))
+            held = self.inputs[name] = DeviceArray(type, self.memory(slots.input(name), type))
         return held.memory
 
-    def write(self, checked: Mapping[str, Checked]) -> None:
+    def write(self, checked: Mapping[str, CheckedInput]) -> None:
         for name, (type, words, recheck) in checked.items():
             self._device.write(self.hold(name, type), words.reshape(-1))
             if recheck:

@@ -9,7 +9,7 @@ from .arrays import from_bytes
 from .engine import Engine
 
 
-class Answers:
+class ThreadOutputs:
     """Each is given once. After that a thread sees the latest step, as one that only watches does."""
 
     def __init__(self) -> None:

@@ -28,12 +28,12 @@ from ...ir.support.errors import InputError
 from ..build.options import output_index
 from ..distributed.ranks import Ranks
 from ..engine.arrays import check_name, from_bytes
-from ..engine.named_memory import Held
+from ..engine.named_memory import DeviceArray
 from .classification import Classification
 from .metric import AnyMetric, Batches, BuiltIn, LearningRateMetric, Metric, ThroughputMetric, check_metrics
 
 if TYPE_CHECKING:
-    from ..engine.engine import Bound, Engine
+    from ..engine.engine import BoundPlan, Engine
 
 # Batches that may be on their way to a user's metric while more steps are queued.
 _BATCHES_IN_FLIGHT = 2
@@ -111,7 +111,7 @@ class Meter:
                     raise InputError(f"{metric!r} does not fit the graph: {error}") from None
                 self.inputs.append(metric.target)
         self.on_host = bool(self._own)
-        self._launched: Counter[Bound] = Counter()
+        self._launched: Counter[BoundPlan] = Counter()
         self._batches: deque[tuple[Callable[[], None], dict[str, np.ndarray]]] = deque()
         self._own_sums: dict[str, np.ndarray] = {}
         self._started = self._delivered = 0.0
@@ -127,7 +127,7 @@ class Meter:
                 results[slot] = b.slot(slot, term.type) + term
         return results
 
-    def count(self, bound: "Bound", steps: int) -> None:
+    def count(self, bound: "BoundPlan", steps: int) -> None:
         """Notes steps that were just queued: with a user's metric, one at a time."""
         if not self._launched:
             self._started = time.perf_counter()
@@ -144,11 +144,11 @@ class Meter:
         finally:
             self._launched, self.on_host = launched, bool(self._own)
 
-    def _later(self, held: Held) -> Callable[[], np.ndarray]:
+    def _later(self, held: DeviceArray) -> Callable[[], np.ndarray]:
         read = self._device.read_later(held.memory)
         return lambda: from_bytes(read(), held.type)
 
-    def _send_batch(self, bound: "Bound") -> None:
+    def _send_batch(self, bound: "BoundPlan") -> None:
         reads = [self._later(held) for held in bound.outputs.values()]
         named, sums = {name: self._later(held) for name, held in bound.inputs.items()}, self._own_sums
 
