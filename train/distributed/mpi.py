@@ -27,7 +27,7 @@ from mpi4py import MPI
 from ...ir.support import errors
 from ...ir.support.errors import GradkilnError, TrainingError
 from ...ir.support.threads import usable_cores
-from . import placement, relaunch
+from . import placement, terminal
 from .exchange import Exchanges
 from .ranks import Ranks
 
@@ -68,7 +68,7 @@ class MpiRanks(Ranks):
         self.folder = neighbours[0]["folder"] and Path(neighbours[0]["folder"])
         placement.share_cores([each["cores"] for each in neighbours])
         if self.leads:
-            relaunch.take_terminal()
+            terminal.take_terminal()
         else:
             for name in ("gradkiln", "gradkiln.fit"):
                 logging.getLogger(name).addFilter(lambda _: False)

@@ -1,6 +1,5 @@
 """Several devices from a plain `python train.py`: the process becomes an mpiexec of its own program."""
 
-import contextlib
 import importlib.util
 import os
 import shutil
@@ -12,9 +11,7 @@ from typing import NoReturn
 from ...ir.support.errors import DeviceError, InputError
 from ..engine.arrays import listed
 from . import job
-
-# Set for the ranks that this starts. It holds the name of the terminal, if there is one.
-_RELAUNCHED = "GRADKILN_RELAUNCHED"
+from .terminal import RELAUNCHED
 
 
 def _folder() -> str | None:
@@ -36,7 +33,7 @@ def own_device(names: Sequence[str]) -> str:
     if ranks.size == 1:
         if os.environ.get(job.SWITCH, "").strip():
             raise InputError(f"{job.SWITCH} is off, so this process cannot train on {listed(names)}")
-        if _RELAUNCHED in os.environ:
+        if RELAUNCHED in os.environ:
             raise DeviceError(
                 f"the mpiexec that was found does not tell its processes their ranks: {job.INSTALL}"
             )
@@ -62,7 +59,7 @@ def _relaunch(count: int) -> NoReturn:
     mpiexec = shutil.which("mpiexec", path=path)
     if mpiexec is None or importlib.util.find_spec("mpi4py") is None:
         raise DeviceError(f"training on {count} devices needs mpiexec and mpi4py: {job.INSTALL}")
-    environment = os.environ | {_RELAUNCHED: os.ttyname(2) if os.isatty(2) else ""}
+    environment = os.environ | {RELAUNCHED: os.ttyname(2) if os.isatty(2) else ""}
     if os.isatty(1):
         environment["PYTHONUNBUFFERED"] = "1"
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -73,12 +70,3 @@ def _relaunch(count: int) -> NoReturn:
         os.execve(command[0], command, environment)
     except OSError as error:
         raise DeviceError(f"cannot start {mpiexec}: {error.strerror or error}") from None
-
-
-def take_terminal() -> None:
-    """mpiexec gives its ranks pipes, on which the leader would show no progress."""
-    if name := os.environ.pop(_RELAUNCHED, None):
-        with contextlib.suppress(OSError):
-            terminal = os.open(name, os.O_WRONLY | os.O_NOCTTY)
-            os.dup2(terminal, 2)
-            os.close(terminal)

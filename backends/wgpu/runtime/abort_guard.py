@@ -18,7 +18,7 @@ Job = Callable[[], None]
 
 # Room for any system's struct sigaction, which is only saved and put back.
 _previous_action = ctypes.create_string_buffer(512)
-_calling: dict[int, "Shield"] = {}
+_calling: dict[int, "AbortGuard"] = {}
 _lock = threading.Lock()
 
 
@@ -30,15 +30,15 @@ def _libc() -> ctypes.PyDLL:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_abort(number: int) -> None:
-    shield = _calling.get(threading.get_ident())
-    if shield is None:
+    guard = _calling.get(threading.get_ident())
+    if guard is None:
         _libc().sigaction(number, _previous_action, None)
         signal.raise_signal(number)
         return
-    shield._give_up()
+    guard._give_up()
 
 
-class Shield:
+class AbortGuard:
     """Runs jobs in order. Once `aborted` is set, they end at once without having run."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from ....ir.support.errors import DeviceError
-from .abort_guard import Shield
+from .abort_guard import AbortGuard
 from .adapters import Adapter
 from .native import ffi, lib, require_owner, text
 
@@ -52,11 +52,11 @@ class Connection:
         if not self.device:
             raise DeviceError(f"{self.name} could not be opened: {_one_line(message)}")
         self.queue = lib.wgpuDeviceGetQueue(self.device)
-        self.shield = Shield()
+        self.guard = AbortGuard()
 
     def check(self, doing: str) -> None:
         require_owner()
-        if self.shield.aborted:
+        if self.guard.aborted:
             self.lost = self.lost or "wgpu gave up on it, and wrote why to standard error"
         failures = self._failures.pop(threading.get_ident(), ())
         for _, message in failures:

@@ -1,7 +1,7 @@
 """Handing encoded commands to the queue, and bringing snapshots back.
 
 wgpu checks and translates commands when their encoder is finished, which takes longer than encoding them.
-That needs no interpreter, so the shield's thread does it while the caller encodes the next submission.
+That needs no interpreter, so the guard's thread does it while the caller encodes the next submission.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from .native import ffi, lib, owned
 # Submissions the host may be ahead by. It then waits for the older half, while the rest keep the device busy.
 IN_FLIGHT = 32
 
-# Encoded submissions that may wait for the shield's thread.
+# Encoded submissions that may wait for the guard's thread.
 _WAITING = 3
 
 # The caller waits for a shorter submission, and so hears at once if it is refused.
@@ -32,7 +32,7 @@ STAGED_BYTES = 256 * 2**20
 
 
 class Submitter:
-    """For one caller at a time. Only the shield's thread touches the submissions and maps under way."""
+    """For one caller at a time. Only the guard's thread touches the submissions and maps under way."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -99,7 +99,7 @@ class Submitter:
             job()
             self._connection.check("run its work")
 
-        self._jobs.append(self._connection.shield.start(checked))
+        self._jobs.append(self._connection.guard.start(checked))
 
     def _submit(self, encoder: Any, snapshots: list[Snapshot], wrote: int) -> None:
         finished = owned(lib.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
