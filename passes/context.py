@@ -4,13 +4,17 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..ir.device import DeviceSpec
 from ..ir.state.precision import Precision
 from ..ir.state.ranks import Spread
 from ..ir.state.update_rule import UpdateRule
 from ..ir.support.errors import InputError
+
+if TYPE_CHECKING:
+    from ..ir.program import IRModule
+    from .fold_weights import FoldedWeights
 
 OPTIONAL_PASSES = ("layout", "rewrite", "pad_rows", "repeat_reductions", "split_reductions", "fuse", "join")
 
@@ -67,13 +71,14 @@ class PassContext:
     guarded   whether a fault keeps the program from changing any state
     spread    how ranks share the step, or None where there is one
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
+    folded    in an export, gathers what depends only on weights
     """
 
     spec: DeviceSpec
     update: UpdateRule | None = None
     loss: str | None = None
     disabled: tuple[str, ...] = field(default_factory=disabled_passes)
-    observer: Callable[[str, Any], None] | None = None
+    observer: "Callable[[str, IRModule], None] | None" = None
     record: Record = field(default_factory=Record)
     samples: int = 1
     precision: Precision = field(default_factory=Precision)
@@ -81,3 +86,4 @@ class PassContext:
     spread: Spread | None = None
     tile_sums: bool = True
     guarded: bool = False
+    folded: "FoldedWeights | None" = None

@@ -15,6 +15,7 @@ from ..ir.support.errors import InputError
 from ..ir.verifier import Stage, verify
 from .context import PassContext
 from .distributed.all_reduce import all_reduce
+from .fold_weights import fold_weights
 from .fuse import fuse, unfused
 from .precision.keep_halves import keep_halves
 from .precision.narrow_operands import precision
@@ -49,20 +50,16 @@ class Pass(NamedTuple):
     serves: Callable[[PassContext], bool] = lambda _: True
 
 
-def _then_tf32(first: Transform) -> Transform:
-    return lambda module, context: round_tf32(first(module, context), context)
-
-
-def _split(module: IRModule, context: PassContext) -> IRModule:
-    return split_reductions(split_images(module, context), context)
-
-
 def _among_ranks(context: PassContext) -> bool:
     return bool(context.spread and context.loss)
 
 
 def _has_tensor_halves(context: PassContext) -> bool:
     return context.precision.is_half and bool(context.spec.tensor_cores)
+
+
+def _splits_images(context: PassContext) -> bool:
+    return context.spec.has_blocks and "split_reductions" not in context.disabled
 
 
 PASSES = (
@@ -81,19 +78,25 @@ PASSES = (
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
-    Pass("split_reductions", _split, Stage.DIFFERENTIATED),
-    Pass("fuse", _then_tf32(fuse), Stage.FUSED, instead=_then_tf32(unfused)),
+    Pass("fold_weights", fold_weights, Stage.DIFFERENTIATED, serves=lambda c: c.folded is not None),
+    Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
+    Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
+    Pass("fuse", fuse, Stage.FUSED, instead=unfused),
+    Pass("round_tf32", round_tf32, Stage.FUSED, serves=lambda c: c.precision.name == "tf32"),
 )
 
 _builds = itertools.count()
 
 
 @collector_paused()
-def run_passes(module: IRModule, context: PassContext) -> IRModule:
-    record, build, stage = context.record, next(_builds), Stage.LOWERED
-    program = verify(module, stage, "lowering")
-    _dump(program, f"{build}-0-lowering.txt")
-    for number, step in enumerate((step for step in PASSES if step.serves(context)), 1):
+def run_passes(module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
+    """Runs those that follow the pass `after`, which made `module`."""
+    steps = [step for step in PASSES if step.serves(context)]
+    done = ["lowering", *(step.name for step in steps)].index(after)
+    record, build, stage = context.record, next(_builds), steps[done - 1].stage if done else Stage.LOWERED
+    program = verify(module, stage, after)
+    _dump(program, f"{build}-{done}-{after}.txt")
+    for number, step in enumerate(steps[done:], done + 1):
         transform = step.instead if step.name in context.disabled else step.run
         if transform is None:
             continue
@@ -105,10 +108,11 @@ def run_passes(module: IRModule, context: PassContext) -> IRModule:
         module, stage = result, step.stage
         record.seconds[step.name] = time.perf_counter() - started
         record.nodes[step.name] = before, _count(program)
+        if step.name == "update":
+            record.kernels_before = record.nodes["update"][1]
         _dump(program, f"{build}-{number}-{step.name}.txt")
         if context.observer:
             context.observer(step.name, module)
-    record.kernels_before = record.nodes["update"][1]
     record.kernels_after = _count(program)
     return module
 

@@ -1,10 +1,9 @@
 """Compiling a module's plans. This file imports the compiler, so only exporting imports it."""
 
 import dataclasses
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...backends import compile_launches
 from ...frontend.graph import Graph
@@ -12,18 +11,17 @@ from ...frontend.lowering import lower
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import ExecutionPlan, KernelCode
+from ...ir.program import IRModule
 from ...ir.state.precision import Precision
 from ...ir.support.errors import DeviceError
 from ...ir.support.progress import progress_bar
 from ...passes.context import PassContext
-from ...passes.pipeline import PASSES, run_passes
+from ...passes.fold_weights import FoldedWeights
+from ...passes.pipeline import run_passes
 from ...passes.plan.planning import make_plan
-from .folding import Folder
+from ..module.contents import FOLDED, slot
 
 log = logging.getLogger("gradkiln")
-
-# From this pass on, a program is cut into kernels. Folding comes just before.
-_FIRST_LATE_PASS = "split_reductions"
 
 
 class Plans(NamedTuple):
@@ -43,45 +41,35 @@ def compile_plans(
     settings: Mapping[str, str],
 ) -> Plans:
     """A plan for each of `sizes`. Their code is generated together, so no symbol of it is defined twice."""
-    folder, drafts = Folder(), []
+    folded, drafts = FoldedWeights(lambda number: slot(FOLDED, number)), []
+    # With no half copies on offer, the casts of weights stay in the program, to be folded.
+    context = PassContext(spec, precision=Precision(precision), guarded=True, folded=folded)
     with progress_bar("Exporting", len(sizes) + 1) as bar:
         for each in sizes:
             module = lower(graph, sizes=each, training=False, outputs=outputs)
-            drafts.append(_draft(folder.fold(_rewritten(module, spec, precision)), spec, precision))
+            drafts.append(_draft(module, context))
             bar.show(1)
         empty = ExecutionPlan((), (), {}, (), (), ())
-        drafts.append(_draft(folder.finish(), spec, precision) if folder.slots else (empty, []))
+        drafts.append(_draft(folded.finish(), context, "fold_weights") if folded.slots else (empty, []))
         bar.show(note="generating code")
         launches = list(dict.fromkeys(launch for _, used in drafts for launch in used))
         binaries, kernels = _generate(launches, spec, settings)
     code = dict(zip(launches, kernels, strict=True))
     *runs, folding = (_with_code(plan, binaries, [code[each] for each in used]) for plan, used in drafts)
-    return Plans(runs, folding, tuple(value.type.nbytes for value in folder.slots))
+    return Plans(runs, folding, tuple(value.type.nbytes for value in folded.slots))
 
 
-def _rewritten(module: Any, spec: DeviceSpec, precision: str) -> Any:
-    # With no half copies on offer, the casts of weights stay in the program, to be folded.
-    context = PassContext(spec, precision=Precision(precision), guarded=True)
-    for step in itertools.takewhile(lambda step: step.name != _FIRST_LATE_PASS, PASSES):
-        if step.serves(context) and step.name not in context.disabled:
-            module = step.run(module, context)
-    return module
-
-
-def _draft(module: Any, spec: DeviceSpec, precision: str) -> tuple[ExecutionPlan, list[Launch]]:
-    """The plan of a rewritten program, without code, and the launch that each of its kernels is to be."""
-    # The casts to a half type are in place already. Rounding to tf32 comes after fusion.
-    context = PassContext(
-        spec, precision=Precision() if Precision(precision).is_half else Precision(precision)
-    )
-    context.disabled += ("rewrite",)
+def _draft(
+    module: IRModule, context: PassContext, after: str = "lowering"
+) -> tuple[ExecutionPlan, list[Launch]]:
+    """The plan without code, and the launch that each of its kernels is to be."""
     used: list[Launch] = []
 
     def postpone(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
         used.extend(launches)
         return [], []
 
-    return make_plan(run_passes(module, context), context, postpone), used
+    return make_plan(run_passes(module, context, after), context, postpone), used
 
 
 def _generate(

@@ -20,8 +20,6 @@ MOST_PARTS = 1024
 
 def split_images(module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
-    if not spec.has_blocks:
-        return module
     program = read(module)
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}
     if context.tile_sums:

@@ -35,13 +35,15 @@ class Inspector:
     def plan(self) -> ExecutionPlan:
         return self.compiler.plan(*self._step)
 
-    def module_after(self, stage: str) -> Any:
-        """`stage` is "lowering" or the name of a pass."""
+    def _stages(self) -> list[str]:
         import_compiler()
         from ...passes.pipeline import PASSES
 
-        stages = ["lowering", *(each.name for each in PASSES if each.serves(self._context))]
-        if stage not in stages:
+        return ["lowering", *(each.name for each in PASSES if each.serves(self._context))]
+
+    def module_after(self, stage: str) -> Any:
+        """`stage` is "lowering" or the name of a pass."""
+        if stage not in (stages := self._stages()):
             raise InputError(f"there is no pass {stage!r}: the IR can be shown after {', '.join(stages)}")
 
         def observer(done: str, module: Any) -> None:
@@ -57,7 +59,7 @@ class Inspector:
 
     def groups(self) -> "list[Group]":
         """The tasks of each dispatch, numbered as in the plan."""
-        module = self.module_after("fuse")
+        module = self.module_after(self._stages()[-1])
         from ...passes.plan.planning import dispatch_groups
 
         return dispatch_groups(module, self._context)
