@@ -82,6 +82,17 @@ def device_function(
     return made
 
 
+def kernel_function(parameters: Sequence[Any], body: Any, name: str, target: Any) -> Any:
+    attrs = {
+        "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH),
+        "global_symbol": name,
+        "target": target,
+        "tirx.is_global_func": True,
+        "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
+    }
+    return tirx.PrimFunc(parameters, body).with_attr(attrs)
+
+
 def _ever_smaller(
     launch: Launch, spec: DeviceSpec, given: Sequence[Schedule | None] | None
 ) -> Iterator[list[Schedule]]:
@@ -207,22 +218,14 @@ class _Draft:
         for tag, (var, extent) in axes.items():
             axis = tirx.IterVar(ir.Range(integer(0), integer(extent)), var, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", integer(extent), body)
-        attrs = {
-            "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH),
-            "global_symbol": name,
-            "target": target,
-            "tirx.is_global_func": True,
-            "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
-        }
-        if self.dynamic:
-            attrs["tirx.launch_bounds_min_blocks_per_sm"] = min(self.dynamic.values())
+        attrs = {"tirx.launch_bounds_min_blocks_per_sm": min(self.dynamic.values())} if self.dynamic else {}
         keys = sorted(self.parameters)
         parameters = [*(self.parameters[key][0] for key in keys), *self.maps.values()]
         shared_bytes = sum(
             n * (16 if dtype.endswith("x4") else 4) for (dtype, _), n in self.shared_sizes.items()
         )
         return DeviceFunction(
-            tirx.PrimFunc(parameters, body).with_attr(attrs),
+            kernel_function(parameters, body, name, target).with_attr(attrs),
             self.blocks,
             (*(operand for operand, _ in keys), *(each.parameter for each in self.maps)),
             shared_bytes,

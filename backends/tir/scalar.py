@@ -48,8 +48,8 @@ class Math:
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.call_intrin("float32", "tirx.reinterpret", bits)
 
-    def to_bits(self, x: Expr) -> Expr:
-        return tirx.call_intrin("uint32", "tirx.reinterpret", x)
+    def to_bits(self, x: Expr, dtype: str = "uint32") -> Expr:
+        return tirx.call_intrin(dtype, "tirx.reinterpret", x)
 
     def zero_like(self, x: Expr) -> Expr:
         return self.literal(0, dtype_of(x))

@@ -13,10 +13,9 @@ from ...ir.support.errors import CompileError, DeviceError
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Schedule
 from ..gpu.launch import LONE_HALVES, DeviceFunction, device_function
-from ..tir.writer import Writer, dtype_of
 from .grid import fold
 from .kernels.functions import link
-from .kernels.scalar import WgslMath
+from .kernels.scalar import WgslMath, seal_bindings
 
 _GRID_UNIFORM = re.compile(r"struct PODArgs \{.*?var<uniform> podArgs : PODArgs;\n", re.DOTALL)
 _GRID_TEST = re.compile(r"  if \(blockIdx\.z .* podArgs\.packGridDimX\) \{ return; \}\n")
@@ -24,14 +23,6 @@ _LOOP_END = re.compile(r"(for \(var [^;]*; \w+ < \d+i)")
 _HALVES_BUFFER = re.compile(rf"\b({LONE_HALVES}\d+ : array)<u32>")
 _HALF_STORE = re.compile(rf"^( *)({LONE_HALVES}\d+)\[(.*)\] = (.*);$", re.MULTILINE)
 _BLOCK_NUMBER = "blockIdx.z * gridDim.x + blockIdx.x"
-
-
-def _seal_bindings(writer: Writer, _blocks: int) -> None:
-    """TVM's WGSL generator expands and simplifies each pure value, in time exponential in their sharing.
-
-    It leaves a call alone, and a call of no name prints as parentheses.
-    """
-    writer.seal = lambda value: tirx.call_extern(dtype_of(value), "", value)
 
 
 def _check_limits(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> None:
@@ -80,7 +71,7 @@ def _generate(
     launch: Launch, spec: DeviceSpec, name: str, schedules: Sequence[Schedule] | None
 ) -> tuple[str, DeviceFunction]:
     target = tvm.target.Target({"kind": "webgpu", "max_shared_memory_per_block": spec.shared_bytes})
-    made = device_function(launch, spec, name, target, WgslMath, _seal_bindings, schedules)
+    made = device_function(launch, spec, name, target, WgslMath, seal_bindings, schedules)
     _check_limits(launch, made, spec)
     # WGSL has no way to ask for unrolling.
     module = tirx.transform.UnrollLoop()(tvm.IRModule({name: made.function}))

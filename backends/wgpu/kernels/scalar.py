@@ -6,9 +6,21 @@ from tvm import tirx
 
 from ...tir.scalar import Math, float_bits
 from ...tir.writer import Expr, Writer, dtype_of
-from .functions import PREFIX
+
+PREFIX = "gk_"
 
 _INFINITY, _SIGN = 0x7F800000, 0x80000000
+_BUILT_IN = {"fabs": "abs"} | {
+    name: name for name in ("sqrt", "exp2", "fma", "min", "round", "floor", "fract")
+}
+
+
+def seal_bindings(writer: Writer, _blocks: int = 0) -> None:
+    """TVM's WGSL generator expands and simplifies each pure value, in time exponential in their sharing.
+
+    It leaves a call alone, and a call of no name prints as parentheses.
+    """
+    writer.seal = lambda value: tirx.call_extern(dtype_of(value), "", value)
 
 
 class WgslMath(Math):
@@ -70,5 +82,4 @@ class WgslMath(Math):
         return self.both(super().equal(a, b), self.negate(self.is_nan(a)))
 
     def call(self, function: str, *args: Expr) -> Expr:
-        built_in = {"fabs": "abs", "sqrt": "sqrt"}
-        return tirx.call_pure_extern("float32", built_in.get(function, PREFIX + function), *args)
+        return tirx.call_pure_extern("float32", _BUILT_IN.get(function, PREFIX + function), *args)
