@@ -1,4 +1,4 @@
-"""Builds a workload through a plan cache and takes one step; `run.py` starts it in a new process."""
+"""Builds a workload through a plan cache and takes one step; `mlps.py` starts it in a new process."""
 
 import json
 import sys

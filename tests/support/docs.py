@@ -18,7 +18,8 @@ from gradkiln.frontend.analysis.graph_info import initial_value
 from support.paths import ROOT
 from support.pretrained import LLAMA, VOCABULARY, saved
 
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
+# The index has the README's name, and no code.
+PAGES = {page.stem: page for page in (*sorted((ROOT / "docs").rglob("*.md")), ROOT / "README.md")}
 
 
 class Block(NamedTuple):

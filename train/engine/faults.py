@@ -1,4 +1,4 @@
-"""The host's side of the fault slot. While it is set, no plan changes any state (passes/guard.py)."""
+"""The host's side of the fault slot. While it is set, the guard pass keeps plans from changing any state."""
 
 from collections.abc import Callable
 
