@@ -23,9 +23,9 @@ from .tensor import Tensor
 
 
 class Source(NamedTuple):
-    """An operator of an imported model, and the line that called it."""
+    """What can go wrong in an operator of an imported model, and the line that called it."""
 
-    operator: str
+    problem: str
     origin: Origin | None
 
 
@@ -36,7 +36,7 @@ class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images,
         super().__init__()
         self._in_full_precision = False
         self._precise: set[Tensor] = set()
-        # Integer arithmetic that an imported model does in 64 bits, and that therefore must not wrap.
+        # Integer arithmetic that an imported model does in 64 bits, and so must not wrap, and its divisors.
         self._must_fit: dict[Tensor, Source] = {}
 
     def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finding, on the device, the integers that outgrow 32 bits.
+"""Finding, on the device, the integers that outgrow 32 bits, and the divisors that are zero.
 
 An element that overflows carries a fault code through the integer arithmetic that follows it. The code counts
 only once the element is put to use, since models compute branches that `where` then discards.
@@ -79,7 +79,10 @@ class Overflows:
         if not self._codes:
             return
         b, codes = self._b, self._inherited(node, operands, args, result)
-        if node in self._codes and not self._ranges.exact(result).within(INT32):
+        if node in self._codes and node._op == "alias":
+            if self._ranges.of(result).holds(0):
+                codes.append(b.emit("where", b.emit("equal", result, 0), self._code(node), 0))
+        elif node in self._codes and not self._ranges.exact(result).within(INT32):
             codes.append(b.emit("where", _TESTS[result.op](b, result, *args), self._code(node), 0))
         while len(codes) > 1:
             codes.append(b.emit("maximum", codes.pop(), codes.pop()))

@@ -126,8 +126,11 @@ def has_stock_initializer(graph: Graph, name: str) -> bool:
     return is_stock(graph._initial[name])
 
 
-def fingerprint(graph: Graph) -> dict[str, str]:
-    """Digests of all that shapes the compiled code. Parameter values and source lines are left out."""
+def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
+    """Digests of all that shapes the compiled code. Parameter values and source lines are left out.
+
+    Without `marks`, so is which nodes stay in float32 or are checked. Stored records name a graph that way.
+    """
     nodes = ordered(graph, graph._outputs)
     number = {node: n for n, node in enumerate(nodes)}
     constants = [node for node in nodes if node._op in ("constant", "full")]
@@ -140,9 +143,9 @@ def fingerprint(graph: Graph) -> dict[str, str]:
         "parameters": [(name, x.shape, name in graph._frozen) for name, x in graph._parameters.items()],
         "outputs": ([number[output] for output in graph._outputs], graph._output_names),
     }
-    if precise := [number[node] for node in nodes if node in graph._precise]:
+    if marks and (precise := [number[node] for node in nodes if node in graph._precise]):
         parts["attributes"] = parts["attributes"], precise
-    if graph._must_fit:
+    if marks and graph._must_fit:
         order = {source: n for n, source in enumerate(graph._overflow_sources())}
         parts["dtypes"] = (
             parts["dtypes"],
@@ -235,8 +238,7 @@ def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[s
 def fault_message(graph: Graph, code: int) -> str:
     checks = range_checks(graph)
     if code > len(checks):
-        operator, origin = graph._overflow_sources()[code - len(checks) - 1]
-        problem = f"a result of {operator} does not fit in the 32 bits that integers are computed in"
+        problem, origin = graph._overflow_sources()[code - len(checks) - 1]
         return f"{problem}\n  {describe(origin)}"
     node = checks[code - 1]
     what, low, high = (node._attrs[key] for key in ("what", "low", "high"))

@@ -1,12 +1,13 @@
-"""Integer arithmetic as other frameworks have it, and which of it must be watched for overflow.
+"""Integer arithmetic as other frameworks have it, and which of it must be watched on the device.
 
 Their integers have 64 bits, and Graph's 32.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from ....ir.types import Origin
 from ...arguments import INT_MIN
-from ...graph import Graph
+from ...graph import Graph, Source
 from ...recorder import known_values, operator
 from ...tensor import Tensor
 from .refusals import refuse_unless
@@ -15,15 +16,31 @@ from .refusals import refuse_unless
 _ALWAYS_FIT = ("whole_quotient", "whole_remainder", "truncated")
 
 
-def may_outgrow(nodes: Iterable[Tensor], wraps: bool = False) -> list[Tensor]:
-    """Among the nodes made of one operator. `wraps` says that it has only 32 bits in the model too."""
+def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, wraps: bool = False) -> None:
+    """`nodes` were made of one operator. `wraps` says that it has only 32 bits in the model too."""
 
     def grows(node: Tensor) -> bool:
         if node._op == "cast":
             return node._args[0].dtype == "float32"
         return node._op in ("add", "sub", "mul", "neg", "abs", "sum") and not wraps
 
-    return [x for x in nodes if x.dtype == "int32" and grows(x) and x._operator not in _ALWAYS_FIT]
+    for x in nodes:
+        if x._operator == "nonzero_divisor":
+            g._must_fit[x] = Source(f"{label} divides an integer by zero", origin)
+        elif x.dtype == "int32" and grows(x) and x._operator not in _ALWAYS_FIT:
+            problem = f"a result of {label} does not fit in the 32 bits that integers are computed in"
+            g._must_fit[x] = Source(problem, origin)
+
+
+@operator
+def _nonzero_divisor(g: Graph, b: Tensor) -> Tensor:
+    """An alias, which `watch` has checked."""
+    return b
+
+
+def _checked(g: Graph, b: Tensor) -> Tensor:
+    known = known_values(b)
+    return b if known is not None and known.all() else _nonzero_divisor(g, b)
 
 
 def _sizes(g: Graph, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,7 +81,7 @@ def _refuse_floats(a: Tensor) -> None:
 def quotient(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
     """Towards zero, or with `floor` downwards."""
     _refuse_floats(a)
-    whole, divisors = _whole_quotient(g, a, b, floor), known_values(b)
+    whole, divisors = _whole_quotient(g, a, _checked(g, b), floor), known_values(b)
     if divisors is not None and (divisors != -1).all():
         return whole
     # The one quotient that can overflow is a negation, which is watched.
@@ -74,4 +91,4 @@ def quotient(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
 def remainder(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
     """With the dividend's sign, or with `floor` the divisor's."""
     _refuse_floats(a)
-    return _whole_remainder(g, a, b, floor)
+    return _whole_remainder(g, a, _checked(g, b), floor)

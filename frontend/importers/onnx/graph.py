@@ -10,10 +10,10 @@ import onnx
 from ....ir.support.errors import DataError
 from ....ir.support.origins import printable
 from ...analysis.graph_info import initial_value
-from ...graph import Graph, Source
+from ...graph import Graph
 from ...recorder import user_line
 from ...tensor import Tensor
-from ..common.integers import may_outgrow
+from ..common.integers import watch
 from ..common.refusals import Refusals, UnsupportedError, refuse_unless
 from ..common.values import Contents, Value, dtype_of, tensor
 from .file import OnnxFile, nodes_within
@@ -185,9 +185,8 @@ class _Importer:
             node = Node(self.contents, proto, context.opset, inputs, attrs, self.file.from_torch)
             start = len(self.g._nodes)
             results = CONVERTERS[proto.op_type](node)
-            if growing := may_outgrow(self.g._nodes[start:]):
-                label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
-                self.g._must_fit |= dict.fromkeys(growing, Source(label, user_line()))
+            label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
+            watch(self.g, self.g._nodes[start:], label, user_line())
             if results is not None:
                 for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
                     usual = name in defaults and self._plain(defaults[name]) == attrs[name]

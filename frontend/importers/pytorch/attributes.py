@@ -5,6 +5,7 @@ several calls in a row are traced, and their results must be the same function o
 """
 
 import contextlib
+import itertools
 import math
 import numbers
 import operator
@@ -19,24 +20,20 @@ from torch.utils import _pytree as pytree
 
 from ...analysis.traversal import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
+from .places import places, restoring
 
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # A count past any warm-up, at which most things that happen every so many calls do.
 _LATE = math.lcm(*range(1, 17), 2**10, 10**6)
 
 
 def _attributes(module: Any) -> dict[str, Any]:
-    return {
-        f"{path}.{name}".removeprefix("."): value
-        for path, each in module.named_modules()
-        for name, value in vars(each).items()
-        if name not in _OF_EVERY_MODULE
-    }
+    return {name: place.value for name, place in places(module).items()}
 
 
 def _contents(value: Any) -> list[Any]:
-    return [repr(x) if isinstance(x, numbers.Number | str) else id(x) for x in pytree.tree_leaves(value)]
+    shown = numbers.Number | str | itertools.count
+    return [repr(x) if isinstance(x, shown) else id(x) for x in pytree.tree_leaves(value)]
 
 
 def _random_states(attributes: dict[str, Any]) -> bytes:
@@ -73,9 +70,9 @@ class _Repeated(torch.nn.Module):
             for name, now in _attributes(module).items()
             if type(now) in (int, float) and type(before.get(name)) is type(now) and now != before[name]
         }
-        for name, step in steps.items():
-            path, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(path), attribute, step * (_LATE - 1))
+        for name, place in places(module).items():
+            if name in steps and place.write:
+                place.write(steps[name] * (_LATE - 1))
         for _ in range(2 if steps else 0):
             results += self.flat(*tensors)
         return results
@@ -109,7 +106,8 @@ def _same_each_time(program: Any, count: int) -> bool:
 def refuse_if_remembered(flat: Any, examples: tuple[Any, ...], changed: list[str], count: int) -> None:
     problem = f"it changes {', '.join(map(repr, changed[:3]))}, and a later call gives other results"
     try:
-        program = torch.export.export(_Repeated(flat), examples, strict=False)
+        with restoring(flat.module):
+            program = torch.export.export(_Repeated(flat), examples, strict=False)
     except Exception as error:
         raise UnsupportedError(f"{problem} or cannot be traced: make that state an input") from error
     refuse_unless(_same_each_time(program, count), f"{problem}: make that state an input")

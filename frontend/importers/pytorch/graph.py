@@ -14,11 +14,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ....ir.support.source_tree import ROOT
 from ....ir.types import Origin, show
 from ...analysis.traversal import reachable
-from ...graph import Graph, Source
+from ...graph import Graph
 from ...recorder import user_line
 from ...sizes import Dim, named, resolve
 from ...tensor import Tensor
-from ..common.integers import may_outgrow
+from ..common.integers import watch
 from ..common.refusals import Refusals, UnsupportedError, refuse_unless
 from ..common.values import Contents, Value, dtype_of, hides_only, tensor
 from .autocast import in_full_precision
@@ -228,8 +228,8 @@ class _Importer:
             args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
             start = len(self.g._nodes)
             result = CONVERTERS[node.target.__name__](Call(self.g, node, args, symbols, evaluating))
-            if growing := may_outgrow(self.g._nodes[start:], getattr(example, "dtype", None) is torch.int32):
-                self.g._must_fit |= dict.fromkeys(growing, Source(_label(node), _line(node)))
+            wraps = getattr(example, "dtype", None) is torch.int32
+            watch(self.g, self.g._nodes[start:], _label(node), _line(node), wraps)
         values[node] = result if isinstance(result, tuple) else self._as_traced(result, example, symbols)
 
     def _as_traced(self, x: Value, example: Any, symbols: dict[Any, Dim]) -> Value:

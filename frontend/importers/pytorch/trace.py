@@ -18,6 +18,8 @@ from .autocast import has_halves, mark_full_precision, seeming_autocast
 from .hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .modes import outline, prepare, same_path
 from .operators import CONVERTERS
+from .places import restoring
+from .single_sizes import Axes, cut_to_one, same_results, size_groups
 from .sizes import conditions
 from .state import (
     cumulative_norms,
@@ -30,8 +32,6 @@ from .state import (
 from .storage import shared_statistics
 
 log = logging.getLogger("gradkiln.import")
-
-Axes = Mapping[str, Mapping[int, str]]
 
 
 class Program(NamedTuple):
@@ -130,9 +130,10 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
     # A module that answers autocast with a half type of its own choice is read as it is without.
     for autocast in (seeming_autocast, contextlib.nullcontext):
         flat.found()["autocast"] = autocast
-        exported = torch.export.export(
-            flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False
-        )
+        with restoring(flat.module):
+            exported = torch.export.export(
+                flat, tuple(examples.values()), dynamic_shapes=(varying,), strict=False
+            )
         if not has_halves(exported):
             break
     if not flat.found()["outputs"]:
@@ -159,29 +160,28 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
     return program
 
 
-def _with_single_rows_checked(
+def _with_ones_checked(
     flat: _Flat, program: Program, examples: dict[str, Any], axes: Axes, training: bool
 ) -> Program:
-    """PyTorch traces for sizes of 2 or more, so it misses a branch that only a batch of 1 takes."""
-    batch = next((each[0] for each in axes.values() if 0 in each), None)
-    if batch is None:
-        return program
-    single: dict[str, Any] = {}
-    sizes: dict[str, int] = {}
-    for name, x in examples.items():
-        named_axes = axes.get(name, {})
-        first_row = tuple(slice(1 if named_axes.get(n) == batch else None) for n in range(x.ndim))
-        single[name] = x[first_row].clone()
-        sizes |= {size: single[name].shape[axis] for axis, size in named_axes.items()}
-    try:
-        fixed = _exported(flat, single, {}, training).exported
-    except Exception as error:
-        # The module has no meaning of its own there, as with batch norm in training.
-        log.info("%s has no trace where %s is 1: %s", type(flat.module).__name__, batch, first_line(error))
-        return program
-    if same_path(fixed, program.exported, {x: sizes[name] for x, name in program.names.items()}, True):
-        return program
-    return program._replace(conditions={f"{batch} > 1": named(batch) - 1})
+    """With a condition against each size of 1 at which the module computes something else."""
+    needs: dict[str, Any] = {}
+    for ones in size_groups(axes):
+        if any(f"{name} > 1" in needs for name in ones):
+            continue
+        single = cut_to_one(examples, axes, ones)
+        sizes = {size: single[name].shape[axis] for name in axes for axis, size in axes[name].items()}
+        try:
+            fixed = _exported(flat, single, {}, training).exported
+        except Exception as error:
+            # The module has no meaning of its own there, as with batch norm in training.
+            log.info("%s has no trace at %s: %s", type(flat.module).__name__, sizes, first_line(error))
+            continue
+        given = {symbol: sizes[name] for symbol, name in program.names.items()}
+        if not (
+            same_path(fixed, program.exported, given, True) or same_results(fixed, program.exported, single)
+        ):
+            needs[" or ".join(f"{name} > 1" for name in ones)] = sum(named(name) - 1 for name in ones)
+    return program._replace(conditions=needs)
 
 
 def _decomposed(program: Program) -> Program:
@@ -214,11 +214,11 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
             f"it takes another path where {' or '.join(ones)} is 1, as in the example: give a larger one",
         )
     training = _exported(flat, examples, axes, True)
-    evaluation = _with_single_rows_checked(flat, evaluation, examples, axes, False)
+    evaluation = _with_ones_checked(flat, evaluation, examples, axes, False)
     if outline(training.exported, True) == outline(evaluation.exported, False):
         training = training._replace(conditions=evaluation.conditions)
         return Trace(flat.module, examples, axes, _decomposed(training), None)
-    training = _with_single_rows_checked(flat, training, examples, axes, True)
+    training = _with_ones_checked(flat, training, examples, axes, True)
     return Trace(flat.module, examples, axes, _decomposed(training), _decomposed(evaluation))
 
 

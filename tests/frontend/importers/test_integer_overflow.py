@@ -183,3 +183,20 @@ def test_onnx(any_device, tmp_path):
     with pytest.raises(gk.InputError, match=r"Mul 'y'.*32 bits"):
         session.run({"x": [46341, 1]})
     np.testing.assert_array_equal(session.run({"x": [46340, -3]})[0], [46340**2, 9])
+
+
+@pytest.mark.parametrize(
+    ("divide", "dtype"),
+    [(operator.floordiv, torch.long), (operator.mod, torch.int32), (torch.fmod, torch.long)],
+)
+def test_a_divisor_of_zero_is_an_error(device, divide, dtype):
+    x = torch.tensor([7, -9, 2], dtype=dtype)
+    session = gk.build_inference_session(imported(lambda x: divide(x[:2], x[2]), x), device=device)
+    with pytest.raises(gk.InputError, match="divides an integer by zero"):
+        session.run({"x": [7, -9, 0]})
+    np.testing.assert_array_equal(session.run({"x": x})[0], divide(x[:2], x[2]))
+
+
+def test_a_divisor_that_cannot_be_zero_is_not_checked():
+    g = imported(lambda x: x % x.clamp(min=1) + 0.5, torch.ones(3, dtype=torch.long))
+    assert slots.FAULT not in read(lower(g, sizes={}, training=False, outputs=[0])).results

@@ -226,3 +226,78 @@ def test_a_batch_of_one_is_refused_where_it_takes_another_path(forward):
 def test_a_batch_of_one_may_lose_its_axis():
     module, x = Lambda(lambda m, x: x.sum(1, True).squeeze().sigmoid()), torch.randn(4, 3)
     assert_close(evaluated(gk.from_torch(module, x), [x[:1]])[0], module(x)[:1], 1e-6, "output")
+
+
+AXES = {"inputs.0": {0: "batch", 1: "seq"}}
+
+
+@pytest.mark.parametrize(
+    ("is_special", "needs", "fine"),
+    [
+        (lambda x: x.shape[1] == 1, "seq > 1", (1, 2)),
+        (lambda x: x.shape[0] * x.shape[1] == 1, "batch > 1 or seq > 1", (2, 1)),
+    ],
+)
+def test_any_size_of_one_is_refused_where_it_computes_something_else(is_special, needs, fine):
+    module, x = Lambda(lambda m, x: x * (2 if is_special(x) else 3)), torch.randn(4, 3)
+    g = gk.from_torch(module, torch.zeros(4, 3), named_sizes=AXES)
+    assert_evaluates_alike(g, module, [x[: fine[0], : fine[1]]])
+    with pytest.raises(gk.ShapeError, match=f"needs {needs}"):
+        evaluated(g, [x[:1, :1]])
+
+
+def test_a_short_cut_for_one_token_is_no_other_path():
+    def forward(m, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=bool(x.shape[1] > 1))
+
+    module, x = Lambda(forward), torch.randn(2, 3, 4)
+    assert_evaluates_alike(gk.from_torch(module, x, named_sizes=AXES), module, [x[:, :1]])
+
+
+CALLS, CACHE = 0, {}
+
+
+def _counts_in_a_global(m, x):
+    global CALLS
+    CALLS += 1
+    return x * 2 if CALLS > 5000 else x + 1
+
+
+class _Clock:
+    ticks = 0
+
+    def of_class(self, m, x):
+        _Clock.ticks += 1
+        return x * _Clock.ticks
+
+    def __call__(self, m, x):
+        self.ticks += 1
+        return x * self.ticks
+
+
+def _remembers_in_a_closure():
+    seen = []
+    return lambda m, x: seen.append(x) or sum(seen)
+
+
+@pytest.mark.parametrize(
+    "forward", [_counts_in_a_global, _Clock().of_class, _Clock(), _remembers_in_a_closure()]
+)
+def test_state_beyond_attributes_is_refused(forward):
+    if isinstance(forward, _Clock):
+        forward.ticks = 0
+    with pytest.raises(gk.GraphError, match="a later call gives other results"):
+        gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
+    assert CALLS == _Clock.ticks == 0
+
+
+def test_a_global_cache_is_kept_free_of_traces():
+    def forward(m, x):
+        if "table" not in CACHE:
+            CACHE["table"] = torch.arange(3.0)
+        return x + CACHE["table"]
+
+    module, x = Lambda(forward), torch.randn(4, 3)
+    g = gk.from_torch(module, x)
+    assert not CACHE
+    assert_evaluates_alike(g, module, [x])

@@ -1,0 +1,137 @@
+"""Where a forward pass can keep Python state: attributes, and what the user's own code reaches from them.
+
+That is globals, closures, defaults, classes' attributes, and what lies in containers and plain objects there.
+"""
+
+import argparse
+import contextlib
+import copy
+import functools
+import operator
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ....ir.support.source_tree import ROOT
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    *(str(ROOT / "frontend"), torch.__path__[0], "<frozen"),
+)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+# A longer container is data, and counts as a whole.
+_MOST_ENTRIES = 256
+
+
+class Place(NamedTuple):
+    """`outer` is false for a module's attributes and what they hold, which `torch.export` puts back."""
+
+    value: Any
+    write: Callable[[Any], None] | None
+    outer: bool
+
+
+def _is_own(x: Any) -> bool:
+    """Of a function, a class or a Python module. A notebook's have no file."""
+    if isinstance(x, types.FunctionType):
+        return not x.__code__.co_filename.startswith(_LIBRARIES)
+    home = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
+    if home is None:
+        return True
+    file = vars(home).get("__file__")
+    return not file.startswith(_LIBRARIES) if file else home.__name__ == "__main__"
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names_in(inner) if isinstance(inner, types.CodeType) else ()
+
+
+def _entries(path: str, store: Any, keys: Any, form: str = "{}.{}") -> Iterator[tuple[str, Any, Any]]:
+    for key in keys:
+        yield form.format(path, key), store[key], functools.partial(operator.setitem, store, key)
+
+
+def _of_function(path: str, function: Any) -> Iterator[tuple[str, Any, Any]]:
+    yield from _entries(path, vars(function), list(vars(function)))
+    names = dict.fromkeys(_names_in(function.__code__)) if _is_own(function) else {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            if _is_own(function) or isinstance(cell.cell_contents, types.FunctionType):
+                yield f"{path}.{name}", cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
+    if _is_own(function):
+        yield f"{path}.__defaults__", function.__defaults__, None
+    homes = [function.__globals__]
+    homes += [vars(x) for x in map(homes[0].get, names) if isinstance(x, types.ModuleType) and _is_own(x)]
+    for home in homes:
+        yield from _entries(home.get("__name__", ""), home, [name for name in names if name in home])
+
+
+def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The name, value and writer of each place in `x`."""
+    if isinstance(x, types.FunctionType):
+        yield from _of_function(path, x)
+    elif isinstance(x, types.MethodType | staticmethod | classmethod):
+        yield f"{path}.__func__", x.__func__, None
+    elif isinstance(x, type):
+        for each in filter(_is_own, x.__mro__):
+            for name, value in list(vars(each).items()):
+                if not name.startswith("__") or name == "__call__":
+                    yield f"{each.__qualname__}.{name}", value, functools.partial(setattr, each, name)
+    elif isinstance(x, dict | list | tuple) and len(x) <= _MOST_ENTRIES:
+        keys = list(x) if isinstance(x, dict) else range(len(x))
+        for name, value, write in _entries(path, x, keys, "{}[{!r}]"):
+            yield name, value, None if isinstance(x, tuple) else write
+    elif not isinstance(x, torch.nn.Module | torch.Tensor) and (type(x) in _NAMESPACES or _is_own(type(x))):
+        fields = getattr(x, "__dict__", {})
+        yield from _entries(path, fields, list(fields))
+        yield f"{path}.__class__", type(x), None
+
+
+def places(module: Any) -> dict[str, Place]:
+    """By name, with what each holds now."""
+    found: dict[str, Place] = {}
+    for path, each in module.named_modules():
+        for name, value, write in _entries(path, vars(each), vars(each).keys() - _OF_EVERY_MODULE):
+            found[name.removeprefix(".")] = Place(value, write, False)
+    waiting = deque((name, found[name].value, False) for name in sorted(found))
+    for path, each in module.named_modules():
+        hooks = (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
+        waiting += [(f"{path}.hook {n}", hook, True) for n, hook in enumerate(hooks)]
+        waiting.append((path, type(each), True))
+    seen: set[int] = set()
+    while waiting:
+        path, x, outer = waiting.popleft()
+        if id(x) not in seen:
+            seen.add(id(x))
+            outer = outer or not isinstance(x, dict | list | tuple)
+            for name, value, write in _inside(path, x):
+                found[name] = Place(value, write, outer)
+                waiting.append((name, value, outer))
+    return found
+
+
+@contextlib.contextmanager
+def restoring(module: Any) -> Iterator[None]:
+    """A trace would leave its own tensors, which have no values, in the user's globals and objects."""
+    before = {name: place for name, place in places(module).items() if place.outer}
+    filled = [(x, copy.copy(x)) for x, _, _ in before.values() if type(x) in (dict, list)]
+    try:
+        yield
+    finally:
+        after = places(module)
+        for name, (value, write, _) in before.items():
+            if write and name in after and after[name].value is not value:
+                with contextlib.suppress(IndexError):
+                    write(value)
+        for container, contents in filled:
+            if list(map(id, container)) != list(map(id, contents)):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
