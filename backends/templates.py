@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol
 from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel
 from ..ir.ops import Kind
+from ..ir.ops.reduce import CUMULATIVE
 from .cpu.kernels import attention as cpu_attention
 from .cpu.kernels import contraction as cpu_contraction
 from .cpu.kernels import convolution as cpu_convolution
+from .cpu.kernels import cumulative as cpu_cumulative
 from .cpu.kernels import pointwise as cpu_pointwise
 from .cpu.kernels import reduction as cpu_reduction
 from .cpu.kernels import scatter as cpu_scatter
@@ -17,7 +19,7 @@ from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
 from .cuda.kernels import matmul, matrix_vector
-from .gpu import attention, contraction, pointwise, reduction, scatter
+from .gpu import attention, contraction, cumulative, pointwise, reduction, scatter
 
 
 class Template(Protocol):
@@ -55,6 +57,7 @@ TEMPLATES: dict[str | Kind, Row] = {
     ),
     Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention]}),
     Kind.SCATTER: Row(cpu_scatter, scatter),
+    **dict.fromkeys(CUMULATIVE, Row(cpu_cumulative, cumulative)),
 }
 
 

@@ -88,6 +88,16 @@ class Reduce(Recorder):
         return self._reduce("min", self._first_max(x, axes)[1], axes, keepdims)
 
     @operator
+    def cumsum(self, x: Operand, axis: int, reverse: bool = False, exclusive: bool = False) -> Tensor:
+        """Running sums along one axis. Bools are counted, as int32.
+
+        `reverse` sums from the far end, and `exclusive` leaves each element out of its own sum.
+        """
+        x = self._countable(x)
+        flags = {"reverse": as_flag(reverse, "reverse"), "exclusive": as_flag(exclusive, "exclusive")}
+        return self._emit("cumsum", x, axis=as_axis(axis, x), **flags)
+
+    @operator
     def sum_all(self: "Graph", x: Operand) -> Tensor:
         """The sum of all elements, of shape []."""
         return self.sum(x)

@@ -14,6 +14,7 @@ from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
 from ...ir.ops.attention import TWINS
 from ...ir.ops.base import with_size
+from ...ir.ops.reduce import CUMULATIVE
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.types import Shape, TensorType, ceil_div
 from ..context import PassContext
@@ -37,6 +38,7 @@ LEAST_GAIN_US = 8.0  # a split costs a launch, and often a fusion too
 SHORTEST_PART = 256
 LONG_PRODUCT = 2048  # a shorter one is shared out among the threads of a small tile instead
 
+PAIRWISE = {"sum": "add", "max": "maximum", "min": "minimum"}
 IDENTITY: dict[str, dict[str, float]] = {
     "float32": {"sum": 0.0, "max": -math.inf, "min": math.inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
@@ -58,6 +60,8 @@ def split_reductions(module: IRModule, context: PassContext) -> IRModule:
 def _parts(value: Value, spec: DeviceSpec) -> int:
     if value.kind is Kind.REDUCE:
         return _reduction_parts(value.args[0].shape, value.attrs["axes"], spec)
+    if value.op in CUMULATIVE:
+        return _reduction_parts(value.shape, (value.attrs["axis"],), spec)
     if value.op == "matmul":
         *batch, rows, columns = value.shape
         length = value.args[0].shape[-1]
@@ -169,6 +173,8 @@ def _contraction_parts(
 
 
 def _split(b: Builder, value: Value, parts: int, spec: DeviceSpec) -> Value:
+    if value.op in CUMULATIVE:
+        return _cumulative_in_parts(b, value, parts)
     if value.kind is Kind.REDUCE:
         op, (partial, axes) = value.op, _partial_reduction(b, value, parts)
     elif value.op == "matmul":
@@ -209,6 +215,18 @@ def _partial_reduction(b: Builder, value: Value, parts: int) -> tuple[Value, Sha
             break
         parts = ceil_div(parts, x.shape[axis])
     return b.emit(value.op, x, axes=tuple(inner)), tuple(outer)
+
+
+def _cumulative_in_parts(b: Builder, value: Value, parts: int) -> Value:
+    """Each part starts from the total of those before it."""
+    reduction, axis, rank = CUMULATIVE[value.op], value.attrs["axis"], len(value.shape)
+    x = _cut(b, value.args[0], axis, parts, IDENTITY[value.dtype][reduction])
+    starts = b.emit(value.op, b.emit(reduction, x, axes=(axis + 1,)), **{**value.attrs, "exclusive": True})
+    result = b.emit(PAIRWISE[reduction], starts, b.emit(value.op, x, **{**value.attrs, "axis": axis + 1}))
+    padded = b.reshape(result, with_size(value.shape, axis, x.shape[axis] * x.shape[axis + 1]))
+    if padded.shape == value.shape:
+        return padded
+    return b.emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=value.shape)
 
 
 def _per_query_head(b: Builder, value: Value, group: int) -> Value:

@@ -198,6 +198,14 @@ def _reduce(r, a, b, c):
     yield _same("argmax", r.tied(a, b, c), axis=1)
     yield _same("argmax", r.tied(b, c))
     yield _case("count", lambda g, m: g.sum(m, 0), lambda t, m: m.sum(0), r.flags(b, c))
+    yield _case("cumsum", lambda g, x: g.cumsum(x, 1), lambda t, x: x.cumsum(1), r(a, b, c))
+    yield _case(
+        "cumsum of what follows",
+        lambda g, x: g.cumsum(x, -1, reverse=True, exclusive=True),
+        lambda t, x: x.flip(-1).cumsum(-1).flip(-1) - x,
+        r(b, c),
+    )
+    yield _case("running count", lambda g, m: g.cumsum(m, 0), lambda t, m: m.cumsum(0), r.flags(b, c))
     yield _same("sum_all", r(a, b, c), theirs="sum")
     yield _same("mean_all", r(a, b, c), theirs="mean")
     yield _case("softmax", lambda g, x: g.softmax(x), lambda t, x: x.softmax(-1), r(b, c) + 200)

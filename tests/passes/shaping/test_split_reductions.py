@@ -106,3 +106,13 @@ def test_shared_keys_get_their_gradient_head_by_head(op):
     attrs = {"scale": 0.5, "causal": True, "window": 0}
     apart, total = split_anchors(BRANCHING, op, [q, k, k, q, row, row], attrs)
     assert (apart.shape, total.shape) == ((2, 6, 7, 3), (2, 2, 1, 7, 3))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [((1_000_003,), 0), ((2, 40_000, 3), 1)])
+def test_a_long_cumulative_sum_spreads_over_a_large_device(shape, axis, reverse, exclusive):
+    attrs = {"axis": axis, "reverse": reverse, "exclusive": exclusive}
+    anchors = split_anchors(BRANCHING, "cumsum", [shape], attrs, "int32")
+    assert [each.op for each in anchors] == ["sum", "cumsum", "cumsum"]
+    assert anchors[0].type.size >= BRANCHING.cores
