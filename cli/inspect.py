@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..backends.table import BACK_ENDS
 from ..ir.plan import ExecutionPlan
-from ..ir.support.errors import DataError, InputError
-from ..ir.support.files import as_path, replacing
+from ..ir.support.errors import InputError
+from ..ir.support.files import as_path, file_errors, replacing
 from ..ir.support.origins import printable
 from ..tools.inspect import picture
 from ..tools.inspect.stages import Inspector, lifetimes
@@ -126,11 +126,8 @@ def _draw(step: Inspector, path: Path, only: str | None, as_json: bool) -> None:
         _check_number(first, len(groups))
         numbers = numbers[first : last + 1]
     drawn = picture.render(picture.to_dot(groups, numbers), _format(path))
-    try:
-        with replacing(path) as file:
-            file.write(drawn)
-    except OSError as error:
-        raise DataError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+    with file_errors(f"cannot write {str(path)!r}"), replacing(path) as file:
+        file.write(drawn)
     if as_json:
         text.print_json(picture=str(path), dispatches=len(numbers))
     else:

@@ -13,8 +13,8 @@ from ..deploy.module.contents import Contents
 from ..deploy.module.module import load
 from ..deploy.module.routes import served, show
 from ..deploy.module.weights import read_arrays
-from ..ir.support.errors import DataError, InputError
-from ..ir.support.files import as_path, replacing
+from ..ir.support.errors import InputError
+from ..ir.support.files import as_path, file_errors, replacing
 from ..ir.support.origins import printable
 from . import text
 
@@ -97,18 +97,15 @@ def _save(path: Path, outputs: Mapping[str, np.ndarray]) -> None:
     alone = path.suffix.lower() == ".npy"
     if alone and len(outputs) > 1:
         raise InputError(f"an .npy holds one array, but there are {len(outputs)} outputs: name an .npz")
-    try:
-        with replacing(path) as file:
-            if alone:
-                np.save(file, next(iter(outputs.values())))
-                return
-            # `np.savez` would take some names for its own arguments.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-    except (OSError, UnicodeError) as error:
-        raise DataError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    with file_errors(f"cannot write {path}", UnicodeError), replacing(path) as file:
+        if alone:
+            np.save(file, next(iter(outputs.values())))
+            return
+        # `np.savez` would take some names for its own arguments.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
 
 
 def _as_json(name: str, array: np.ndarray, values: bool) -> dict[str, Any]:

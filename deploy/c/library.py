@@ -13,7 +13,7 @@ from ...backends.cpu import host
 from ...backends.cpu.binary import unpack
 from ...ir.device import DeviceSpec
 from ...ir.support.errors import DataError, DeviceError, InputError
-from ...ir.support.files import replacing
+from ...ir.support.files import file_errors, replacing
 from ...train.engine.arrays import listed
 from ..module.contents import Contents, Values
 from . import cpu, cuda, model
@@ -103,19 +103,18 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
     if cut := [weight.name for weight in contents.weights if "\0" in weight.name]:
         raise InputError(f"a C string cannot hold the name {listed(cut)}: export a module")
     declarations = header(contents, name, host.MAX_THREADS)
-    try:
-        with tempfile.TemporaryDirectory(prefix="gradkiln-") as folder:
-            built = _link(Path(folder), contents, tables, back_end, name, declarations)
-            with (
-                replacing(header_path(path)) as file,
-                replacing(path) as library,
-                open(built, "rb") as source,
-            ):
-                file.write(declarations.encode())
-                shutil.copyfileobj(source, library)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot write the library {path}: {reason}") from None
+    with (
+        file_errors(f"cannot write the library {path}", ValueError),
+        tempfile.TemporaryDirectory(prefix="gradkiln-") as folder,
+    ):
+        built = _link(Path(folder), contents, tables, back_end, name, declarations)
+        with (
+            replacing(header_path(path)) as file,
+            replacing(path) as library,
+            open(built, "rb") as source,
+        ):
+            file.write(declarations.encode())
+            shutil.copyfileobj(source, library)
 
 
 def _link(

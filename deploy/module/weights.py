@@ -10,7 +10,7 @@ import numpy as np
 
 from ...frontend.torch_names import TorchNames
 from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import PathLike, as_path
+from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.types import TensorType
 from ...train.checkpoint import contents
 from ...train.checkpoint.tensor_file import Outline, Tensors
@@ -31,7 +31,7 @@ def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
 
 
 def _read(path: Path) -> np.ndarray | dict[str, np.ndarray] | contents.Checkpoint:
-    try:
+    with file_errors(f"cannot read {path}"):
         if not path.is_file():
             raise DataError(f"there is no file at {path}")
         with numpy_errors(path), open(path, "rb") as file:
@@ -48,8 +48,6 @@ def _read(path: Path) -> np.ndarray | dict[str, np.ndarray] | contents.Checkpoin
                 return arrays
             if start[8:] != b"{":
                 raise DataError(f"{path} is not an .npy, .npz or safetensors file")
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror or error}") from None
     if importlib.util.find_spec("safetensors") is None:
         raise DataError(f"reading {path} needs one more package: pip install safetensors")
     return contents.read(path)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ...ir.ops import OPS, Kind
 from ...ir.support.errors import GraphError
+from ...ir.support.reachable import reachable
 from ..analysis.graph_info import snapshot
-from ..analysis.traversal import operands, reachable, stored_matrix
+from ..analysis.traversal import operands, stored_matrix
 from ..arguments import as_int, as_list, as_real, need
 from ..graph import Graph
 from ..initializers import uniform

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import InputError
+from .errors import DataError, InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +26,15 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a path must be a string or a Path, but got {path!r}")
     return Path(os.path.expanduser(path))
+
+
+@contextlib.contextmanager
+def file_errors(what: str, *others: type[Exception]) -> Iterator[None]:
+    """Words an OSError, or one of `others`, as a DataError that starts with `what`."""
+    try:
+        yield
+    except (OSError, *others) as error:
+        raise DataError(f"{what}: {getattr(error, 'strerror', None) or error}") from None
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import logging
 import os
 from pathlib import Path
 
-from ...ir.support.errors import DataError, DeviceError, GradkilnError, InputError
-from ...ir.support.files import PathLike, as_path
+from ...ir.support.errors import DeviceError, GradkilnError, InputError
+from ...ir.support.files import PathLike, as_path, file_errors
 from ...train.engine import trace
 from ...train.engine.replay import flush_backlogs
 from .trace_file import write_trace
@@ -32,11 +32,8 @@ def save(path: PathLike, *, stop: bool = False) -> None:
         recording.collect()
     except DeviceError as error:
         recording.note(f"the last kernels are left out: {error}")
-    try:
+    with file_errors(f"cannot write the trace {str(target)!r}", ValueError):
         write_trace(target, recording)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot write the trace {str(target)!r}: {reason}") from None
     if stop:
         trace.switch(None)
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 from ...backends.settings import as_text
 from ...ir.device import DeviceSpec
 from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import PathLike, as_path
+from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.support.limits import check_size, parse_json
 from .variants import DEFAULT, VARIANTS
 
@@ -119,7 +119,7 @@ def _by_kernel(choices: Iterable[Record]) -> dict[str, str]:
 
 
 def append_lines(path: Path, lines: bytes) -> None:
-    try:
+    with file_errors(f"cannot write the tuning records {path}"):
         _require_regular(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab+") as file:
@@ -129,8 +129,6 @@ def append_lines(path: Path, lines: bytes) -> None:
                 file.seek(-1, os.SEEK_END)
                 lines = lines if file.read(1) == b"\n" else b"\n" + lines
             file.write(lines)
-    except OSError as error:
-        raise DataError(f"cannot write the tuning records {path}: {error.strerror or error}") from None
 
 
 def _require_regular(path: Path) -> None:
@@ -147,15 +145,12 @@ def _lock(file: BinaryIO, exclusive: bool) -> None:
 
 
 def _read(path: Path, trials: bool) -> Iterator[Record]:
-    try:
+    with file_errors(f"cannot read the tuning records {path}", ValueError):
         _require_regular(path)
         with open(path, "rb") as file:
             _lock(file, exclusive=False)
             check_size(os.fstat(file.fileno()).st_size, _MOST_BYTES, "it")
             lines = file.read().split(b"\n")
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot read the tuning records {path}: {reason}") from None
     skipped = 0
     for number, line in enumerate(lines, 1):
         # Nearly all lines are trials, and a build has no time to parse them.

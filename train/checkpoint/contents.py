@@ -14,7 +14,7 @@ import numpy as np
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, SKIPPED, STREAK
 from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import replacing
+from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import parse_json
 from ...ir.types import TensorType, show
 from ..build.options import check_loss_scale
@@ -124,12 +124,8 @@ def write(checkpoint: Checkpoint, path: Path, like: Path | None = None) -> None:
     def metadata_for(checksums: dict[str, int]) -> Metadata | None:
         return metadata_of(header and dataclasses.replace(header, checksums=checksums))
 
-    try:
-        with replacing(path, like) as file:
-            write_tensors(file, Tensors.of(checkpoint.tensors), metadata_for)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot write the checkpoint {path}: {reason}") from None
+    with file_errors(f"cannot write the checkpoint {path}", ValueError), replacing(path, like) as file:
+        write_tensors(file, Tensors.of(checkpoint.tensors), metadata_for)
 
 
 def metadata_of(header: Header | None) -> dict[str, str] | None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from ...frontend.analysis import graph_info
 from ...frontend.analysis.stand_in import StandIn
-from ...frontend.analysis.traversal import reachable
 from ...frontend.recorder import known_values
 from ...frontend.sizes import name_of
 from ...frontend.tensor import Tensor
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError
+from ...ir.support.reachable import reachable
 from ..build.options import is_loss
 from ..engine.arrays import from_bytes, listed
 from ..metrics.classification import Classification

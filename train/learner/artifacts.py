@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import replacing
+from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import parse_json
 from ..checkpoint import contents
 from ..checkpoint.upgrading import upgraded
@@ -109,8 +109,5 @@ def _recorded_data(path: Path) -> Digest:
 
 def record_data(folder: Path, data: Digest) -> None:
     """The model's file holds weights alone, so what they were trained on is kept beside it."""
-    try:
-        with replacing(folder / _DATA_FILE) as file:
-            file.write(json.dumps(data, indent=2).encode() + b"\n")
-    except OSError as error:
-        raise DataError(f"cannot write {folder / _DATA_FILE}: {error.strerror or error}") from None
+    with file_errors(f"cannot write {folder / _DATA_FILE}"), replacing(folder / _DATA_FILE) as file:
+        file.write(json.dumps(data, indent=2).encode() + b"\n")

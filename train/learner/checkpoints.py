@@ -6,13 +6,12 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import replacing
+from ...ir.support.files import file_errors, replacing
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
 from ..engine.arrays import real_number, whole_number
@@ -162,11 +161,5 @@ class CheckpointFolder:
             finally:
                 os.close(descriptor)
 
-    @contextlib.contextmanager
-    def _worded(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DataError(
-                f"cannot update the checkpoints in {self.path}: {error.strerror or error}"
-            ) from None
+    def _worded(self) -> contextlib.AbstractContextManager[None]:
+        return file_errors(f"cannot update the checkpoints in {self.path}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...ir.support.errors import DataError
+from ...ir.support.files import file_errors
 from ..data.mnist import MnistDataset
 from ..data.numpy_files import check_unpacked_size, numpy_errors
 from ..engine.arrays import listed
@@ -41,7 +42,7 @@ def load_data(
 
     `integers` are the inputs that take them.
     """
-    try:
+    with file_errors(f"cannot read {path}"):
         if path.is_dir():
             return _mnist(_training_images(path)), None
         if not path.is_file():
@@ -49,8 +50,6 @@ def load_data(
         if path.suffix.lower() != ".npz" and _IMAGES.search(path.name):
             return _mnist(path), None
         return _npz(path, inputs, label_input, data_input, integers)
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def _training_images(folder: Path) -> Path:

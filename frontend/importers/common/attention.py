@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ....ir.ops.base import broadcast
-from ...analysis.traversal import reachable
+from ....ir.support.reachable import reachable
 from ...graph import Graph
 from ...recorder import known_values
 from ...tensor import Tensor

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ....ir.ops import OPS, Kind
-from ...analysis.traversal import reachable
+from ....ir.support.reachable import reachable
 from ...arguments import INT_MIN
 from ...graph import Graph
 from ...sizes import Dim, Size, names_in, resolve
