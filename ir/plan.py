@@ -55,10 +55,6 @@ class KernelCode:
     dynamic_shared_bytes: int = 0
     tensor_maps: tuple[TensorMap, ...] = ()
 
-    def __post_init__(self) -> None:
-        # JSON keeps only their fields.
-        object.__setattr__(self, "tensor_maps", tuple(map(TensorMap._make, self.tensor_maps)))
-
 
 NO_KERNEL = -1
 
@@ -76,7 +72,7 @@ class Dispatch:
     kernel: int
     operands: tuple[int, ...]
     writes: tuple[int, ...]
-    label: str
+    label: str = ""
     origins: tuple[Origin, ...] = ()
     operators: tuple[tuple[str, ...], ...] = ()
     nbytes: int = 0

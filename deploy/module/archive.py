@@ -35,10 +35,10 @@ _DAMAGE = (zipfile.BadZipFile, struct.error, EOFError, ValueError, RuntimeError,
 def write_module(path: Path, contents: Contents, values: Values) -> None:
     """Equal contents give equal bytes."""
     blobs: dict[bytes, str] = {}
-    fields = manifest.encode(contents, lambda blob: blobs.setdefault(blob, f"blobs/{len(blobs)}"))
-    text = json.dumps(fields | {"written_by": f"gradkiln {__version__}"}, separators=(",", ":")).encode()
-    members: dict[str, Any] = {_MANIFEST: text} | {name: blob for blob, name in blobs.items()}
     try:
+        fields = manifest.encode(contents, lambda blob: blobs.setdefault(blob, f"blobs/{len(blobs)}"))
+        text = json.dumps(fields | {"written_by": f"gradkiln {__version__}"}, separators=(",", ":")).encode()
+        members: dict[str, Any] = {_MANIFEST: text} | {name: blob for blob, name in blobs.items()}
         _check_limits(len(members) + len(contents.weights), len(text))
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, data in members.items():

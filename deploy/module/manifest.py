@@ -1,8 +1,8 @@
-"""A module's manifest. Every field is spelt out, so that no change elsewhere can alter it.
+"""A module's manifest. Its forms name every field, so that no change elsewhere can alter it.
 
 A reader skips fields that it does not know, so one may be added only if a module runs rightly without it.
 Any other change, to the fields or to how a runtime calls a kernel, makes a new version. Version 2 adds
-`tensor_maps`, and is written only where a kernel has any. Reading raises ValueError for what is malformed.
+`tensor_maps`. Reading raises ValueError for what is malformed.
 """
 
 import math
@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...frontend.torch_names import TorchNames
-from ...ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode, TensorMap
-from ...ir.types import TensorType
+from ...ir.plan import Buffer, ExecutionPlan, TensorMap
+from ...ir.plan_codec import decode_plan, encode_plan
 from .contents import Contents, IdRange, Port, Target, Variant, Weight, port_slots
 
 FORMAT = "gradkiln-module"
@@ -111,10 +111,9 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
             "plan": _encode_plan(each.plan, store),
         }
 
-    has_maps = any(code.tensor_maps for plan in contents.plans for code in plan.kernels)
     return {
         "format": FORMAT,
-        "version": 2 if has_maps else 1,
+        "version": VERSION,
         "target": contents.target._asdict(),
         "precision": contents.precision,
         "inputs": [port._asdict() for port in contents.inputs],
@@ -130,7 +129,8 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
         "faults": contents.faults,
         "unused_inputs": contents.unused_inputs,
         "unused_weights": contents.unused_weights,
-    } | ({"torch_names": [_encode_names(contents.torch_names)]} if contents.torch_names else {})
+        "torch_names": [_encode_names(contents.torch_names)] if contents.torch_names else [],
+    }
 
 
 def _encode_names(names: TorchNames) -> dict[str, Any]:
@@ -146,31 +146,8 @@ def _decode_names(names: dict[str, Any]) -> TorchNames:
     return TorchNames(names["linear"], aliases, {each["name"]: each["digest"] for each in names["fixed"]})
 
 
-def _encode_plan(plan: ExecutionPlan, store: Callable[[bytes], str]) -> dict[str, Any]:
-    return {
-        "arenas": plan.arenas,
-        "buffers": [
-            {"slot": b.slot, "arena": b.arena, "offset": b.offset, "bytes": b.type.nbytes}
-            for b in plan.buffers
-        ],
-        "constants": [{"buffer": index, "data": store(data)} for index, data in plan.constants.items()],
-        "binaries": list(map(store, plan.binaries)),
-        "kernels": [
-            {
-                "name": code.name,
-                "binary": code.binary,
-                "blocks": code.blocks,
-                "threads": code.threads,
-                "arguments": code.arguments,
-                "dynamic_shared_bytes": code.dynamic_shared_bytes,
-            }
-            | ({"tensor_maps": [each._asdict() for each in code.tensor_maps]} if code.tensor_maps else {})
-            for code in plan.kernels
-        ],
-        "dispatches": [
-            {"kernel": d.kernel, "operands": d.operands, "writes": d.writes} for d in plan.dispatches
-        ],
-    }
+def _encode_plan(plan: ExecutionPlan, store: Callable[[bytes], str]) -> Any:
+    return _read(encode_plan(plan, store), _PLAN, "plan")
 
 
 def decode(manifest: Any, load: Callable[[str], bytes]) -> Contents:
@@ -197,22 +174,8 @@ def decode(manifest: Any, load: Callable[[str], bytes]) -> Contents:
 
 
 def _decode_plan(plan: dict[str, Any], load: Callable[[str], bytes]) -> ExecutionPlan:
-    """To a runtime a buffer is only so many words."""
     _require(all(b["bytes"] and b["bytes"] % 4 == 0 for b in plan["buffers"]), "a buffer is not whole words")
-    return ExecutionPlan(
-        buffers=tuple(
-            Buffer(TensorType((b["bytes"] // 4,), "int32"), b["slot"], b["arena"], b["offset"])
-            for b in plan["buffers"]
-        ),
-        arenas=plan["arenas"],
-        constants={each["buffer"]: load(each["data"]) for each in plan["constants"]},
-        binaries=tuple(map(load, plan["binaries"])),
-        kernels=tuple(
-            KernelCode(**code | {"tensor_maps": tuple(TensorMap(**each) for each in code["tensor_maps"])})
-            for code in plan["kernels"]
-        ),
-        dispatches=tuple(Dispatch(**each, label="") for each in plan["dispatches"]),
-    )
+    return decode_plan(plan, load)
 
 
 def _read(value: Any, form: Any, where: str) -> Any:
@@ -221,7 +184,7 @@ def _read(value: Any, form: Any, where: str) -> Any:
         return {
             name: _read(value.get(name, _DEFAULTS.get(name, ...)), part, name) for name, part in form.items()
         }
-    if isinstance(form, list) and isinstance(value, list):
+    if isinstance(form, list) and isinstance(value, list | tuple):
         return tuple([_read(each, form[0], where) for each in value])
     if not _fits(value, form):
         raise ValueError(f"its field {where!r} is missing or malformed")

@@ -1,25 +1,24 @@
 """Plans on disk: a zip of one JSON manifest and binary members, each under the zip's own checksum."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
+from ...ir.plan import ExecutionPlan
+from ...ir.plan_codec import decode_plan, encode_plan
 from ...ir.support.errors import DataError
 from ...ir.support.files import replacing
 from ...ir.support.limits import check_size, parse_json
-from ...ir.types import Origin, TensorType
 
 FORMAT = "gradkiln-plans"
-VERSION = 1
+VERSION = 2
 
 # Named parts, sorted by name.
 Key = tuple[tuple[str, str], ...]
@@ -97,39 +96,3 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
         raise ValueError(f"its member {name!r} is compressed as gradkiln never does")
     with archive.open(info) as member:
         return member.read(info.file_size + 1)
-
-
-def encode_plan(plan: ExecutionPlan, store: Callable[[bytes], Any]) -> dict[str, Any]:
-    return {
-        "buffers": [dataclasses.asdict(buffer) for buffer in plan.buffers],
-        "arenas": plan.arenas,
-        "constants": [(index, store(data)) for index, data in plan.constants.items()],
-        "binaries": [store(binary) for binary in plan.binaries],
-        "kernels": [dataclasses.asdict(kernel) for kernel in plan.kernels],
-        "dispatches": [dataclasses.asdict(dispatch) for dispatch in plan.dispatches],
-        "tuning": plan.tuning,
-    }
-
-
-def decode_plan(plan: dict[str, Any], load: Callable[[Any], bytes]) -> ExecutionPlan:
-    def fields(record: dict[str, Any], **decoded: Any) -> dict[str, Any]:
-        return {name: as_tuples(value) for name, value in record.items()} | decoded
-
-    buffers = (Buffer(**fields(each, type=TensorType(*as_tuples(each["type"])))) for each in plan["buffers"])
-    dispatches = (
-        Dispatch(**fields(each, origins=tuple(map(Origin._make, each["origins"]))))
-        for each in plan["dispatches"]
-    )
-    return ExecutionPlan(
-        buffers=tuple(buffers),
-        arenas=tuple(plan["arenas"]),
-        constants={index: load(name) for index, name in plan["constants"]},
-        binaries=tuple(map(load, plan["binaries"])),
-        kernels=tuple(KernelCode(**fields(kernel)) for kernel in plan["kernels"]),
-        dispatches=tuple(dispatches),
-        tuning=dict(plan["tuning"]),
-    )
-
-
-def as_tuples(value: Any) -> Any:
-    return tuple(map(as_tuples, value)) if isinstance(value, list) else value

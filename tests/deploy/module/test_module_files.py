@@ -89,7 +89,15 @@ def test_no_new_field_of_a_plan_is_dropped_unseen(kind, stored, left_out):
     assert {field.name for field in dataclasses.fields(kind)} == {*stored.split(), *left_out.split()}
 
 
-def test_only_tensor_maps_make_the_second_version(tmp_path):
+def test_the_second_format_is_written_field_for_field(tmp_path):
+    archive.write_module(tmp_path / "m", *read_module(KEPT_HOPPER))
+    kept, written = manifest_of(KEPT_HOPPER), manifest_of(tmp_path / "m")
+    for plan in (kept["folding"], *(variant["plan"] for variant in kept["variants"])):
+        plan["kernels"] = [{"tensor_maps": []} | code for code in plan["kernels"]]
+    assert written == {"torch_names": []} | kept | {"written_by": written["written_by"]}
+
+
+def test_malformed_tensor_maps_are_refused(tmp_path):
     contents, values = read_module(KEPT)
 
     def written(*maps):
@@ -102,7 +110,7 @@ def test_only_tensor_maps_make_the_second_version(tmp_path):
         return manifest_of(tmp_path / "m")["version"]
 
     map = TensorMap(1, 16, (8, 4), (16,), (8, 2))
-    assert (written(), written(map)) == (1, 2)
+    assert (written(), written(map)) == (2, 2)
     for change in ({"parameter": 9}, {"offset": 2**20}, {"strides": ()}, {"box": (8, 0)}):
         with pytest.raises(gk.DataError, match=r"tensor map|'box'"):
             written(map._replace(**change))

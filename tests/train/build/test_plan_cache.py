@@ -75,7 +75,7 @@ def test_no_changed_byte_gives_another_plan(filled):
     [
         (lambda patch: patch.setattr(cache, "_source_digest", lambda: "0" * 64), "gradkiln source changed"),
         (lambda patch: patch.setattr(cache, "_version", lambda *_: "9"), "apache-tvm version was 0.27"),
-        (lambda patch: patch.setattr(plan_file, "VERSION", 0), "its format is gradkiln-plans 1"),
+        (lambda patch: patch.setattr(plan_file, "VERSION", 0), "its format is gradkiln-plans 2"),
         (lambda patch: patch.setenv("GRADKILN_DISABLE_PASSES", "fuse"), "disabled passes was none, is fuse"),
     ],
 )
