@@ -56,6 +56,8 @@ class BatchRows:
             if arg.shape[axis] == 1 and node._operator in REDUCERS:
                 return next((n for n in places if node.shape[n] == 1), None)
             return next((n for n in places if node.shape[n] != 1 or 1 in self.sizes), 0)
+        if node._op.startswith("conv2d") and axis == 1:
+            return axis  # An image that came without a batch axis has its channels for rows.
         table = fates(node, args)
         for fate in (each[self.axis[x]] for x, each in zip(args, table, strict=True) if x in self.axis):
             if fate.role is not Role.REDUCED and fate.to is not None:

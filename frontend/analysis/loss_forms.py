@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from ...ir.ops import OPS, Kind
 from ...ir.types import Origin
 from ..graph import Graph
 from ..recorder import known_values
@@ -105,7 +106,10 @@ class LossForms:
         if op in _SAME or op in _ADDING:
             return self._added(node, (0,) if op in _SAME else range(len(args)))
         if node in self.rows.axis:
-            return [Term()]
+            # A look-up, a maximum or a running sum hands on a factor of the batch's size or count.
+            hands_on = op in OPS and OPS[op].kind is not Kind.POINTWISE and node.dtype == "float32"
+            scaled = any(t.power or t.counts for x in args if x in self.rows.axis for t in self.terms[x])
+            return [Term(None, opaque=cause(node)) if hands_on and scaled else Term()]
         steady = all(term.power == 0 for x in args for term in self.terms[x])
         return [Term(0 if steady else None, batched, opaque=cause(node) if batched or not steady else None)]
 
