@@ -1,6 +1,7 @@
 """DLPack: other libraries' tensors as NumPy arrays, and device memory that is borrowed from them or lent."""
 
 import ctypes
+import functools
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -8,10 +9,8 @@ import numpy as np
 
 from ..types import Shape
 
-CUDA = 2
+_CPU, CUDA = 1, 2
 
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
 # Where the DLTensor lies in each kind of capsule.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
@@ -19,31 +18,27 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_dtype_name = functools.cache(str)
 
 
-class _Tensor(ctypes.Structure):
-    """DLTensor."""
+class _Place(ctypes.Structure):
+    """What a DLTensor says of where it lies."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
         ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("layout", ctypes.c_byte * 24),
         ("byte_offset", ctypes.c_uint64),
     )
 
 
-def _tensor_in(capsule: Any) -> _Tensor:
+def _place_in(capsule: Any) -> _Place:
     name = _capsule_name(capsule)
     start = _TENSOR_OFFSETS.get(name)
     if start is None:
         raise BufferError(f"its __dlpack__ gave a capsule named {name!r}")
-    return _Tensor.from_address(_capsule_pointer(capsule, name) + start)
+    return _Place.from_address(_capsule_pointer(capsule, name) + start)
 
 
 class Borrowed(NamedTuple):
@@ -57,16 +52,23 @@ class Borrowed(NamedTuple):
 
 
 def borrow(value: Any, stream: int) -> Borrowed:
-    """The tensor's own library makes `stream` wait for the work that it has queued on it."""
+    """The tensor's own library makes `stream` wait for the work that it has queued on it.
+
+    NumPy parses the capsule, as if for host memory. It has no bfloat16, so such a tensor is only described.
+    """
     capsule = _plain(value).__dlpack__(stream=stream)
-    tensor = _tensor_in(capsule)
-    shape, dense, step = tuple(tensor.shape[: tensor.ndim]), True, 1
-    for axis in reversed(range(tensor.ndim)) if tensor.strides else ():
-        dense &= shape[axis] == 1 or tensor.strides[axis] == step
-        step *= shape[axis]
-    dtype = "bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code, 'other')}{tensor.bits}"
-    dtype += f"x{tensor.lanes}" * (tensor.lanes != 1)
-    return Borrowed(tensor.data + tensor.byte_offset, shape, dtype, dense or not step, capsule)
+    place = _place_in(capsule)
+    kind, place.device_type = place.device_type, _CPU
+    try:
+        never_read = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    except (RuntimeError, BufferError):
+        if not str(getattr(value, "dtype", "")).endswith("bfloat16"):
+            raise
+        return Borrowed(0, tuple(value.shape), "bfloat16", False, None)
+    finally:
+        place.device_type = kind
+    address, dtype = place.data + place.byte_offset, _dtype_name(never_read.dtype)
+    return Borrowed(address, never_read.shape, dtype, never_read.flags.c_contiguous, never_read.base)
 
 
 def lend(
@@ -79,8 +81,8 @@ def lend(
     layout = {"version": 3, "data": (address, False), "shape": shape, "typestr": np.dtype(dtype).str}
     never_read = np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
     capsule = never_read.__dlpack__(max_version=max_version)
-    tensor = _tensor_in(capsule)
-    tensor.device_type, tensor.device_id = device
+    place = _place_in(capsule)
+    place.device_type, place.device_id = device
     return capsule
 
 

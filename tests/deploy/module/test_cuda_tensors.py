@@ -1,4 +1,5 @@
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -37,12 +38,20 @@ def test_a_capsule_holds_its_owner_until_it_goes(max_version):
     owner = np.arange(6, dtype="int32")
     alive = weakref.ref(owner)
     capsule = dlpack.lend(owner, owner.ctypes.data, (2, 3), "int32", (dlpack.CUDA, 1), max_version)
-    tensor = dlpack._tensor_in(capsule)
-    assert (tensor.device_type, tensor.device_id, tensor.data) == (2, 1, owner.ctypes.data)
-    del owner, tensor
+    place = dlpack._place_in(capsule)
+    lent = types.SimpleNamespace(__dlpack__=lambda stream, capsule=capsule: capsule)
+    tensor = dlpack.borrow(lent, None)
+    assert (place.device_type, place.device_id) == (2, 1)
+    assert tensor[:3] == (owner.ctypes.data, (2, 3), "int32")
+    del owner, lent, capsule
     assert alive() is not None
-    del capsule
+    del tensor
     assert alive() is None
+
+
+def test_a_dtype_that_numpy_lacks_is_named():
+    x = pytest.importorskip("torch").zeros(3).bfloat16()
+    assert dlpack.borrow(x, None)[1:3] == ((3,), "bfloat16")
 
 
 def test_a_borrowed_tensor_shows_its_layout():
