@@ -16,7 +16,7 @@ from ..deploy.module.weights import fitted
 from ..frontend.analysis import graph_info
 from ..frontend.graph import Graph
 from ..frontend.torch_names import names_of
-from ..ir.state.precision import OPERAND_TYPES
+from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
 from ..train.build import options
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=as_path, metavar="FILE", help="safetensors or .npz (default: the initial values)")
     add("--target", metavar="T", help="a device, cuda:sm_89 or cpu:x86-64-v3 (default: as in a build)")
     add("--format", choices=FORMATS, default="module", help="so is a shared library with a C header")
-    add("--precision", choices=OPERAND_TYPES, default="fp32", help="default: fp32")
+    add("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     add("--outputs", nargs="+", metavar="NAME", help="names or indices (default: all; a workload's scores)")
     add("--size", action="append", default=[], metavar="NAME=N,N", help="values to build for; may repeat")
     add_tuning_argument(parser)

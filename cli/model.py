@@ -13,7 +13,7 @@ from ..frontend.analysis import graph_info
 from ..frontend.graph import Graph
 from ..frontend.importers import load_onnx
 from ..frontend.tensor import Tensor
-from ..ir.state.precision import OPERAND_TYPES
+from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
 from ..train.build.sessions import TrainingOptions
@@ -51,7 +51,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--device", help="auto, cuda, cuda:1, vulkan, metal or cpu (default: as in a build)")
-    parser.add_argument("--precision", choices=OPERAND_TYPES, default="fp32", help="default: fp32")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--inference", action="store_true", help="the forward pass, not the training step")
     mode.add_argument("--optimizer", choices=OPTIMIZERS, help="default: a workload's own, or else sgd")

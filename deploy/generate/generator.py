@@ -11,7 +11,7 @@ from ...frontend.graph import Graph
 from ...frontend.pretrained.causality import find_model
 from ...frontend.pretrained.decoding import MOST_EXACT, POSITION, TOKENS, prompt_graph, token_graph
 from ...frontend.pretrained.sampling import NO_TOKEN, Sampling
-from ...ir.state.precision import OPERAND_TYPES
+from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import InputError
 from ...train.build import options
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
@@ -61,7 +61,7 @@ class Generator:
         if self._vocabulary > MOST_EXACT:
             raise InputError(f"a vocabulary may have {MOST_EXACT} tokens, but this has {self._vocabulary}")
         self._keywords = TrainingOptions(**keywords)
-        self._dtype = OPERAND_TYPES[options.check_precision(keywords.get("precision", "fp32"))]
+        self._dtype = PRECISIONS[options.check_precision(keywords.get("precision", "fp32"))].dtype
         # The others share its weights, caches, tokens and position.
         self._greedy = self._build(token_graph(self._model, self._batch, self._capacity, None, self._dtype))
         self._keywords |= {"share": self._greedy, "device": None}

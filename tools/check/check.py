@@ -10,6 +10,7 @@ import numpy as np
 from ...frontend.analysis import graph_info
 from ...frontend.graph import Graph
 from ...ir.state import slots
+from ...ir.state.precision import PRECISIONS
 from ...ir.support.imports import import_compiler
 from ...ir.support.origins import describe
 from ...ir.types import Origin, TensorType
@@ -24,9 +25,6 @@ from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
 log = logging.getLogger("gradkiln")
 
 _DEFAULT_SIZE = 5
-
-# One value that rounds the other way changes how later ones round, until all differ by a rounding.
-_TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 5e-3, "bf16": 4e-2}
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def check(
     from .comparison import Comparison
 
     precision = options.check_precision(precision)
-    tolerance = _TOLERANCES[precision] if tolerance is None else real_number(tolerance, "tolerance")
+    tolerance = PRECISIONS[precision].tolerance if tolerance is None else real_number(tolerance, "tolerance")
     graph = options.check_graph(graph)
     has_loss = options.is_loss(graph_info.output_tensors(graph)[0])
     learns = has_loss and not set(graph_info.trainable(graph)).isdisjoint(graph_info.reached(graph, 0))

@@ -27,8 +27,6 @@ Arrays = dict[Value, np.ndarray]
 _EPSILON = float(np.finfo("float32").eps)
 # How many roundings' worth of error the terms of a sum may have gathered on their way through a network.
 _TERM_ROUNDING = 16
-# The gap above one among the operands of products, where those are narrower than float32.
-_NARROW_EPSILONS = {"tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _COMPARISONS = ("greater", "less", "equal")
 
 
@@ -125,7 +123,7 @@ class Comparison:
             return 0.0
         norms = [_norm(self._want[arg]) for arg in value.args]
         terms = math.prod(norms) / math.sqrt(value.args[0].shape[-1]) if value.op == "matmul" else max(norms)
-        roundings = max(_TERM_ROUNDING, _NARROW_EPSILONS.get(chosen.name, 0) / _EPSILON)
+        roundings = max(_TERM_ROUNDING, chosen.epsilon / _EPSILON)
         return self._rounding(roundings * terms * factor)
 
     def _describe(self, slot: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.runtime import Call, Device, Region
-from ...ir.dtypes import from_memory, is_float, is_half, rounded, to_memory
+from ...ir.dtypes import DTYPES, from_memory, is_float, is_half, rounded, to_memory
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.plan import KernelCode
@@ -18,8 +18,6 @@ from ...ir.types import TensorType
 
 # Of an element's own size plus its tensor's typical size.
 TOLERANCE = 1e-4
-# Where a kernel rounds to a narrow format, it is two of that format's steps.
-_NARROW_TOLERANCES = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "tf32": 2.0**-9}
 
 # A prime, so that large tensors, which repeat this many numbers, have no two rows alike.
 _DRAWN = 1_000_003
@@ -102,8 +100,9 @@ def reference(kernel: Kernel) -> list[bytes]:
 
 
 def tolerance_of(kernel: Kernel) -> float:
+    """Where a kernel rounds to a narrow format, it is two of that format's steps."""
     formats = (format for node in kernel.nodes for format in (node.type.dtype, node.op.rpartition("_")[2]))
-    return max(_NARROW_TOLERANCES.get(format, TOLERANCE) for format in formats)
+    return max([TOLERANCE, *(2 * DTYPES[format].epsilon for format in formats if is_float(format))])
 
 
 def _may_jump(kernel: Kernel) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...frontend.analysis import graph_info
 from ...frontend.graph import Graph
-from ...ir.state.precision import FIRST_SCALE, OPERAND_TYPES, SCALE_RANGE, Precision
+from ...ir.state.precision import FIRST_SCALE, PRECISIONS, SCALE_RANGE, Precision
 from ...ir.support.errors import GraphError, InputError
 from ..engine.arrays import check_name, listed, real_number
 
@@ -24,8 +24,8 @@ def check_graph(graph: Any) -> Graph:
 
 def check_precision(precision: Any) -> str:
     name = str(precision).lower()
-    if name not in OPERAND_TYPES:
-        raise InputError(f"unknown precision {precision!r}: use one of {listed(OPERAND_TYPES)}")
+    if name not in PRECISIONS:
+        raise InputError(f"unknown precision {precision!r}: use one of {listed(PRECISIONS)}")
     return name
 
 
@@ -38,9 +38,10 @@ def check_loss_scale(scale: Any) -> float:
 
 def precision_for(graph: Graph, name: str, training: bool, loss_scale: Any) -> tuple[Precision, float]:
     """With the loss scale to start from. Only fp16 changes it later."""
-    default = FIRST_SCALE if name == "fp16" else 1.0
+    overflows = PRECISIONS[name].overflows
+    default = FIRST_SCALE if overflows else 1.0
     scale = default if loss_scale is None else check_loss_scale(loss_scale)
-    precision = Precision(name, scaled=training and (name == "fp16" or scale != 1))
+    precision = Precision(name, scaled=training and (overflows or scale != 1))
     if precision.is_half:
         precision = dataclasses.replace(precision, copied=tuple(graph_info.contracted(graph)))
     return precision, scale

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import DataError, GradkilnError, InputError
 from ...ir.support.files import PathLike, as_path, replacing
 from ..build.options import check_loss_scale
@@ -18,7 +19,7 @@ from . import config_file, schedule_text
 
 VERSION = 1
 
-_PRECISIONS = ("none", "tf32", "bf16", "fp16")
+_PRECISIONS = ("none", *(name for name in PRECISIONS if name != "fp32"))
 _PRECISION_ALIASES = {"fp32": "none", "float32": "none", "bfloat16": "bf16", "float16": "fp16"}
 
 _Reader = Callable[[Any, str], Any]
