@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..ir.support.errors import GradientError, GraphError
+from ..ir.support.reachable import reachable
 from ..ir.types import Origin, TensorType
-from .analysis.traversal import operands, reachable
+from .analysis.traversal import operands
 from .arguments import need
 from .operators.attention import Attention
 from .operators.images import Images

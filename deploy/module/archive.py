@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.support.errors import DataError
-from ...ir.support.files import replacing
+from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import parse_json
 from ...ir.support.version import __version__
 from ...train.checkpoint.tensor_file import Outline, Tensors, bytes_of
@@ -35,7 +35,7 @@ _DAMAGE = (zipfile.BadZipFile, struct.error, EOFError, ValueError, RuntimeError,
 def write_module(path: Path, contents: Contents, values: Values) -> None:
     """Equal contents give equal bytes."""
     blobs: dict[bytes, str] = {}
-    try:
+    with file_errors(f"cannot write the module {path}", ValueError):
         fields = manifest.encode(contents, lambda blob: blobs.setdefault(blob, f"blobs/{len(blobs)}"))
         text = json.dumps(fields | {"written_by": f"gradkiln {__version__}"}, separators=(",", ":")).encode()
         members: dict[str, Any] = {_MANIFEST: text} | {name: blob for blob, name in blobs.items()}
@@ -45,9 +45,6 @@ def write_module(path: Path, contents: Contents, values: Values) -> None:
                 archive.writestr(zipfile.ZipInfo(name), data)
             for number, weight in enumerate(contents.weights):
                 archive.writestr(zipfile.ZipInfo(f"weights/{number}"), bytes_of(values[weight.name]))
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"cannot write the module {path}: {reason}") from None
 
 
 def _check_limits(members: int, manifest_bytes: int) -> None:
@@ -67,12 +64,10 @@ def read_module(path: Path) -> tuple[Contents, Values]:
 @contextlib.contextmanager
 def opened_module(path: Path) -> Iterator[tuple[Contents, Values]]:
     """Each weight is read, and checked, when it is asked for."""
-    try:
+    with file_errors(f"cannot read the module {path}"):
         if not path.is_file():
             raise DataError(f"there is no module file at {path}")
         file = open(path, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise DataError(f"cannot read the module {path}: {error.strerror or error}") from None
     with file:
         with _damage_worded(path):
             if not b"PK\3\4".startswith(file.read(4)):

@@ -12,6 +12,7 @@ import numpy as np
 from ...ir.ops import OPS, Kind
 from ...ir.support.errors import GraphError, InputError, ShapeError
 from ...ir.support.origins import describe
+from ...ir.support.reachable import reachable
 from ...ir.types import Origin, Shape, TensorType, show
 from ..arguments import Needs, check_extent
 from ..graph import Graph
@@ -20,7 +21,7 @@ from ..operators.leaves import fit_initial
 from ..recorder import range_problem
 from ..sizes import name_of, names_in, resolve
 from ..tensor import Tensor
-from .traversal import operands, ordered, reachable, source_of
+from .traversal import operands, ordered, source_of
 
 _Result = TypeVar("_Result")
 

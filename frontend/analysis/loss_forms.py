@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ...ir.ops import OPS, Kind
+from ...ir.support.reachable import reachable
 from ...ir.types import Origin
 from ..graph import Graph
 from ..recorder import known_values
 from ..sizes import Dim, Size, name_of, names_in, resolve
 from ..tensor import Tensor
 from .batch_rows import LOSSES, MEANS, REDUCERS, BatchRows
-from .traversal import operands, ordered, reachable
+from .traversal import operands, ordered
 
 # A node, and the place of one of its operands. With no node, it is the loss itself.
 Use = tuple[Tensor | None, int]

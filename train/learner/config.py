@@ -10,7 +10,7 @@ from typing import Any
 
 from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import DataError, GradkilnError, InputError
-from ...ir.support.files import PathLike, as_path, replacing
+from ...ir.support.files import PathLike, as_path, file_errors, replacing
 from ..build.options import check_loss_scale
 from ..engine.arrays import check_name, real_number, whole_number
 from ..optim.optimizer import Optimizer, check_reduction
@@ -223,20 +223,14 @@ class TrainingConfig:
     def save(self, path: PathLike) -> None:
         """As JSON if the name ends in .json, and as TOML otherwise."""
         text = self.to_json() if as_path(path).suffix.lower() == ".json" else self.to_toml()
-        try:
-            with replacing(as_path(path)) as file:
-                file.write(text.encode())
-        except OSError as error:
-            raise DataError(f"cannot write {path}: {error.strerror or error}") from None
+        with file_errors(f"cannot write {path}"), replacing(as_path(path)) as file:
+            file.write(text.encode())
 
     @staticmethod
     def load(path: PathLike) -> "TrainingConfig":
         """A JSON or TOML file. A field that it leaves out has its default."""
-        try:
-            with open(as_path(path), "rb") as file:
-                raw = file.read(config_file.MOST_BYTES + 1)
-        except OSError as error:
-            raise DataError(f"cannot read {path}: {error.strerror or error}") from None
+        with file_errors(f"cannot read {path}"), open(as_path(path), "rb") as file:
+            raw = file.read(config_file.MOST_BYTES + 1)
         try:
             text = config_file.decode(raw)
             is_json = as_path(path).suffix.lower() == ".json" or text.lstrip().startswith("{")

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ...analysis.traversal import reachable
+from ....ir.support.reachable import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
 from .places import places, restoring
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from ....ir.support.reachable import reachable
 from ....ir.support.source_tree import ROOT
 from ....ir.types import Origin, show
-from ...analysis.traversal import reachable
 from ...graph import Graph
 from ...recorder import user_line
 from ...sizes import Dim, named, resolve
