@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +26,8 @@ def command(*arguments: str) -> dict:
 
 def main() -> None:
     assert "site-packages" in gk.__file__ and not any(map(shutil.which, ["cc", "gcc", "clang"]))
+    c_files = {path.name for path in Path(gk.__file__).with_name("deploy").glob("c/*")}
+    assert c_files >= {"model.c", "cpu.c", "cuda.c", "header.h.in"}, c_files
     points = np.random.default_rng(0).normal(size=(4096, 20))
     classes = (points[:, 0] * points[:, 1] > 0).astype(int)
     options = {"device": "cpu", "optimizer": gk.Optimizer.adam(3e-3), "tuning": False}

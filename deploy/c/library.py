@@ -15,15 +15,15 @@ from ...ir.device import DeviceSpec
 from ...ir.support.errors import DataError, DeviceError, InputError
 from ...ir.support.files import file_errors, replacing
 from ...train.engine.arrays import listed
-from ..module.contents import Contents, Values
-from . import cpu, cuda, model
-from .header import FIRST_WORDS, header
+from ..module.contents import Contents, Target, Values
+from . import device_tables
+from .header import FIRST_WORDS, header, literal
 from .tables import Tables
 
 # Code reaches the data with 32-bit offsets.
 MOST_DATA_BYTES = 2**31 - 2**27
 
-_BACK_ENDS = {"cpu": cpu.back_end, "cuda": cuda.back_end}
+_BACK_ENDS = {"cpu": device_tables.cpu, "cuda": device_tables.cuda}
 _FUNCTIONS = (
     "open close run input_elements output_elements size_name input_name output_name set_weight message"
 )
@@ -94,7 +94,7 @@ def _compiler() -> list[str]:
 
 def write_library(path: Path, contents: Contents, values: Values) -> None:
     name, tables = prefix(path), Tables(contents, values)
-    back_end = _BACK_ENDS[contents.target.backend](tables, contents.target.arch)
+    sources = _sources(tables, name, contents.target)
     if tables.nbytes > MOST_DATA_BYTES:
         raise InputError(
             f"a shared library holds at most {MOST_DATA_BYTES:,} bytes of weights, "
@@ -107,7 +107,7 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
         file_errors(f"cannot write the library {path}", ValueError),
         tempfile.TemporaryDirectory(prefix="gradkiln-") as folder,
     ):
-        built = _link(Path(folder), contents, tables, back_end, name, declarations)
+        built = _link(Path(folder), contents, tables, sources | {"model.h": declarations})
         with (
             replacing(header_path(path)) as file,
             replacing(path) as library,
@@ -117,21 +117,26 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
             shutil.copyfileobj(source, library)
 
 
-def _link(
-    folder: Path, contents: Contents, tables: Tables, back_end: str, name: str, declarations: str
-) -> Path:
+def _sources(tables: Tables, name: str, target: Target) -> dict[str, str]:
+    """By file name. It also adds the back end's data to the tables."""
+    back_end = f"{target.backend}.c"
+    texts = {file: Path(__file__).with_name(file).read_text("ascii") for file in ("model.c", back_end)}
+    tables.declare(f"#define PUBLIC(x) {name}_##x\n#define CONSTANT(x) {name.upper()}_##x")
+    tables.define(BACK_END=literal(back_end), ARCH=literal(target.arch), MOST_THREADS=host.MAX_THREADS)
+    texts["tables.h"] = tables.take_text()
+    _BACK_ENDS[target.backend](tables, target.arch)
+    texts["device_tables.h"] = tables.take_text()
+    exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
+    return texts | {"exports.map": f"{{ global: {exported} local: *; }};\n"}
+
+
+def _link(folder: Path, contents: Contents, tables: Tables, texts: dict[str, str]) -> Path:
     """No file name that the compiler sees comes from the user."""
     # Cubins are among the data.
     linked = contents.plans if contents.target.backend == "cpu" else []
     binaries = dict.fromkeys(binary for plan in linked for binary in plan.binaries)
     objects = {
         f"{n}.o": data for n, data in enumerate(data for binary in binaries for data in unpack(binary))
-    }
-    exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
-    texts = {
-        "model.h": declarations,
-        "model.c": model.source(tables, back_end, name, contents.target.arch, "model.h", "data.bin"),
-        "exports.map": f"{{ global: {exported} local: *; }};\n",
     }
     for file, data in (objects | {file: text.encode() for file, text in texts.items()}).items():
         (folder / file).write_bytes(data)

@@ -1,4 +1,4 @@
-"""A module's contents as C data. Nothing here depends on the back end."""
+"""A module's contents as C data, of the types in model.c. Nothing here depends on the back end."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,34 +8,16 @@ from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.types import Shape
 from ...train.checkpoint.tensor_file import bytes_of
 from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, port_slots, slot, slots_used
+from ..module.manifest import MOST_MAP_AXES
 from ..module.routes import RUN_COST
 from .header import literal
 
 # Of the data, in bytes: enough for any vector, and for a cubin.
 ALIGNMENT = 128
 
-# A block is one allocation. A model has those of the lasting slots, and each plan its ports and arenas.
-TYPES = """\
-typedef struct { int64_t block, offset; } Place;
-typedef struct { Place place; int64_t from, bytes; } Constant;
-typedef struct { int64_t kernel, blocks, first_operand; } Dispatch;
-typedef struct { int64_t outer, inner; int batched; } Extent;  /* outer x rows x inner elements */
-typedef struct { int64_t input, low, high; int ignores; int64_t ignore; } IdRange;
-typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
-typedef struct {
-  const int64_t *sizes, *block_bytes;
-  const Extent *ports;
-  const IdRange *ids;
-  const Constant *constants;
-  const Dispatch *dispatches;
-  const Place *operands;
-  int64_t block_count, id_count, constant_count, dispatch_count, operand_count;
-} Plan;
-"""
-
 
 class Tables:
-    """`text` refers to `data`, a run of arrays that are each aligned, and to `kernels` by their order.
+    """The text refers to `data`, a run of arrays that are each aligned, and to `kernels` by their order.
 
     `kernels` has the code and the binary of each symbol. `plans` is in the order of the C array.
     """
@@ -67,6 +49,7 @@ class Tables:
             "FIRST_DRAWS": contents.draws,
         }
         self.declare(f"enum {{ {', '.join(f'{name} = {value}' for name, value in numbers.items())} }};")
+        self.define(ALIGNMENT=ALIGNMENT, MOST_MAP_AXES=MOST_MAP_AXES)
         self.array("int64_t", "lasting_bytes", lasting.values())
         weights = [
             (
@@ -98,9 +81,13 @@ class Tables:
         plans.append(self._plan(len(variants), contents.folding, {}, [], [], []))
         self.array("Plan", "plans", plans)
 
-    @property
-    def text(self) -> str:
-        return "\n".join(self._lines)
+    def take_text(self) -> str:
+        """What has been declared since the last call."""
+        lines, self._lines = self._lines, []
+        return "\n".join([*lines, ""])
+
+    def define(self, **macros: object) -> None:
+        self._lines += (f"#define {name} {value}" for name, value in macros.items())
 
     def declare(self, text: str) -> None:
         self._lines.append(text)

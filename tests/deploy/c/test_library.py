@@ -1,6 +1,7 @@
 import ctypes
 import ctypes.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
 from gradkiln.cli import main
-from gradkiln.deploy.c.cuda import DRIVER
+from gradkiln.deploy.c import library as c_library
 from gradkiln.deploy.c.library import check_library, header_path, prefix, write_library
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.ir.device import DeviceSpec
@@ -21,6 +22,7 @@ from gradkiln.ir.device import DeviceSpec
 from support.modules import KEPT, forks_amid_runs, runs_kept
 from support.paths import EXAMPLES
 
+DRIVER = re.findall(r"F\((cu\w+),", Path(c_library.__file__).with_name("cuda.c").read_text())
 EXAMPLE = EXAMPLES / "classify.c"
 HOSTILE = '"; */ ??/ \\\n#error %s $name é名\U0001f600'
 # Each thread has a model of its own, and a child uses the one that the main thread opened.

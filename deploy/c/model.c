@@ -1,26 +1,41 @@
-"""The C of a library's functions, which do what Module does. A back end supplies memory and launches."""
-
-import string
-
-from ...backends.cpu.host import MAX_THREADS
-from .tables import ALIGNMENT, TYPES, Tables
-
-_SOURCE = r"""
+/* A library's functions, which do what Module does. A back end supplies memory and launches.
+ *
+ * model.h and tables.h are written for each library. PUBLIC and CONSTANT put its name in front of theirs.
+ */
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "$header"
+#include "model.h"
 
-$types
-$tables
+/* A block is one allocation. A model has those of the lasting slots, and each plan its ports and arenas. */
+typedef struct { int64_t block, offset; } Place;
+typedef struct { Place place; int64_t from, bytes; } Constant;
+typedef struct { int64_t kernel, blocks, first_operand; } Dispatch;
+typedef struct { int64_t outer, inner; int batched; } Extent;  /* outer x rows x inner elements */
+typedef struct { int64_t input, low, high; int ignores; int64_t ignore; } IdRange;
+typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
+typedef struct {
+  const int64_t *sizes, *block_bytes;
+  const Extent *ports;
+  const IdRange *ids;
+  const Constant *constants;
+  const Dispatch *dispatches;
+  const Place *operands;
+  int64_t block_count, id_count, constant_count, dispatch_count, operand_count;
+} Plan;
 
-__asm__(".pushsection .rodata\n.balign $alignment\n.globl embedded\n.hidden embedded\nembedded:\n"
-        ".incbin \"$data\"\n.byte 0\n.popsection");
+#include "tables.h"
+
+#define QUOTED(x) #x
+#define TEXT(x) QUOTED(x)
+__asm__(".pushsection .rodata\n.balign " TEXT(ALIGNMENT) "\n.globl embedded\n.hidden embedded\nembedded:\n"
+        ".incbin \"data.bin\"\n.byte 0\n.popsection");
 extern const char embedded[] __attribute__((visibility("hidden")));
 
-typedef ${name}_status Status;
-enum { INPUTS = ${NAME}_INPUTS, OUTPUTS = ${NAME}_OUTPUTS, SIZES = ${NAME}_SIZES, FOLDING = VARIANTS };
+typedef PUBLIC(status) Status;
+typedef PUBLIC(model) Model;
+enum { INPUTS = CONSTANT(INPUTS), OUTPUTS = CONSTANT(OUTPUTS), SIZES = CONSTANT(SIZES), FOLDING = VARIANTS };
 
 #define TRY(call) do { Status tried = (call); if (tried) return tried; } while (0)
 
@@ -43,16 +58,16 @@ static void forget(Recording *recording);
 static char *host_side(Recording *recording, int port);
 static Status launch(Device *device, Recording *recording);
 
-$back_end
+#include BACK_END
 
 /* A plan on its memory. */
 typedef struct { char **blocks, **operands; Recording *recording; } Bound;
 
 /* `changed` has the new values of the weights that stay on the host. */
-struct ${name}_model {
+struct PUBLIC(model) {
   Device *device;
   pthread_mutex_t lock;
-  ${name}_model *next;
+  Model *next;
   int folded, abandoned;
   char *lasting[LASTING], *changed[WEIGHTS + 1];
   Bound bound[VARIANTS + 1];
@@ -60,13 +75,13 @@ struct ${name}_model {
 
 /* The open models. The child of a fork abandons those that another thread was half-way through using. */
 static pthread_mutex_t models_lock = PTHREAD_MUTEX_INITIALIZER;
-static ${name}_model *models;
+static Model *models;
 
 static void lock_models(void) { pthread_mutex_lock(&models_lock); }
 static void unlock_models(void) { pthread_mutex_unlock(&models_lock); }
 
 static void abandon_busy_models(void) {
-  for (${name}_model *model = models; model; model = model->next)
+  for (Model *model = models; model; model = model->next)
     if (pthread_mutex_trylock(&model->lock)) model->abandoned = 1;
     else pthread_mutex_unlock(&model->lock);
   unlock_models();
@@ -76,12 +91,12 @@ __attribute__((constructor)) static void watch_models(void) {
   pthread_atfork(lock_models, unlock_models, abandon_busy_models);
 }
 
-static Status take_turn(${name}_model *model) {
-  if (model->abandoned) return ${NAME}_FORKED;
-  return pthread_mutex_lock(&model->lock), ${NAME}_OK;
+static Status take_turn(Model *model) {
+  if (model->abandoned) return CONSTANT(FORKED);
+  return pthread_mutex_lock(&model->lock), CONSTANT(OK);
 }
 
-static Status end_turn(${name}_model *model, Status status) {
+static Status end_turn(Model *model, Status status) {
   return pthread_mutex_unlock(&model->lock), status;
 }
 
@@ -91,18 +106,18 @@ static int stays_on_host(int block) {
   return n >= 0 && n < WEIGHTS && !weights[n].state && (ON_HOST || !weights[n].read_by_runs);
 }
 
-static const char *host_values(const ${name}_model *model, int n) {
+static const char *host_values(const Model *model, int n) {
   return model->changed[n] ? model->changed[n] : embedded + weights[n].from;
 }
 
-static Status place_weight(${name}_model *model, int n) {
+static Status place_weight(Model *model, int n) {
   char **block = &model->lasting[FIRST_WEIGHT + n];
-  if (ON_HOST && stays_on_host(FIRST_WEIGHT + n)) return *block = (char *)host_values(model, n), ${NAME}_OK;
+  if (ON_HOST && stays_on_host(FIRST_WEIGHT + n)) return *block = (char *)host_values(model, n), CONSTANT(OK);
   TRY(new_zeros(model->device, block, 4 * weights[n].count));
   return store(model->device, *block, host_values(model, n), 4 * weights[n].count);
 }
 
-static void unbind(${name}_model *model, int number) {
+static void unbind(Model *model, int number) {
   Bound *bound = &model->bound[number];
   if (bound->recording) forget(bound->recording);
   for (int64_t n = 0; bound->blocks && n < plans[number].block_count; n++)
@@ -111,16 +126,16 @@ static void unbind(${name}_model *model, int number) {
   *bound = (Bound){0};
 }
 
-static char *address(const ${name}_model *model, const Bound *bound, Place at) {
+static char *address(const Model *model, const Bound *bound, Place at) {
   return (at.block < LASTING ? model->lasting[at.block] : bound->blocks[at.block - LASTING]) + at.offset;
 }
 
-static Status bind_anew(${name}_model *model, int number) {
+static Status bind_anew(Model *model, int number) {
   const Plan *plan = &plans[number];
   Bound *bound = &model->bound[number];
   bound->blocks = calloc(plan->block_count + 1, sizeof(char *));
   bound->operands = calloc(plan->operand_count + 1, sizeof(char *));
-  if (!bound->blocks || !bound->operands) return ${NAME}_NO_MEMORY;
+  if (!bound->blocks || !bound->operands) return CONSTANT(NO_MEMORY);
   for (int64_t n = 0; n < plan->block_count; n++)
     TRY(new_zeros(model->device, &bound->blocks[n], plan->block_bytes[n]));
   for (const Constant *each = plan->constants; each < plan->constants + plan->constant_count; each++)
@@ -130,15 +145,15 @@ static Status bind_anew(${name}_model *model, int number) {
   return record(model->device, &bound->recording, number, bound->blocks, bound->operands);
 }
 
-static Status bind_plan(${name}_model *model, int number) {
-  Status status = model->bound[number].recording ? ${NAME}_OK : bind_anew(model, number);
+static Status bind_plan(Model *model, int number) {
+  Status status = model->bound[number].recording ? CONSTANT(OK) : bind_anew(model, number);
   if (status) unbind(model, number);
   return status;
 }
 
-static Status fold(${name}_model *model) {
-  if (model->folded || !plans[FOLDING].dispatch_count) return ${NAME}_OK;
-  Status status = ${NAME}_OK;
+static Status fold(Model *model) {
+  if (model->folded || !plans[FOLDING].dispatch_count) return CONSTANT(OK);
+  Status status = CONSTANT(OK);
   for (int n = 0; !ON_HOST && !status && n < WEIGHTS; n++)
     if (stays_on_host(FIRST_WEIGHT + n)) status = place_weight(model, n);
   if (!status) status = bind_plan(model, FOLDING);
@@ -150,7 +165,7 @@ static Status fold(${name}_model *model) {
   return status;
 }
 
-static Status fill(${name}_model *model) {
+static Status fill(Model *model) {
   for (int block = 0; block < LASTING; block++) {
     int n = block - FIRST_WEIGHT;
     if (n < 0 || n >= WEIGHTS) TRY(new_zeros(model->device, &model->lasting[block], lasting_bytes[block]));
@@ -161,26 +176,26 @@ static Status fill(${name}_model *model) {
   return fold(model);
 }
 
-Status ${name}_open(${name}_model **result, int threads) {
+Status PUBLIC(open)(Model **result, int threads) {
   if (result) *result = NULL;
-  if (!result || threads < 1 || threads > $most_threads) return ${NAME}_BAD_ARGUMENT;
-  ${name}_model *model = calloc(1, sizeof *model);
-  if (!model) return ${NAME}_NO_MEMORY;
+  if (!result || threads < 1 || threads > MOST_THREADS) return CONSTANT(BAD_ARGUMENT);
+  Model *model = calloc(1, sizeof *model);
+  if (!model) return CONSTANT(NO_MEMORY);
   pthread_mutex_init(&model->lock, NULL);
   lock_models();
   model->next = models, models = model;
   unlock_models();
   Status status = start(&model->device, threads);
   if (!status && !(status = enter(model->device))) status = fill(model), leave(model->device);
-  if (status) ${name}_close(model);
+  if (status) PUBLIC(close)(model);
   else *result = model;
   return status;
 }
 
-void ${name}_close(${name}_model *model) {
+void PUBLIC(close)(Model *model) {
   if (!model || model->abandoned) return;
   lock_models();
-  ${name}_model **link = &models;
+  Model **link = &models;
   while (*link != model) link = &(*link)->next;
   *link = model->next;
   unlock_models();
@@ -197,7 +212,7 @@ void ${name}_close(${name}_model *model) {
   free(model);
 }
 
-static Status change_weight(${name}_model *model, int n, const float *values) {
+static Status change_weight(Model *model, int n, const float *values) {
   int64_t bytes = 4 * weights[n].count;
   model->folded = 0;
   if (!stays_on_host(FIRST_WEIGHT + n)) {
@@ -207,23 +222,23 @@ static Status change_weight(${name}_model *model, int n, const float *values) {
   }
   if (!model->changed[n]) {
     void *copy;
-    if (posix_memalign(&copy, $alignment, bytes)) return ${NAME}_NO_MEMORY;
+    if (posix_memalign(&copy, ALIGNMENT, bytes)) return CONSTANT(NO_MEMORY);
     model->changed[n] = copy;
     for (int number = 0; ON_HOST && number < VARIANTS; number++) unbind(model, number);
   }
   memcpy(model->changed[n], values, bytes);
-  return ON_HOST ? place_weight(model, n) : ${NAME}_OK;
+  return ON_HOST ? place_weight(model, n) : CONSTANT(OK);
 }
 
-Status ${name}_set_weight(${name}_model *model, const char *name, const float *values, int64_t count) {
-  if (!model || !name || !values) return ${NAME}_BAD_ARGUMENT;
+Status PUBLIC(set_weight)(Model *model, const char *name, const float *values, int64_t count) {
+  if (!model || !name || !values) return CONSTANT(BAD_ARGUMENT);
   for (int n = 0; n < WEIGHTS; n++)
     if (!strcmp(name, weights[n].name)) {
-      if (count != weights[n].count) return ${NAME}_WRONG_COUNT;
+      if (count != weights[n].count) return CONSTANT(WRONG_COUNT);
       TRY(take_turn(model));
       return end_turn(model, change_weight(model, n, values));
     }
-  return ${NAME}_UNKNOWN_WEIGHT;
+  return CONSTANT(UNKNOWN_WEIGHT);
 }
 
 static int64_t rows_of(const int64_t *sizes) {
@@ -263,7 +278,7 @@ static int64_t elements(int port, const int64_t *sizes) {
 }
 
 /* Runs rows `start` on, of `rows`. Padding repeats the last one. */
-static Status run_piece(${name}_model *model, int number, int64_t start, int64_t rows,
+static Status run_piece(Model *model, int number, int64_t start, int64_t rows,
                         const void *const *inputs, void *const *outputs) {
   TRY(bind_plan(model, number));
   const Plan *plan = &plans[number];
@@ -285,10 +300,10 @@ static Status run_piece(${name}_model *model, int number, int64_t start, int64_t
       for (int64_t n = real; n < size; n++) memcpy(ours + n * row, ours + (real - 1) * row, row);
     }
   }
-  return ${NAME}_OK;
+  return CONSTANT(OK);
 }
 
-static Status run_pieces(${name}_model *model, int last, const int64_t *sizes, const void *const *inputs,
+static Status run_pieces(Model *model, int last, const int64_t *sizes, const void *const *inputs,
                          void *const *outputs) {
   int32_t fault = 0;
   int64_t rows = rows_of(sizes), start = 0;
@@ -298,21 +313,21 @@ static Status run_pieces(${name}_model *model, int last, const int64_t *sizes, c
     for (int64_t size = rows_of(plans[n].sizes); rows - start >= (n == last ? 1 : size); start += size)
       TRY(run_piece(model, n, start, rows, inputs, outputs));
   if (MAY_FAULT) TRY(fetch(model->device, &fault, model->lasting[FAULT], 4));
-  return fault ? ${NAME}_OUT_OF_RANGE : ${NAME}_OK;
+  return fault ? CONSTANT(OUT_OF_RANGE) : CONSTANT(OK);
 }
 
-Status ${name}_run(${name}_model *model, const int64_t *sizes, const void *const *inputs,
+Status PUBLIC(run)(Model *model, const int64_t *sizes, const void *const *inputs,
                    void *const *outputs) {
-  if (!model || (SIZES && !sizes) || (INPUTS && !inputs) || !outputs) return ${NAME}_BAD_ARGUMENT;
+  if (!model || (SIZES && !sizes) || (INPUTS && !inputs) || !outputs) return CONSTANT(BAD_ARGUMENT);
   for (int port = 0; port < INPUTS + OUTPUTS; port++)
-    if (!(port < INPUTS ? inputs[port] : outputs[port - INPUTS])) return ${NAME}_BAD_ARGUMENT;
+    if (!(port < INPUTS ? inputs[port] : outputs[port - INPUTS])) return CONSTANT(BAD_ARGUMENT);
   int last = last_plan(sizes);
-  if (last == VARIANTS) return ${NAME}_SIZES_NOT_BUILT;
+  if (last == VARIANTS) return CONSTANT(SIZES_NOT_BUILT);
   for (const IdRange *range = plans[last].ids; range < plans[last].ids + plans[last].id_count; range++) {
     const int32_t *ids = inputs[range->input];
     for (int64_t n = elements(range->input, sizes); n--;)
       if ((ids[n] < range->low || ids[n] >= range->high) && !(range->ignores && ids[n] == range->ignore))
-        return ${NAME}_OUT_OF_RANGE;
+        return CONSTANT(OUT_OF_RANGE);
   }
   TRY(take_turn(model));
   Status status = enter(model->device);
@@ -320,48 +335,31 @@ Status ${name}_run(${name}_model *model, const int64_t *sizes, const void *const
   return end_turn(model, status);
 }
 
-int64_t ${name}_input_elements(int index, const int64_t *sizes) {
+int64_t PUBLIC(input_elements)(int index, const int64_t *sizes) {
   return index >= 0 && index < INPUTS ? elements(index, sizes) : -1;
 }
 
-int64_t ${name}_output_elements(int index, const int64_t *sizes) {
+int64_t PUBLIC(output_elements)(int index, const int64_t *sizes) {
   return index >= 0 && index < OUTPUTS ? elements(INPUTS + index, sizes) : -1;
 }
 
-const char *${name}_size_name(int n) { return n >= 0 && n < SIZES ? size_names[n] : NULL; }
-const char *${name}_input_name(int n) { return n >= 0 && n < INPUTS ? input_names[n] : NULL; }
-const char *${name}_output_name(int n) { return n >= 0 && n < OUTPUTS ? output_names[n] : NULL; }
+const char *PUBLIC(size_name)(int n) { return n >= 0 && n < SIZES ? size_names[n] : NULL; }
+const char *PUBLIC(input_name)(int n) { return n >= 0 && n < INPUTS ? input_names[n] : NULL; }
+const char *PUBLIC(output_name)(int n) { return n >= 0 && n < OUTPUTS ? output_names[n] : NULL; }
 
-const char *${name}_message(Status status) {
+const char *PUBLIC(message)(Status status) {
   switch (status) {
-    case ${NAME}_OK: return "no error";
-    case ${NAME}_BAD_ARGUMENT: return "a pointer is NULL, or the number of threads is out of range";
-    case ${NAME}_NO_MEMORY: return "the system or the GPU gave no more memory or threads";
-    case ${NAME}_WRONG_PROCESSOR: return "the library is for $arch, which no processor here runs";
-    case ${NAME}_SIZES_NOT_BUILT: return "these sizes are not served; the header lists those that are";
-    case ${NAME}_OUT_OF_RANGE: return "an id or index is out of range";
-    case ${NAME}_UNKNOWN_WEIGHT: return "the model has no weight of that name";
-    case ${NAME}_WRONG_COUNT: return "the weight has another number of elements";
-    case ${NAME}_NO_DRIVER: return "there is no NVIDIA driver of version 580 or later, or it sees no GPU";
-    case ${NAME}_DEVICE_FAILED: return "the GPU or its driver failed";
-    case ${NAME}_FORKED: return "the process was forked while another thread was using the model";
+    case CONSTANT(OK): return "no error";
+    case CONSTANT(BAD_ARGUMENT): return "a pointer is NULL, or the number of threads is out of range";
+    case CONSTANT(NO_MEMORY): return "the system or the GPU gave no more memory or threads";
+    case CONSTANT(WRONG_PROCESSOR): return "the library is for " ARCH ", which no processor here runs";
+    case CONSTANT(SIZES_NOT_BUILT): return "these sizes are not served; the header lists those that are";
+    case CONSTANT(OUT_OF_RANGE): return "an id or index is out of range";
+    case CONSTANT(UNKNOWN_WEIGHT): return "the model has no weight of that name";
+    case CONSTANT(WRONG_COUNT): return "the weight has another number of elements";
+    case CONSTANT(NO_DRIVER): return "there is no NVIDIA driver of version 580 or later, or it sees no GPU";
+    case CONSTANT(DEVICE_FAILED): return "the GPU or its driver failed";
+    case CONSTANT(FORKED): return "the process was forked while another thread was using the model";
   }
   return "unknown status";
 }
-"""
-
-
-def source(tables: Tables, back_end: str, name: str, arch: str, header: str, data: str) -> str:
-    """`back_end` may use $name and $NAME. `header` and `data` are the names of files beside the source."""
-    names = {"name": name, "NAME": name.upper()}
-    return string.Template(_SOURCE).substitute(
-        names,
-        arch=arch,
-        header=header,
-        data=data,
-        types=TYPES,
-        tables=tables.text,
-        back_end=string.Template(back_end).substitute(names),
-        alignment=ALIGNMENT,
-        most_threads=MAX_THREADS,
-    )

@@ -1,72 +1,25 @@
-"""The C that runs a module's tables on a CUDA card, as backends/cuda does.
+/* Runs the tables on a CUDA card, as backends/cuda does. A part of model.c.
+ *
+ * It opens the driver at run time and declares what it uses of it, so it needs no toolkit to build or to run.
+ */
+#include <dlfcn.h>
 
-It opens the driver at run time and declares what it uses of it, so it needs no toolkit to build or to run.
-"""
+enum { ON_HOST = 0 };
 
-import string
-
-from ...backends.cuda.versions import overlaps_launches
-from ...ir.plan import TensorMap
-from ..module.manifest import MOST_MAP_AXES
-from .header import literal
-from .tables import Tables
-
-# The driver's functions, by the symbols of their present versions. A device's address is a `char *`.
-DRIVER = {
-    "cuInit": "unsigned",
-    "cuDriverGetVersion": "int *",
-    "cuDeviceGetCount": "int *",
-    "cuDeviceGet": "int *, int",
-    "cuDeviceGetAttribute": "int *, int, int",
-    "cuDevicePrimaryCtxRetain": "Handle *, int",
-    "cuDevicePrimaryCtxRelease_v2": "int",
-    "cuCtxPushCurrent_v2": "Handle",
-    "cuCtxPopCurrent_v2": "Handle *",
-    "cuStreamCreate": "Handle *, unsigned",
-    "cuStreamSynchronize": "Handle",
-    "cuStreamDestroy_v2": "Handle",
-    "cuMemAlloc_v2": "char **, size_t",
-    "cuMemFree_v2": "char *",
-    "cuMemAllocHost_v2": "char **, size_t",
-    "cuMemFreeHost": "char *",
-    "cuMemsetD8Async": "char *, unsigned char, size_t, Handle",
-    "cuMemcpyHtoDAsync_v2": "char *, const void *, size_t, Handle",
-    "cuMemcpyDtoHAsync_v2": "void *, const char *, size_t, Handle",
-    "cuModuleLoadData": "Handle *, const void *",
-    "cuModuleUnload": "Handle",
-    "cuModuleGetFunction": "Handle *, Handle, const char *",
-    "cuFuncSetAttribute": "Handle, int, int",
-    "cuTensorMapEncodeTiled": "EncodedMap *, int, uint32_t, char *, const uint64_t *, const uint64_t *, "
-    "const uint32_t *, const uint32_t *, int, int, int, int",
-    "cuGraphCreate": "Handle *, unsigned",
-    "cuGraphDestroy": "Handle",
-    "cuGraphAddKernelNode_v2": "Handle *, Handle, const Handle *, size_t, const KernelNode *",
-    "cuGraphAddDependencies_v2": "Handle, const Handle *, const Handle *, const EdgeKind *, size_t",
-    "cuGraphInstantiateWithFlags": "Handle *, Handle, unsigned long long",
-    "cuGraphLaunch": "Handle, Handle",
-    "cuGraphExecDestroy": "Handle",
-}
-
-_TYPES = f"""\
-typedef struct {{
+typedef struct {
   int parameter, rank;
-  uint64_t offset, shape[{MOST_MAP_AXES}], strides[{MOST_MAP_AXES}];
-  uint32_t box[{MOST_MAP_AXES}];
-}} TensorMap;
-typedef struct {{
+  uint64_t offset, shape[MOST_MAP_AXES], strides[MOST_MAP_AXES];
+  uint32_t box[MOST_MAP_AXES];
+} TensorMap;
+typedef struct {
   const char *name;
   int binary, threads, shared_bytes, parameter_count, map_count;
   const TensorMap *maps;
-}} Kernel;
-typedef struct {{ int64_t from, to; }} Edge;
-typedef struct {{ const Edge *edges; int64_t count; }} Order;
-"""
+} Kernel;
+typedef struct { int64_t from, to; } Edge;
+typedef struct { const Edge *edges; int64_t count; } Order;
 
-_SOURCE = r"""
-#include <dlfcn.h>
-#include <pthread.h>
-
-enum { ON_HOST = 0 };
+#include "device_tables.h"
 
 typedef void *Handle;
 typedef struct { _Alignas(128) uint64_t words[16]; } EncodedMap;
@@ -80,7 +33,43 @@ typedef struct { unsigned char from_port, to_port, type, reserved[5]; } EdgeKind
 enum { OUT_OF_MEMORY = 2, NON_BLOCKING = 1, MAJOR = 75, MINOR = 76, MOST_DYNAMIC_SHARED = 8 };
 enum { OF_UINT16 = 1, NOT_INTERLEAVED = 0, SWIZZLE_128 = 3, PROMOTE_128 = 2, FILL_ZEROS = 0 };
 
-$functions
+/* The driver's functions, by the symbols of their present versions. A device's address is a `char *`. */
+#define DRIVER(F) \
+  F(cuInit, unsigned) \
+  F(cuDriverGetVersion, int *) \
+  F(cuDeviceGetCount, int *) \
+  F(cuDeviceGet, int *, int) \
+  F(cuDeviceGetAttribute, int *, int, int) \
+  F(cuDevicePrimaryCtxRetain, Handle *, int) \
+  F(cuDevicePrimaryCtxRelease_v2, int) \
+  F(cuCtxPushCurrent_v2, Handle) \
+  F(cuCtxPopCurrent_v2, Handle *) \
+  F(cuStreamCreate, Handle *, unsigned) \
+  F(cuStreamSynchronize, Handle) \
+  F(cuStreamDestroy_v2, Handle) \
+  F(cuMemAlloc_v2, char **, size_t) \
+  F(cuMemFree_v2, char *) \
+  F(cuMemAllocHost_v2, char **, size_t) \
+  F(cuMemFreeHost, char *) \
+  F(cuMemsetD8Async, char *, unsigned char, size_t, Handle) \
+  F(cuMemcpyHtoDAsync_v2, char *, const void *, size_t, Handle) \
+  F(cuMemcpyDtoHAsync_v2, void *, const char *, size_t, Handle) \
+  F(cuModuleLoadData, Handle *, const void *) \
+  F(cuModuleUnload, Handle) \
+  F(cuModuleGetFunction, Handle *, Handle, const char *) \
+  F(cuFuncSetAttribute, Handle, int, int) \
+  F(cuTensorMapEncodeTiled, EncodedMap *, int, uint32_t, char *, const uint64_t *, const uint64_t *, const \
+    uint32_t *, const uint32_t *, int, int, int, int) \
+  F(cuGraphCreate, Handle *, unsigned) \
+  F(cuGraphDestroy, Handle) \
+  F(cuGraphAddKernelNode_v2, Handle *, Handle, const Handle *, size_t, const KernelNode *) \
+  F(cuGraphAddDependencies_v2, Handle, const Handle *, const Handle *, const EdgeKind *, size_t) \
+  F(cuGraphInstantiateWithFlags, Handle *, Handle, unsigned long long) \
+  F(cuGraphLaunch, Handle, Handle) \
+  F(cuGraphExecDestroy, Handle)
+#define DECLARED(symbol, ...) static int (*symbol)(__VA_ARGS__);
+#define FOUND(symbol, ...) && (*(void **)&symbol = dlsym(driver, #symbol))
+DRIVER(DECLARED)
 
 static pthread_once_t driver_once = PTHREAD_ONCE_INIT;
 static int has_driver;
@@ -88,11 +77,11 @@ static int has_driver;
 static void open_driver(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   int version = 0;
-  has_driver = driver && $found && !cuDriverGetVersion(&version) && version >= $oldest_driver;
+  has_driver = driver DRIVER(FOUND) && !cuDriverGetVersion(&version) && version >= 13000;
 }
 
 static Status cuda(int result) {
-  return !result ? $${NAME}_OK : result == OUT_OF_MEMORY ? $${NAME}_NO_MEMORY : $${NAME}_DEVICE_FAILED;
+  return !result ? CONSTANT(OK) : result == OUT_OF_MEMORY ? CONSTANT(NO_MEMORY) : CONSTANT(DEVICE_FAILED);
 }
 
 struct Device { int card; Handle context, stream, modules[BINARIES + 1], functions[KERNELS + 1]; };
@@ -104,17 +93,17 @@ struct Recording { int number; Handle graph; char **blocks, *pinned[INPUTS + OUT
 static Status find_card(int *card) {
   int count = 0, major, minor;
   pthread_once(&driver_once, open_driver);
-  if (!has_driver) return $${NAME}_NO_DRIVER;
+  if (!has_driver) return CONSTANT(NO_DRIVER);
   int result = cuInit(0);
-  if (result == OUT_OF_MEMORY) return $${NAME}_NO_MEMORY;
-  if (result || cuDeviceGetCount(&count) || !count) return $${NAME}_NO_DRIVER;
+  if (result == OUT_OF_MEMORY) return CONSTANT(NO_MEMORY);
+  if (result || cuDeviceGetCount(&count) || !count) return CONSTANT(NO_DRIVER);
   for (int n = 0; n < count; n++) {
     TRY(cuda(cuDeviceGet(card, n)));
     TRY(cuda(cuDeviceGetAttribute(&major, MAJOR, *card)));
     TRY(cuda(cuDeviceGetAttribute(&minor, MINOR, *card)));
-    if (10 * major + minor == $level) return $${NAME}_OK;
+    if (10 * major + minor == LEVEL) return CONSTANT(OK);
   }
-  return $${NAME}_WRONG_PROCESSOR;
+  return CONSTANT(WRONG_PROCESSOR);
 }
 
 static Status enter(Device *device) { return cuda(cuCtxPushCurrent_v2(device->context)); }
@@ -129,7 +118,7 @@ static Status load_kernels(Device *device) {
     if (kernels[n].shared_bytes)
       TRY(cuda(cuFuncSetAttribute(device->functions[n], MOST_DYNAMIC_SHARED, kernels[n].shared_bytes)));
   }
-  return $${NAME}_OK;
+  return CONSTANT(OK);
 }
 
 static Status start(Device **result, int threads) {
@@ -139,7 +128,7 @@ static Status start(Device **result, int threads) {
   TRY(find_card(&card));
   TRY(cuda(cuDevicePrimaryCtxRetain(&context, card)));
   Device *device = *result = calloc(1, sizeof *device);
-  if (!device) return cuDevicePrimaryCtxRelease_v2(card), $${NAME}_NO_MEMORY;
+  if (!device) return cuDevicePrimaryCtxRelease_v2(card), CONSTANT(NO_MEMORY);
   device->card = card, device->context = context;
   TRY(enter(device));
   Status status = load_kernels(device);
@@ -179,7 +168,7 @@ static Status fetch(Device *device, void *to, const char *from, int64_t bytes) {
 
 /* A kernel takes its operands, some of them as tensor maps, and last where to stamp its times. */
 static Status add_kernel(Device *device, Handle graph, Handle *node, Dispatch dispatch, char **operands) {
-  static const uint32_t steps[] = {$ones};
+  static const uint32_t steps[] = {[0 ... MOST_MAP_AXES - 1] = 1};
   const Kernel *kernel = &kernels[dispatch.kernel];
   EncodedMap encoded[kernel->map_count + 1];
   void *parameters[kernel->parameter_count + 1], *no_stamps = NULL;
@@ -200,26 +189,26 @@ static Status add_kernel(Device *device, Handle graph, Handle *node, Dispatch di
 static Status fill_graph(Device *device, Handle graph, Handle *nodes, int number, char **operands) {
   const Plan *plan = &plans[number];
   /* The programmatic port and type are both 1. */
-  const EdgeKind kind = {$overlap, 0, $overlap, {0}};
+  const EdgeKind kind = {OVERLAPS, 0, OVERLAPS, {0}};
   for (const Dispatch *each = plan->dispatches; each < plan->dispatches + plan->dispatch_count; each++)
     TRY(add_kernel(device, graph, &nodes[each - plan->dispatches], *each, operands + each->first_operand));
   for (const Edge *edge = orders[number].edges; edge < orders[number].edges + orders[number].count; edge++)
     TRY(cuda(cuGraphAddDependencies_v2(graph, &nodes[edge->from], &nodes[edge->to], &kind, 1)));
-  return $${NAME}_OK;
+  return CONSTANT(OK);
 }
 
 static int port_count(int number) { return number == FOLDING ? 0 : INPUTS + OUTPUTS; }
 
 static Status record(Device *device, Recording **result, int number, char **blocks, char **operands) {
   Recording *recording = *result = calloc(1, sizeof *recording);
-  if (!recording) return $${NAME}_NO_MEMORY;
+  if (!recording) return CONSTANT(NO_MEMORY);
   recording->number = number, recording->blocks = blocks;
   for (int port = 0; port < port_count(number); port++)
     TRY(cuda(cuMemAllocHost_v2(&recording->pinned[port], plans[number].block_bytes[port])));
   Handle graph, *nodes;
   TRY(cuda(cuGraphCreate(&graph, 0)));
   nodes = calloc(plans[number].dispatch_count + 1, sizeof *nodes);
-  Status status = nodes ? fill_graph(device, graph, nodes, number, operands) : $${NAME}_NO_MEMORY;
+  Status status = nodes ? fill_graph(device, graph, nodes, number, operands) : CONSTANT(NO_MEMORY);
   if (!status) status = cuda(cuGraphInstantiateWithFlags(&recording->graph, graph, 0));
   cuGraphDestroy(graph), free(nodes);
   return status;
@@ -245,34 +234,3 @@ static Status launch(Device *device, Recording *recording) {
   int finished = cuStreamSynchronize(device->stream);
   return cuda(result ? result : finished);
 }
-"""
-
-
-def back_end(tables: Tables, arch: str) -> str:
-    """Also adds the cubins, the kernels and the order of each plan's dispatches to the tables."""
-    cubins = list(dict.fromkeys(binary for _, binary in tables.kernels.values()))
-    tables.declare(f"{_TYPES}enum {{ BINARIES = {len(cubins)}, KERNELS = {len(tables.kernels)} }};")
-    tables.array("int64_t", "binaries", (tables.store(memoryview(cubin)) for cubin in cubins))
-    kernels = []
-    for n, (code, cubin) in enumerate(tables.kernels.values()):
-        maps = tables.array("TensorMap", f"maps_{n}", map(_map_row, code.tensor_maps))
-        sizes = code.threads, code.dynamic_shared_bytes, len(code.arguments), len(code.tensor_maps)
-        kernels.append((literal(code.name), cubins.index(cubin), *sizes, maps))
-    tables.array("Kernel", "kernels", kernels)
-    orders = []
-    for n, plan in enumerate(tables.plans):
-        edges = [(earlier, later) for later, after in enumerate(plan.dependencies()) for earlier in after]
-        orders.append((tables.array("Edge", f"edges_{n}", edges), len(edges)))
-    tables.array("Order", "orders", orders)
-    return string.Template(_SOURCE).substitute(
-        functions="\n".join(f"static int (*{symbol})({takes});" for symbol, takes in DRIVER.items()),
-        found=" &&\n".join(f'(*(void **)&{symbol} = dlsym(driver, "{symbol}"))' for symbol in DRIVER),
-        oldest_driver=13000,
-        level=arch.removeprefix("sm_"),
-        overlap=int(overlaps_launches(arch)),
-        ones=", ".join("1" * MOST_MAP_AXES),
-    )
-
-
-def _map_row(map: TensorMap) -> tuple[object, ...]:
-    return map.parameter, len(map.shape), map.offset, map.shape, map.strides, map.box
