@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ir.device import DeviceSpec
+from ..ir.dtypes import is_half
 from ..ir.ops import OPS, Kind
-from ..ir.types import HALVES, TensorType, ceil_div
+from ..ir.types import TensorType, ceil_div
 
 CACHE_SPEEDUP = 6  # bytes read again within a kernel, against the first time
 PROLOGUE_SLOWDOWN = 4  # arithmetic in a GPU tile's loader, against the device's peak
@@ -29,7 +30,7 @@ class Access(NamedTuple):
 
 
 def on_tensor_cores(spec: DeviceSpec, operand: TensorType) -> bool:
-    return bool(spec.tensor_cores) and operand.dtype in HALVES
+    return bool(spec.tensor_cores) and is_half(operand.dtype)
 
 
 def traffic(spec: DeviceSpec, type: TensorType) -> float:

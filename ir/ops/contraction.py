@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import is_float
 from ..support.errors import ShapeError
-from ..types import FLOATS, Shape, TensorType, ceil_div, show
+from ..types import Shape, TensorType, ceil_div, show
 from .axes import Fate, Fates, Role, kept, reduced
 from .base import Cost, Kind, Op, require
 from .halves import narrowed, with_full_precision
@@ -41,7 +42,7 @@ def in_runs(op: str, attrs: Mapping[str, Any], shape: Shape) -> Shape | None:
 
 
 def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:
-    require(a.dtype == b.dtype in FLOATS, "matmul", "float32", a, b)
+    require(a.dtype == b.dtype and is_float(a.dtype), "matmul", "float32", a, b)
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2]
     require(fits, "matmul", "matrices with equal batch axes", a, b)
     if a.shape[-1] != b.shape[-2]:
@@ -52,7 +53,7 @@ def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:
 def _infer_conv(
     x: TensorType, w: TensorType, stride: Shape, padding: Shape, dilation: Shape, groups: int, **_: int
 ) -> TensorType:
-    fits = len(x.shape) == len(w.shape) == 4 and x.dtype == w.dtype in FLOATS
+    fits = len(x.shape) == len(w.shape) == 4 and x.dtype == w.dtype and is_float(x.dtype)
     require(fits, "conv2d", "a float32 NCHW image and OIHW weights", x, w)
     fits = x.shape[1] == w.shape[1] * groups and w.shape[0] % groups == 0
     need = f"NCHW and OIHW with C = I * groups and O divisible by groups={groups}"

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..dtypes import is_float
 from ..support.errors import CompileError
-from ..types import FLOATS, TensorType
+from ..types import TensorType
 from .axes import Fates, Role, along, elementwise, mixed
 from .base import Kind, Op, one_sweep
 
@@ -36,7 +37,7 @@ OPS = [
         "full",
         Kind.GENERATOR,
         lambda value, shape, dtype: TensorType(shape, dtype),
-        lambda value, shape, dtype: np.full(shape, value, "float64" if dtype in FLOATS else dtype),
+        lambda value, shape, dtype: np.full(shape, value, "float64" if is_float(dtype) else dtype),
     ),
     # Each element's row-major position.
     Op(
