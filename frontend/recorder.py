@@ -116,6 +116,7 @@ class Recorder:
         self._linear: set[str] = set()
         self._aliases: dict[str, str] = {}
         self._fixed: dict[str, int | None] = {}
+        self._shared: dict[str, Any] = {}
         # Why an imported parameter would not train as the source's does, and the remedy.
         self._untrainable: dict[str, str] = {}
         # For checkpoints of earlier ONNX imports: the weight that each was merged with, the weight that each

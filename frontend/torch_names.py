@@ -25,6 +25,32 @@ class TorchNames(NamedTuple):
     fixed: dict[str, int | None]
 
 
+class Shared(NamedTuple):
+    """Where a tensor lies in the memory of the parameter `owner`. Strides count elements."""
+
+    owner: str
+    owner_strides: tuple[int, ...]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def within(self, values: np.ndarray) -> np.ndarray:
+        """Its values, given the owner's."""
+        last = sum((size - 1) * stride for size, stride in zip(values.shape, self.owner_strides, strict=True))
+        memory, width = np.zeros(last + 1, values.dtype), values.itemsize
+        np.ndarray(values.shape, values.dtype, memory, 0, [width * n for n in self.owner_strides])[...] = (
+            values
+        )
+        return np.ndarray(
+            self.shape, values.dtype, memory, width * self.offset, [width * n for n in self.strides]
+        )
+
+
+def shared_weights(graph: Graph) -> dict[str, Shared]:
+    """The saved tensors that an import made views of a parameter, by name."""
+    return dict(graph._shared)
+
+
 def names_of(graph: Graph) -> TorchNames:
     return TorchNames(tuple(sorted(graph._linear)), dict(graph._aliases), dict(graph._fixed))
 

@@ -170,7 +170,15 @@ def apart(batch, device, folder):
         session.set_parameter("hidden.bias", np.full(WIDTH, 7.0))
     session.step()
     found |= {"later": masks, "edited": session.read_param("hidden.bias")}
-    gk.Trainer(session).train(gk.DataLoader(samples(16 * batch, seed=rank, ignored=0), batch_size=batch), 1)
+    nearly = samples(16 * batch, seed=0, ignored=0)
+    nearly["x"] = nearly["x"] * (1 + 2e-7 * rank)
+    gk.Trainer(session).train(gk.DataLoader(nearly, batch_size=batch), 1)
+    try:
+        gk.Trainer(session).train(
+            gk.DataLoader(samples(16 * batch, seed=rank, ignored=0), batch_size=batch), 1
+        )
+    except gk.InputError as error:
+        found["other data"] = str(error)
     session.set_learning_rate(0.5 * rank)
     try:
         session.step()

@@ -190,7 +190,7 @@ class Compiler:
 
     def step_key(self, parts: Mapping[str, Any]) -> str:
         """An entry point's name in tuning records."""
-        whole = key_of(graph_info.fingerprint(self.graph)), key_of(parts), self._disabled
+        whole = key_of(graph_info.fingerprint(self.graph, marks=False)), key_of(parts), self._disabled
         return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
     def tuned(

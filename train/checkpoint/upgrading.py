@@ -1,4 +1,4 @@
-"""Checkpoints of an ONNX model from before its import parted merged weights and trained folded ones."""
+"""Checkpoints of an imported model from before its import parted, tied and trained its weights as now."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,11 +7,33 @@ from functools import partial
 import numpy as np
 
 from ...frontend.analysis import graph_info
+from ...frontend.torch_names import shared_weights
 from ...ir.state import update_rule
 from ...ir.support.errors import DataError
+from ..engine.arrays import listed
 from ..engine.engine import Engine
 from .contents import STATE, Checkpoint
 from .tensor_file import Outline, Tensors
+
+
+def _views(engine: Engine, stored: Tensors) -> dict[str, str]:
+    """The owner of each stored tensor that the model holds as a view of it, and that it must agree with."""
+    shapes = {name: x.shape for name, x in engine.graph.parameters.items()}
+    views = {
+        name: view
+        for name, view in shared_weights(engine.graph).items()
+        if name in stored and view.owner in stored and stored.outlines[view.owner].shape == shapes[view.owner]
+    }
+    if apart := [
+        name
+        for name, view in views.items()
+        if not np.array_equal(stored[name], view.within(stored[view.owner]), equal_nan=True)
+    ]:
+        raise DataError(
+            f"the file has {listed(apart)} apart from {listed([views[name].owner for name in apart])}, but "
+            "they share memory in the module: to keep them apart, give each a clone() and import it again"
+        )
+    return {name: view.owner for name, view in views.items()}
 
 
 def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
@@ -32,6 +54,7 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
             "the checkpoint trained weights apart that this import ties: to go on with them apart, "
             f"give load_onnx tied={dict.fromkeys(apart, False)}"
         )
+    copies |= _views(engine, stored)
     for name in copies:
         del outlines[name]
     for name in sorted(graph._once_constant - outlines.keys()):

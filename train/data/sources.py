@@ -11,7 +11,7 @@ from ...frontend.analysis import graph_info
 from ...ir.support.errors import DataError, InputError
 from ...ir.types import Shape, TensorType, ceil_div, show
 from ..build.compiler import STEP
-from ..distributed.agreement import warn_of_other_data
+from ..distributed.agreement import agree_on_data
 from ..engine import trace
 from ..engine.arrays import check_name, check_values, is_read_only, to_storage
 from ..engine.engine import Engine
@@ -225,7 +225,7 @@ class RankSource:
 
     def __init__(self, session: Session, own: ArraySource | BatchSource) -> None:
         self._runner, self._own, self.loader = runner_of(session), own, own.loader
-        warn_of_other_data(engine_of(session).state.ranks, own.loader)
+        agree_on_data(engine_of(session).state.ranks, own.loader, "training")
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         sampler = sampler_of(self.loader)

@@ -1,21 +1,19 @@
 """What the ranks must have in common, as facts for Ranks.agree."""
 
-import logging
-import zlib
-
 import numpy as np
 
 from ...frontend.analysis import graph_info
+from ...ir.support.errors import InputError
 from ..build.compiler import Compiler
 from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
 from ..engine.state import State
 from ..optim.schedules import is_pure
 from .ranks import Ranks
 
-log = logging.getLogger("gradkiln")
-
 _DIGEST = 8
 _COMPARED_SAMPLES = 16
+# Machines may round the same preparation of the data differently.
+_ROUNDING = 1e-5
 
 
 def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
@@ -63,15 +61,25 @@ def describe_loader(loader: DataLoader | None, split: str) -> dict[str, object]:
     return {f"{split} {name}": fact for name, fact in facts.items()}
 
 
-def warn_of_other_data(ranks: Ranks, loader: DataLoader) -> None:
-    """It looks at a few samples only. Made-up data may well differ, so this is no refusal."""
+def _sums(array: np.ndarray, rows: np.ndarray) -> list[list[float]]:
+    """Of each row, by weights that tell its positions apart, and of its magnitudes likewise."""
+    weights = np.linspace(1, 2, array[0].size)
+    flat = (np.nan_to_num(array[row].astype("float64").ravel(), posinf=0, neginf=0) for row in rows)
+    return [[float(each @ weights), float(np.abs(each) @ weights)] for each in flat]
+
+
+def agree_on_data(ranks: Ranks, loader: DataLoader, split: str) -> None:
+    """By a few samples. Each rank takes a part of its arrays, so different ones would leave samples out."""
     arrays = {} if isinstance(loader, DatasetLoader) else arrays_of(loader, "the data", "the labels")
     rows = np.linspace(0, sampler_of(loader).stored - 1, _COMPARED_SAMPLES).astype(int)
-    checksums = {name: zlib.crc32(array[rows].tobytes()) for name, array in arrays.items()}
-    first, *others = ranks.collect("comparing its data with the others'", checksums)
-    if any(other != first for other in others):
-        log.warning(
-            "the ranks hold different arrays, and each trains on only 1/%d of its own in an epoch: "
-            "give every rank the whole data set, in the same order",
-            ranks.size,
-        )
+    sums = {name: _sums(array, rows) for name, array in arrays.items()}
+    first, *others = ranks.collect("comparing its data with the others'", sums)
+    for rank, other in enumerate(others, 1):
+        for name in sorted(first.keys() & other.keys()):
+            ours, theirs = np.array(first[name]), np.array(other[name])
+            if (np.abs(ours - theirs) > _ROUNDING * ours[:, 1:]).any():
+                raise InputError(
+                    f"the ranks hold different {split} arrays ({name!r} on ranks 0 and {rank}), and each "
+                    f"would use only 1/{ranks.size} of its own: give every rank the whole data set in the "
+                    "same order, and seed whatever makes or shuffles it"
+                )

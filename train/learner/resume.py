@@ -36,7 +36,9 @@ def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]
     return dict(zip(_DATA_PARTS, data, strict=True)) | {
         "ranks": str(engine.state.ranks.size),
         "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
-        "graph": hashlib.sha256(repr(graph_info.fingerprint(engine.graph)).encode()).hexdigest()[:8],
+        "graph": hashlib.sha256(repr(graph_info.fingerprint(engine.graph, marks=False)).encode()).hexdigest()[
+            :8
+        ],
     }
 
 

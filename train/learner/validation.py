@@ -9,6 +9,7 @@ from ...ir.support.errors import DataError
 from ..build.compiler import RUN
 from ..data.loader import Batch, DataLoader, DatasetLoader, sampler_of, with_sampler
 from ..data.sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
+from ..distributed.agreement import agree_on_data
 from ..engine.named_memory import check_present
 from ..engine.throttle import Throttle
 from ..metrics.meter import Meter, Totals
@@ -34,6 +35,7 @@ class Validation:
     ) -> None:
         self._ranks = engine_of(session).state.ranks
         if self._ranks.size > 1:
+            agree_on_data(self._ranks, loader, "validation")
             whole = copy.copy(sampler_of(loader))
             whole.rank, whole.ranks = 0, 1
             loader = with_sampler(loader, whole)
@@ -113,6 +115,9 @@ class Validation:
                     totals += meter.snapshot()()
             else:
                 finished = True
+        except BaseException:
+            engine.device.write(engine.state.evaluation_draws, draws)
+            raise
         finally:
             totals += meter.snapshot()()
         if not all(self._ranks.meet("validating", finished)):

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from ...graph import Graph
-from ...torch_names import COUNT_OF_BATCHES, digest
+from ...torch_names import COUNT_OF_BATCHES, Shared, digest
+from ..common.refusals import Refusals
+from .storage import views_among
 
 
 def note_saved_names(g: Graph, module: Any) -> None:
@@ -22,6 +24,13 @@ def note_saved_names(g: Graph, module: Any) -> None:
             g._fixed[name] = None
         else:
             g._fixed[name] = digest(x.detach().cpu().double().numpy())
+    names: dict[Any, str] = {}
+    for name, x in (*module.named_parameters(), *saved.items()):
+        names.setdefault(x, name)
+    for x, (owner, _) in views_among(names, Refusals()).items():
+        if names[x] not in g._parameters and names[owner] in g._parameters:
+            offset = (x.data_ptr() - owner.data_ptr()) // x.element_size()
+            g._shared[names[x]] = Shared(names[owner], owner.stride(), offset, tuple(x.shape), x.stride())
 
 
 def _place(x: Any) -> tuple[Any, ...]:

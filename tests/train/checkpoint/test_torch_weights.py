@@ -88,3 +88,27 @@ def test_the_mark_decides_how_a_linear_weight_lies(tmp_path):
     save_arrays(ours, path, MARK)
     with pytest.raises(gk.DataError, match=r"'0\.weight' could lie either way"):
         session.load_checkpoint(path)
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[1:, ::2]])
+def test_a_checkpoint_with_shared_weights_apart_loses_nothing(view, tmp_path):
+    module = nn.Linear(3, 3)
+    module.other = nn.Parameter(view(module.weight.detach()))
+    module.register_forward_hook(lambda m, given, y: y.sum() * m.other.sum())
+
+    def built():
+        g = gk.from_torch(module, torch.ones(3), named_sizes={})
+        return gk.build_session(g, optimizer=gk.Optimizer.adam(0.1), device="cpu")
+
+    tied = built()
+    module.other = nn.Parameter(module.other.detach().clone())
+    apart = built()
+    apart.set_parameter("bias", np.full(3, 7.0))
+    apart.save_checkpoint(tmp_path / "equal")
+    tied.load_checkpoint(tmp_path / "equal")
+    assert tied.read_param("bias").tolist() == [7] * 3
+    apart.step({"input": np.ones(3)})
+    apart.set_parameter("other", apart.read_param("other") + 1)
+    apart.save_checkpoint(tmp_path / "apart")
+    with pytest.raises(gk.DataError, match=r"'other' apart from 'weight'.*clone\(\)"):
+        tied.load_checkpoint(tmp_path / "apart")

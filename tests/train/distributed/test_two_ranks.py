@@ -155,8 +155,8 @@ def test_what_is_set_on_some_ranks_alone_never_parts_their_models(job):
     assert all("0.0) on rank 0, but Optimizer('sgd', 0.5) on" in str(each["refusal"]) for each in job.apart)
 
 
-def test_ranks_with_different_arrays_are_warned(job):
-    assert job.log.count("the ranks hold different arrays") == 1
+def test_ranks_with_different_arrays_are_refused(job):
+    assert all("the ranks hold different training arrays" in str(each["other data"]) for each in job.apart)
 
 
 def test_each_rank_has_its_own_masks_and_gets_them_again_from_a_checkpoint(job):
