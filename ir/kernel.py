@@ -1,7 +1,7 @@
 """A fused kernel as plain, hashable data: what fusion may make and what the templates must accept.
 
-A kernel has at most one kind of anchor: one contraction, one scatter, one attention operator or a pair of
-twins, or any number of reductions of one shape over the same axes. The rules:
+A kernel has at most one kind of anchor: any number of reductions of one shape over the same axes, or the
+results of one call of another anchor. Each result is a node and an anchor of its own. The rules:
 
 - Whatever does not depend on an anchor is free: any mix of generators, pointwise and movement operators.
   It is computed on demand at any index, which makes it a prologue where an anchor reads it.
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .ops import ANCHORS, OPS, Kind
-from .ops.attention import TWINS
+from .ops.base import RESULT, for_result
 from .ops.contraction import in_runs
 from .support.errors import CompileError
 from .types import TensorType
@@ -40,6 +40,11 @@ class Node(NamedTuple):
     def attr(self) -> dict[str, Any]:
         return dict(self.attrs)
 
+    @property
+    def name(self) -> str:
+        """The operator's, or the result's own where there are several."""
+        return OPS[self.op].result_name(self.attr)
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -54,7 +59,14 @@ class Kernel:
 
     @functools.cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.nodes, self.inputs, self.outputs)).encode()).hexdigest()
+        """Results go by name, so that a tuning record outlasts a change in how operators group them."""
+        named = tuple(
+            node._replace(op=node.name, attrs=tuple(pair for pair in node.attrs if pair[0] != RESULT))
+            if OPS[node.op].results
+            else node
+            for node in self.nodes
+        )
+        return hashlib.sha256(repr((named, self.inputs, self.outputs)).encode()).hexdigest()
 
     @property
     def key(self) -> str:
@@ -88,7 +100,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return self.nodes[self.anchors[0]].op if self.anchors else "pointwise"
+        return self.nodes[self.anchors[0]].name if self.anchors else "pointwise"
 
     @property
     def operands(self) -> tuple[TensorType, ...]:
@@ -127,9 +139,10 @@ class Kernel:
                 if not _keeps_order(node) or node.type.size != size:
                     return False
                 reached.add(n)
-        # Twins store their results in separate sweeps.
+        # The results of one call are stored in separate sweeps.
+        apart = self.kind is Kind.ATTENTION or len(self.anchors) > len(self.reductions) + 1
         others = (n for n in self.outputs if n in reached)
-        return self.kind is not Kind.ATTENTION or all(self.sources[n] == self.sources[target] for n in others)
+        return not apart or all(self.sources[n] == self.sources[target] for n in others)
 
     def verify(self) -> None:
         problem = self._anchor_problem() or self._order_problem() or self._output_problem()
@@ -149,10 +162,9 @@ class Kernel:
                 (each.attr["axes"], each.type.dtype) == ((1,), "float32") for each in reductions
             )
             return None if fits else "its reductions do not fit its other anchor's tiles"
-        twins = (
-            tuple(sorted(a.op for a in anchors)) in TWINS and len({(a.args, a.attrs) for a in anchors}) == 1
-        )
-        return "it has several anchors" if len(anchors) > 1 and (reductions or not twins) else None
+        calls = {(each.op, each.args, repr(for_result(each.attr))) for each in anchors}
+        one_call = len(calls) == 1 and len(set(anchors)) == len(anchors)
+        return "it has several anchors" if len(anchors) > 1 and (reductions or not one_call) else None
 
     def _order_problem(self) -> str | None:
         for n, node in enumerate(self.nodes):

@@ -173,14 +173,14 @@ _CONTRACTIONS: dict[str, type[Contraction]] = {
 class Attention:
     """The operands (as nodes) and sizes of an attention kernel.
 
-    anchors   the node of each attention operator in the kernel, by its name
+    anchors   the node of each result that the kernel makes, by its name
     outputs   for each of those names, the outputs that follow its order
     """
 
     def __init__(self, kernel: Kernel) -> None:
         node = kernel.nodes[kernel.anchors[0]]
-        self.anchors = {kernel.nodes[n].op: n for n in kernel.anchors}
-        self.forward = node.op in ("attention", "attention_lse")
+        self.anchors = {kernel.nodes[n].name: n for n in kernel.anchors}
+        self.forward = node.op == "attention"
         self.q, self.k, self.v, *rest = node.args
         if not self.forward:
             self.gradient, self.lse, self.delta, *rest = rest

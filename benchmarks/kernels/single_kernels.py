@@ -95,9 +95,10 @@ def _results(b: Builder, case: Case, values: list[Value]) -> tuple[Value, ...]:
         )
         return (x @ y,)
     *args, g = values
-    y, rule = b.emit(case.op, *args, **dict(case.attrs)), OPS[case.op].gradient
+    (y, *others), rule = b.emit_all(case.op, *args, **dict(case.attrs)), OPS[case.op].gradient
     assert rule
-    return y, *rule(b, g, y, *args, **dict(case.attrs))
+    given = ([g, *[None] * len(others)], [y, *others]) if others else (g, y)
+    return y, *rule(b, *given, *args, **dict(case.attrs))
 
 
 def ours(case: Case, arrays: Arrays, device: Device, dtype: str) -> tuple[Runner, list[np.ndarray]]:

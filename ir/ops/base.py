@@ -62,7 +62,8 @@ class Op:
     flops      for pointwise operators, the rough cost of one element
     axes       `(y, *operands, **attrs)`, all types, to the Fate of each axis of each operand
     work       `(y, *operands)`, all types, to its Cost
-    least      `(y, *operands, **attrs)` to the flops that no kernel can avoid, if fewer than `work` says
+    least      `(y, *operands, **attrs)` to the flops that no kernel can avoid, if fewer than `work` says, in
+               named parts. The results of one call share the parts of equal name
     results    their names, if there are several. Each is a value of its own, and all but the first have their
                number as the attribute `result`. Only `gradient` takes them together, with no such attribute:
                `y` and `g` are then lists, and `g` has None for a result that no gradient reaches
@@ -80,7 +81,7 @@ class Op:
     flops: int = 1
     axes: Callable[..., Fates] | None = None
     work: Callable[..., Cost] | None = None
-    least: Callable[..., int] | None = None
+    least: Callable[..., dict[str, int]] | None = None
     results: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -260,7 +260,7 @@ OPS = [
         lambda b, g, y, base, ids, updates, axis: (g, None, b.emit("take", g, ids, axis=axis)),
         axes=_scatter_axes,
         work=one_sweep,
-        least=lambda y, base, ids, updates, axis: updates.size,
+        least=lambda y, base, ids, updates, axis: {"sums": updates.size},
     ),
     # [N, C, H, W] to [N, C, rows, columns, window height, window width]; pooling reduces the last two.
     Op(

@@ -16,8 +16,8 @@ from ..egraph.extraction import ENode
 from .facts import MAX_NODES, Description
 
 COMPUTING = ("Op0", "Op1", "Op2", "Op3", "Beside")
-INDICES = {"Own": (-3,), "Twin": (-2,), "Anywhere": (-1,)}
-TWIN_SHARE = 0.25  # of an attention operator's work that its twin has not done already
+INDICES = {"Own": (-3,), "Result": (-2,), "Anywhere": (-1,)}
+BESIDE_SHARE = 0.25  # of a further result's work, that the first result of its call has not done already
 # Every e-node costs something, so that of two equal plans the plainer one wins.
 EPSILON = 1e-6
 
@@ -71,7 +71,7 @@ def read_choices(
         if value in scalars:
             return 0.0
         work = cost.arithmetic(spec, value.op, [arg.type for arg in value.args], value.type)
-        return work * accesses[index].evaluations * (TWIN_SHARE if action == "Beside" else 1.0)
+        return work * accesses[index].evaluations * (BESIDE_SHARE if action == "Beside" else 1.0)
 
     choices = Choices([], [], {}, {})
     eclasses, memory = choices.eclasses, choices.memory

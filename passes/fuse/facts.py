@@ -7,7 +7,6 @@ from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, Kind
-from ...ir.ops.attention import TWINS
 from ...ir.ops.base import with_size
 from ...ir.ops.contraction import in_runs
 from ...ir.program import Value
@@ -40,7 +39,7 @@ class Description:
 def describe(found: Survey, results: Collection[Value], spec: DeviceSpec, tile_sums: bool) -> Description:
     described = Description()
     facts, number = described.facts, described.number
-    attentions: dict[Hashable, Value] = {}
+    calls: dict[Hashable, Value] = {}
     for value in found.order:
         if value.kind is Kind.LEAF:
             number[value] = _add(described, value)
@@ -53,12 +52,10 @@ def describe(found: Survey, results: Collection[Value], spec: DeviceSpec, tile_s
         if value.kind is Kind.REDUCE:
             spread = spread_map(value.shape, value.args[0].shape)
             rows = described.maps.setdefault(spread, len(described.maps))
-        elif value.kind is Kind.ATTENTION:
-            pair = next((pair for pair in TWINS if value.op in pair), value.op)
-            first = attentions.setdefault((pair, value.args, tuple(sorted(value.attrs.items()))), value)
-            if first.op != value.op:
-                facts["twins"].append((number[first], t))
-        elif value.kind not in ANCHORS and value not in found.settled:
+        elif value.kind in ANCHORS:
+            if (first := calls.setdefault(value.call, value)) is not value:
+                facts["same-call"].append((number[first], t))
+        elif value not in found.settled:
             facts["free"].append((t, *found.extent[value]))
         facts["computed"].append((t, rows))
         if value in found.transient:

@@ -74,7 +74,7 @@ def kinds_of_fusion(group: Group) -> Counter[str]:
         f"{name} epilogue": bool(anchors) and any(value not in before for value in work),
         "several reductions": len(reductions) > 1,
         "tile sums": bool(others and reductions),
-        "attention twins": len(others) > 1,
+        f"{name} twins": len(others) > 1,
         "several outputs": len(group.stores) > 1,
     }
     return Counter(kind for kind, found in holds.items() if found)

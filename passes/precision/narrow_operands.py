@@ -17,7 +17,7 @@ def narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
     if FULL in attrs:
         return 0
     if kind is Kind.ATTENTION:
-        return 3 if op in ("attention", "attention_lse") else 4
+        return 3 if op == "attention" else 4
     return 2 if kind is Kind.CONTRACTION else 0
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
-from ...ir.ops.attention import TWINS
 from ...ir.ops.base import with_size
 from ...ir.ops.reduce import CUMULATIVE
 from ...ir.program import Builder, IRModule, Value, read
@@ -74,7 +73,7 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
         columns, length = math.prod(value.shape[1:]), images * height * width
         parts = _contraction_parts(groups, channels // groups, columns, length, value, spec)
         return next((n for n in range(parts, images) if images % n == 0), images)
-    if value.op in TWINS[1] and spec.has_blocks and spec.cores >= MANY_CORES:
+    if value.op == "attention_dkv" and spec.has_blocks and spec.cores >= MANY_CORES:
         (images, heads, _, _), (_, key_heads, keys, _) = value.args[0].shape, value.shape
         blocks = images * key_heads * ceil_div(keys, TENSOR_TILE)
         return heads // key_heads if blocks < spec.cores else 1

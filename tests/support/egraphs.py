@@ -237,10 +237,11 @@ class _RandomProgram:
     def attention(self, q):
         b, attrs = self.b, {"scale": 0.5, "causal": self.choose([True, False]), "window": 0}
         operands = [b.emit("tanh", q), self.like(q.shape), self.like(q.shape)]
-        out, lse = (b.emit(op, *operands, **attrs) for op in ("attention", "attention_lse"))
+        out, lse = b.emit_all("attention", *operands, **attrs)
         g = self.like(q.shape)
         operands += [g, lse, b.emit("sum", out * g, axes=(3,))]
-        dq, dk, dv = (b.emit(f"attention_d{x}", *operands, **attrs) for x in "qkv")
+        dq = b.emit("attention_dq", *operands, **attrs)
+        dk, dv = b.emit_all("attention_dkv", *operands, **attrs)
         return [out, dq, dk * 2.0, dv - g, dk + dv]
 
     def image(self, x):

@@ -75,11 +75,11 @@ class _Drawing:
             yield f"subgraph cluster_{name} {{"
             yield f'  label={_label(*heading)}; labeljust=l; style="filled,rounded"; color="{colour}";'
             for n, node in body.items():
-                label, width = _label(f"{node.op} {show(node.type.shape)}"), 1 + (n in kernel.anchors)
+                label, width = _label(f"{node.name} {show(node.type.shape)}"), 1 + (n in kernel.anchors)
                 yield f"  {ids[n]} [label={label}, style=filled, fillcolor=white, penwidth={width}];"
             yield "}"
         else:
-            operators = _rows(counted([node.op for node in body.values()]).split(", "), 3)
+            operators = _rows(counted([node.name for node in body.values()]).split(", "), 3)
             label = _label(*heading, show(kernel.domain.shape), *operators, *_slots_used(task))
             yield f'{name} [label={label}, style="filled,rounded", fillcolor="{colour}"];'
         edges = dict.fromkeys(

@@ -241,7 +241,7 @@ def _kernel_result(subject: Subject, settings: Mapping[str, str]) -> KernelResul
     return KernelResult(
         key=kernel.key,
         label=label(kernel),
-        operators=[node.op for node in kernel.nodes[kernel.inputs :]],
+        operators=[node.name for node in kernel.nodes[kernel.inputs :]],
         count=subject.count,
         default_us=subject.default_us if timed else None,
         tuned_us=subject.default_us * ratio if timed and ratio else None,

@@ -14,6 +14,7 @@ from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops import OPS
 from gradkiln.ir.ops.halves import narrowed
 
+from support.kernel_cases.pieces import one
 from support.kernels import Half, case, compare, execute
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
@@ -52,7 +53,7 @@ PROBLEMS = {
     "window": Problem("float16", (1, 2, 600, 96), (1, 1, 333, 96), 56, window=40),
     "causal window": Problem("bfloat16", (1, 1, 600, 32), (1, 1, 600, 32), 32, causal=True, window=150),
     "one query": Problem("bfloat16", (1, 4, 1, 128), (1, 2, 200, 128), 128, scale=0.05),
-    "twins apart": Problem(
+    "results apart": Problem(
         "bfloat16",
         (1, 1, 300, 64),
         (1, 1, 300, 64),
@@ -73,7 +74,7 @@ def cases(name):
     arrays = [rounded(rng.standard_normal(shape, "float32"), dtype).astype("float32") for shape in shapes]
     masks = [(rng.random((q[2], k[2])) < 0.6) & (np.arange(q[2]) != 3)[:, None]] if masked else []
     seen = [-x if fused else x for x in arrays[:2]]
-    result, lse = (OPS[op].reference(*seen, arrays[2], *masks, **attrs) for op in KERNELS[0])
+    result, lse = (OPS["attention"].reference(*seen, arrays[2], *masks, result=n, **attrs) for n in (0, 1))
     rows = [x.astype("float32") for x in (lse, (result * arrays[3]).sum(-1, keepdims=True))]
     axes = (0, 2, 1, 3) if rows_first else (0, 1, 2, 3)
     halves = [Half(dtype, array.transpose(axes).copy()) for array in arrays]
@@ -86,11 +87,11 @@ def cases(name):
         def build(b, *values, ops=ops):
             values = [b.emit("transpose", x, axes=axes) if x.dtype == dtype else x for x in values]
             if not fused:
-                return [b.emit(op, *values, **attrs) for op in ops]
+                return [one(op, **attrs)(b, *values) for op in ops]
             values[:2] = (
                 narrowed(b, b.emit("neg", b.emit("cast", x, dtype="float32")), dtype) for x in values[:2]
             )
-            return [b.emit(op, *values, **attrs) * 0.5 for op in ops]
+            return [one(op, **attrs)(b, *values) * 0.5 for op in ops]
 
         operands = halves[:3] if ops[0] in KERNELS[0] else halves + rows
         yield case(f"{name}: {ops[0]}", build, *operands, *masks, rtol=2 * unit, atol=units * unit)

@@ -60,9 +60,10 @@ def softmax(b, x):
 
 def attention_step(b, q, k, v, g):
     attrs = {"scale": 0.5, "causal": True, "window": 0}
-    out, lse = (b.emit(op, q, k, v, **attrs) for op in ("attention", "attention_lse"))
+    out, lse = b.emit_all("attention", q, k, v, **attrs)
     delta = b.emit("sum", out * g, axes=(3,))
-    dq, dk, dv = (b.emit(f"attention_d{x}", q, k, v, g, lse, delta, **attrs) for x in "qkv")
+    dq = b.emit("attention_dq", q, k, v, g, lse, delta, **attrs)
+    dk, dv = b.emit_all("attention_dkv", q, k, v, g, lse, delta, **attrs)
     return out, dq, dk * 2.0, dv * 3.0
 
 
@@ -141,7 +142,7 @@ def test_sibling_reductions_share_a_kernel():
     assert len(checked(module_of(make, g=(5, 7), x=(5, 7)))) == 1
 
 
-def test_attention_twins_share_a_kernel():
+def test_the_results_of_a_call_share_a_kernel():
     shape = (1, 2, 5, 4)
     found = checked(module_of(attention_step, q=shape, k=shape, v=shape, g=shape))
     assert sorted(len(kernel.anchors) for kernel in found) == [1, 1, 2, 2]
@@ -188,7 +189,7 @@ def test_without_the_fusion_rules_each_operator_has_a_kernel(tmp_path):
             lambda b, x: [b.emit(op, x, axes=(0,)) for op in ("min", "max")],
             {"x": (5, 7)},
         ),
-        (["attention-twins"], attention_step, dict.fromkeys("qkvg", (1, 2, 5, 4))),
+        (["several-results"], attention_step, dict.fromkeys("qkvg", (1, 2, 5, 4))),
     ],
 )
 def test_each_kind_of_fusion_comes_from_its_rule(tmp_path, rules, make, shapes):

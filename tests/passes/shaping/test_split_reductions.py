@@ -100,11 +100,13 @@ def test_long_sums_of_prime_length_are_right_on_a_device(device):
         np.testing.assert_allclose(ours, right, 1e-5)
 
 
-@pytest.mark.parametrize("op", ["attention_dk", "attention_dv"])
-def test_shared_keys_get_their_gradient_head_by_head(op):
+@pytest.mark.parametrize("result", [0, 1])
+def test_shared_keys_get_their_gradient_head_by_head(result):
     q, k, row = (2, 6, 5, 3), (2, 2, 7, 3), (2, 6, 5, 1)
     attrs = {"scale": 0.5, "causal": True, "window": 0}
-    apart, total = split_anchors(BRANCHING, op, [q, k, k, q, row, row], attrs)
+    apart, total = split_anchors(
+        BRANCHING, "attention_dkv", [q, k, k, q, row, row], attrs | {"result": result}
+    )
     assert (apart.shape, total.shape) == ((2, 6, 7, 3), (2, 2, 1, 7, 3))
 
 

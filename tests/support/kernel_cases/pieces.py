@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from gradkiln.ir.ops import OPS
+
 NAN, INF = np.nan, np.inf
 
 
@@ -18,6 +20,10 @@ def each_of(*ops):
 
 
 def one(op, **attrs):
+    """`op` may also name one of an operator's several results."""
+    for each in OPS.values():
+        if op in each.results:
+            return lambda b, *xs, each=each: b.emit(each.name, *xs, result=each.results.index(op), **attrs)
     return lambda b, *xs: b.emit(op, *xs, **attrs)
 
 

@@ -115,13 +115,13 @@ def attentions(name, q, k, value_dim=None, mask=None, causal=False, window=0):
     v, g = (*k[:3], value_dim or k[3]), (*q[:3], value_dim or k[3])
     masks = [] if mask is None else [mask]
 
-    def twins(*ops):
-        return lambda b, *xs: [b.emit(op, *xs, **attrs) for op in ops]
+    def whole(op):
+        return lambda b, *xs: b.emit_all(op, *xs, **attrs)
 
-    yield case(f"{name}-forward", twins("attention", "attention_lse"), q, k, v, *masks)
+    yield case(f"{name}-forward", whole("attention"), q, k, v, *masks)
     operands = q, k, v, g, 3 + abs(normal(*q[:3], 1)), (*q[:3], 1), *masks
-    yield case(f"{name}-dq", twins("attention_dq"), *operands)
-    yield case(f"{name}-dk-dv", twins("attention_dk", "attention_dv"), *operands)
+    yield case(f"{name}-dq", whole("attention_dq"), *operands)
+    yield case(f"{name}-dk-dv", whole("attention_dkv"), *operands)
 
 
 def attention():

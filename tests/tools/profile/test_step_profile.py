@@ -41,10 +41,10 @@ def test_work_of_a_product_and_of_a_lookup():
 
 @pytest.mark.parametrize(("causal", "window"), [(False, 0), (True, 0), (True, 3), (False, 2)])
 def test_attention_counts_the_visible_pairs_once(causal, window):
-    def twins(b, *operands):
+    def both(b, *operands):
         attrs = {"scale": 1.0, "causal": causal, "window": window}
-        return [b.emit(op, *operands, **attrs) for op in ("attention", "attention_lse")]
+        return b.emit_all("attention", *operands, **attrs)
 
     pairs = sum((j <= i or not causal) and abs(i - j) < (window or 99) for i in range(9) for j in range(5))
-    kernel = part(twins, (2, 4, 9, 8), (2, 2, 5, 8), (2, 2, 5, 6)).kernel
+    kernel = part(both, (2, 4, 9, 8), (2, 2, 5, 8), (2, 2, 5, 6)).kernel
     assert work(kernel).flops == 2 * 4 * pairs * 2 * (8 + 6)
