@@ -16,14 +16,12 @@ from ..train.session import Session, engine_of
 _LARGEST_ID = 2**30
 
 
-def fill_randomly(
-    session: Session, sizes: Mapping[str, int] | None = None, seed: int = 0
-) -> dict[str, np.ndarray]:
+def fill_randomly(session: Session, sizes: Mapping[str, int] | None = None) -> dict[str, np.ndarray]:
     """Sets every parameter that has no value, and returns inputs for `step` or `run`.
 
     A training Session is also given those inputs. `sizes` must hold each of the graph's named sizes.
     """
-    engine, random = engine_of(session), np.random.default_rng(seed)
+    engine, random = engine_of(session), np.random.default_rng(0)
     inputs = random_inputs(engine, engine.main_kind, {}, all_sizes(engine, sizes), random)
     set_missing_parameters(session, random)
     if engine.loss is not None:

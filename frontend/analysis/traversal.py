@@ -1,9 +1,10 @@
 """Walks over a Graph's nodes. None recurses, since a graph may be any depth."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ...ir.ops import OPS
 from ...ir.ops.axes import Fates, elementwise, mixed
+from ...ir.support.reachable import reachable
 from ..recorder import Recorder
 from ..tensor import Tensor
 
@@ -25,17 +26,6 @@ def fates(node: Tensor, args: Sequence[Tensor]) -> Fates:
     if node._op in OPS:
         return OPS[node._op].fates(node._type, types, node._attrs)
     return (elementwise if node._op in _PASSING else mixed)(node._type, *types)
-
-
-def reachable(roots: Iterable[Tensor], follow: Callable[[Tensor], Iterable[Tensor]]) -> set[Tensor]:
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        for arg in follow(pending.pop()):
-            if arg not in found:
-                found.add(arg)
-                pending.append(arg)
-    return found
 
 
 def ordered(graph: Recorder, roots: Iterable[Tensor], training: bool | None = None) -> list[Tensor]:
