@@ -74,6 +74,7 @@ def resume(
     state, optimizer, multipliers = engine.state, engine.state.optimizer, dict(engine.state.multipliers)
     saved = upgraded(engine, saved)
     place = Place.of(saved, path)
+    place.setup.setdefault("ranks", "1")
     assert saved.header and optimizer
     changes = {
         part: f"{part}: {place.setup.get(part)} then, {now} now"
