@@ -5,29 +5,26 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 from ...ir.support.errors import InputError, TrainingError
 from ...ir.support.progress import Bar, progress_bar
 from ..callbacks import EpochStats
-from ..checkpoint import contents, finite
-from ..checkpoint.contents import Checkpoint
-from ..checkpoint.upgrading import upgraded
 from ..data.loader import DataLoader, sampler_of
 from ..data.sources import ArraySource, Source
-from ..distributed.saving import read_together, write_together
-from ..engine.arrays import check_name, listed
+from ..distributed.saving import read_together
+from ..engine.arrays import check_name
 from ..engine.throttle import Throttle
 from ..loop import Loop, Steps, Tally, Watcher
 from ..metrics.meter import Meter, Totals
 from ..session import Session, engine_of
 from . import artifacts
-from .artifacts import MODEL_FILE, NEW_DATA, SUMMARY_FILE, UNFINISHED_FILE
-from .checkpoints import CheckpointFolder, Place
+from .artifacts import NEW_DATA
+from .checkpoints import Place
 from .curves import draw_curves
 from .history import TRAIN, VALID, EpochRecord, Goal
 from .interrupts import Interrupted, Interrupts
+from .kept_work import KeptWork
 from .logs import Logs
 from .resume import read_latest, resume
 from .settings import Settings
@@ -77,23 +74,13 @@ class Fit(Watcher):
         self._ranks = engine_of(session).state.ranks
         self._log_interval = settings.log_interval if self._ranks.leads else 0
         self._notes: list[str] = []
-        self._folder = (
-            CheckpointFolder(settings.folder, settings.keep) if settings.folder and settings.keep else None
-        )
+        self.kept = KeptWork(session, settings, self.place)
+        self._folder = self.kept.folder
         self._interrupts = Interrupts(self._folder is not None, self._ranks)
         self._logs: Logs | None = None
         self._view = View(Bar(), True)
-        self._best: Checkpoint | None = None
         self._unmetered = self._unsaved = 0
-        self._data_recorded = False
         self._metered_at = self._epoch_started = 0.0
-
-    @contextlib.contextmanager
-    def holding_folder(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if folder := self._settings.folder:
-                self._ranks.led("starting a fit", lambda: stack.enter_context(artifacts.holding(folder)))
-            yield
 
     def resume(self, loaders: Mapping[str, DataLoader]) -> None:
         """From the latest checkpoint, if there is one. A folder with another fit's work changes nothing."""
@@ -110,7 +97,7 @@ class Fit(Watcher):
         found = folder.latest() if ranks.leads else None
         if saved := read_together(ranks, lambda: read_latest(found) if found else None):
             latest = found or folder.path
-            self.place = resume(
+            self.place = self.kept.place = resume(
                 self._session, saved, latest, self.place, self._settings, bool(self._validation)
             )
             self._goal = dataclasses.replace(self._goal, first_epoch=self.place.first_epoch)
@@ -203,17 +190,11 @@ class Fit(Watcher):
             if self._logs:
                 self._logs.steps(steps.epoch, numbers, losses)
         if bad is not None:
-            raise self._diverged(
+            raise self.kept.diverged(
                 f"the loss is {steps.losses[bad]} at epoch {steps.epoch}, step {steps.first + bad} "
                 f"(after {before + bad} good steps in all)"
             )
         super().steps_done(steps)
-
-    def _diverged(self, what: str) -> TrainingError:
-        latest = self._folder and self._folder.latest()
-        kept = f"; the last good checkpoint is {latest}" if latest else ""
-        kept = f". {self._keep_work()}" if self._best else kept
-        return TrainingError(f"{what}: check the data, or lower the learning rate{kept}")
 
     def epoch_queued(self, loop: Loop) -> bool:
         self._collect_metrics()
@@ -245,39 +226,19 @@ class Fit(Watcher):
         if self._folder:
             self._save()
         elif self._goal.patience and self._at_best():
-            saved = self._checked_view()
-            # So that there are never two copies.
-            self._best = None
-            self._best = saved._replace(tensors=dict(saved.tensors))
+            self.kept.remember_best()
         if self._goal.says_stop(place.history):
             self._loop.stop()
 
     def _keep_work(self) -> str:
-        """For a fit that cannot go on, though its weights may be good. Says where they are."""
         if self._folder:
             self._save_within_epoch()
             return f"The fit is saved in {self._folder.path}; with mended data, {NEW_DATA} goes on from there"
-        whose = "best epoch so far" if self._best else "last epoch"
-        if self._best:
-            self._return_to(self._best)
-        model = Checkpoint((self._best or self._checked_view()).weights())
-        if not self._settings.folder:
-            return f"The Session has the weights of the {whose}"
-        path = self._settings.folder / UNFINISHED_FILE
-        self._ranks.led("saving the model", lambda: contents.write(model, path))
-        return f"The weights of the {whose} are in {path}"
+        return self.kept.rescue()
 
     def _at_best(self) -> bool:
         best = self._goal.best(self.place.history)
         return best is not None and best.step == self.place.step
-
-    def _checked_view(self) -> Checkpoint:
-        """A loss is from before its update, so the last update may have gone wrong unseen."""
-        engine = engine_of(self._session)
-        saved = contents.view(engine.state)
-        if broken := finite.broken_weights(engine):
-            raise self._diverged(f"{listed(broken[:3])} is no longer finite after step {self.place.step}")
-        return saved
 
     def _save_within_epoch(self) -> None:
         self.place.seconds = time.perf_counter() - self._epoch_started
@@ -285,25 +246,12 @@ class Fit(Watcher):
         self._save()
 
     def _save(self) -> None:
-        saved, folder = self._checked_view(), self._folder
-        assert folder and saved.header
-        saved.header.fit = self.place.record()
         if self._logs:
             self._logs.flush()
-        state = engine_of(self._session).state
-        write_together(state, saved, lambda saved: folder.save(saved, self.place.step, self._at_best()))
-        self._record_data()
+        self.kept.save(self._at_best())
         self._unsaved = 0
         if self._interrupts.poll():
             raise Interrupted
-
-    def _record_data(self) -> None:
-        """Only once there is work on this data to keep."""
-        if (folder := self._settings.folder) and not self._data_recorded:
-            self._ranks.led(
-                "saving the data's digest", lambda: artifacts.record_data(folder, self.place.data)
-            )
-            self._data_recorded = True
 
     def _finish(self) -> None:
         history, goal, folder = self.place.history, self._goal, self._settings.folder
@@ -311,42 +259,13 @@ class Fit(Watcher):
         if goal.says_stop(history):
             self._notes.append(f"Stopped early: the {watched} did not improve for {goal.patience} epochs.")
         if best := goal.best(history):
-            restored = "; its weights are restored" if goal.patience and self._restore(best) else ""
+            restored = "; its weights are restored" if goal.patience and self.kept.restore(best) else ""
             self._notes.append(
                 f"Best epoch: {best.epoch}, with {watched} {number(goal.value(best))}{restored}."
             )
         if folder:
-            model = Checkpoint(self._checked_view().weights())
-            if not self._folder:
-                self._record_data()
             self._notes.append(f"The model, logs and curves are in {folder}")
-            self._ranks.led("saving the model", lambda: self._write_results(model, folder))
-
-    def _write_results(self, model: Checkpoint, folder: Path) -> None:
-        contents.write(model, folder / MODEL_FILE)
-        with contextlib.suppress(OSError):
-            (folder / SUMMARY_FILE).write_text(self.summary() + "\n", encoding="utf-8")
-
-    def _restore(self, best: EpochRecord) -> bool:
-        if best.step == self.place.step:
-            return True
-        saved = self._best
-        if self._folder:
-            path = self._folder.best
-            saved = read_together(self._ranks, lambda: contents.read(path) if path.is_file() else None)
-            saved = saved if saved and Place.of(saved, path).step == best.step else None
-        if saved is None:
-            log.warning(
-                "the weights of the best epoch, %d, are no longer kept, so the last ones stay", best.epoch
-            )
-            return False
-        self._return_to(saved)
-        return True
-
-    def _return_to(self, saved: Checkpoint) -> None:
-        engine = engine_of(self._session)
-        contents.restore(engine.state, upgraded(engine, saved), "the best checkpoint")
-        engine.unbind_stale_steps()
+            self.kept.finish(folder, self.summary())
 
     def summary(self) -> str:
         return closing_summary(self.place.history, self._notes)

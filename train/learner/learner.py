@@ -180,7 +180,7 @@ class Learner:
                 updates = settings.epochs * ceil_div(len(train), engine.state.counters.group)
                 session.set_schedule(schedule_text.parse(self._spanning, max(updates, 1)), step=0)
             fit = Fit(session, settings, meter, validation, describe(session, train, split) | self._asked)
-            with fit.holding_folder():
+            with fit.kept.holding_folder():
                 fit.resume({TRAINING: train} | ({VALIDATION: valid} if valid and split == NO_SPLIT else {}))
                 self._history = fit.place.history
                 fit.run(source)
