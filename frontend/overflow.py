@@ -45,7 +45,7 @@ def _mul(b: Builder, result: Value, x: Value, y: Value) -> Value:
 
 def _sum(b: Builder, result: Value, x: Value) -> Value:
     """A sum of floats decides. Where that is too close to call, it shows whether the result is 2^32 off."""
-    rough = b.emit("sum", b.emit("cast", x, dtype="float32"), **result.attrs)
+    rough = b.emit(result.op, b.emit("cast", x, dtype="float32"), **result.attrs)
     error = rough - b.emit("cast", result, dtype="float32")
     far = b.emit("greater", b.emit("abs", rough), 2.0**31 * 1.001)
     return b.emit("or", far, b.emit("greater", b.emit("abs", error), 2.0**31))
@@ -61,6 +61,7 @@ _TESTS: dict[str, Callable[..., Value]] = {
     "sub": _sub,
     "mul": _mul,
     "sum": _sum,
+    "cumsum": _sum,
     "cast": _cast,
     **dict.fromkeys(("neg", "abs"), lambda b, result, x: b.emit("equal", x, INT_MIN)),
 }

@@ -115,6 +115,8 @@ class Ranges:
                 return operands[0]
             case "sum" if value.dtype == "int32":
                 return Range(*(end * (value.args[0].type.size // value.type.size) for end in operands[0]))
+            case "cumsum" if value.dtype == "int32":
+                return _hull(_ZERO, Range(*(end * value.shape[attrs["axis"]] for end in operands[0])))
             case "max" | "min" | "reshape" | "transpose" | "broadcast_to" | "slice" | "concat":
                 return _hull(*operands)
             case "place" | "windows":

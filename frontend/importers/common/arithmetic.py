@@ -117,16 +117,6 @@ def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return g.sum(x, axes, keepdims)
 
 
-def running_sum(g: Graph, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Each result sums a masked copy of its row, which serves a named length too."""
-    axis %= len(x.shape)
-    size, ones = x.shape[axis], (1,) * (len(x.shape) - axis - 1)
-    ahead = g._iota(size, *ones) - g._iota(size, 1, *ones)
-    counted = (-ahead if reverse else ahead) < int(not exclusive)
-    rows = g.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-    return g.sum(g.where(counted, rows, 0), axis + 1)
-
-
 def einsum(g: Graph, equation: str, operands: Sequence[Tensor]) -> Tensor:
     """Pairs of operands, from the left, become matmuls."""
     given, arrow, result = equation.replace(" ", "").partition("->")

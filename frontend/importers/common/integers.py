@@ -22,7 +22,7 @@ def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, 
     def grows(node: Tensor) -> bool:
         if node._op == "cast":
             return node._args[0].dtype == "float32"
-        return node._op in ("add", "sub", "mul", "neg", "abs", "sum") and not wraps
+        return node._op in ("add", "sub", "mul", "neg", "abs", "sum", "cumsum") and not wraps
 
     for x in nodes:
         if x._operator == "nonzero_divisor":

@@ -220,8 +220,8 @@ def _trilu(n: Node) -> Tensor:
 
 
 def _cumulative_sum(n: Node) -> Tensor:
-    options = (bool(n.attrs.get(name)) for name in ("exclusive", "reverse"))
-    return arithmetic.running_sum(n.g, n.tensor(0), n.setting("axis", 1)[0], *options)
+    options = (bool(n.attrs.get(name)) for name in ("reverse", "exclusive"))
+    return n.g.cumsum(n.tensor(0), n.setting("axis", 1)[0], *options)
 
 
 def _random(n: Node) -> Tensor:

@@ -262,7 +262,7 @@ CONVERTERS: dict[str, Converter] = {
         c.g.mean(c.x, c["dim"] or None, c["keepdim"]),
     ),
     "linalg_vector_norm.default": _vector_norm,
-    "cumsum.default": lambda c: arithmetic.running_sum(c.g, c.tensor("self", c.dtype), c["dim"]),
+    "cumsum.default": lambda c: c.g.cumsum(c.tensor("self", c.dtype), c["dim"]),
     **_each("alias clone lift_fresh_copy _to_copy", _converted),
     **_each("view unsqueeze", _reshaped),
     **_each("squeeze", _reshaped, "dim", "dims"),

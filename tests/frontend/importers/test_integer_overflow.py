@@ -70,7 +70,7 @@ def test_remainders_always_fit(any_device):
             [[2, 30], [2, 31], [-2, 31], [HIGH, 1], [LOW, 0], [-1, 99], [7, -1], [3, 20]],
         ),
         (torch.sum, [[HIGH - 1, 1, 0], [HIGH, 1, 0], [HIGH, HIGH, LOW], [LOW, -1, 0], [HIGH, HIGH, 2]]),
-        (lambda x: x.cumsum(0), [[HIGH, -1, 1], [HIGH, 1, -1]]),
+        (lambda x: x.cumsum(0), [[HIGH, -1, 1], [HIGH, 1, -1], [LOW, 0, -1], [HIGH, HIGH, HIGH]]),
         (torch.prod, [[65536, 2, -16384], [65536, 2, 16384]]),
         (lambda x: torch.where(x < 9, x * 2**20, 0)[1:], [[-(2**20), 2**20, 3], [0, -(2**20), 3]]),
     ],
