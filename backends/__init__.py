@@ -1,5 +1,6 @@
 """Kernel templates, code generation and a runtime for each kind of device."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel, Launch
 from ..ir.ops import Kind
 from ..ir.plan import KernelCode
-from .settings import settings_space
+from .settings import as_text
 from .table import BACK_ENDS
 
 log = logging.getLogger("gradkiln")
@@ -38,6 +39,15 @@ def launch_source(launch: Launch, spec: DeviceSpec, chosen: Mapping[str, str] | 
     """What the device's compiler is given. `chosen` is as for `compile_launches`."""
     (settings,) = _settings_from([launch], spec, chosen)
     return BACK_ENDS[spec.backend].codegen().program_source(launch, spec, settings)
+
+
+def settings_space(kernel: Kernel, spec: DeviceSpec) -> dict[str, Any]:
+    """By their text: the default, and then the others in the template's order."""
+    from .templates import template_for
+
+    template = template_for(kernel, spec)
+    offered = template.default(kernel, spec), *template.ranked(kernel, spec)
+    return {as_text(dataclasses.asdict(each)): each for each in offered}
 
 
 def _settings_from(

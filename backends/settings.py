@@ -1,24 +1,11 @@
 """A template's settings as text, and how far apart two of them are."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ..ir.device import DeviceSpec
-from ..ir.kernel import Kernel
-
 _Settings = TypeVar("_Settings")
-
-
-def settings_space(kernel: Kernel, spec: DeviceSpec) -> dict[str, Any]:
-    """By their text: the default, and then the others in the template's order."""
-    from .templates import template_for
-
-    template = template_for(kernel, spec)
-    offered = template.default(kernel, spec), *template.ranked(kernel, spec)
-    return {as_text(dataclasses.asdict(each)): each for each in offered}
 
 
 def as_text(fields: Any) -> str:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from gradkiln.backends.settings import settings_space
+from gradkiln.backends import settings_space
 from gradkiln.ir.kernel import Kernel
 from gradkiln.ir.support.errors import DeviceError
 from gradkiln.tools.tune import bench, measurer, worker

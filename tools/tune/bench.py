@@ -169,7 +169,7 @@ class Bench:
             raws = (np.frombuffer(raw, "uint8") for raw in wanted)
             self._wanted = list(map(_Output.elements, self._outputs, raws))
             self.verify(default)
-        self._stamped = device.spec.backend in ("vulkan", "metal")
+        self._stamped = device.spec.runs_shaders
         self._repeats = 1
         try:
             once = self.timer(default)()

@@ -64,7 +64,7 @@ class Workshop:
         self._measurer = Pool("measurer", 1, spec, device)
         # A Vulkan driver compiles a kernel when it is loaded or first run.
         self.patience = min(max(budget / 15, _PATIENCE[0]), _PATIENCE[1])
-        self.patience *= 3 if spec.backend in ("vulkan", "metal") else 1
+        self.patience *= 3 if spec.runs_shaders else 1
         self.step: Needs = {}
         self.state: Needs = {}
         self._codes: dict[str, Future[Any]] = {}
@@ -102,7 +102,7 @@ class Workshop:
 
     def preload(self, jobs: Sequence[Future[Any]]) -> None:
         """Lets a driver that compiles what it loads work on several codes at once."""
-        if self.spec.backend in ("vulkan", "metal") and len(jobs) > 1 and wait(jobs, self.deadline):
+        if self.spec.runs_shaders and len(jobs) > 1 and wait(jobs, self.deadline):
             codes = [job.result() for job in jobs if not job.exception()]
             # Whichever is at fault fails again alone.
             with suppress(Failure):

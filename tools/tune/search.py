@@ -10,7 +10,8 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ...backends.settings import as_text, distance, settings_space
+from ...backends import settings_space
+from ...backends.settings import as_text, distance
 from ...ir.kernel import Kernel
 from ...ir.types import show
 from ...passes.plan.ordering import busy_us

@@ -12,8 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...backends import compile_launches
-from ...backends.settings import settings_space
+from ...backends import compile_launches, settings_space
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import ExecutionPlan

@@ -16,7 +16,7 @@ class _Variant(NamedTuple):
     tile_sums: bool = True
 
     def suits(self, spec: DeviceSpec) -> bool:
-        return (self.branches or spec.branches) and (self.tile_sums or spec.backend != "cpu")
+        return (self.branches or spec.branches) and (self.tile_sums or spec.has_blocks)
 
 
 VARIANTS = {

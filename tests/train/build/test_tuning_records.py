@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.settings import settings_space
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.tools.tune.confirmation import is_faster
 from gradkiln.train.build import compiler
