@@ -49,9 +49,6 @@ class Session:
         cache = engine.compiler.cache
         self._from_cache = cache.loaded > 0 and cache.compiled == 0
 
-    def _engine(self) -> Engine:
-        return self._runner.engine()
-
     @property
     def from_cache(self) -> bool:
         """Whether the build found its plans in the cache file and compiled nothing."""

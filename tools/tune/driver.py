@@ -19,7 +19,7 @@ from ...ir.types import TensorType
 from ...train.build.sessions import TrainingOptions, build_engine
 from ...train.build.tuning_records import Records, append_lines
 from ...train.build.variants import DEFAULT, variants_for
-from ...train.session import Session
+from ...train.session import Session, engine_of
 from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
 from .confirmation import Confirmation
 from .jobs import Plan, Setup, Workshop
@@ -76,7 +76,7 @@ class Tuner:
         """Gives the workshop the lowered step and the values to run it on. The result is the step's key."""
         import tvm
 
-        engine, random = session._engine(), np.random.default_rng(0)
+        engine, random = engine_of(session), np.random.default_rng(0)
         kind, state = engine.main_kind, engine.state
         inputs = random_inputs(engine, kind, {}, sizes, random)
         entry = engine.entry(

@@ -104,14 +104,6 @@ class DataLoader:
         """A short last batch counts unless `drop_last`, or the graph last trained on, drops it."""
         return self._sampler.steps_after(0)
 
-    @property
-    def _seed(self) -> int:
-        return self._sampler.seed
-
-    @property
-    def _shuffle(self) -> bool:
-        return self._sampler.shuffle
-
     def __len__(self) -> int:
         return self.num_batches()
 

@@ -9,11 +9,11 @@ from ...ir.support.errors import DataError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.upgrading import upgraded
-from ..data.loader import DataLoader
+from ..data.loader import DataLoader, sampler_of
 from ..engine.arrays import listed
 from ..engine.state import State
 from ..optim.schedules import is_pure
-from ..session import Session
+from ..session import Session, engine_of
 from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
 from .digests import VALIDATION, Digest, differing
@@ -29,9 +29,9 @@ _RANK_PARTS = ("batch size", "batches")
 
 
 def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]:
-    engine = session._engine()
+    engine = engine_of(session)
     schedule = engine.state.counters.schedule
-    shuffling = f"seed {loader._seed}" if loader._shuffle else "off"
+    shuffling = sampler_of(loader).describe_shuffling()
     data = map(str, (loader.num_samples, loader.batch_size, len(loader), shuffling, split))
     return dict(zip(_DATA_PARTS, data, strict=True)) | {
         "ranks": str(engine.state.ranks.size),
@@ -70,7 +70,7 @@ def resume(
 ) -> Place:
     """`start` is where the fit would begin with no checkpoint. Other settings take effect, with a warning."""
     setup = start.setup
-    engine = session._engine()
+    engine = engine_of(session)
     state, optimizer, multipliers = engine.state, engine.state.optimizer, dict(engine.state.multipliers)
     saved = upgraded(engine, saved)
     place = Place.of(saved, path)

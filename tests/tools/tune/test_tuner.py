@@ -47,7 +47,7 @@ session = gk.build_inference_session(row_sums(), device=sys.argv[1], tuning="rec
 x = np.random.default_rng(0).standard_normal((64, 64), "float32")
 np.testing.assert_allclose(session.run({"x": x})[0], x.sum(1, "float64"), 1e-5, 1e-5)
 assert "gradkiln.tools.tune.workers" not in sys.modules
-(bound,) = session._engine().bound.values()
+(bound,) = engine_of(session).bound.values()
 print(json.dumps(bound.plan.tuning))
 """
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.train.session import engine_of
 
 from programs.killed_fit import BATCH, blobs, classifier
 from support.train import Twin, assert_same, close, regression, samples
@@ -186,7 +187,7 @@ def test_fit_with_metrics_and_a_schedule_submits_long_runs_and_never_waits(
     learner = builder.metric_train_numeric(gk.LossMetric()).build(
         classifier(), SGD, gk.schedules.cosine(2048), device=gpu_like
     )
-    device, waits = learner.session()._engine().device, []
+    device, waits = engine_of(learner.session()).device, []
     for name in ("wait", "read"):
         monkeypatch.setattr(device, name, waits.append)
     learner.fit(gk.DataLoader(blobs(1024 * BATCH), batch_size=BATCH))
