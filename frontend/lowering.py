@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ir.counts import labelled
 from ..ir.ops import OPS, Kind
-from ..ir.ops.halves import FULL
+from ..ir.ops.full_precision import FULL
 from ..ir.program import Builder, Value
 from ..ir.state import slots
 from ..ir.state.ranks import LABELS

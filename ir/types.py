@@ -10,10 +10,6 @@ from .dtypes import DTYPES
 
 Shape = tuple[int, ...]
 
-STORAGE = {name: record.storage for name, record in DTYPES.items()}
-HALVES = ("bfloat16", "float16")
-FLOATS = ("float32", *HALVES)
-
 # Kernels index with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
 

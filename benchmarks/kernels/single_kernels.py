@@ -23,11 +23,11 @@ from gradkiln.backends.runtime import Device, bind
 from gradkiln.cli.workloads import WORKLOADS
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.halves import narrowed
 from gradkiln.ir.program import Builder, Value, read
 from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import Shape, TensorType
 from gradkiln.passes.context import PassContext
+from gradkiln.passes.precision.casts import narrowed
 from gradkiln.train.build.compiler import compile_module
 from gradkiln.train.engine.replay import Replay
 

@@ -16,16 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from ..types import FLOATS, TensorType, show
+from ..dtypes import is_float
+from ..types import TensorType, show
 from .axes import Fate, Fates, Role, broadcast_into, kept, mixed, reduced
 from .base import Cost, Kind, Op, broadcast, require
-from .halves import narrowed, rounded_to, with_full_precision
+from .full_precision import with_full_precision
 
 
 def _infer(
     q: TensorType, k: TensorType, v: TensorType, *mask: TensorType, result: int = 0, **_: Any
 ) -> TensorType:
-    fits = all(len(x.shape) == 4 and x.dtype == q.dtype in FLOATS for x in (q, k, v))
+    fits = all(len(x.shape) == 4 and x.dtype == q.dtype and is_float(x.dtype) for x in (q, k, v))
     require(fits, "attention", "float32 [batch, heads, seq, dim]", q, k, v)
     fits = k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3]
     require(fits, "attention", "one batch size, q and k of one dim, and a value for each key", q, k, v)
@@ -131,8 +132,8 @@ def _attention_gradient(
 ) -> list[Any]:
     (y, lse), (g, g_lse) = ys, gs
     g = g or b.full(0.0, y.shape)
-    delta = b.emit("sum", rounded_to(b, y, q.dtype) * rounded_to(b, g, q.dtype), axes=(3,))
-    operands = q, k, v, narrowed(b, g, q.dtype), lse, delta - g_lse if g_lse else delta, *mask
+    delta = b.emit("sum", y * g, axes=(3,))
+    operands = q, k, v, g, lse, delta - g_lse if g_lse else delta, *mask
     dq = b.emit("attention_dq", *operands, **attrs)
     return [dq, *b.emit_all("attention_dkv", *operands, **attrs), *[None] * len(mask)]
 

@@ -16,7 +16,7 @@ from ..support.errors import ShapeError
 from ..types import Shape, TensorType, ceil_div, show
 from .axes import Fate, Fates, Role, kept, reduced
 from .base import Cost, Kind, Op, require
-from .halves import narrowed, with_full_precision
+from .full_precision import with_full_precision
 from .movement import window_count
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -207,7 +207,7 @@ def _convolution(
 
 
 def _matmul_gradient(b: Any, g: Any, y: Any, left: Any, right: Any, **attrs: Any) -> tuple[Any, Any]:
-    rank, g = len(y.shape), narrowed(b, g, left.dtype)
+    rank = len(y.shape)
     swap = (*range(rank - 2), rank - 1, rank - 2)
     to_left = b.emit("matmul", g, b.emit("transpose", right, axes=swap), **attrs)
     return to_left, b.emit("matmul", b.emit("transpose", left, axes=swap), g, **attrs)
@@ -223,14 +223,12 @@ def _to_weights(b: Any, x: Any, result: Any, like: Any, attrs: dict[str, Any]) -
 
 
 def _conv_gradient(b: Any, g: Any, y: Any, x: Any, w: Any, **attrs: Any) -> tuple[Any, Any]:
-    g = narrowed(b, g, x.dtype)
     return _to_image(b, g, w, x, attrs), _to_weights(b, x, g, w, attrs)
 
 
 def _input_grad_gradient(
     b: Any, g: Any, y: Any, result: Any, w: Any, size: Shape, **attrs: Any
 ) -> tuple[Any, Any]:
-    g = narrowed(b, g, w.dtype)
     return b.emit("conv2d", g, w, **attrs), _to_weights(b, g, result, w, attrs)
 
 
@@ -238,7 +236,6 @@ def _weight_grad_gradient(
     b: Any, g: Any, y: Any, x: Any, result: Any, window: Shape, parts: int, **attrs: Any
 ) -> tuple[Any, Any]:
     """`parts` is always 1 here: sums are split after autodiff."""
-    g = narrowed(b, g, x.dtype)
     return _to_image(b, result, g, x, attrs), b.emit("conv2d", x, g, **attrs)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from ..dtypes import is_float, rounded
 from ..types import TensorType
 from .base import Kind, Op, broadcast, require
-from .halves import cast_gradient
 
 FLOAT, INT, BOOL = ("float32",), ("int32",), ("bool",)
 NUMBER = FLOAT + INT
@@ -220,13 +219,13 @@ OPS = [
         lambda b, g, y, x: (g,),
         flops=4,
     ),
-    # To a half type it rounds to nearest, ties to even. A gradient is float32 whatever its value's type.
+    # To a half type it rounds to nearest, ties to even.
     Op(
         "cast",
         Kind.POINTWISE,
         lambda x, dtype: TensorType(x.shape, dtype),
         lambda x, dtype: x.astype("float64" if is_float(dtype) else dtype),
-        cast_gradient,
+        lambda b, g, y, x, dtype: (g,),
         lambda m, x, dtype: m.convert(x, dtype),
         "astype",
     ),

@@ -1,9 +1,10 @@
 """Keeps the gradients of half images as halves too."""
 
 from ...ir.copier import Copier
-from ...ir.ops.halves import FULL, narrowed, rounded_to
+from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Program, Value, read
 from ..context import PassContext
+from .casts import narrowed, rounded_to
 from .round_images import MAKE_IMAGES, is_convolved
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from ...ir.copier import Copier
 from ...ir.ops import Kind
-from ...ir.ops.halves import FULL, narrowed, rounded_to
+from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Value, read
 from ...ir.state import slots
 from ..context import PassContext
+from .casts import narrowed, rounded_to
 from .loss_scale import scaled_gradient
 
 
@@ -24,7 +25,7 @@ def narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
 def precision(module: IRModule, context: PassContext) -> IRModule:
     """Casts the operands, and rounds the results so that they can be stored in half. Also scales the loss.
 
-    The gradient rules of these operators and of `cast` then do the same for the backward pass.
+    Autodiff's BackwardCopier then does the same for the backward pass.
     """
     dtype, b = context.precision.dtype, Copier(read(module))
 

@@ -2,12 +2,12 @@
 
 from ...ir.copier import Copier
 from ...ir.ops import Kind
-from ...ir.ops.halves import narrowed
 from ...ir.program import IRModule, Program, Value, read
 from ...ir.state import slots
 from ...ir.state.precision import half_copy
 from ...ir.types import TensorType
 from ..context import PassContext
+from .casts import narrowed
 
 
 def place_casts(module: IRModule, context: PassContext) -> IRModule:

@@ -5,9 +5,10 @@ Norms, activations and pooling take as long as their bytes do. They still comput
 
 from ...ir.copier import Copier
 from ...ir.ops import Kind
-from ...ir.ops.halves import FULL, rounded_to
+from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Program, Value, read
 from ..context import PassContext
+from .casts import rounded_to
 
 MAKE_IMAGES = ("conv2d", "conv2d_input_grad")
 

@@ -11,6 +11,7 @@ from ...ir.program import Builder, IRModule, Program, Value, needed, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
 from ...ir.types import Origin, Shape
+from ..precision.backward import BackwardCopier
 
 _Missing = dict[Origin | None, dict[str, None]]
 
@@ -33,7 +34,7 @@ def _expand(program: Program) -> Program:
     for value in program.values:
         if value.op == "grad":
             targets[value.args[0]].append(value.args[1])
-    b = Copier(program)
+    b = BackwardCopier(program)
     copies = b.copies
     sweeps: dict[Value, dict[Value, Value]] = {}
     missing: _Missing = defaultdict(dict)
@@ -55,7 +56,7 @@ def _expand(program: Program) -> Program:
     return Program(b.values, results)
 
 
-def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
+def _sweep(b: BackwardCopier, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
     """The gradient of `y` with respect to each value that lies between it and a target."""
     active, live = set(targets), needed([y])
     # A call stands at its first result, which comes before the users of all of them.
@@ -72,6 +73,8 @@ def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict
         given = [gradients.get(result) for result in results]
         if not any(given):
             continue
+        if given[0]:
+            given[0], results[0] = b.for_rule(given[0], results[0])
         if op.gradient is None:
             # Going on with zeros finds the other operators that lack a rule.
             missing[value.origin][value.op] = None
@@ -79,7 +82,7 @@ def _sweep(b: Builder, y: Value, targets: set[Value], missing: _Missing) -> dict
         elif op.results:
             parts = op.gradient(b, given, results, *value.args, **attrs)
         else:
-            parts = op.gradient(b, given[0], value, *value.args, **attrs)
+            parts = op.gradient(b, given[0], results[0], *value.args, **attrs)
         for arg, part in zip(value.args, parts, strict=True):
             if part is not None and arg in active:
                 part = _undo_broadcast(b, part, arg.shape)

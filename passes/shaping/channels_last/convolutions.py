@@ -7,7 +7,7 @@ from ....ir.device import DeviceSpec
 from ....ir.ops import OPS
 from ....ir.ops.base import with_size
 from ....ir.ops.contraction import TO_FIRST
-from ....ir.ops.halves import precision_of
+from ....ir.ops.full_precision import precision_of
 from ....ir.program import Builder, Value
 from ....ir.types import MAX_ELEMENTS, Shape, ceil_div
 from ...cost import on_tensor_cores

@@ -12,7 +12,7 @@ from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops import OPS
-from gradkiln.ir.ops.halves import narrowed
+from gradkiln.passes.precision.casts import narrowed
 
 from support.kernel_cases.pieces import one
 from support.kernels import Half, case, compare, execute

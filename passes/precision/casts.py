@@ -1,0 +1,18 @@
+"""Casts to and from a half type, which skip a round trip."""
+
+from ...ir.dtypes import is_half
+from ...ir.program import Builder, Value
+
+
+def narrowed(b: Builder, x: Value, dtype: str) -> Value:
+    """`x` as an operand of that type."""
+    if x.dtype == dtype:
+        return x
+    if x.op == "cast" and x.args[0].dtype == dtype:
+        return x.args[0]
+    return b.emit("cast", x, dtype=dtype)
+
+
+def rounded_to(b: Builder, x: Value, dtype: str) -> Value:
+    """The float32 that equals `x` in that type. What is stored of it can then be the half."""
+    return b.emit("cast", narrowed(b, x, dtype), dtype="float32") if is_half(dtype) else x
