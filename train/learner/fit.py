@@ -11,7 +11,7 @@ from ...ir.support.errors import InputError, TrainingError
 from ...ir.support.progress import Bar, progress_bar
 from ..callbacks import EpochStats
 from ..data.loader import DataLoader, sampler_of
-from ..data.sources import ArraySource, Source
+from ..data.sources import ArraySource, BatchSource, Source
 from ..distributed.saving import read_together
 from ..engine.arrays import check_name
 from ..engine.throttle import Throttle
@@ -76,7 +76,9 @@ class Fit(Watcher):
         self._notes: list[str] = []
         self.kept = KeptWork(session, settings, self.place)
         self._folder = self.kept.folder
-        self._interrupts = Interrupts(self._folder is not None, self._ranks)
+        self._interrupts = Interrupts(
+            self._folder is not None, self._ranks, BatchSource.epoch, Validation.run
+        )
         self._logs: Logs | None = None
         self._view = View(Bar(), True)
         self._unmetered = self._unsaved = 0
@@ -131,10 +133,21 @@ class Fit(Watcher):
                     self._view = View(bar, not self._log_interval)
                     if place.step and epochs:
                         self._view.say(f"resuming in epoch {place.epoch}, after {place.step:,} steps")
-                    self._loop.run(epochs)
+                    self._run_loop(epochs)
             except Interrupted:
                 log.warning("interrupted, and saved after %d steps", place.step)
         self._finish()
+
+    def _run_loop(self, epochs: range) -> None:
+        try:
+            self._loop.run(epochs)
+        except BaseException as error:
+            # The compiler's libraries may have made another exception of the one that abandoned it.
+            if not self._interrupts.abandoned or isinstance(error, Interrupted):
+                raise
+            self._collect_metrics()
+            self._loop.catch_up()
+            self._save_within_epoch()
 
     def _close_logs(self) -> None:
         assert self._logs and self._settings.folder

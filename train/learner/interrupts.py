@@ -1,9 +1,14 @@
 """Holding back Ctrl-C and SIGTERM until a checkpoint has been written."""
 
+import inspect
 import signal
 import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+from ..build.compiler import compile_module
 from ..distributed.ranks import Ranks
 
 
@@ -12,9 +17,12 @@ class Interrupts:
 
     A second Ctrl-C does so at once, for those who cannot wait. No other repeat does: schedulers signal every
     process of a job, and launchers pass their own copy on.
+
+    A compilation for one of `waiting` is `abandoned`, by an exception. Ranks finish theirs, to stay in step.
     """
 
-    def __init__(self, wanted: bool, ranks: Ranks) -> None:
+    def __init__(self, wanted: bool, ranks: Ranks, *waiting: Callable[..., Any]) -> None:
+        self._waiting, self.abandoned = {each.__code__ for each in waiting}, False
         self._ranks = ranks if wanted else None
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._previous: dict[int, Any] = {}
@@ -34,12 +42,22 @@ class Interrupts:
             self.agreed = max(self._ranks.meet("between the steps of a fit", self.caught or 0)) or None
         return self.agreed is not None
 
-    def _note(self, number: int, _: object) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if self.caught is None:
             self.caught = number
+            if self._ranks and self._ranks.size == 1 and self._only_compiles(frame):
+                self.abandoned = True
+                raise KeyboardInterrupt
         elif number == signal.SIGINT and self._ranks and self._ranks.size == 1:
-            self.caught = number
+            self.caught, self.abandoned = number, False
             self._pass_on()
+
+    def _only_compiles(self, frame: FrameType | None) -> bool:
+        """An import that was cut short would stay broken."""
+        running = {each.f_code for each, _ in traceback.walk_stack(frame)}
+        imports = any(code.co_filename.startswith("<frozen importlib") for code in running)
+        compiles = inspect.unwrap(compile_module).__code__ in running
+        return compiles and not imports and not running.isdisjoint(self._waiting)
 
     def _pass_on(self) -> None:
         while self._previous:

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import gradkiln as gk
+from gradkiln.train.build.compiler import Compiler
 from gradkiln.train.learner.checkpoints import CheckpointFolder
 from gradkiln.train.session import engine_of
 
@@ -126,3 +127,32 @@ def test_only_a_second_ctrl_c_gives_up_the_save(number, saved, any_device, cache
     finally:
         signal.signal(number, previous)
     assert len(saves) == saved
+
+
+@pytest.mark.parametrize(("entry", "saved"), [("step", 2), ("run", 3)])
+def test_a_signal_does_not_wait_for_a_compilation(entry, saved, tmp_path, monkeypatch, saves):
+    data, lower, finished = blobs(2 * BATCH + 3), Compiler.lower, []
+    loader = gk.DataLoader.from_dataset(
+        range(2 * BATCH + 3), lambda rows: {k: v[rows] for k, v in data.items()}, batch_size=BATCH
+    )
+
+    def learner(name):
+        builder = gk.LearnerBuilder(tmp_path / name).with_file_checkpointer()
+        return builder.build(
+            classifier("batch"), gk.Optimizer.sgd(0.1), device="cpu", cache=tmp_path / "plans"
+        )
+
+    def signalled(self, asked, layout):
+        if asked.kind == entry and dict(asked.sizes) == {"batch": 3}:
+            finished.append(signal.raise_signal(signal.SIGTERM))
+        return lower(self, asked, layout)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(Compiler, "lower", signalled)
+        learner("broken").fit(loader, loader)
+    assert (saves, finished) == ([saved], [])
+    resumed, whole = learner("broken"), learner("whole")
+    for each in (resumed, whole):
+        each.fit(loader, loader)
+    assert_same(resumed.model(), whole.model())
+    assert resumed.history()[0].train == pytest.approx(whole.history()[0].train)
