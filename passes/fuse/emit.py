@@ -1,11 +1,11 @@
 """Writes a module of kernel calls from groups of values."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...ir.kernel import Kernel
 from ...ir.ops import Kind
-from ...ir.program import Builder, Program, Value, kernel_of
+from ...ir.program import Builder, IRModule, Program, Value, kernel_of
 
 
 class Group(NamedTuple):
@@ -38,7 +38,7 @@ def arrange(group: Group) -> tuple[list[Value], list[Value]]:
     return inputs, body
 
 
-def emit(program: Program, groups: Iterable[Group]) -> Any:
+def emit(program: Program, groups: Iterable[Group]) -> IRModule:
     """`groups` must come after those whose outputs they load."""
     b = Builder()
     memory = {value: b.copy(value, {}) for value in program.values if value.kind is Kind.LEAF}

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
-from ...ir.program import Builder, Value
+from ...ir.program import Builder, IRModule, Value
 from ...ir.types import Origin
 from .folding import fold
 from .reading import Operation, Term
@@ -14,7 +13,7 @@ def write(
     chosen: Mapping[int, tuple[Term, Operation]],
     origins: Mapping[int, Origin | None],
     results: Mapping[str, int],
-) -> Any:
+) -> IRModule:
     """An e-class that the program did not have takes the origin of its first user."""
     uses = Counter(operand for term, _ in chosen.values() for operand in term.operands)
     uses.update(results.values())

@@ -7,13 +7,14 @@ padding holds anything, and is masked where it would be summed.
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
+from ...ir.copier import Copier
 from ...ir.dtypes import is_half
 from ...ir.ops import OPS, Kind
 from ...ir.ops.axes import Fate, Role
 from ...ir.ops.base import with_size
-from ...ir.program import Builder, IRModule, Program, Value, read
+from ...ir.program import IRModule, Program, Value, read
+from ...ir.support.reachable import reachable
 from ...ir.types import Shape, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
@@ -78,38 +79,28 @@ def _tied_to(seeds: list[Axis], program: Program) -> set[Axis]:
         for a, b in pairs:
             neighbours.setdefault(a, []).append(b)
             neighbours.setdefault(b, []).append(a)
-    found, pending = set[Axis](), list(seeds)
-    while pending:
-        if (axis := pending.pop()) not in found:
-            found.add(axis)
-            pending += neighbours.get(axis, ())
-    return found
+    return reachable(seeds, lambda axis: neighbours.get(axis, ()))
 
 
 class _Padder:
-    """Gives each value a `_plain` copy, and a padded one too where a sum or a product reads it."""
+    """Gives each value a plain copy, and a padded one too where a sum or a product reads it."""
 
     def __init__(self, program: Program, axes: set[Axis]) -> None:
-        self._program, self._axes, self._b = program, axes, Builder()
-        self._plain: dict[Value, Value] = {}
+        self._axes, self._b = axes, Copier(program)
         self._computed: dict[Value, Value] = {}
 
-    def finish(self) -> Any:
+    def finish(self) -> IRModule:
         b, wanted, padded = self._b, set[Value](), set[Value]()
-        for value in reversed(self._program.values):
+        for value in reversed(b.program.values):
             sums = value.kind is Kind.REDUCE or value.op == "matmul"
             if (sums or value in wanted) and self._can_run_padded(value):
                 padded.add(value)
                 wanted.update(value.args)
-        for value in self._program.values:
-            if value in padded:
-                b.origin = value.origin
-                made = self._computed[value] = self._compute(value)
-                whole = made.shape == value.shape
-                self._plain[value] = made if whole else b.emit("slice", made, **_corner(value.shape))
-            else:
-                self._plain[value] = b.copy(value, self._plain)
-        return b.finish({slot: self._plain[value] for slot, value in self._program.results.items()})
+        return b.finish(b.run(lambda value: self._cropped(value) if value in padded else None))
+
+    def _cropped(self, value: Value) -> Value:
+        made = self._computed[value] = self._compute(value)
+        return made if made.shape == value.shape else self._b.emit("slice", made, **_corner(value.shape))
 
     def _padded_axes(self, value: Value) -> list[int]:
         return [axis for axis in range(len(value.shape)) if (value, axis) in self._axes]
@@ -135,7 +126,7 @@ class _Padder:
         return value.kind in (Kind.POINTWISE, Kind.REDUCE) or value.op in ("transpose", "matmul", "full")
 
     def _padded(self, value: Value) -> Value:
-        shape, plain = self._shape(value), self._plain[value]
+        shape, plain = self._shape(value), self._b.copies[value]
         if value in self._computed or shape == value.shape:
             return self._computed.get(value, plain)
         return self._b.emit("place", plain, **_corner(shape), fill=0.0)

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import gradkiln as gk
 from gradkiln.frontend import nn
 from gradkiln.frontend.analysis import graph_info
 from gradkiln.frontend.graph import Graph
@@ -85,6 +86,16 @@ def test_a_pass_that_skips_its_work_is_caught(monkeypatch):
     monkeypatch.setattr(pipeline, "PASSES", (first._replace(run=lambda module, context: module), *rest))
     with pytest.raises(CompileError, match=r"after autodiff.*test_pipeline.py.*marker"):
         pipeline.run_passes(mlp()[1], PassContext(SERIAL))
+
+
+def test_an_export_runs_each_pass_once_under_the_verifier(tmp_path, monkeypatch):
+    g, verify, checked = gk.Graph(), pipeline.verify, []
+    g.set_outputs([g.input("x", [3]) * g.exp(g.parameter("w", [3]))])
+    monkeypatch.setattr(pipeline, "verify", lambda *args: checked.append(args[2]) or verify(*args))
+    session = gk.build_inference_session(g, device="cpu")
+    session.set_parameter("w", np.ones(3, "float32"))
+    gk.export(session, tmp_path / "model.gkm")
+    assert checked[-7:] == ["lowering", "autodiff", "rewrite", "fold_weights", "fuse", "fold_weights", "fuse"]
 
 
 @pytest.mark.parametrize("rule", [UpdateRule(), ADAMW], ids=["sgd", "adamw"])

@@ -2,8 +2,11 @@
 
 import dataclasses
 
+import numpy as np
+
 import gradkiln as gk
 from gradkiln.frontend.lowering import lower
+from gradkiln.ir import reference
 from gradkiln.ir.program import read
 from gradkiln.ir.state.precision import Precision
 from gradkiln.passes.context import PassContext
@@ -25,6 +28,18 @@ def compiled(g, spec=CARD, precision="fp32", **options):
 
 def kernels(module):
     return [x.attrs["kernel"] for x in read(module).values if x.op == "fused" and x.attrs["output"] == 0]
+
+
+def assert_same_numbers(before, after, given=()):
+    rng = np.random.default_rng(0)
+    state = {
+        slot: rng.standard_normal(x.shape) * (x.dtype == "float32") for slot, x in read(before).slots.items()
+    }
+    wanted, got = (reference.run(module, state | dict(given)) for module in (before, after))
+    assert wanted.keys() == got.keys()
+    for slot, array in wanted.items():
+        assert got[slot].shape == array.shape
+        np.testing.assert_allclose(got[slot], array, 1e-7, 1e-8, err_msg=slot)
 
 
 def small_resnet():

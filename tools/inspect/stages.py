@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...backends import launch_source
 from ...frontend.analysis import graph_info
@@ -14,6 +14,7 @@ from ...train.engine.engine import Engine
 from ..sample_inputs import all_sizes
 
 if TYPE_CHECKING:
+    from ...ir.program import IRModule
     from ...passes.plan.ordering import Group
 
 
@@ -41,12 +42,12 @@ class Inspector:
 
         return ["lowering", *(each.name for each in PASSES if each.serves(self._context))]
 
-    def module_after(self, stage: str) -> Any:
+    def module_after(self, stage: str) -> "IRModule":
         """`stage` is "lowering" or the name of a pass."""
         if stage not in (stages := self._stages()):
             raise InputError(f"there is no pass {stage!r}: the IR can be shown after {', '.join(stages)}")
 
-        def observer(done: str, module: Any) -> None:
+        def observer(done: str, module: "IRModule") -> None:
             if done == stage:
                 raise _Reached(module)
 

@@ -36,6 +36,7 @@ from .tuning_records import Records
 from .variants import apply_variant
 
 if TYPE_CHECKING:
+    from ...ir.program import IRModule
     from ..metrics.meter import Meter
 
 log = logging.getLogger("gradkiln")
@@ -88,7 +89,7 @@ class Compiler:
             common |= toolchain_parts(spec)
         self.cache = PlanCache(path, common, ranks)
 
-    def lower(self, entry: Entry, layout: StateLayout) -> Any:
+    def lower(self, entry: Entry, layout: StateLayout) -> "IRModule":
         from ...frontend.lowering import lower
 
         if entry.kind == APPLY:
@@ -214,7 +215,7 @@ class Compiler:
 
         return self.cache.get(key_of(parts), compile, settings)
 
-    def helper(self, name: str, parts: Mapping[str, Any], module: Callable[[], Any]) -> ExecutionPlan:
+    def helper(self, name: str, parts: Mapping[str, Any], module: Callable[[], "IRModule"]) -> ExecutionPlan:
         """The plan of a small program that is not the graph's. `parts` names all that shapes it."""
         context = self.context()
         # It has no long chain that would gain from running alone, so all that can should share a launch.
@@ -223,7 +224,7 @@ class Compiler:
         return self.cache.get(key, lambda: compile_module(module, context, name))
 
 
-def _given_gradients(layout: StateLayout) -> Any:
+def _given_gradients(layout: StateLayout) -> "IRModule":
     from ...ir.program import Builder
 
     b = Builder()
@@ -233,7 +234,10 @@ def _given_gradients(layout: StateLayout) -> Any:
 
 @collector_paused()
 def compile_module(
-    make_module: Callable[[], Any], context: PassContext, name: str, settings: Mapping[str, str] | None = None
+    make_module: Callable[[], "IRModule"],
+    context: PassContext,
+    name: str,
+    settings: Mapping[str, str] | None = None,
 ) -> ExecutionPlan:
     """`settings` holds those of tuned kernels."""
     used: dict[str, str] = {}
@@ -255,7 +259,7 @@ def compile_module(
     with progress_bar(f"Compiling {name}", None) as bar, trace.span(f"compile {name}", trace.COMPILE):
         laps, observer = trace.Laps(trace.COMPILE), context.observer
 
-        def after_pass(done: str, module: Any) -> None:
+        def after_pass(done: str, module: "IRModule") -> None:
             laps.end(done)
             bar.show(note=f"{done} done")
             if observer:
