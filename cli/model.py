@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..frontend.analysis import graph_info
+from ..frontend.analysis.traversal import is_softmax
 from ..frontend.graph import Graph
 from ..frontend.importers import load_onnx
-from ..frontend.tensor import Tensor
 from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
@@ -100,10 +100,6 @@ def _lacks_loss(text: str, graph: Graph) -> bool:
     return _is_onnx(text) and graph_info.output_tensors(graph)[0].shape not in ((), (1,))
 
 
-def _is_softmax(x: Tensor) -> bool:
-    return _is_softmax(x._args[0]) if x._op in ("alias", "reshape") else x._operator == "softmax"
-
-
 def load_for_training(text: str, scores: bool = False, label_input: str = "labels") -> Graph:
     """An ONNX file with no loss is taken for a classifier, and gets the cross-entropy of its first output."""
     graph = load_model(text, scores)
@@ -114,7 +110,7 @@ def load_for_training(text: str, scores: bool = False, label_input: str = "label
             raise InputError(
                 f"{text} gives neither a loss nor scores of classes: add a loss in file.py:function"
             )
-        if _is_softmax(logits):
+        if is_softmax(logits):
             logits = graph.log(graph.maximum(logits, _LEAST_PROBABILITY))
         labels = graph.input(label_input, logits.shape[:-1], "int32")
         graph.set_outputs([graph.cross_entropy_loss(logits, labels), *outputs])

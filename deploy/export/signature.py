@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...frontend.analysis import graph_info
+from ...frontend.analysis.independent_rows import Interaction, batch_axes
 from ...frontend.analysis.traversal import operands, ordered, source_of
 from ...frontend.graph import Graph
 from ...frontend.sizes import is_int, named, names_in, resolve
@@ -17,7 +18,6 @@ from ...ir.types import MAX_ELEMENTS
 from ...train.build.options import output_index
 from ...train.engine.arrays import check_name, whole_number
 from ..module.contents import IdRange, Port, Variant
-from .rows import Interaction, batch_axes
 
 DEFAULT_BATCHES = (1, 8, 32)
 MOST_VARIANTS = 256

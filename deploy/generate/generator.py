@@ -119,7 +119,8 @@ class Generator:
         if ids.ndim != 1 or ids.size == 0 or ids.dtype.kind not in "iu":
             raise InputError(f"a prompt is a list of one or more token ids, but got {prompt!r:.80}")
         self._check_tokens(ids.tolist(), "the prompt's token")
-        graph_info.check_ids(self._model.graph, self._model.ids._attrs["name"], ids, {})
+        (name,) = (name for name, x in self._model.graph.inputs.items() if x is self._model.ids)
+        graph_info.check_ids(self._model.graph, name, ids, {})
         return ids
 
     def _stops(self, stop: Any) -> set[int]:

@@ -55,3 +55,7 @@ def stored_matrix(graph: Recorder, x: Tensor) -> tuple[Tensor, bool] | None:
     while len(x.shape) == 2 and x._op in ("alias", "transpose"):
         x, transposed = operands(graph, x)[0], transposed ^ (x._op == "transpose")
     return (x, transposed) if len(x.shape) == 2 and x._op == "parameter" else None
+
+
+def is_softmax(x: Tensor) -> bool:
+    return is_softmax(x._args[0]) if x._op in ("alias", "reshape") else x._operator == "softmax"

@@ -93,7 +93,7 @@ SHOWN = {
     "; auto never picks it": "cli/devices.py",
     " cannot be imported:": "frontend/importers/common/refusals.py",
     "samples/s": "train/learner/summary.py",
-    "mixes its rows": "deploy/export/rows.py",
+    "mixes its rows": "frontend/analysis/independent_rows.py",
     "needs equal inner sizes": "frontend/operators/matmul.py",
     "the first NaN comes from": "tools/check/comparison.py",
     "bits that integers": "frontend/analysis/graph_info.py",

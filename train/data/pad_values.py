@@ -2,18 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...frontend.analysis import graph_info
+from ...frontend.analysis.special_values import inputs_of, special_values
 from ...frontend.analysis.stand_in import StandIn
-from ...frontend.recorder import known_values
 from ...frontend.sizes import name_of
-from ...frontend.tensor import Tensor
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError
-from ...ir.support.reachable import reachable
 from ..build.options import is_loss
 from ..engine.arrays import from_bytes, listed
 from ..metrics.classification import Classification
@@ -25,11 +23,6 @@ if TYPE_CHECKING:
 Arrays = dict[str, np.ndarray]
 
 IGNORED_LABEL = -100
-# Each passes on the values of its operands.
-_CARRYING = (
-    *("alias", "by_mode", "checked", "required", "stop_gradient", "cast"),
-    *("reshape", "transpose", "broadcast_to", "slice", "place", "concat"),
-)
 _MOST_TRIALS = 32
 _MOST_ELEMENTS, _FEWEST_POSITIONS = 2**22, 16
 # The first passes every dropout, and the second every mask that picks a few.
@@ -61,14 +54,10 @@ class Search:
         self._wanted: dict[float, float | None] = {}
         self._model = StandIn(engine.graph, engine.output_tensors[engine.loss or 0], training, self._frozen)
         self._has_loss = is_loss(self._model.loss)
-        self._inputs = {x._attrs["name"]: x for x in self._model.nodes if x._op == "input"}
+        self._inputs = inputs_of(self._model)
         metrics = [each for each in meter.metrics if isinstance(each, Classification)] if meter else []
         self._targets = {each.target: each.ignore_index for each in metrics if each.ignore_index is not None}
-        # By input: the classes that a loss ignores, and the other numbers that it is compared with.
-        self._ignored: dict[str, list[Any]] = {name: [] for name in axes}
-        self._compared: dict[str, list[Any]] = {name: [] for name in axes}
-        for node in self._model.nodes:
-            self._note(node)
+        self._ignored, self._compared = special_values(self._model)
 
     def _frozen(self, name: str) -> np.ndarray | None:
         state = self._engine.state
@@ -76,20 +65,6 @@ class Search:
         if name in state.layout.trained or not parameter.is_set:
             return None
         return from_bytes(self._engine.device.read(parameter.memory), parameter.type)
-
-    def _carried(self, x: Tensor) -> Iterator[str]:
-        sources = reachable([x], lambda y: self._model.args(y) if y._op in _CARRYING else ())
-        return (y._attrs["name"] for y in sources if y._op == "input" and y._attrs["name"] in self._axes)
-
-    def _note(self, node: Tensor) -> None:
-        args = self._model.args(node)
-        if node._op == "checked" and node._attrs["ignore"] is not None:
-            for name in self._carried(args[0]):
-                self._ignored[name].append(node._attrs["ignore"])
-        for x, other in itertools.permutations(args) if node._op == "equal" else ():
-            if (known := known_values(other)) is not None and known.size == 1:
-                for name in self._carried(x):
-                    self._compared[name].append(known.item())
 
     def _candidates(self, name: str, array: np.ndarray) -> list[Any]:
         if name in self._given:

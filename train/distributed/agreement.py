@@ -4,6 +4,7 @@ import numpy as np
 
 from ...frontend.analysis import graph_info
 from ...ir.support.errors import InputError
+from ...ir.types import TensorType
 from ..build.compiler import Compiler
 from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
 from ..engine.state import State
@@ -20,7 +21,9 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
     """Those that a person can read come first."""
     graph, trained = compiler.graph, set(state.layout.trained)
     return {
-        **{f"input {name!r}": tensor._type for name, tensor in graph.inputs.items()},
+        **{
+            f"input {name!r}": TensorType(tensor.shape, tensor.dtype) for name, tensor in graph.inputs.items()
+        },
         **{
             f"parameter {name!r}": f"{type}{' (not trained)' * (name not in trained)}"
             for name, type in state.layout.parameters.items()

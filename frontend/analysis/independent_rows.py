@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...frontend.analysis.traversal import fates, operands, ordered
-from ...frontend.graph import Graph
-from ...frontend.sizes import Dim, Dims, names_in
-from ...frontend.tensor import Tensor
 from ...ir.ops.axes import APART
 from ...ir.support.origins import place
+from ..graph import Graph
+from ..sizes import Dim, Dims, names_in
+from ..tensor import Tensor
+from .traversal import fates, operands, ordered
 
 
 class Rows(NamedTuple):
