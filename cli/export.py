@@ -15,7 +15,8 @@ from ..deploy.module.targets import target_spec
 from ..deploy.module.weights import fitted
 from ..frontend.analysis import graph_info
 from ..frontend.graph import Graph
-from ..frontend.torch_names import names_of
+from ..frontend.importers.torch_names import names_of
+from ..frontend.provenance import provenance_of
 from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
@@ -67,7 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     def read(weights: Sequence[Weight]) -> Values:
         # A file from an earlier import of an ONNX model may lack these.
-        wanted = [w._replace(state=True) if w.name in graph._once_constant else w for w in weights]
+        wanted = [
+            w._replace(state=True) if w.name in provenance_of(graph).once_constant else w for w in weights
+        ]
         given = (
             {}
             if arguments.weights is None

@@ -30,6 +30,7 @@ from ..ir.support.origins import describe
 from ..ir.support.source_tree import PACKAGES, ROOT
 from ..ir.types import Constant, Origin, TensorType
 from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_extent, need
+from .provenance import Provenance
 from .sizes import Dim, Dims, Size
 from .tensor import Operand, Tensor
 
@@ -112,19 +113,7 @@ class Recorder:
         self._parameters: dict[str, Tensor] = {}
         self._initial: dict[str, Any] = {}
         self._frozen: set[str] = set()
-        # What torch_names.py describes.
-        self._linear: set[str] = set()
-        self._aliases: dict[str, str] = {}
-        self._fixed: dict[str, int | None] = {}
-        self._shared: dict[str, Any] = {}
-        # Why an imported parameter would not train as the source's does, and the remedy.
-        self._untrainable: dict[str, str] = {}
-        # For checkpoints of earlier ONNX imports: the weight that each was merged with, the weight that each
-        # copy is now tied to, those that did not train, and those of them that were not parameters at all.
-        self._parted: dict[str, str] = {}
-        self._tied_copies: dict[str, str] = {}
-        self._once_fixed: set[str] = set()
-        self._once_constant: set[str] = set()
+        self._provenance = Provenance()
         self._outputs: list[Tensor] = []
         self._output_names: list[str] | None = None
         # Tensors never change, so that copies of the graph can share them: `replace` is recorded here.

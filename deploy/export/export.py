@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...frontend.analysis import graph_info
 from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
-from ...frontend.torch_names import names_of
+from ...frontend.importers.torch_names import names_of
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots

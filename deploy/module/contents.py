@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...frontend.torch_names import TorchNames
+from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import ExecutionPlan
 from ...ir.types import Shape, TensorType
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...frontend.torch_names import TorchNames
+from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import Buffer, ExecutionPlan, TensorMap
 from ...ir.plan_codec import decode_plan, encode_plan
 from .contents import Contents, IdRange, Port, Target, Variant, Weight, port_slots

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...frontend.torch_names import TorchNames
+from ...frontend.importers.torch_names import TorchNames
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.types import TensorType

@@ -8,6 +8,7 @@ from typing import Any
 from ...ir.support.errors import GradkilnError
 from ...ir.support.imports import import_compiler
 from ..graph import Graph
+from ..provenance import provenance_of
 
 __all__ = ["from_torch", "load_onnx"]
 
@@ -33,11 +34,14 @@ def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] |
     file = read_model(path)
     merges = part_merged(file)
     g = graph_of(file, tied)
-    g._parted = {name: source for name, source in merges.parted.items() if name in g._parameters}
-    g._aliases |= g._parted
-    g._once_constant -= {name for name, source in g._parted.items() if source not in g._once_constant}
+    known = provenance_of(g)
+    known.parted = {name: source for name, source in merges.parted.items() if name in g._parameters}
+    known.aliases |= known.parted
+    known.once_constant -= {
+        name for name, source in known.parted.items() if source not in known.once_constant
+    }
     for name in merges.doubtful:
-        g._untrainable[name] = (
+        known.untrainable[name] = (
             f"the ONNX file does not tell whether {name!r} is tied, or is several weights that its exporter "
             f"merged because they were equal: export with optimize=False, or call g.freeze({name!r})"
         )

@@ -6,6 +6,7 @@ from typing import Any
 from ..arguments import as_flag, as_int, as_pair, need
 from ..graph import Graph
 from ..initializers import Initializer, normal, uniform
+from ..provenance import provenance_of
 from ..tensor import Tensor
 from .layer import Layer
 
@@ -27,7 +28,7 @@ class Linear(Layer):
             weights, biases = _initial(n_in, init)
             self.weight = self._parameter("weight", [n_in, n_out], weights)
             self.bias = self._parameter("bias", [n_out], biases) if as_flag(bias, "bias") else None
-        g._linear.add(self.weight._attrs["name"])
+        provenance_of(g).linear.add(self.weight._attrs["name"])
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._g.matmul(x, self.weight)

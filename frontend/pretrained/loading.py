@@ -5,6 +5,7 @@ import os
 
 from ...ir.support.errors import DataError, InputError
 from ..graph import Graph
+from ..provenance import provenance_of
 from .config import Config
 from .decoder import HEAD, Decoder, Names
 from .gpt2 import Gpt2
@@ -46,9 +47,11 @@ def load_pretrained(
     g.set_outputs({"logits": decoder.logits(g, ids, names)})
     g._initial |= read_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
     # The parameters lie as they do in PyTorch's files, even where they belong to a Linear.
-    g._linear.clear()
+    provenance_of(g).linear.clear()
     if decoder.tied:
-        g._aliases |= dict.fromkeys({HEAD, names.prefix + decoder.table} - {names.table}, names.table)
+        provenance_of(g).aliases |= dict.fromkeys(
+            {HEAD, names.prefix + decoder.table} - {names.table}, names.table
+        )
     return g
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...frontend.analysis import graph_info
 from ...frontend.graph import Graph
+from ...frontend.provenance import provenance_of
 from ...ir.state.precision import FIRST_SCALE, PRECISIONS, SCALE_RANGE, Precision
 from ...ir.support.errors import GraphError, InputError
 from ..engine.arrays import check_name, listed, real_number
@@ -97,7 +98,8 @@ def trained_names(
     if not chosen:
         raise GraphError("there is no parameter to train: use build_inference_session to run the graph alone")
     trained = tuple(name for name in graph_info.reached(graph, loss) if name in chosen)
-    if reasons := {graph._untrainable[name]: None for name in trained if name in graph._untrainable}:
+    untrainable = provenance_of(graph).untrainable
+    if reasons := {untrainable[name]: None for name in trained if name in untrainable}:
         raise GraphError("the model would not train as its source does:\n  " + "\n  ".join(reasons))
     if not trained:
         raise GraphError(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...frontend.torch_names import names_of
+from ...frontend.importers.torch_names import names_of
 from ..distributed.saving import SAVING, read_together, write_together
 from ..engine.engine import Engine
 from . import contents, finite, torch_weights

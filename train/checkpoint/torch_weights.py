@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...frontend.torch_names import COUNT_OF_BATCHES, TorchNames, digest
+from ...frontend.importers.torch_names import COUNT_OF_BATCHES, TorchNames, digest
 from ...ir.support.errors import DataError
 from ...ir.types import Shape
 from ..engine.arrays import listed

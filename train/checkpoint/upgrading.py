@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from ...frontend.analysis import graph_info
-from ...frontend.torch_names import shared_weights
+from ...frontend.importers.torch_names import shared_weights
+from ...frontend.provenance import provenance_of
 from ...ir.state import update_rule
 from ...ir.support.errors import DataError
 from ..engine.arrays import listed
@@ -39,6 +40,7 @@ def _views(engine: Engine, stored: Tensors) -> dict[str, str]:
 def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
     """A parted weight takes all that the merged one had. One that did not train starts with no moments."""
     graph, stored, header = engine.graph, Tensors.of(saved.tensors), saved.header
+    known = provenance_of(graph)
     outlines, added = dict(stored.outlines), dict[str, Callable[[], np.ndarray]]()
 
     def read(name: str) -> np.ndarray:
@@ -48,7 +50,7 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
         if source in outlines and name not in outlines:
             outlines[name], added[name] = outlines[source], partial(read, source)
 
-    copies = {name: first for name, first in graph._tied_copies.items() if name in stored and first in stored}
+    copies = {name: first for name, first in known.tied_copies.items() if name in stored and first in stored}
     if apart := [name for name, first in copies.items() if not np.array_equal(stored[name], stored[first])]:
         raise DataError(
             "the checkpoint trained weights apart that this import ties: to go on with them apart, "
@@ -57,16 +59,16 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
     copies |= _views(engine, stored)
     for name in copies:
         del outlines[name]
-    for name in sorted(graph._once_constant - outlines.keys()):
+    for name in sorted(known.once_constant - outlines.keys()):
         value = np.asarray(graph_info.initial_value(graph, name, 0))
         outlines[name], added[name] = Outline(value.shape, value.dtype.name), value.copy
-    parted = {name: source for name, source in graph._parted.items() if name not in stored}
+    parted = {name: source for name, source in known.parted.items() if name not in stored}
     for name, source in parted.items():
         copy(name, source)
 
     if header and header.optimizer:
         newer = [name for name in engine.state.layout.trained if name not in header.trained]
-        newer = [name for name in newer if name in outlines and (name in parted or name in graph._once_fixed)]
+        newer = [name for name in newer if name in outlines and (name in parted or name in known.once_fixed)]
         multipliers = dict(header.multipliers)
         averaged = any(STATE + update_rule.average(name) in stored for name in header.trained)
         for name in newer:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Graph
+from ...provenance import provenance_of
 from ...tensor import Tensor
 from ..common.refusals import Refusals
 from ..common.values import Value, hides_only
@@ -109,7 +110,7 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals, tied: Tied) ->
         if hides_only(array) or (constant and not learnt):
             continue
         if name in repeats and isinstance(values[repeats[name]], Tensor):
-            values[name], g._tied_copies[name] = values[repeats[name]], repeats[name]
+            values[name], provenance_of(g).tied_copies[name] = values[repeats[name]], repeats[name]
             continue
         sources = {n: x for n, x in named.items() if repr([n]) == folded[name]} if name in folded else named
         source = _transposed_from(array, sources) if name in made_up and not constant else None
@@ -121,17 +122,17 @@ def declare_weights(g: Graph, file: OnnxFile, refusals: Refusals, tied: Tied) ->
         trainable = (trains or learnt) and not uses[name] <= STATISTICS | _TABLES
         values[name] = g.parameter(name, array.shape, array, trainable)
         if learnt and (setting or not trains):
-            g._once_fixed.add(name)
+            provenance_of(g).once_fixed.add(name)
             if constant:
-                g._once_constant.add(name)
+                provenance_of(g).once_constant.add(name)
             if name in unlike:
-                g._untrainable[name] = (
+                provenance_of(g).untrainable[name] = (
                     f"the exporter folded {', '.join(map(repr, origins[name].parameters))} into the constant "
                     f"{name!r}: export with optimize=False, or call g.freeze({name!r})"
                 )
         if name in doubtful:
             for each in (doubtful[name], name):
-                g._untrainable[each] = (
+                provenance_of(g).untrainable[each] = (
                     f"the ONNX file does not tell whether {name!r} is tied to {doubtful[name]!r} or only "
                     f"equal to it: give load_onnx tied=True or tied=False, or tied={{{name!r}: True}} for one"
                 )

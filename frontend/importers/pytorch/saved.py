@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from ...graph import Graph
-from ...torch_names import COUNT_OF_BATCHES, Shared, digest
+from ...provenance import provenance_of
 from ..common.refusals import Refusals
+from ..torch_names import COUNT_OF_BATCHES, Shared, digest
 from .storage import views_among
 
 
@@ -18,12 +19,12 @@ def note_saved_names(g: Graph, module: Any) -> None:
         if name in g._parameters or name.rpartition(".")[2] == COUNT_OF_BATCHES:
             continue
         if _place(x) in owners:
-            g._aliases[name] = owners[_place(x)]
+            provenance_of(g).aliases[name] = owners[_place(x)]
         elif _place(x)[0] in storages:
             # A view of a parameter, which the file holds too.
-            g._fixed[name] = None
+            provenance_of(g).fixed[name] = None
         else:
-            g._fixed[name] = digest(x.detach().cpu().double().numpy())
+            provenance_of(g).fixed[name] = digest(x.detach().cpu().double().numpy())
     names: dict[Any, str] = {}
     for name, x in (*module.named_parameters(), *saved.items()):
         names.setdefault(x, name)

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import gradkiln as gk
 from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.provenance import provenance_of
 from gradkiln.train.checkpoint import contents
 
 torch, onnx = pytest.importorskip("torch"), pytest.importorskip("onnx")
@@ -180,9 +181,11 @@ def test_a_fit_from_before_the_parting_resumes(folded, tmp_path, any_device):
         return builder.build(g, gk.Optimizer.adam(0.01), device=any_device, ema_decay=0.5).fit(loader)
 
     fit(1)
-    parted, fixed = g._parted, g._once_fixed
-    assert parted and g._once_constant and fixed - g._once_constant - parted.keys()
-    absent = parted.keys() | g._once_constant
+    parted, fixed = provenance_of(g).parted, provenance_of(g).once_fixed
+    assert (
+        parted and provenance_of(g).once_constant and fixed - provenance_of(g).once_constant - parted.keys()
+    )
+    absent = parted.keys() | provenance_of(g).once_constant
     for path in tmp_path.rglob("*.safetensors"):
         tensors, header, _ = contents.read(path)
         names = [x for x in tensors if x not in absent and x.split(":")[-1] not in parted.keys() | fixed]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .graph import Graph
+from ..graph import Graph
+from ..provenance import provenance_of
 
 # Batch norm's, which an import never reads.
 COUNT_OF_BATCHES = "num_batches_tracked"
@@ -52,7 +53,8 @@ def shared_weights(graph: Graph) -> dict[str, Shared]:
 
 
 def names_of(graph: Graph) -> TorchNames:
-    return TorchNames(tuple(sorted(graph._linear)), dict(graph._aliases), dict(graph._fixed))
+    known = provenance_of(graph)
+    return TorchNames(tuple(sorted(known.linear)), dict(known.aliases), dict(known.fixed))
 
 
 def digest(array: np.ndarray) -> int:
