@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -14,6 +14,7 @@ class Provenance:
     linear: set[str] = field(default_factory=set)
     aliases: dict[str, str] = field(default_factory=dict)
     fixed: dict[str, int | None] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)
     # Why an imported parameter would not train as the source's does, and the remedy.
     untrainable: dict[str, str] = field(default_factory=dict)
     # For checkpoints of earlier ONNX imports: the weight that each was merged with, the weight that each

@@ -49,7 +49,7 @@ class Shared(NamedTuple):
 
 def shared_weights(graph: Graph) -> dict[str, Shared]:
     """The saved tensors that an import made views of a parameter, by name."""
-    return dict(graph._shared)
+    return dict(provenance_of(graph).shared)
 
 
 def names_of(graph: Graph) -> TorchNames:

@@ -31,7 +31,9 @@ def note_saved_names(g: Graph, module: Any) -> None:
     for x, (owner, _) in views_among(names, Refusals()).items():
         if names[x] not in g._parameters and names[owner] in g._parameters:
             offset = (x.data_ptr() - owner.data_ptr()) // x.element_size()
-            g._shared[names[x]] = Shared(names[owner], owner.stride(), offset, tuple(x.shape), x.stride())
+            provenance_of(g).shared[names[x]] = Shared(
+                names[owner], owner.stride(), offset, tuple(x.shape), x.stride()
+            )
 
 
 def _place(x: Any) -> tuple[Any, ...]:
