@@ -24,7 +24,7 @@ def survey(backend: str) -> list[DeviceInfo]:
         return BACK_ENDS[backend].runtime().survey(backend)
 
 
-def _best_present() -> str:
+def best_present() -> str:
     name, passed_over = "cpu", []
     for info in _in_order():
         if info.spec and not info.software:
@@ -60,7 +60,7 @@ def open_device(name: str | None = None) -> Device:
     asked = name if name is not None else os.environ.get("GRADKILN_DEVICE") or "auto"
     wanted = str(asked).strip().lower()
     if wanted == "auto":
-        wanted = _best_present()
+        wanted = best_present()
         log.info("device auto: chose %s", wanted)
     parsed = re.fullmatch(r"(cuda|vulkan|metal)(?::([0-9]{1,4}))?|cpu", wanted)
     if not parsed:

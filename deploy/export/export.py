@@ -77,7 +77,7 @@ def export(
             engine.graph,
             engine.compiler.precision.name,
             read,
-            Records(spec, engine.compiler._records.path),
+            Records(spec, engine.compiler.records.path),
             seed=int(state.read(slots.SEED)),
             draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
             seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],

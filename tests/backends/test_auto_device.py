@@ -30,16 +30,16 @@ def dev(monkeypatch, tmp_path):
 
 
 def test_a_machine_without_a_gpu_gets_no_warning(dev, caplog):
-    assert devices._best_present() == "cpu"
+    assert devices.best_present() == "cpu"
     (dev / "dri/card0").touch()
-    assert devices._best_present() == "cpu"
+    assert devices.best_present() == "cpu"
     assert not caplog.records
 
 
 def test_missing_bindings_are_named_once(monkeypatch, caplog):
     monkeypatch.setattr(versions, "driver_version", lambda: 13000)
     monkeypatch.setitem(sys.modules, "gradkiln.backends.cuda.runtime.driver", None)
-    assert devices._best_present() == devices._best_present() == "cpu"
+    assert devices.best_present() == devices.best_present() == "cpu"
     (warning,) = caplog.records
     assert warning.levelname == "WARNING" and "install gradkiln's `cuda` extra" in warning.message
 
@@ -47,7 +47,7 @@ def test_missing_bindings_are_named_once(monkeypatch, caplog):
 @pytest.mark.parametrize(("file", "remedy"), [("nvidia0", "version 580"), ("dri/renderD128", "libvulkan1")])
 def test_a_gpu_without_its_libraries(dev, caplog, file, remedy):
     (dev / file).touch()
-    assert devices._best_present() == "cpu"
+    assert devices.best_present() == "cpu"
     assert remedy in caplog.text and "Metal" not in caplog.text
 
 
@@ -56,7 +56,7 @@ def test_a_gpu_that_vulkan_does_not_see(dev, monkeypatch, caplog):
     real = vulkan._survey
     software = [DeviceInfo("vulkan:0", SPEC, software=True)]
     monkeypatch.setattr(vulkan, "_survey", lambda backend: software if backend == "vulkan" else real(backend))
-    assert devices._best_present() == "cpu"
+    assert devices.best_present() == "cpu"
     assert "install your GPU's Vulkan driver" in caplog.text
 
 
@@ -64,5 +64,5 @@ def test_a_gpu_that_vulkan_does_not_see(dev, monkeypatch, caplog):
 def test_an_old_card_is_named_only_if_it_is_passed_over(monkeypatch, caplog, old_first):
     cards = [cuda.spec_for("sm_70", "V100"), SPEC]
     monkeypatch.setattr(cuda, "_specs", lambda: cards if old_first else cards[::-1])
-    assert devices._best_present() == ("cuda:1" if old_first else "cuda:0")
+    assert devices.best_present() == ("cuda:1" if old_first else "cuda:0")
     assert ("V100 has compute capability 7.0" in caplog.text) == old_first

@@ -31,7 +31,7 @@ from ..distributed.ranks import ALONE, Ranks
 from ..engine import trace
 from .cache import PlanCache, toolchain_parts
 from .plan_file import key_of
-from .report import OptimizeReport
+from .report import OptimizeReport, fill_report
 from .tuning_records import Records
 from .variants import apply_variant
 
@@ -80,7 +80,7 @@ class Compiler:
         self.reduction = reduction
         self._joined: dict[tuple[Any, ...], LossTerms] = {}
         self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
-        self._disabled, self._records = disabled_passes(), records or Records(spec)
+        self._disabled, self.records = disabled_passes(), records or Records(spec)
         self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
         common = {}
         if path or ranks.folder:
@@ -199,7 +199,7 @@ class Compiler:
     ) -> tuple[dict[str, Any], PassContext, Mapping[str, str]]:
         """What `describe` gives once the tuning records are applied, and their settings for kernels."""
         parts, context = self.describe(entry, layout)
-        variant, settings = self._records.tuned(lambda: self.step_key(parts))
+        variant, settings = self.records.tuned(lambda: self.step_key(parts))
         apply_variant(variant, context)
         return parts | {"tuned variant": variant}, context, settings
 
@@ -209,7 +209,7 @@ class Compiler:
         def compile() -> ExecutionPlan:
             plan = compile_module(functools.partial(self.lower, entry, layout), context, entry.kind, settings)
             if entry.kind == (RUN if self.loss is None else STEP) and not self.report.seconds:
-                self.report._fill(context.record)
+                fill_report(self.report, context.record)
                 log.info("%s", self.report)
             return plan
 

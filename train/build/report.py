@@ -36,17 +36,6 @@ class OptimizeReport:
     def total_seconds(self) -> float:
         return sum(self.seconds.values())
 
-    def _fill(self, record: Record) -> None:
-        self.rules_fired = dict((+record.rules).most_common())
-        self.fusions = dict((+record.fusions).most_common())
-        unchanged = record.kernels_before, record.kernels_before
-        self.nodes_before, self.nodes_after = record.nodes.get("rewrite", unchanged)
-        self.kernels_before, self.kernels_after = record.kernels_before, record.kernels_after
-        self.dispatches = record.dispatches
-        self.egraph_nodes = dict(record.egraphs)
-        self.seconds = dict(record.seconds)
-        self.tensor_cores = dict(sorted(record.tensor_cores.items()))
-
     def __str__(self) -> str:
         if not self.seconds:
             return f"Nothing compiled for {self.device} yet"
@@ -86,3 +75,15 @@ class MemorySummary:
     def __str__(self) -> str:
         names = [*(each.name for each in fields(self)), "total"]
         return "\n".join(f"{name:<10} {getattr(self, name) / 2**20:10.2f} MiB" for name in names)
+
+
+def fill_report(report: OptimizeReport, record: Record) -> None:
+    report.rules_fired = dict((+record.rules).most_common())
+    report.fusions = dict((+record.fusions).most_common())
+    unchanged = record.kernels_before, record.kernels_before
+    report.nodes_before, report.nodes_after = record.nodes.get("rewrite", unchanged)
+    report.kernels_before, report.kernels_after = record.kernels_before, record.kernels_after
+    report.dispatches = record.dispatches
+    report.egraph_nodes = dict(record.egraphs)
+    report.seconds = dict(record.seconds)
+    report.tensor_cores = dict(sorted(record.tensor_cores.items()))

@@ -21,7 +21,7 @@ from ..build.options import check_loss_scale
 from ..distributed.shards import moment_types, read_moment, write_moment
 from ..engine.arrays import from_bytes, listed, real_number, to_storage, whole_number, word
 from ..engine.state import State
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import Optimizer, rule_of
 from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
 
 log = logging.getLogger("gradkiln")
@@ -143,7 +143,7 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     optimizer = header.optimizer if header and set(header.trained) == set(state.layout.trained) else None
     kept = {}
     if optimizer:
-        roles = optimizer._rule(ema=False).roles
+        roles = rule_of(optimizer, ema=False).roles
         kept = {update_rule.state(role, name): types[name] for role in roles for name in state.layout.trained}
     averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:

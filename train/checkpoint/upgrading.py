@@ -13,6 +13,7 @@ from ...ir.state import update_rule
 from ...ir.support.errors import DataError
 from ..engine.arrays import listed
 from ..engine.engine import Engine
+from ..optim.optimizer import rule_of
 from .contents import STATE, Checkpoint
 from .tensor_file import Outline, Tensors
 
@@ -73,7 +74,7 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
         averaged = any(STATE + update_rule.average(name) in stored for name in header.trained)
         for name in newer:
             source = parted.get(name, name)
-            for role in header.optimizer._rule(ema=False).roles:
+            for role in rule_of(header.optimizer, ema=False).roles:
                 moment = STATE + update_rule.state(role, name)
                 copy(moment, STATE + update_rule.state(role, source))
                 if source not in header.trained:

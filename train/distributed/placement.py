@@ -22,7 +22,7 @@ def device_for(ranks: Ranks, name: str | None) -> str | None:
     if ranks.size == 1:
         return name
     wanted = str(name if name is not None else os.environ.get("GRADKILN_DEVICE") or "auto").strip().lower()
-    kind = devices._best_present().partition(":")[0] if wanted == "auto" else wanted
+    kind = devices.best_present().partition(":")[0] if wanted == "auto" else wanted
     if kind not in ("cuda", "vulkan", "metal"):
         return kind if wanted == "auto" else name
     found = [info for info in devices.survey(kind) if info.spec]

@@ -14,7 +14,7 @@ from ...ir.state.ranks import RANK, SLOTS
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import Optimizer, rule_of, settings_of
 from ..optim.schedules import Schedule, check_schedule
 from .arrays import from_bytes, listed, word
 from .counters import Counters
@@ -131,7 +131,7 @@ class State:
     def set_optimizer(self, optimizer: Optimizer) -> None:
         """State carries over between optimizers of one kind, and starts from zero otherwise."""
         counters = self.counters
-        rule = optimizer._rule(ema=self.ema_decay is not None)
+        rule = rule_of(optimizer, ema=self.ema_decay is not None)
         rule = dataclasses.replace(rule, scheduled=counters.schedule is not None)
         for pattern in optimizer.no_decay:
             if not any(update_rule.matches(name, pattern) for name in self.parameters):
@@ -157,7 +157,7 @@ class State:
             if self.optimizer and self.optimizer.kind != optimizer.kind:
                 self.restart_optimizer()
         self.optimizer = optimizer
-        self.write(update_rule.SETTINGS, optimizer._settings(self.ema_decay))
+        self.write(update_rule.SETTINGS, settings_of(optimizer, self.ema_decay))
         if optimizer.grad_clip is not None:
             self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
         if optimizer.accumulation != counters.group:

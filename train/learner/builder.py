@@ -14,7 +14,7 @@ from ..metrics.metric import AnyMetric, check_metrics
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule
 from .history import Goal
-from .learner import Learner
+from .learner import Learner, configure
 
 
 class LearnerBuilder:
@@ -93,5 +93,5 @@ class LearnerBuilder:
                 )
             keywords["device"] = own_device(self._devices)
         learner = Learner(graph, optimizer, scheduler, **keywords)
-        learner._configure(**self._settings)
+        configure(learner, **self._settings)
         return learner

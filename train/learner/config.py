@@ -177,25 +177,6 @@ class TrainingConfig:
     def without_mixed_precision(self) -> "TrainingConfig":
         return self.with_mixed_precision("none", 1.0)
 
-    def _optimizer(self) -> Optimizer:
-        adamw = Optimizer.adamw(self.learning_rate, self.beta1, self.beta2, self.eps, self.weight_decay)
-        return adamw.with_grad_clip(self.grad_clip)
-
-    def _keywords(self) -> dict[str, Any]:
-        """For the build. Those that the config leaves at their defaults are left out."""
-        keywords: dict[str, Any] = {}
-        if self.device_config != "auto":
-            keywords["device"] = self.device_config
-        if self.use_gradient_checkpointing:
-            keywords["recompute"] = self.checkpoint_segment_size
-        if self.mixed_precision != "none":
-            keywords["precision"] = self.mixed_precision
-        if self.mixed_precision == "fp16" or self.loss_scale != 1:
-            keywords["loss_scale"] = self.loss_scale
-        if self.reduction:
-            keywords["reduction"] = self.reduction
-        return keywords
-
     def _stored(self) -> dict[str, Any]:
         values = self._plain()
         if callable(values["scheduler"]):
@@ -249,3 +230,24 @@ def _from_text(text: str | bytes, kind: str, source: str) -> TrainingConfig:
     for name in values:
         check_name(name, _READERS, "setting")
     return TrainingConfig(**values)
+
+
+def optimizer_of(config: TrainingConfig) -> Optimizer:
+    adamw = Optimizer.adamw(config.learning_rate, config.beta1, config.beta2, config.eps, config.weight_decay)
+    return adamw.with_grad_clip(config.grad_clip)
+
+
+def keywords_of(config: TrainingConfig) -> dict[str, Any]:
+    """For the build. Those that the config leaves at their defaults are left out."""
+    keywords: dict[str, Any] = {}
+    if config.device_config != "auto":
+        keywords["device"] = config.device_config
+    if config.use_gradient_checkpointing:
+        keywords["recompute"] = config.checkpoint_segment_size
+    if config.mixed_precision != "none":
+        keywords["precision"] = config.mixed_precision
+    if config.mixed_precision == "fp16" or config.loss_scale != 1:
+        keywords["loss_scale"] = config.loss_scale
+    if config.reduction:
+        keywords["reduction"] = config.reduction
+    return keywords

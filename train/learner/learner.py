@@ -1,7 +1,6 @@
 """Learner: a model with its optimizer and schedule, for whole fits and for loops of the user's own."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ from ...ir.support.files import PathLike, as_path
 from ...ir.types import ceil_div
 from ..build.sessions import build_engine
 from ..checkpoint import contents
-from ..data.loader import DataLoader, sampler_of, with_sampler
-from ..data.mnist import MnistDataset
+from ..data.loader import sampler_of, with_sampler
 from ..data.sources import FeedStore, source_for
 from ..distributed import job, shards
 from ..distributed.agreement import describe_loader
-from ..engine.arrays import type_name, whole_number
+from ..engine.arrays import whole_number
 from ..engine.gradients import Gradients, GradientStore
 from ..metrics.meter import Meter
 from ..metrics.metric import AnyMetric, LearningRateMetric, LossMetric, ThroughputMetric, check_metrics
@@ -27,16 +25,15 @@ from ..optim.optimizer import Optimizer, check_optimizer
 from ..optim.schedules import Schedule
 from ..session import Session, engine_of, runner_of
 from . import records, schedule_text
-from .config import TrainingConfig
+from .config import TrainingConfig, keywords_of, optimizer_of
 from .digests import TRAINING, VALIDATION
 from .fit import Fit, settled_goal
+from .given_data import as_batch, as_loader
 from .history import EpochRecord, Goal
 from .records import OptimizerRecord, SchedulerRecord
 from .resume import NO_SPLIT, describe, describe_updates
 from .settings import Settings
 from .validation import Validation, validation_meter
-
-log = logging.getLogger("gradkiln")
 
 
 class TrainOutput(NamedTuple):
@@ -95,7 +92,7 @@ class Learner:
         """With an `artifact_dir`, `fit` writes logs and checkpoints there, and resumes from them."""
         if not isinstance(config, TrainingConfig):
             raise InputError(f"from_config needs a TrainingConfig, but got {type(config).__name__}")
-        decided = config._keywords()
+        decided = keywords_of(config)
         if twice := sorted(decided.keys() & keywords.keys() | {"optimizer", "scheduler"} & keywords.keys()):
             raise InputError(f"the config already decides {', '.join(twice)}, so it cannot be a keyword too")
         text = config.scheduler if isinstance(config.scheduler, str) else None
@@ -103,11 +100,12 @@ class Learner:
         scheduler: Any = (
             config.scheduler if text is None else schedule_text.parse(text, schedule_text.ANY_LENGTH)
         )
-        learner = Learner(graph, config._optimizer(), scheduler, **decided, **keywords)
+        learner = Learner(graph, optimizer_of(config), scheduler, **decided, **keywords)
         learner._spanning = spanning
         given = check_metrics(metrics) if config.track_metrics else ()
         always = (LearningRateMetric(), ThroughputMetric()) if config.track_metrics else ()
-        learner._configure(
+        configure(
+            learner,
             folder=None if artifact_dir is None else as_path(artifact_dir),
             keep=2,
             epochs=config.epochs,
@@ -119,11 +117,6 @@ class Learner:
             batch_size=config.batch_size,
         )
         return learner
-
-    def _configure(self, **changes: Any) -> None:
-        self._settings = dataclasses.replace(self._settings, **changes)
-        self._device_state.clear()
-        self._meters()
 
     def _meters(self) -> tuple[Meter, Meter]:
         """Kept, since plans are bound for them. The training loss needs none: the loop has every step's."""
@@ -145,7 +138,9 @@ class Learner:
 
     def _fit(self, train: Any, valid: Any, epochs: int | None, new_data: bool) -> Session:
         session, settings = self._session, self._settings
-        train, valid = self._loader(train, True), None if valid is None else self._loader(valid, False)
+        seed = self._keywords.get("seed", 0)
+        train = as_loader(train, settings, True, seed)
+        valid = None if valid is None else as_loader(valid, settings, False, seed)
         split = NO_SPLIT
         if valid is None and settings.validation_split:
             split = f"{settings.validation_split} of {train.num_samples} by seed {sampler_of(train).seed}"
@@ -195,34 +190,6 @@ class Learner:
             print(self._summary)
         return session
 
-    def _loader(self, data: Any, shuffle: bool) -> DataLoader:
-        batch, seed = self._settings.batch_size, self._keywords.get("seed", 0)
-        if isinstance(data, DataLoader):
-            if shuffle and batch not in (None, data.batch_size):
-                log.warning("the loader's batch size, %d, replaces the config's, %d", data.batch_size, batch)
-            return data
-        if batch is None or not isinstance(data, MnistDataset | Mapping | tuple | np.ndarray):
-            arrays = "" if batch is None else ", a dict of arrays or (data, labels)"
-            raise InputError(f"fit needs a gk.DataLoader{arrays}, but got {type_name(data)}")
-        if isinstance(data, MnistDataset):
-            loader = data.loader(1, shuffle=shuffle, seed=seed)
-        else:
-            loader = DataLoader(self._batch(data), batch_size=1, shuffle=shuffle, seed=seed)
-        # Set afterwards, because whether a short batch will do is for the graph to say.
-        sampler_of(loader).batch_size = batch
-        return loader
-
-    def _batch(self, batch: Any) -> Any:
-        if isinstance(batch, np.ndarray):
-            return {self._settings.data_input: batch}
-        if not isinstance(batch, tuple | list):
-            return batch
-        if len(batch) != 2:
-            raise InputError(
-                f"a {type(batch).__name__} stands for (data, labels), but this one has {len(batch)} items"
-            )
-        return {self._settings.data_input: batch[0], self._settings.label_input: batch[1]}
-
     def history(self) -> list[EpochRecord]:
         """The epochs of the last fit, those before a resume included."""
         return list(self._history)
@@ -237,7 +204,7 @@ class Learner:
     def step(self, batch: Any = None) -> None:
         """Queues one fused step, which advances the schedule."""
         self._check_schedule()
-        self._session.step(self._batch(batch))
+        self._session.step(as_batch(batch, self._settings))
 
     def _check_schedule(self) -> None:
         if self._spanning and not self._history:
@@ -248,7 +215,7 @@ class Learner:
     def train_step(self, batch: Any = None) -> TrainOutput:
         """Forward and backward, with no update. The gradients stay valid for as long as they are held."""
         with self._runner.lock:
-            self._session.backward(self._batch(batch))
+            self._session.backward(as_batch(batch, self._settings))
             engine = self._runner.engine()
             grads = self._gradient_store().keep()
             outputs = engine.read_all([engine.outputs[index] for index in engine.all_outputs])
@@ -340,6 +307,12 @@ class Learner:
             for name in engine.set_by_name:
                 twin._session.set_input(name, engine.read(engine.training.inputs[name]))
         return twin
+
+
+def configure(learner: Learner, **changes: Any) -> None:
+    learner._settings = dataclasses.replace(learner._settings, **changes)
+    learner._device_state.clear()
+    learner._meters()
 
 
 @dataclasses.dataclass(eq=False)

@@ -30,7 +30,17 @@ from ..distributed.ranks import Ranks
 from ..engine.arrays import check_name, from_bytes
 from ..engine.named_memory import DeviceArray
 from .classification import Classification
-from .metric import AnyMetric, Batches, BuiltIn, LearningRateMetric, Metric, ThroughputMetric, check_metrics
+from .metric import (
+    AnyMetric,
+    Batches,
+    BuiltIn,
+    LearningRateMetric,
+    Metric,
+    ThroughputMetric,
+    check_metrics,
+    statistics_of,
+    terms_of,
+)
 
 if TYPE_CHECKING:
     from ..engine.engine import BoundPlan, Engine
@@ -122,7 +132,7 @@ class Meter:
         """The results that add a batch's terms to the accumulators."""
         context, results = _Context(self, b, outputs, labelled, sizes), {}
         for number, metric in enumerate(self._compiled):
-            for position, term in enumerate(metric._terms(context)):
+            for position, term in enumerate(terms_of(metric, context)):
                 slot = slots.statistic(number, position)
                 results[slot] = b.slot(slot, term.type) + term
         return results
@@ -183,7 +193,7 @@ class Meter:
                     terms = [
                         reads[bound, slot]().astype("float64") for slot in names if slot in bound.statistics
                     ]
-                    _add(sums, metric.name, metric._statistics(Batches(steps, bound.samples, terms)))
+                    _add(sums, metric.name, statistics_of(metric, Batches(steps, bound.samples, terms)))
             since, self._delivered = max(started, self._delivered), time.perf_counter()
             samples = sum(bound.samples * steps for bound, steps in launched.items())
             return Totals(launched.total(), samples, self._delivered - since if launched else 0.0, rate, sums)

@@ -124,3 +124,11 @@ def check_metrics(metrics: Any) -> tuple[AnyMetric, ...]:
         if found.setdefault(metric.name, metric) != metric:
             raise InputError(f"two metrics are named {metric.name!r}: give one a subclass with another name")
     return tuple(found.values())
+
+
+def terms_of(metric: BuiltIn, context: Context) -> list[Any]:
+    return metric._terms(context)
+
+
+def statistics_of(metric: BuiltIn, batches: Batches) -> np.ndarray:
+    return metric._statistics(batches)

@@ -54,7 +54,7 @@ class Optimizer:
         if self.accumulation >= 2**31:
             raise InputError(f"cannot accumulate {self.accumulation} batches: the count must fit in int32")
         check_reduction(self.reduction)
-        self._rule(ema=False)
+        rule_of(self, ema=False)
 
     @staticmethod
     def sgd(lr: float, momentum: float = 0, nesterov: bool = False, weight_decay: float = 0) -> "Optimizer":
@@ -117,32 +117,6 @@ class Optimizer:
         rest = "".join(f", {field.name}={value!r}" for field, value in given if value != field.default)
         return f"Optimizer({self.kind!r}, {self.learning_rate!r}{rest})"
 
-    def _rule(self, ema: bool) -> UpdateRule:
-        return UpdateRule(
-            self.kind,
-            self.momentum > 0,
-            self.nesterov,
-            self.weight_decay > 0,
-            self.centered,
-            ema,
-            undecayed=self.no_decay if self.weight_decay else (),
-            clip=self.grad_clip is not None,
-            accumulate=self.accumulation > 1,
-            reduction=self.reduction,
-        )
-
-    def _settings(self, ema_decay: float | None) -> np.ndarray:
-        return update_rule.settings(
-            self.learning_rate,
-            momentum=self.momentum,
-            weight_decay=self.weight_decay,
-            epsilon=self.epsilon,
-            lr_decay=self.lr_decay,
-            beta1=self.beta1,
-            beta2=self.beta2,
-            ema_decay=ema_decay or 0.0,
-        )
-
 
 def check_reduction(reduction: Any) -> str | None:
     if reduction is not None and not (isinstance(reduction, str) and reduction in REDUCTIONS):
@@ -154,3 +128,31 @@ def check_optimizer(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"an optimizer is made as in Optimizer.adam(1e-3), but got {optimizer!r}")
     return optimizer
+
+
+def rule_of(optimizer: Optimizer, ema: bool) -> UpdateRule:
+    return UpdateRule(
+        optimizer.kind,
+        optimizer.momentum > 0,
+        optimizer.nesterov,
+        optimizer.weight_decay > 0,
+        optimizer.centered,
+        ema,
+        undecayed=optimizer.no_decay if optimizer.weight_decay else (),
+        clip=optimizer.grad_clip is not None,
+        accumulate=optimizer.accumulation > 1,
+        reduction=optimizer.reduction,
+    )
+
+
+def settings_of(optimizer: Optimizer, ema_decay: float | None) -> np.ndarray:
+    return update_rule.settings(
+        optimizer.learning_rate,
+        momentum=optimizer.momentum,
+        weight_decay=optimizer.weight_decay,
+        epsilon=optimizer.epsilon,
+        lr_decay=optimizer.lr_decay,
+        beta1=optimizer.beta1,
+        beta2=optimizer.beta2,
+        ema_decay=ema_decay or 0.0,
+    )

@@ -180,9 +180,9 @@ def test_auto_never_picks_a_software_adapter(gpu, monkeypatch):
     software = [DeviceInfo("vulkan:0", gpu.spec, software=True)]
     monkeypatch.setattr(devices, "survey", lambda backend: software if backend == "vulkan" else [])
     monkeypatch.setattr(discovery, "may_have_hardware", lambda: True)
-    assert devices._best_present() == "cpu"
+    assert devices.best_present() == "cpu"
     software.append(DeviceInfo("vulkan:1", gpu.spec))
-    assert devices._best_present() == "vulkan:1"
+    assert devices.best_present() == "vulkan:1"
     assert discovery.survey("vulkan")[0].software == ("llvmpipe" in gpu.spec.name)
 
 
@@ -191,10 +191,10 @@ def test_auto_looks_for_adapters_only_where_a_gpu_could_be(monkeypatch, tmp_path
     surveyed = []
     monkeypatch.setattr(devices, "survey", lambda backend: surveyed.append(backend) or [])
     monkeypatch.setattr(discovery, "DEVICE_FILES", (str(tmp_path / "render*"),))
-    devices._best_present()
+    devices.best_present()
     assert "vulkan" not in surveyed
     (tmp_path / "renderD128").touch()
-    devices._best_present()
+    devices.best_present()
     assert "vulkan" in surveyed
 
 
