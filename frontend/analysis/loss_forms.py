@@ -107,10 +107,12 @@ class LossForms:
         if op in _SAME or op in _ADDING:
             return self._added(node, (0,) if op in _SAME else range(len(args)))
         if node in self.rows.axis:
-            # A look-up, a maximum or a running sum hands on a factor of the batch's size or count.
-            hands_on = op in OPS and OPS[op].kind is not Kind.POINTWISE and node.dtype == "float32"
-            scaled = any(t.power or t.counts for x in args if x in self.rows.axis for t in self.terms[x])
-            return [Term(None, opaque=cause(node)) if hands_on and scaled else Term()]
+            # What is not linear hands on a factor of the batch's size or count, but not as a factor.
+            given = [term for x in args if x in self.rows.axis for term in self.terms[x]]
+            gathers = op in OPS and OPS[op].kind is not Kind.POINTWISE
+            scaled = any(term.power != 0 or (gathers and term.counts) for term in given)
+            opaque = next((term.opaque for term in given if term.opaque), cause(node))
+            return [Term(None, opaque=opaque) if scaled and node.dtype == "float32" else Term()]
         steady = all(term.power == 0 for x in args for term in self.terms[x])
         return [Term(0 if steady else None, batched, opaque=cause(node) if batched or not steady else None)]
 

@@ -86,6 +86,7 @@ UNEQUAL = {
 UNPROVED = {
     "squared means": (lambda g, y, _: g.sum(g.mean(y, 0) ** 2), None),
     "root of a sum": (lambda g, y, _: g.sqrt(g.sum(y * y)), None),
+    "count within a function": (lambda g, y, n: g.sum(g.abs(g.tanh(y / g.sum(kept(g, n))))), None),
     "largest": (lambda g, y, _: g.max(y), None),
     "over a learned sum": (lambda g, y, _: g.sum(y) / g.sum(y * y), None),
     "penalty over the batch": (lambda g, y, _: (g.sum(y) + penalty(g)) / y.shape[0], None),
@@ -258,3 +259,12 @@ def test_the_build_a_config_and_the_optimizer_each_take_the_reduction(any_device
     config = gk.TrainingConfig.from_toml(gk.TrainingConfig(reduction="sum").to_toml())
     learner = gk.Learner.from_config(g, config, device=any_device)
     assert engine_of(learner.session()).compiler.reduction == "sum"
+
+
+@pytest.mark.parametrize("outer", ["relu", "tanh", "exp"])
+def test_a_named_size_within_a_function_is_not_taken_for_a_plain_sum(outer):
+    g = gk.Graph()
+    y = g.input("x", ["batch", WIDTH]) * g.parameter("w", [WIDTH], init=1.0)
+    g.set_outputs([g.sum(getattr(g, outer)(g.abs(y / y.shape[0]) * 2))])
+    with pytest.raises(gk.GraphError, match="this abs gives no sum or mean"):
+        kinds(g)
