@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..ir.device import DeviceSpec
 from ..ir.state.precision import Precision
-from ..ir.state.ranks import Spread
+from ..ir.state.ranks import RankSharing
 from ..ir.state.update_rule import UpdateRule
 from ..ir.support.errors import InputError
 
@@ -69,7 +69,7 @@ class PassContext:
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
     guarded   whether a fault keeps the program from changing any state
-    spread    how ranks share the step, or None where there is one
+    sharing   how ranks share the step, or None where there is one
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     folded    in an export, gathers what depends only on weights
     """
@@ -83,7 +83,7 @@ class PassContext:
     samples: int = 1
     precision: Precision = field(default_factory=Precision)
     recompute: bool = False
-    spread: Spread | None = None
+    sharing: RankSharing | None = None
     tile_sums: bool = True
     guarded: bool = False
     folded: "FoldedWeights | None" = None

@@ -51,7 +51,7 @@ class Pass(NamedTuple):
 
 
 def _among_ranks(context: PassContext) -> bool:
-    return bool(context.spread and context.loss)
+    return bool(context.sharing and context.loss)
 
 
 def _has_tensor_halves(context: PassContext) -> bool:

@@ -36,7 +36,7 @@ def shard_type(whole: TensorType, ranks: int) -> TensorType:
 
 
 @dataclass(frozen=True)
-class Spread:
+class RankSharing:
     """sharded     whether each rank updates only its shard of each parameter
     trained     the types of the parameters that are trained
     statistics  the parameters that the graph itself writes, and that the ranks average

@@ -12,8 +12,8 @@ from .sharding import padded
 
 def all_reduce(module: IRModule, context: PassContext) -> IRModule:
     """Each rank's part is weighted as one of several accumulated batches is."""
-    spread, b = context.spread, Copier(read(module))
-    assert spread and context.loss
+    sharing, b = context.sharing, Copier(read(module))
+    assert sharing and context.loss
     results = b.run()
     buckets = Buckets(GRADIENTS)
 
@@ -36,7 +36,7 @@ def all_reduce(module: IRModule, context: PassContext) -> IRModule:
     if LABELLED in results:
         results[LABELLED] = total(weighted(results[LABELLED], present))
 
-    written = [slot for slot in map(slots.parameter, spread.statistics) if slot in results]
+    written = [slot for slot in map(slots.parameter, sharing.statistics) if slot in results]
     every_sample = total(samples) if written else samples
     for slot in written:
         b.origin = results[slot].origin
@@ -45,14 +45,14 @@ def all_reduce(module: IRModule, context: PassContext) -> IRModule:
         absent = b.emit("equal", present, 0.0)
         results[slot] = b.emit("where", absent, b.slot(slot, results[slot].type), results[slot])
 
-    places = shard_places(spread) if spread.sharded else {}
-    for name, _ in last_first(spread):
+    places = shard_places(sharing) if sharing.sharded else {}
+    for name, _ in last_first(sharing):
         slot = slots.gradient(name)
         b.origin = results[slot].origin
         part = weighted(results[slot], weight)
         if places:
-            part = padded(b, part, spread.ranks)
-            summed = b.emit("reduce_scatter", part, ranks=spread.ranks, **places[name][0])
+            part = padded(b, part, sharing.ranks)
+            summed = b.emit("reduce_scatter", part, ranks=sharing.ranks, **places[name][0])
         else:
             summed = total(part)
         results[slot] = summed * share if share else summed

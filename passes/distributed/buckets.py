@@ -3,7 +3,7 @@
 So ranks agree on every exchange even where their plans differ, as for the short last batch of an epoch.
 """
 
-from ...ir.state.ranks import Spread, shard_type
+from ...ir.state.ranks import RankSharing, shard_type
 from ...ir.types import TensorType, ceil_div
 
 BUCKET_BYTES = 16 * 2**20
@@ -32,21 +32,21 @@ class Buckets:
         return {"round": self._round, "bucket": self._bucket, "offset": offset}
 
 
-def last_first(spread: Spread) -> list[tuple[str, TensorType]]:
+def last_first(sharing: RankSharing) -> list[tuple[str, TensorType]]:
     """The trained parameters, roughly in the order in which the backward pass finishes their gradients."""
-    return list(spread.trained.items())[::-1]
+    return list(sharing.trained.items())[::-1]
 
 
-def shard_places(spread: Spread) -> dict[str, tuple[dict[str, int], dict[str, int]]]:
+def shard_places(sharing: RankSharing) -> dict[str, tuple[dict[str, int], dict[str, int]]]:
     """For each parameter, the places of its gradient and of its updated shard.
 
     The summed shard goes behind the gradient, since NCCL cannot write over what it still has to send. The
     updated shard then takes the gradient's place.
     """
     buckets, places = Buckets(GRADIENTS, first=1 << 19), {}
-    for name, type in last_first(spread):
-        shard = shard_type(type, spread.ranks).nbytes
-        whole = aligned(shard * spread.ranks)
+    for name, type in last_first(sharing):
+        shard = shard_type(type, sharing.ranks).nbytes
+        whole = aligned(shard * sharing.ranks)
         place = buckets.place(whole + shard)
         places[name] = place | {"result_offset": place["offset"] + whole}, place | {"round": WEIGHTS}
     return places

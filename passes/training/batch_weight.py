@@ -42,7 +42,7 @@ def batch_weight(module: IRModule, context: PassContext) -> IRModule:
     for value in program.values:
         if value.op == "term":
             marks[value.attrs["kind"]].append(value)
-    joins = context.spread or (context.update and context.update.accumulate)
+    joins = context.sharing or (context.update and context.update.accumulate)
     if not joins and LABELS not in marks:
         return module
     b = Copier(program)
@@ -79,12 +79,12 @@ class _Parts:
         loss, share = program.results[context.loss], None
         results = {context.loss: self._again(loss, self._among_ranks)}
         if context.update and context.update.accumulate:
-            layout = context.update.slots({})
+            state_slots = context.update.slots({})
             if RATIO in self.marks:
-                share, guarded = self._guarded(layout)
+                share, guarded = self._guarded(state_slots)
                 results |= dict(zip(GUARDED, guarded, strict=True))
             else:
-                share = 1 / _batches_in_group(b, layout)
+                share = 1 / _batches_in_group(b, state_slots)
 
         def in_group(term: Value, x: Value) -> Value:
             x = self._among_ranks(term, x)
@@ -99,20 +99,20 @@ class _Parts:
 
     def _total(self, x: Value) -> Value:
         """Over the ranks."""
-        if self.context.spread and x not in self.totals:
+        if self.context.sharing and x not in self.totals:
             present = self.b.slot(PRESENT, SLOTS[PRESENT])
             self.totals[x] = self.b.emit("all_reduce", weighted(x, present), **self.buckets.place(4))
         return self.totals.get(x, x)
 
     def _among_ranks(self, term: Value, x: Value) -> Value:
         b, kind, samples = self.b, term.attrs["kind"], self.context.samples
-        if self.context.spread and kind == COUNT:
+        if self.context.sharing and kind == COUNT:
             return _like(b, self._total(as_number(b, self.b.copies[term])), x)
-        if self.context.spread and kind in (MEAN, PENALTY):
+        if self.context.sharing and kind in (MEAN, PENALTY):
             return x * (samples / self._total(b.full(samples)))
         return x
 
-    def _guarded(self, layout: Mapping[str, update_rule.StateSlot]) -> tuple[Value, tuple[Value, ...]]:
+    def _guarded(self, state_slots: Mapping[str, update_rule.StateSlot]) -> tuple[Value, tuple[Value, ...]]:
         """The share of the penalties, and the results GUARDED.
 
         The update multiplies a step's gradients by its divisor, and divides their total by the group's. So a
@@ -128,7 +128,7 @@ class _Parts:
 
         count = self._total(as_number(b, self.b.copies[self.marks[COUNT][0]]))
         earlier, pending = (
-            b.slot(slot, layout[slot].type) for slot in (update_rule.PENDING_WEIGHT, update_rule.PENDING)
+            b.slot(slot, state_slots[slot].type) for slot in (update_rule.PENDING_WEIGHT, update_rule.PENDING)
         )
         own, whole = divisor(count), divisor(earlier + count)
         before = b.emit("where", b.emit("equal", pending, 0), 0.0, divisor(earlier))
@@ -148,10 +148,11 @@ class _Parts:
         return again[root]
 
 
-def _batches_in_group(b: Builder, layout: Mapping[str, update_rule.StateSlot]) -> Value:
+def _batches_in_group(b: Builder, state_slots: Mapping[str, update_rule.StateSlot]) -> Value:
     """Of the group that this step belongs to, which an epoch's end may cut short."""
     group, done, pending = (
-        b.slot(slot, layout[slot].type) for slot in (update_rule.GROUP, update_rule.STEP, update_rule.PENDING)
+        b.slot(slot, state_slots[slot].type)
+        for slot in (update_rule.GROUP, update_rule.STEP, update_rule.PENDING)
     )
     size, last = (b.reshape(b.emit("slice", group, starts=(n,), steps=(1,), shape=(1,)), ()) for n in (0, 1))
     cut = b.emit("minimum", size, pending + (last - done) + 1)

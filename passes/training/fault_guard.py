@@ -21,7 +21,7 @@ def guard(module: IRModule, context: PassContext) -> IRModule:
     b = Copier(program)
     results = b.run()
     b.origin = results[slots.FAULT].origin
-    if context.spread:
+    if context.sharing:
         results[slots.FAULT] = _of_any_rank(b, results[slots.FAULT])
     clean = b.emit("equal", results[slots.FAULT], 0)
     for slot in filter(_is_state, list(results)):

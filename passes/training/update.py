@@ -5,7 +5,7 @@ from collections import defaultdict
 from ...ir.copier import Copier
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
-from ...ir.state.ranks import BATCH_WEIGHT, GUARDED, LABELLED, Spread
+from ...ir.state.ranks import BATCH_WEIGHT, GUARDED, LABELLED, RankSharing
 from ...ir.state.update_rule import NO_LABELS, RING, Settings, UpdateRule
 from ...ir.support.errors import CompileError
 from ...ir.types import TensorType
@@ -29,9 +29,11 @@ def update(module: IRModule, context: PassContext) -> IRModule:
             raise CompileError(f"parameter {name!r} is both trained and written by the graph")
         trained[gradient].append(name)
 
-    b, skips, spread = Copier(program), context.precision.adapts, context.spread
-    types = dict(spread.trained) if spread else {name: gradient.type for name, gradient in gradients.items()}
-    step = _Step(b, context.update, types, skips, spread if spread and spread.sharded else None)
+    b, skips, sharing = Copier(program), context.precision.adapts, context.sharing
+    types = (
+        dict(sharing.trained) if sharing else {name: gradient.type for name, gradient in gradients.items()}
+    )
+    step = _Step(b, context.update, types, skips, sharing if sharing and sharing.sharded else None)
     together, overflow = context.update.clip or context.update.accumulate or skips or step.sharding, None
 
     def with_update(value: Value) -> Value:
@@ -72,11 +74,11 @@ class _Step:
         rule: UpdateRule,
         parameters: dict[str, TensorType],
         skips: bool,
-        sharded: Spread | None,
+        sharded: RankSharing | None,
     ) -> None:
         self.b, self.rule, self.parameters = b, rule, parameters
         self.sharding = Sharding(b, sharded) if sharded else None
-        self.layout = rule.slots(parameters, sharded.ranks if sharded else 1)
+        self.state_slots = rule.slots(parameters, sharded.ranks if sharded else 1)
         self.results: dict[str, Value] = {}
         vector = self.load(update_rule.SETTINGS)
         self.setting = {
@@ -106,7 +108,7 @@ class _Step:
             self.step_size = self.store(update_rule.STEP_SIZE, slowed)
 
     def load(self, slot: str) -> Value:
-        return self.b.slot(slot, self.layout[slot].type)
+        return self.b.slot(slot, self.state_slots[slot].type)
 
     def store(self, slot: str, value: Value) -> Value:
         self.results[slot] = value

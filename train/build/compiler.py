@@ -20,7 +20,7 @@ from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.state import slots
 from ...ir.state.layout import StateLayout
 from ...ir.state.precision import Precision
-from ...ir.state.ranks import Spread
+from ...ir.state.ranks import RankSharing
 from ...ir.support.collector import collector_paused
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.support.forks import check_compiler
@@ -171,21 +171,21 @@ class Compiler:
             and self.loss is not None
             and (entry.kind in (STEP, BACKWARD) or (context.update and layout.sharded))
         ):
-            context.spread, context.samples = self._spread(layout, entry.kind), entry.samples
+            context.sharing, context.samples = self._sharing(layout, entry.kind), entry.samples
             context.loss = None if entry.kind == APPLY else slots.output(self.loss)
-            parts |= {"ranks": layout.ranks, "sharded": context.spread.sharded}
+            parts |= {"ranks": layout.ranks, "sharded": context.sharing.sharded}
         # A plan that updates nothing touches no optimizer state, so it serves under any optimizer.
         parts["state layout"] = (layout if context.update else StateLayout(layout.parameters)).digest
         return parts, context
 
-    def _spread(self, layout: StateLayout, kind: str) -> Spread:
+    def _sharing(self, layout: StateLayout, kind: str) -> RankSharing:
         """A key/value cache is written by the graph too, but belongs to the rank's own batch."""
         nodes = ordered(self.graph, graph_info.output_tensors(self.graph), True)
         statistics = (
             x._attrs["name"] for x in nodes if x._op == "write_state" and x._operator == "batch_norm"
         )
         trained = {name: layout.parameters[name] for name in layout.trained}
-        return Spread(
+        return RankSharing(
             layout.ranks, layout.sharded and kind != BACKWARD, trained, tuple(dict.fromkeys(statistics))
         )
 
