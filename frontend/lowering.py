@@ -8,7 +8,7 @@ import numpy as np
 from ..ir.counts import labelled
 from ..ir.ops import OPS, Kind
 from ..ir.ops.full_precision import FULL
-from ..ir.program import Builder, Value
+from ..ir.program import Builder, IRModule, Value
 from ..ir.state import slots
 from ..ir.state.ranks import LABELS
 from ..ir.support.errors import GradientError, ShapeError
@@ -42,7 +42,7 @@ def lower(
     recompute: int | None = None,
     terms: LossTerms | None = None,
     among_ranks: bool = False,
-) -> Any:
+) -> IRModule:
     """The module that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
     Its results also hold new running statistics and caches, the draw counter and the fault code, where the

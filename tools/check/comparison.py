@@ -193,7 +193,7 @@ class Comparison:
     def _trace_with(self, decided: Arrays) -> None:
         b, ties = Copier(self._program), {value: f"tie:{n}" for n, value in enumerate(decided)}
         b.run(lambda value: b.slot(ties[value], value.type) if value in ties else None)
-        start = self._start | {slot: decided[value] for value, slot in ties.items()}
+        start = dict(self._start) | {slot: decided[value] for value, slot in ties.items()}
         traced = reference.trace(Program(b.values, {}), start)
         self._want = {value: traced[copy] for value, copy in b.copies.items()}
 
