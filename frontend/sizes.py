@@ -27,7 +27,7 @@ def _product(factors: Iterable[str | _Quotient]) -> _Product:
     return tuple(sorted(factors, key=repr))
 
 
-def _terms(size: Dim) -> _Terms:
+def terms_of(size: Dim) -> _Terms:
     return size._terms if isinstance(size, Size) else {(): int(size)} if size else {}
 
 
@@ -46,9 +46,9 @@ def _rank(product: _Product) -> tuple[int, list[str]]:
 def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Long division of polynomials, or None if something is left over."""
     quotient = 0
-    lead, scale = next(iter(_terms(divisor).items()))
+    lead, scale = next(iter(terms_of(divisor).items()))
     while dividend != 0:
-        product, factor = next(iter(_terms(dividend).items()))
+        product, factor = next(iter(terms_of(dividend).items()))
         if factor % scale or Counter(lead) - Counter(product):
             return None
         step = _total([(_product((Counter(product) - Counter(lead)).elements()), factor // scale)])
@@ -64,7 +64,7 @@ def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
         return exact
     if isinstance(divisor, Size) or divisor < 0:
         return Size({(_Quotient(dividend, divisor),): 1})
-    whole = _total((product, factor // divisor) for product, factor in _terms(dividend).items())
+    whole = _total((product, factor // divisor) for product, factor in terms_of(dividend).items())
     rest = dividend - whole * divisor
     return whole + Size({(_Quotient(rest, divisor),): 1}) if isinstance(rest, Size) else whole
 
@@ -78,12 +78,12 @@ class Size:
         self._terms = terms
 
     def __add__(self, other: Dim) -> Dim:
-        return _total([*self._terms.items(), *_terms(other).items()]) if is_size(other) else NotImplemented
+        return _total([*self._terms.items(), *terms_of(other).items()]) if is_size(other) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
         if not is_size(other):
             return NotImplemented
-        pairs = ((a, b) for a in self._terms.items() for b in _terms(other).items())
+        pairs = ((a, b) for a in self._terms.items() for b in terms_of(other).items())
         return _total((_product(a[0] + b[0]), a[1] * b[1]) for a, b in pairs)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -159,7 +159,7 @@ def name_of(size: Dim) -> str | None:
 
 def is_negative(size: Dim) -> bool:
     """Whether it is below zero whatever the names stand for."""
-    return size != 0 and all(factor < 0 for factor in _terms(size).values())
+    return size != 0 and all(factor < 0 for factor in terms_of(size).values())
 
 
 def names_in(value: Any) -> set[str]:

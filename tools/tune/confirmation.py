@@ -13,7 +13,7 @@ from contextlib import suppress
 from ...ir.kernel import Launch
 from ...train.build.tuning_records import Record, Records
 from ...train.build.variants import DEFAULT
-from .jobs import UNHURRIED, Plan, Setup, Workshop, code_name
+from .jobs import UNHURRIED, JobPool, Plan, Setup, code_name
 from .search import Search, label
 from .workers import Failure, result, wait
 
@@ -43,8 +43,8 @@ class Confirmation:
     current  the best that is known, which becomes `saved` once a fresh measurement bears it out
     """
 
-    def __init__(self, workshop: Workshop, records: Records, step: str, default: Setup, saved: Setup) -> None:
-        self._workshop, self._records, self._step = workshop, records, step
+    def __init__(self, job_pool: JobPool, records: Records, step: str, default: Setup, saved: Setup) -> None:
+        self._job_pool, self._records, self._step = job_pool, records, step
         self.default, self.saved, self.current = default, saved, saved
         runs = records.runs_of(step)
         self.compared = {DEFAULT, *(str(name) for run in runs for name in run["compared"])}
@@ -54,36 +54,36 @@ class Confirmation:
         self._variant_failures: dict[str, Failure | None] = {DEFAULT: None}
         self._comparing_seconds = 0.0
         for setup in (default, saved):
-            workshop.codes(setup)
-        (samples,) = workshop.compare([default], 5, 0, UNHURRIED)
+            job_pool.codes(setup)
+        (samples,) = job_pool.compare([default], 5, 0, UNHURRIED)
         self.default_us = self.saved_us = statistics.median(samples)
 
     def seconds_to_settle(self) -> float:
         sample = max(self.default_us / 1e6, _SHORTEST_SAMPLE_SECONDS)
         full = 3 * _FINAL_ROUNDS * sample
-        return 0.1 + self._comparing_seconds + max(min(full, self._workshop.budget / 12), 3 * 8 * sample)
+        return 0.1 + self._comparing_seconds + max(min(full, self._job_pool.budget / 12), 3 * 8 * sample)
 
     def _compare(self, setups: Sequence[Setup], rounds: int, seconds: float) -> list[list[float]]:
-        patience = 5 * self._workshop.patience + self.default_us * 1e-5 * rounds * len(setups)
+        patience = 5 * self._job_pool.patience + self.default_us * 1e-5 * rounds * len(setups)
         started = time.monotonic()
         for setup in setups:
             self._verify(setup)
-        samples = self._workshop.compare(setups, rounds, seconds, patience)
-        self._comparing_seconds = min(time.monotonic() - started, self._workshop.budget / 30)
+        samples = self._job_pool.compare(setups, rounds, seconds, patience)
+        self._comparing_seconds = min(time.monotonic() - started, self._job_pool.budget / 30)
         return samples
 
     def _verify(self, setup: Setup) -> None:
-        self._workshop.codes(setup)
+        self._job_pool.codes(setup)
         for launch in setup.plan.launches:
             self._verify_launch(launch, setup)
         self._verify_variant(setup)
 
     def _verify_variant(self, setup: Setup) -> None:
         """Its kernels have no counterparts in the default step, so the two are compared as wholes."""
-        variant, workshop = setup.plan.variant, self._workshop
+        variant, job_pool = setup.plan.variant, self._job_pool
         if variant not in self._variant_failures:
             try:
-                workshop.check_variant(self.default, setup, 10 * workshop.patience + self.default_us * 1e-4)
+                job_pool.check_variant(self.default, setup, 10 * job_pool.patience + self.default_us * 1e-4)
                 self._variant_failures[variant] = None
             except Failure as error:
                 log.warning("the step is not built with %r: %s", variant, error)
@@ -93,15 +93,15 @@ class Confirmation:
 
     def _verify_launch(self, launch: Launch, setup: Setup) -> None:
         """Kernels that share a launch are compiled together, so that code is checked too."""
-        name, workshop = code_name(launch, setup.settings), self._workshop
+        name, job_pool = code_name(launch, setup.settings), self._job_pool
         if name not in self._verified and any(kernel.key in setup.settings for kernel in launch):
-            code = result(workshop.code(launch, setup.settings), workshop.deadline)
-            workshop.on_bench("verify", launch, None, code, extra=self.default_us * 1e-4)
+            code = result(job_pool.code(launch, setup.settings), job_pool.deadline)
+            job_pool.on_bench("verify", launch, None, code, extra=self.default_us * 1e-4)
             self._verified.add(name)
 
     def _usable(self, setup: Setup) -> Setup:
         """With the defaults back in any launch that fails."""
-        self._workshop.preload(self._workshop.codes(setup))
+        self._job_pool.preload(self._job_pool.codes(setup))
         for launch in setup.plan.launches:
             try:
                 self._verify_launch(launch, setup)
@@ -115,7 +115,7 @@ class Confirmation:
         found = None
         with suppress(Failure):
             setup = self._usable(Setup(plan, {}).changed(self.current.settings))
-            old, new = self._compare([self.current, setup], 2 * _ROUNDS, self._workshop.budget / 60)
+            old, new = self._compare([self.current, setup], 2 * _ROUNDS, self._job_pool.budget / 60)
             found = ratio(new, old)
             if is_faster(new, old, _LEAST_VARIANT_GAIN):
                 self.current = setup
@@ -138,7 +138,7 @@ class Confirmation:
         leaders = [(subject, subject.faster()[:_FINALISTS]) for subject in subjects]
         queue = [(s, texts[n]) for n in range(_FINALISTS) for s, texts in leaders if n < len(texts)]
         queue = [(subject, text) for subject, text in queue if text not in subject.finalists]
-        batch = 2 * self._workshop.compilers.count
+        batch = 2 * self._job_pool.compilers.count
         for number, (subject, text) in enumerate(queue):
             if time.monotonic() > until:
                 break
@@ -158,7 +158,7 @@ class Confirmation:
         if winners:
             with suppress(Failure):
                 setup = self._usable(self.current.changed(winners))
-                old, new = self._compare([self.current, setup], _ROUNDS, self._workshop.budget / 60)
+                old, new = self._compare([self.current, setup], _ROUNDS, self._job_pool.budget / 60)
                 if ratio(new, old) < 1:
                     self.current = setup
                     self._tried.update(winners.items())
@@ -180,20 +180,20 @@ class Confirmation:
 
     def refine(self, search: Search, until: float) -> bool:
         """Changes one kernel at a time, and keeps what the step gains from. False if none is left to try."""
-        workshop, moves = self._workshop, list(self._moves(search))
-        batch = workshop.compilers.count
+        job_pool, moves = self._job_pool, list(self._moves(search))
+        batch = job_pool.compilers.count
         for number, (key, text) in enumerate(moves):
             if time.monotonic() + self._comparing_seconds > until:
                 break
             setup = self.current.changed({key: text})
-            jobs = workshop.codes(setup)
+            jobs = job_pool.codes(setup)
             for ahead in moves[number : number + batch] if number % batch == 0 else ():
-                jobs += workshop.codes(self.current.changed(dict([ahead])))
+                jobs += job_pool.codes(self.current.changed(dict([ahead])))
             if not wait(jobs, until):
-                workshop.compilers.withdraw(jobs)
+                job_pool.compilers.withdraw(jobs)
                 break
             with suppress(Failure):
-                old, new = self._compare([self.current, setup], _ROUNDS, workshop.budget / 120)
+                old, new = self._compare([self.current, setup], _ROUNDS, job_pool.budget / 120)
                 if is_faster(new, old):
                     self.current = setup
             self._tried.add((key, text))
@@ -207,7 +207,7 @@ class Confirmation:
                 self._verify(setup)
                 setups += [setup] if setup not in setups else []
         if len(setups) > 1:
-            seconds = min(self._workshop.budget / 12, self._workshop.left() * 0.6)
+            seconds = min(self._job_pool.budget / 12, self._job_pool.left() * 0.6)
             try:
                 samples = self._compare(setups, _FINAL_ROUNDS, seconds)
             except Failure as failure:

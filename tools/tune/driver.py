@@ -22,7 +22,7 @@ from ...train.build.variants import DEFAULT, variants_for
 from ...train.session import Session, engine_of
 from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
 from .confirmation import Confirmation
-from .jobs import Plan, Setup, Workshop
+from .jobs import JobPool, Plan, Setup
 from .report import FailedCandidate, KernelResult, TuneReport, duration
 from .search import Search, Subject, label
 from .step_memory import describe_memory
@@ -57,10 +57,10 @@ class Tuner:
             append_lines(self._path, b"")
             # What is held back covers the report, and the interpreter's own start and exit.
             deadline = self._started + self._budget - min(0.04 * self._budget, 1.0)
-            self._workshop = Workshop(spec, keywords.get("device"), self._budget, deadline)
+            self._job_pool = JobPool(spec, keywords.get("device"), self._budget, deadline)
             try:
                 with progress_bar("Tuning", math.ceil(10 * self._budget)) as self._bar:
-                    self._tell(f"tuning on {device} with {self._workshop.compilers.count} compilers")
+                    self._tell(f"tuning on {device} with {self._job_pool.compilers.count} compilers")
                     self._records = Records(spec, self._path, trials=True)
                     step = self._describe(session, sizes)
                     del engine
@@ -69,11 +69,11 @@ class Tuner:
             except Failure as failure:
                 raise CompileError(f"the step could not be built and timed: {failure}") from None
             finally:
-                self._workshop.close()
+                self._job_pool.close()
         return self._report(device, interrupted)
 
     def _describe(self, session: Session, sizes: Mapping[str, int]) -> str:
-        """Gives the workshop the lowered step and the values to run it on. The result is the step's key."""
+        """Gives the job_pool the lowered step and the values to run it on. The result is the step's key."""
         import tvm
 
         engine, random = engine_of(session), np.random.default_rng(0)
@@ -85,13 +85,13 @@ class Tuner:
         parts, context = engine.compiler.describe(entry, state.layout)
         module = tvm.ir.save_json(engine.compiler.lower(entry, state.layout))
         step = {"module": module, "context": context}
-        self._workshop.step = {"step": lambda: step}
-        self._default_plan = self._workshop.plan(DEFAULT)
+        self._job_pool.step = {"step": lambda: step}
+        self._default_plan = self._job_pool.plan(DEFAULT)
         set_missing_parameters(session, random)
         if engine.loss is not None:
             # The work is the same, and thousands of steps on one batch then change nothing.
             session.set_learning_rate(0)
-        self._workshop.state = {"state": functools.partial(dict, describe_memory(engine, inputs))}
+        self._job_pool.state = {"state": functools.partial(dict, describe_memory(engine, inputs))}
         return engine.compiler.step_key(parts)
 
     def _tune_until_stopped(self, step: str) -> bool:
@@ -103,56 +103,56 @@ class Tuner:
         except KeyboardInterrupt:
             if self._search and self._confirmation:
                 self._tell("interrupted: confirming what was found; Ctrl-C again leaves that to the next run")
-                workshop = self._workshop
-                workshop.compilers.withdraw()
-                workshop.deadline = min(workshop.deadline, time.monotonic() + _SECONDS_AFTER_INTERRUPT)
+                job_pool = self._job_pool
+                job_pool.compilers.withdraw()
+                job_pool.deadline = min(job_pool.deadline, time.monotonic() + _SECONDS_AFTER_INTERRUPT)
                 with suppress(OutOfTime, KeyboardInterrupt):
-                    self._confirmation.adopt_finalists(self._search, time.monotonic() + workshop.left() / 4)
+                    self._confirmation.adopt_finalists(self._search, time.monotonic() + job_pool.left() / 4)
                     self._confirmation.settle()
             return True
 
     def _tune(self, step: str) -> None:
-        workshop, (variant, settings) = self._workshop, self._records.tuned(lambda: step)
+        job_pool, (variant, settings) = self._job_pool, self._records.tuned(lambda: step)
         self._tick("planning the step")
-        other = workshop.plan(variant) if variant != DEFAULT else None
-        plan = Plan(DEFAULT, result(self._default_plan, workshop.deadline))
-        saved = Setup(Plan(variant, result(other, workshop.deadline)) if other else plan, {}).changed(
+        other = job_pool.plan(variant) if variant != DEFAULT else None
+        plan = Plan(DEFAULT, result(self._default_plan, job_pool.deadline))
+        saved = Setup(Plan(variant, result(other, job_pool.deadline)) if other else plan, {}).changed(
             settings
         )
         self._tick("compiling the step")
         began = time.monotonic()
-        confirmation = Confirmation(workshop, self._records, step, Setup(plan, {}), saved)
+        confirmation = Confirmation(job_pool, self._records, step, Setup(plan, {}), saved)
         self._confirmation, assembling = confirmation, time.monotonic() - began
         self._tell(f"the default step takes {duration(confirmation.default_us)}")
         confirmation.review_records()
         self._try_variants(confirmation)
         self._search = search = Search(
-            confirmation.current.plan, confirmation.default_us, workshop, self._records
+            confirmation.current.plan, confirmation.default_us, job_pool, self._records
         )
         if search.resumed:
             self._tell(f"resuming after {search.resumed} earlier trials")
         needed, first = assembling + 2 * confirmation.seconds_to_settle(), True
-        while first or workshop.left() > 1.3 * needed:
-            left, first = workshop.left(), False
+        while first or job_pool.left() > 1.3 * needed:
+            left, first = job_pool.left(), False
             reserve = min(max(_CONFIRMING_SHARE * left, 1.3 * needed), 0.7 * left)
-            more = search.run(workshop.deadline - reserve, self._tick)
+            more = search.run(job_pool.deadline - reserve, self._tick)
             self._tick("confirming on the whole step")
             began = time.monotonic()
-            more |= confirmation.adopt_finalists(search, began + 0.25 * workshop.left())
+            more |= confirmation.adopt_finalists(search, began + 0.25 * job_pool.left())
             adopting = time.monotonic() - began
             # Refining may run into the deadline, and must not take the first gains with it.
             if (
                 confirmation.current != confirmation.saved
-                and workshop.left() > 4 * confirmation.seconds_to_settle()
+                and job_pool.left() > 4 * confirmation.seconds_to_settle()
             ):
                 more |= self._settle(confirmation, search)
-            more |= confirmation.refine(search, workshop.deadline - 1.3 * confirmation.seconds_to_settle())
+            more |= confirmation.refine(search, job_pool.deadline - 1.3 * confirmation.seconds_to_settle())
             more |= self._settle(confirmation, search)
             if not more:
                 return
             needed = min(adopting, assembling) + 2 * confirmation.seconds_to_settle()
         # Too little is left to confirm anything, but the next run starts from these trials.
-        search.run(workshop.deadline, self._tick)
+        search.run(job_pool.deadline, self._tick)
 
     def _settle(self, confirmation: Confirmation, search: Search) -> bool:
         """True if the step has gone back to another way of fusing, whose kernels are yet to be searched."""
@@ -165,35 +165,35 @@ class Tuner:
         return True
 
     def _try_variants(self, confirmation: Confirmation) -> None:
-        workshop, default = self._workshop, confirmation.default.plan
-        until = time.monotonic() + min(_VARIANTS_SHARE * self._budget, workshop.left() / 3)
-        names = [name for name in variants_for(workshop.spec) if name not in confirmation.compared]
+        job_pool, default = self._job_pool, confirmation.default.plan
+        until = time.monotonic() + min(_VARIANTS_SHARE * self._budget, job_pool.left() / 3)
+        names = [name for name in variants_for(job_pool.spec) if name not in confirmation.compared]
         waves = int((until - time.monotonic()) / 2 / max(default.seconds, 0.01))
-        jobs = {name: workshop.plan(name) for name in names[: waves * workshop.compilers.count]}
+        jobs = {name: job_pool.plan(name) for name in names[: waves * job_pool.compilers.count]}
         self._tick("comparing fusions")
         wait(jobs.values(), until)
-        plans, cost = [default, confirmation.current.plan], default.modelled_us(workshop.spec)
+        plans, cost = [default, confirmation.current.plan], default.modelled_us(job_pool.spec)
         for name, job in jobs.items():
             if job.done():
                 plan = None if job.exception() else Plan(name, job.result())
                 if (
                     plan
                     and not any(map(plan.same_as, plans))
-                    and plan.modelled_us(workshop.spec) < _CLOSE * cost
+                    and plan.modelled_us(job_pool.spec) < _CLOSE * cost
                 ):
                     plans.append(plan)
                 else:
                     confirmation.compared.add(name)
         setups = [Setup(plan, {}).changed(confirmation.current.settings) for plan in plans[2:]]
-        for setup in () if workshop.exclusive else setups:
-            workshop.codes(setup)
+        for setup in () if job_pool.exclusive else setups:
+            job_pool.codes(setup)
         for setup in setups:
-            if time.monotonic() > until or not wait(workshop.codes(setup), until):
+            if time.monotonic() > until or not wait(job_pool.codes(setup), until):
                 break
             if (ratio := confirmation.try_variant(setup.plan)) is not None:
                 self._variants[setup.plan.variant] = ratio
                 self._tell(f"with {setup.plan.variant!r} the step takes {ratio:.1%} of the best time so far")
-        workshop.compilers.withdraw()
+        job_pool.compilers.withdraw()
 
     def _tell(self, line: str) -> None:
         (self._bar.print if self._bar.visible else self._say)(line)
@@ -248,5 +248,5 @@ def _kernel_result(subject: Subject, settings: Mapping[str, str]) -> KernelResul
         default_settings=json.loads(subject.default),
         settings=json.loads(text) if text else None,
         tried=len(subject.timings) + len(subject.failures),
-        candidates=len(subject.space) - 1,
+        candidates=len(subject.candidates) - 1,
     )

@@ -52,7 +52,7 @@ class Setup(NamedTuple):
         return Setup(self.plan, {k.key: merged[k.key] for k in self.plan.counts if merged.get(k.key)})
 
 
-class Workshop:
+class JobPool:
     """`exclusive` says that the device is the processor, so that nothing may compile while it measures."""
 
     def __init__(self, spec: DeviceSpec, device: str | None, budget: float, deadline: float) -> None:

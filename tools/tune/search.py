@@ -17,7 +17,7 @@ from ...ir.types import show
 from ...passes.plan.ordering import busy_us
 from ...train.build.tuning_records import Records
 from .bench import reference_seconds
-from .jobs import UNHURRIED, Plan, Workshop
+from .jobs import UNHURRIED, JobPool, Plan
 from .workers import Failure, result, wait
 
 log = logging.getLogger("gradkiln")
@@ -55,9 +55,9 @@ class Subject:
     problem    why the kernel cannot be tuned at all
     """
 
-    def __init__(self, kernel: Kernel, count: int, workshop: Workshop) -> None:
-        self.kernel, self.count, self._workshop = kernel, count, workshop
-        self.default_us = workshop.spec.launch_us + busy_us(kernel, workshop.spec)
+    def __init__(self, kernel: Kernel, count: int, job_pool: JobPool) -> None:
+        self.kernel, self.count, self._job_pool = kernel, count, job_pool
+        self.default_us = job_pool.spec.launch_us + busy_us(kernel, job_pool.spec)
         self.surveyed, self.problem = False, ""
         self.timings: dict[str, Timing] = {}
         self.failures: dict[str, str] = {}
@@ -67,12 +67,12 @@ class Subject:
         self.seconds, self.measured = 0.0, 0
 
     @functools.cached_property
-    def space(self) -> dict[str, Any]:
-        return settings_space(self.kernel, self._workshop.spec)
+    def candidates(self) -> dict[str, Any]:
+        return settings_space(self.kernel, self._job_pool.spec)
 
     @property
     def default(self) -> str:
-        return next(iter(self.space))
+        return next(iter(self.candidates))
 
     @property
     def share(self) -> float:
@@ -80,34 +80,36 @@ class Subject:
 
     def faster(self) -> list[str]:
         """Than the default, and the fastest first."""
-        found = [text for text, timing in self.timings.items() if timing.ratio < 1 and text in self.space]
+        found = [
+            text for text, timing in self.timings.items() if timing.ratio < 1 and text in self.candidates
+        ]
         return sorted(found, key=lambda text: self.timings[text].ratio)
 
     def urgency(self) -> float:
-        each = self.seconds / max(self.measured, 1) + _COMPILE_SECONDS / self._workshop.compilers.count
+        each = self.seconds / max(self.measured, 1) + _COMPILE_SECONDS / self._job_pool.compilers.count
         return self.share / (each * (len(self.issued) + 1))
 
     def next_candidate(self) -> str | None:
-        untried = [text for text in list(self.space)[1:] if text not in self.issued]
+        untried = [text for text in list(self.candidates)[1:] if text not in self.issued]
         if self.problem or not untried:
             return None
         if len(self.issued) < _OPENING or len(self.issued) % 3 == 0:
             return untried[0]
-        best = self.space[(self.faster() or [self.default])[0]]
-        return min(untried, key=lambda text: distance(best, self.space[text]))
+        best = self.candidates[(self.faster() or [self.default])[0]]
+        return min(untried, key=lambda text: distance(best, self.candidates[text]))
 
 
 class Search:
-    def __init__(self, plan: Plan, step_us: float, workshop: Workshop, records: Records) -> None:
-        self._workshop, self._records = workshop, records
+    def __init__(self, plan: Plan, step_us: float, job_pool: JobPool, records: Records) -> None:
+        self._job_pool, self._records = job_pool, records
         self._step_us, self._met, self.trials, self.resumed = step_us, dict[str, Subject](), 0, 0
         self._flights: list[tuple[Subject, str]] = []
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
         """Turns to this plan's kernels, and keeps what is known of those that it has met before."""
-        workshop = self._workshop
-        fresh = {k.key: Subject(k, count, workshop) for k, count in plan.counts.items()}
+        job_pool = self._job_pool
+        fresh = {k.key: Subject(k, count, job_pool) for k, count in plan.counts.items()}
         # Until a kernel has been timed, the cost model says what part of the step is its own.
         scale = self._step_us / sum(subject.share for subject in fresh.values())
         new = {key: subject for key, subject in fresh.items() if key not in self._met}
@@ -121,7 +123,7 @@ class Search:
         self.plan, self.subjects = plan, {key: self._met[key] for key in fresh}
         for key, subject in self.subjects.items():
             subject.count = fresh[key].count
-        self._reference_seconds = min(workshop.budget * workshop.compilers.count / (8 * len(plan.counts)), 2)
+        self._reference_seconds = min(job_pool.budget * job_pool.compilers.count / (8 * len(plan.counts)), 2)
         self._flights = [flight for flight in self._flights if flight[0].kernel.key in fresh]
         self._open = list(self.subjects.values())
 
@@ -143,17 +145,17 @@ class Search:
 
     def run(self, until: float, tick: Callable[[], None]) -> bool:
         """False once there is nothing left to try."""
-        workshop = self._workshop
+        job_pool = self._job_pool
         while time.monotonic() < until:
             self._issue()
             if not self._flights:
                 return False
-            if workshop.exclusive or not self._ready():
+            if job_pool.exclusive or not self._ready():
                 pending = [job for flight in self._flights for job in self.prepare(*flight) if not job.done()]
-                wait(pending, until, futures.ALL_COMPLETED if workshop.exclusive else futures.FIRST_COMPLETED)
+                wait(pending, until, futures.ALL_COMPLETED if job_pool.exclusive else futures.FIRST_COMPLETED)
             ready = self._ready()[:_BATCH]
             if time.monotonic() < until:
-                workshop.preload([job for flight in ready for job in self.prepare(*flight)[:2]])
+                job_pool.preload([job for flight in ready for job in self.prepare(*flight)[:2]])
             for flight in ready:
                 if time.monotonic() < until:
                     self.measure(*flight)
@@ -164,7 +166,7 @@ class Search:
     def _issue(self) -> None:
         while (
             self._open
-            and len(self._flights) < (3 if self._workshop.exclusive else 2) * self._workshop.compilers.count
+            and len(self._flights) < (3 if self._job_pool.exclusive else 2) * self._job_pool.compilers.count
         ):
             subject = max(self._open, key=Subject.urgency)
             text = subject.next_candidate()
@@ -177,12 +179,12 @@ class Search:
 
     def prepare(self, subject: Subject, text: str) -> list[Future[Any]]:
         """Starts all that measuring a candidate needs. First come its code and the default's."""
-        kernel, workshop = subject.kernel, self._workshop
-        jobs = [workshop.code((kernel,), {kernel.key: text}), workshop.code((kernel,), {})]
+        kernel, job_pool = subject.kernel, self._job_pool
+        jobs = [job_pool.code((kernel,), {kernel.key: text}), job_pool.code((kernel,), {})]
         small = sum(type.nbytes for type in kernel.operands[kernel.inputs :]) <= _LARGEST_REFERENCE_BYTES
         missing = subject.reference is None or subject.reference.cancelled()
         if missing and small and reference_seconds(kernel) <= self._reference_seconds:
-            subject.reference = workshop.compilers.submit("reference", (kernel,), patience=UNHURRIED)
+            subject.reference = job_pool.compilers.submit("reference", (kernel,), patience=UNHURRIED)
         return [*jobs, subject.reference] if subject.reference else jobs
 
     def _ready(self) -> list[tuple[Subject, str]]:
@@ -190,7 +192,7 @@ class Search:
 
     def measure(self, subject: Subject, text: str, final: bool = False) -> None:
         """Times one candidate and records the outcome. A `final` one is timed longer, and always checked."""
-        workshop, launch, started = self._workshop, (subject.kernel,), time.monotonic()
+        job_pool, launch, started = self._job_pool, (subject.kernel,), time.monotonic()
         job = self.prepare(subject, text)[0]
         wanted = self._survey(subject)
         if subject.problem:
@@ -198,9 +200,9 @@ class Search:
         outcome: dict[str, Any]
         try:
             rounds, checked_below = (_FINAL_ROUNDS, math.inf) if final else (_ROUNDS, 1.0)
-            arguments = result(job, workshop.deadline), rounds, checked_below
+            arguments = result(job, job_pool.deadline), rounds, checked_below
             timing = Timing(
-                *workshop.on_bench("trial", launch, wanted, *arguments, extra=subject.default_us * 2e-4)
+                *job_pool.on_bench("trial", launch, wanted, *arguments, extra=subject.default_us * 2e-4)
             )
         except Failure as failure:
             subject.failures[text] = str(failure)
@@ -216,7 +218,7 @@ class Search:
             [("trial", {"kernel": subject.kernel.key, "settings": json.loads(text), **outcome})]
         )
         if text not in subject.faster()[:8]:
-            workshop.forget(subject.kernel, text)
+            job_pool.forget(subject.kernel, text)
         self.trials += not final
         # One hang must not cost a kernel its turn.
         if text in subject.timings:
@@ -225,11 +227,11 @@ class Search:
 
     def _survey(self, subject: Subject) -> Any:
         """Checks and times the default, once. The result is the float64 reference's outputs, if any."""
-        workshop = self._workshop
+        job_pool = self._job_pool
         try:
-            wanted = result(subject.reference, workshop.deadline) if subject.reference else None
+            wanted = result(subject.reference, job_pool.deadline) if subject.reference else None
             if not subject.surveyed and not subject.problem:
-                subject.default_us = workshop.on_bench("baseline", (subject.kernel,), wanted, extra=UNHURRIED)
+                subject.default_us = job_pool.on_bench("baseline", (subject.kernel,), wanted, extra=UNHURRIED)
                 subject.surveyed = True
             return wanted
         except Failure as failure:

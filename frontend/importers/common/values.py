@@ -15,7 +15,7 @@ from ....ir.ops import OPS, Kind
 from ....ir.support.reachable import reachable
 from ...arguments import INT_MIN
 from ...graph import Graph
-from ...sizes import Dim, Size, names_in, resolve
+from ...sizes import Dim, Size, names_in, resolve, terms_of
 from ...tensor import Tensor
 from .refusals import UnsupportedError
 
@@ -32,7 +32,7 @@ class _UndecidedError(Exception):
 
 def _grows(size: Dim) -> bool:
     """Whether it never falls as a name's value rises."""
-    terms = size._terms.items() if isinstance(size, Size) else ()
+    terms = terms_of(size).items()
     quotients = [each for product, _ in terms for each in product if not isinstance(each, str)]
     steady = all(isinstance(by, int) and by > 0 and least(of) >= 0 for of, by in quotients)
     return steady and all(factor > 0 for product, factor in terms if product)

@@ -28,7 +28,7 @@ from .operators import CONVERTERS
 from .sizes import size_of
 from .state import CHANGES_STATE
 from .storage import View, viewed, views_among
-from .trace import Program, Trace
+from .trace import Trace, Traced
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
@@ -136,7 +136,7 @@ class _Importer:
                     names.setdefault(x, program.weights.get(target, target))
         return views_among(names, self.refusals)
 
-    def _read(self, program: Program, evaluating: bool) -> dict[str, Tensor]:
+    def _read(self, program: Traced, evaluating: bool) -> dict[str, Tensor]:
         exported, symbols = program.exported, {symbol: named(name) for symbol, name in program.names.items()}
         ends = list(
             zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
@@ -160,14 +160,14 @@ class _Importer:
                     outputs[name] = self._guarded(tensor(self.g, values[node]), program)
         return outputs
 
-    def _guarded(self, x: Tensor, program: Program) -> Tensor:
+    def _guarded(self, x: Tensor, program: Traced) -> Tensor:
         for words, margin in program.conditions.items():
             self.g._operator = "from_torch"
             x = self.g._required(x, margin, f"traced a path that needs {words}")
             self.g._operator = ""
         return x
 
-    def _check_writes(self, program: Program, written: list[tuple[Any, Any]], live: Container[Any]) -> None:
+    def _check_writes(self, program: Traced, written: list[tuple[Any, Any]], live: Container[Any]) -> None:
         for spec, node in written:
             name = program.weights.get(spec.target, str(spec.target))
             refused = self.state.get(name, name) is None
@@ -177,7 +177,7 @@ class _Importer:
             if not (_is_statistic(node) or refused or unread_count):
                 self.refusals.add("weights", CHANGES_STATE, repr(name))
 
-    def _placeholders(self, program: Program) -> dict[Any, Value]:
+    def _placeholders(self, program: Traced) -> dict[Any, Value]:
         values: dict[Any, Value] = {}
         exported, names = program.exported, iter(self.trace.examples)
         nodes = exported.graph.find_nodes(op="placeholder")

@@ -34,7 +34,7 @@ from .storage import shared_statistics
 log = logging.getLogger("gradkiln.import")
 
 
-class Program(NamedTuple):
+class Traced(NamedTuple):
     exported: Any
     names: dict[Any, str]
     environment: Any
@@ -51,8 +51,8 @@ class Trace(NamedTuple):
     module: Any
     examples: dict[str, Any]
     axes: Axes
-    training: Program
-    evaluation: Program | None
+    training: Traced
+    evaluation: Traced | None
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -122,7 +122,7 @@ class _Flat(torch.nn.Module):
         return self.call(self.module, tensors)
 
 
-def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool) -> Program:
+def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool) -> Traced:
     flat.train(training)
     for each in flat.frozen():
         each.training = False
@@ -154,15 +154,15 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
             if names.setdefault(size.node.expr, wanted) != wanted:
                 raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
             environment = size.node.shape_env
-    program = Program(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
+    program = Traced(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
     if changed := flat.found()["changed"]:
         refuse_if_remembered(flat, tuple(examples.values()), changed, len(program.outputs))
     return program
 
 
 def _with_ones_checked(
-    flat: _Flat, program: Program, examples: dict[str, Any], axes: Axes, training: bool
-) -> Program:
+    flat: _Flat, program: Traced, examples: dict[str, Any], axes: Axes, training: bool
+) -> Traced:
     """With a condition against each size of 1 at which the module computes something else."""
     needs: dict[str, Any] = {}
     for ones in size_groups(axes):
@@ -184,7 +184,7 @@ def _with_ones_checked(
     return program._replace(conditions=needs)
 
 
-def _decomposed(program: Program) -> Program:
+def _decomposed(program: Traced) -> Traced:
     """Into PyTorch's core operators, and those that are read whole."""
     table = torch.export.default_decompositions()
     for op in [op for op in table if op.namespace == "aten" and op.__name__ in CONVERTERS]:

@@ -207,7 +207,7 @@ def test_a_variant_that_wins_by_chance_gives_the_search_back_to_the_default(any_
         searched.append(set(self.subjects))
         return real(self, *arguments)
 
-    monkeypatch.setattr(jobs.Workshop, "compare", compare)
+    monkeypatch.setattr(jobs.JobPool, "compare", compare)
     monkeypatch.setattr(search.Search, "run", run)
     monkeypatch.setattr(driver, "_CLOSE", 100)
     shorten_spaces(monkeypatch, 2)
