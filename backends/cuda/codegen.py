@@ -106,8 +106,8 @@ class CudaMath(Math):
     def from_bits(self, bits: Expr) -> Expr:
         return tirx.call_pure_extern("float32", "__uint_as_float", bits)
 
-    def to_bits(self, x: Expr) -> Expr:
-        return tirx.call_pure_extern("uint32", "__float_as_uint", x)
+    def to_bits(self, x: Expr, dtype: str = "uint32") -> Expr:
+        return self.cast(tirx.call_pure_extern("uint32", "__float_as_uint", x), dtype)
 
     def _narrow(self, x: Expr, dtype: str) -> Expr:
         return tirx.call_pure_extern("uint32", f"narrow_{dtype}", x)
