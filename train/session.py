@@ -99,10 +99,10 @@ class Session:
         """Scales the rate of each trained parameter whose name starts with `prefix`. The latest call wins."""
         state = self._runner.trainable("set_lr_multiplier").state
         factor = real_number(factor, "a learning-rate multiplier")
-        names = [name for name in state.layout.trained if isinstance(prefix, str) and name.startswith(prefix)]
+        names = [name for name in state.schema.trained if isinstance(prefix, str) and name.startswith(prefix)]
         if not names:
             raise InputError(
-                f"no trained parameter starts with {prefix!r}; they are {listed(state.layout.trained)}"
+                f"no trained parameter starts with {prefix!r}; they are {listed(state.schema.trained)}"
             )
         for name in names:
             state.set_multiplier(name, factor)
@@ -160,10 +160,10 @@ class Session:
         state = self._runner.trainable("use_ema").state
         if state.ema_decay is None:
             raise InputError("use_ema needs a Session that was built with ema_decay=")
-        sizes = {state.parameters[name].type.nbytes for name in state.layout.trained}
+        sizes = {state.parameters[name].type.nbytes for name in state.schema.trained}
         with self._backlog.lock:
             self._backlog.flush()
-            state.check_not_averaged(state.layout.trained, "average")
+            state.check_not_averaged(state.schema.trained, "average")
             state.start_averages()
             spares = {nbytes: state.device.allocate(nbytes) for nbytes in sizes}
             state.swap_averages(spares)
@@ -210,7 +210,7 @@ class Session:
         """The gradient from the last `backward`."""
         engine = self._runner.trainable("read_param_grad")
         check_name(name, engine.state.parameters, "parameter")
-        if name not in engine.state.layout.trained and name not in engine.unreached:
+        if name not in engine.state.schema.trained and name not in engine.unreached:
             raise InputError(f"parameter {name!r} is not trained by this Session, so it has no gradient")
         if not engine.has_gradients:
             raise InputError("no gradients are kept: call backward (step consumes them inside its kernels)")
@@ -228,7 +228,7 @@ class Session:
         engine = self._runner.engine()
         kind, outputs, types = engine.main_kind, engine.all_outputs, engine.known_types()
         check_present(engine.needed(kind, outputs), types, "its named sizes decide the plan, so set it first")
-        return engine.compiler.plan(engine.entry(kind, outputs, types), engine.state.layout)
+        return engine.compiler.plan(engine.entry(kind, outputs, types), engine.state.schema)
 
     @_in_turn
     def memory_summary(self) -> MemorySummary:

@@ -81,7 +81,7 @@ def export(
             seed=int(state.read(slots.SEED)),
             draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
             seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
-            trained=state.layout.trained,
+            trained=state.schema.trained,
         )
         write(source, as_path(path), outputs, sizes, spec, format)
 

@@ -47,7 +47,7 @@ class Generator:
             if keywords.get("share") not in (None, model):
                 raise InputError("a Generator made from a Session shares that one, so it takes no share=")
             engine = engine_of(model)
-            keywords = {"precision": engine.state.layout.precision.name, **keywords, "share": model}
+            keywords = {"precision": engine.state.schema.precision.name, **keywords, "share": model}
             model = engine.graph
         self._model = find_model(options.check_graph(model))
         most = min([MOST_EXACT, *self._model.position_limits()])

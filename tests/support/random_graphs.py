@@ -80,9 +80,9 @@ def rounding_decides(program, exact, noisy):
 def expectations(case, device):
     """{(step, slot): (value, allowed distance)}, or None for a graph that is too ill-conditioned to judge."""
     engine = build_engine(case.graph, {"device": device, **case.keywords}, training=True)
-    layout, context = engine.state.layout, engine.compiler.context()
-    context.update = layout.update
-    module = engine.compiler.lower(Entry(STEP, engine.all_outputs), layout)
+    schema, context = engine.state.schema, engine.compiler.context()
+    context.update = schema.update
+    module = engine.compiler.lower(Entry(STEP, engine.all_outputs), schema)
     program = read(update(autodiff(module, context), context))
     engine.state.start_averages()
     start = {slot: engine.state.read(slot) for slot in engine.state.memory}

@@ -52,7 +52,7 @@ class Comparison:
         self._engine, self._entry, self._start, self._tolerance = engine, entry, start, tolerance
         compiler = engine.compiler
         context = compiler.context()
-        module = autodiff(precision(compiler.lower(entry, engine.state.layout), context), context)
+        module = autodiff(precision(compiler.lower(entry, engine.state.schema), context), context)
         self._program = read(round_tf32(module, context))
         self._want = reference.trace(self._program, start)
         results = self._program.results
@@ -61,15 +61,15 @@ class Comparison:
         }
         if slots.FAULT in results and (code := int(self._want[results[slots.FAULT]].item())):
             raise InputError(graph_info.fault_message(engine.graph, code))
-        self._gradients = {name: results[slots.gradient(name)] for name in engine.state.layout.trained}
+        self._gradients = {name: results[slots.gradient(name)] for name in engine.state.schema.trained}
 
     def run(self) -> tuple[dict[str, float], str | None, Origin | None]:
         """The errors by name, and any problem with its line."""
-        compiler, layout = self._engine.compiler, self._engine.state.layout
-        got = self._execute(compiler.plan(self._entry, layout))
+        compiler, schema = self._engine.compiler, self._engine.state.schema
+        got = self._execute(compiler.plan(self._entry, schema))
         stepped = {}
         if self._entry.kind == BACKWARD:
-            stepped = self._execute(compiler.plan(self._entry._replace(kind=STEP), layout))
+            stepped = self._execute(compiler.plan(self._entry._replace(kind=STEP), schema))
         errors = self._errors(got, stepped)
         if nan := self._first_nan():
             return {name: error for name, (error, _) in errors.items()}, *nan

@@ -30,7 +30,7 @@ class Inspector:
         inputs = engine.graph.inputs
         types = {name: graph_info.tensor_type(inputs[name], known) for name in engine.needed(kind, outputs)}
         self.compiler = engine.compiler
-        self._step = engine.entry(kind, outputs, types), engine.state.layout
+        self._step = engine.entry(kind, outputs, types), engine.state.schema
         _, self._context, self._settings = self.compiler.tuned(*self._step)
 
     def plan(self) -> ExecutionPlan:

@@ -82,8 +82,8 @@ class Tuner:
         entry = engine.entry(
             kind, engine.all_outputs, {name: TensorType(a.shape) for name, a in inputs.items()}
         )
-        parts, context = engine.compiler.describe(entry, state.layout)
-        module = tvm.ir.save_json(engine.compiler.lower(entry, state.layout))
+        parts, context = engine.compiler.describe(entry, state.schema)
+        module = tvm.ir.save_json(engine.compiler.lower(entry, state.schema))
         step = {"module": module, "context": context}
         self._job_pool.step = {"step": lambda: step}
         self._default_plan = self._job_pool.plan(DEFAULT)

@@ -44,32 +44,32 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
     watched  all that training changes, by kind; the trained weights are the first
     nudged   the parameters and their half copies, with the type of each
     """
-    state, layout, random = engine.state, engine.state.layout, np.random.default_rng(0)
+    state, schema, random = engine.state, engine.state.schema, np.random.default_rng(0)
     values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
     for slot in state.memory.keys() - set(state.moment_slots()):
-        values[slot] = engine.device.read(state.memory[slot])[: layout.types[slot].nbytes]
-    settled = [list(map(f, layout.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
+        values[slot] = engine.device.read(state.memory[slot])[: schema.types[slot].nbytes]
+    settled = [list(map(f, schema.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
     for slot in settled[0]:
         # A layer of zeros would hide the gradients of all before it.
         if not values[slot].any():
-            values[slot] = 0.02 * random.standard_normal(layout.types[slot].size, "float32")
-    for name in layout.precision.copied:
-        values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), layout.precision.dtype)
-    parameters = [slots.parameter(name) for name, type in layout.parameters.items() if is_float(type.dtype)]
-    roles = layout.update.roles if layout.update else ()
+            values[slot] = 0.02 * random.standard_normal(schema.types[slot].size, "float32")
+    for name in schema.precision.copied:
+        values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), schema.precision.dtype)
+    parameters = [slots.parameter(name) for name, type in schema.parameters.items() if is_float(type.dtype)]
+    roles = schema.update.roles if schema.update else ()
     return {
         "slots": [(slot, array.tobytes()) for slot, array in values.items()],
         "settled": [slot for kind in settled for slot in kind],
         "watched": [
             *settled,
-            *([update_rule.state(role, name) for name in layout.trained] for role in roles),
+            *([update_rule.state(role, name) for name in schema.trained] for role in roles),
             sorted({*parameters} - {*settled[0]}),
         ],
         "nudged": [
-            (s, layout.types[s].dtype) for s in (*parameters, *map(half_copy, layout.precision.copied))
+            (s, schema.types[s].dtype) for s in (*parameters, *map(half_copy, schema.precision.copied))
         ],
         "outputs": list(map(slots.output, engine.all_outputs)),
-        "tolerance": _TOLERANCE if layout.precision.name == "fp32" else _NARROW_TOLERANCE,
+        "tolerance": _TOLERANCE if schema.precision.name == "fp32" else _NARROW_TOLERANCE,
     }
 
 

@@ -18,9 +18,9 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.state import slots
-from ...ir.state.layout import StateLayout
 from ...ir.state.precision import Precision
 from ...ir.state.ranks import RankSharing
+from ...ir.state.schema import StateSchema
 from ...ir.support.collector import collector_paused
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.support.forks import check_compiler
@@ -89,16 +89,16 @@ class Compiler:
             common |= toolchain_parts(spec)
         self.cache = PlanCache(path, common, ranks)
 
-    def lower(self, entry: Entry, layout: StateLayout) -> "IRModule":
+    def lower(self, entry: Entry, schema: StateSchema) -> "IRModule":
         from ...frontend.lowering import lower
 
         if entry.kind == APPLY:
-            return _given_gradients(layout)
+            return _given_gradients(schema)
         extend = functools.partial(entry.meter.extend, sizes=dict(entry.sizes)) if entry.meter else None
-        terms = self.joined_terms(entry.kind, layout)
+        terms = self.joined_terms(entry.kind, schema)
         if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):
             loss = graph_info.output_tensors(self.graph)[self.loss]
-            terms = label_counts(self.graph, loss, set(layout.trained), entry.kind != RUN)
+            terms = label_counts(self.graph, loss, set(schema.trained), entry.kind != RUN)
         if entry.kind == RUN:
             return lower(
                 self.graph,
@@ -114,34 +114,34 @@ class Compiler:
             training=True,
             outputs=entry.outputs,
             loss=self.loss,
-            wrt=layout.trained,
+            wrt=schema.trained,
             extend=extend,
             recompute=self._recompute,
-            among_ranks=layout.ranks > 1,
+            among_ranks=schema.ranks > 1,
             terms=terms,
         )
 
-    def _reduction(self, layout: StateLayout) -> str | None:
-        given = layout.update.reduction if layout.update else None
+    def _reduction(self, schema: StateSchema) -> str | None:
+        given = schema.update.reduction if schema.update else None
         if given and self.reduction and given != self.reduction:
             raise InputError(f"the build has reduction={self.reduction!r}, but the optimizer has {given!r}")
         return given or self.reduction
 
-    def joined_terms(self, kind: str, layout: StateLayout) -> LossTerms | None:
+    def joined_terms(self, kind: str, schema: StateSchema) -> LossTerms | None:
         """The marks on a loss whose batch is one of several. Raises where they cannot be proved."""
-        accumulates = kind == STEP and bool(layout.update and layout.update.accumulate)
-        if self.loss is None or kind not in (STEP, BACKWARD) or not (accumulates or layout.ranks > 1):
+        accumulates = kind == STEP and bool(schema.update and schema.update.accumulate)
+        if self.loss is None or kind not in (STEP, BACKWARD) or not (accumulates or schema.ranks > 1):
             return None
-        key = accumulates, self._reduction(layout)
+        key = accumulates, self._reduction(schema)
         if key not in self._joined:
             loss = graph_info.output_tensors(self.graph)[self.loss]
-            self._joined[key] = loss_terms(self.graph, loss, set(layout.trained), *key)
+            self._joined[key] = loss_terms(self.graph, loss, set(schema.trained), *key)
         return self._joined[key]
 
     def context(self) -> PassContext:
         return PassContext(self.spec, disabled=self._disabled, precision=self.precision)
 
-    def describe(self, entry: Entry, layout: StateLayout) -> tuple[dict[str, Any], PassContext]:
+    def describe(self, entry: Entry, schema: StateSchema) -> tuple[dict[str, Any], PassContext]:
         """The named parts that tell an entry point from the graph's others, and its passes' context."""
         parts: dict[str, Any] = {
             "entry point": entry.kind,
@@ -153,40 +153,40 @@ class Compiler:
         if self.precision != Precision():
             parts |= {"precision": self.precision.name, "loss scaling": self.precision.scaled}
         if entry.kind != RUN:
-            parts |= {"loss": self.loss, "trained parameters": layout.trained}
+            parts |= {"loss": self.loss, "trained parameters": schema.trained}
         if entry.kind in (STEP, BACKWARD) and self._segments:
             parts["recomputed segments"], context.recompute = self._segments, True
         if entry.meter and entry.meter.key:
             parts["metrics"] = entry.meter.key
-        if entry.kind in (STEP, APPLY) and layout.update and self.loss is not None:
-            context.update, context.samples = layout.update, entry.samples
+        if entry.kind in (STEP, APPLY) and schema.update and self.loss is not None:
+            context.update, context.samples = schema.update, entry.samples
             context.loss = slots.output(self.loss) if entry.kind == STEP else None
-            rule = vars(layout.update).items()
+            rule = vars(schema.update).items()
             parts |= {f"optimizer {name}": value for name, value in rule if name != "reduction"}
         # Not in lowering alone: a cached plan may be of a graph that differs only in the proof.
-        if self.joined_terms(entry.kind, layout) and (reduction := self._reduction(layout)):
+        if self.joined_terms(entry.kind, schema) and (reduction := self._reduction(schema)):
             parts["reduction"] = reduction
         if (
-            layout.ranks > 1
+            schema.ranks > 1
             and self.loss is not None
-            and (entry.kind in (STEP, BACKWARD) or (context.update and layout.sharded))
+            and (entry.kind in (STEP, BACKWARD) or (context.update and schema.sharded))
         ):
-            context.sharing, context.samples = self._sharing(layout, entry.kind), entry.samples
+            context.sharing, context.samples = self._sharing(schema, entry.kind), entry.samples
             context.loss = None if entry.kind == APPLY else slots.output(self.loss)
-            parts |= {"ranks": layout.ranks, "sharded": context.sharing.sharded}
+            parts |= {"ranks": schema.ranks, "sharded": context.sharing.sharded}
         # A plan that updates nothing touches no optimizer state, so it serves under any optimizer.
-        parts["state layout"] = (layout if context.update else StateLayout(layout.parameters)).digest
+        parts["state layout"] = (schema if context.update else StateSchema(schema.parameters)).digest
         return parts, context
 
-    def _sharing(self, layout: StateLayout, kind: str) -> RankSharing:
+    def _sharing(self, schema: StateSchema, kind: str) -> RankSharing:
         """A key/value cache is written by the graph too, but belongs to the rank's own batch."""
         nodes = ordered(self.graph, graph_info.output_tensors(self.graph), True)
         statistics = (
             x._attrs["name"] for x in nodes if x._op == "write_state" and x._operator == "batch_norm"
         )
-        trained = {name: layout.parameters[name] for name in layout.trained}
+        trained = {name: schema.parameters[name] for name in schema.trained}
         return RankSharing(
-            layout.ranks, layout.sharded and kind != BACKWARD, trained, tuple(dict.fromkeys(statistics))
+            schema.ranks, schema.sharded and kind != BACKWARD, trained, tuple(dict.fromkeys(statistics))
         )
 
     def step_key(self, parts: Mapping[str, Any]) -> str:
@@ -195,19 +195,19 @@ class Compiler:
         return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
     def tuned(
-        self, entry: Entry, layout: StateLayout
+        self, entry: Entry, schema: StateSchema
     ) -> tuple[dict[str, Any], PassContext, Mapping[str, str]]:
         """What `describe` gives once the tuning records are applied, and their settings for kernels."""
-        parts, context = self.describe(entry, layout)
+        parts, context = self.describe(entry, schema)
         variant, settings = self.records.tuned(lambda: self.step_key(parts))
         apply_variant(variant, context)
         return parts | {"tuned variant": variant}, context, settings
 
-    def plan(self, entry: Entry, layout: StateLayout) -> ExecutionPlan:
-        parts, context, settings = self.tuned(entry, layout)
+    def plan(self, entry: Entry, schema: StateSchema) -> ExecutionPlan:
+        parts, context, settings = self.tuned(entry, schema)
 
         def compile() -> ExecutionPlan:
-            plan = compile_module(functools.partial(self.lower, entry, layout), context, entry.kind, settings)
+            plan = compile_module(functools.partial(self.lower, entry, schema), context, entry.kind, settings)
             if entry.kind == (RUN if self.loss is None else STEP) and not self.report.seconds:
                 fill_report(self.report, context.record)
                 log.info("%s", self.report)
@@ -224,11 +224,11 @@ class Compiler:
         return self.cache.get(key, lambda: compile_module(module, context, name))
 
 
-def _given_gradients(layout: StateLayout) -> "IRModule":
+def _given_gradients(schema: StateSchema) -> "IRModule":
     from ...ir.program import Builder
 
     b = Builder()
-    named = {slots.gradient(name): layout.parameters[name] for name in layout.trained}
+    named = {slots.gradient(name): schema.parameters[name] for name in schema.trained}
     return b.finish({slot: b.slot(slot, type) for slot, type in named.items()})
 
 

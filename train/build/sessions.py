@@ -8,7 +8,7 @@ from typing import TypedDict, Unpack
 from ...backends.devices import open_device
 from ...frontend.analysis import graph_info
 from ...frontend.graph import Graph
-from ...ir.state.layout import StateLayout
+from ...ir.state.schema import StateSchema
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ..distributed import job
@@ -72,7 +72,7 @@ def build_session_with_report(
     graph: Graph, **keywords: Unpack[TrainingOptions]
 ) -> tuple[Session, OptimizeReport]:
     engine = build_engine(graph, keywords, training=True, ranks=job.current())
-    engine.compiler.joined_terms(STEP, engine.state.layout)
+    engine.compiler.joined_terms(STEP, engine.state.schema)
     engine.bind_main()
     return Session(engine, keywords.get("share")), engine.compiler.report
 
@@ -83,7 +83,7 @@ def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[Traini
     The file holds native code, so trust it as you would a program.
     """
     engine = build_engine(graph, keywords, training=True, path=as_path(path).absolute(), ranks=job.current())
-    engine.compiler.joined_terms(STEP, engine.state.layout)
+    engine.compiler.joined_terms(STEP, engine.state.schema)
     engine.bind_main()
     return Session(engine, keywords.get("share"))
 
@@ -143,7 +143,7 @@ def build_engine(
     team = ranks if training else ALONE
     with runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext():
         state = State(
-            device, StateLayout(types, trained, precision=precision, ranks=team.size), seed, shared, team
+            device, StateSchema(types, trained, precision=precision, ranks=team.size), seed, shared, team
         )
         state.set_loss_scale(loss_scale)
         unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}

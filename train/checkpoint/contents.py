@@ -77,7 +77,7 @@ class Checkpoint(NamedTuple):
 
 def sharded_names(state: State) -> list[str]:
     """Those of a view that all the ranks must read together."""
-    return [STATE + slot for slot in moment_types(state)] if state.layout.sharded else []
+    return [STATE + slot for slot in moment_types(state)] if state.schema.sharded else []
 
 
 def view(state: State) -> Checkpoint:
@@ -93,7 +93,7 @@ def view(state: State) -> Checkpoint:
     homes = {name: slots.parameter(name) for name in names} | {STATE + slot: slot for slot in moments}
     if state.averages_started:
         homes |= {STATE + slot: slot for slot in _average_slots(state)}
-    types = state.layout.types | moments
+    types = state.schema.types | moments
 
     def read_tensor(name: str) -> np.ndarray:
         slot = homes[name]
@@ -107,11 +107,11 @@ def view(state: State) -> Checkpoint:
         checksums={},
         steps=state.counters.steps,
         optimizer=state.optimizer,
-        trained=list(state.layout.trained),
+        trained=list(state.schema.trained),
         multipliers=dict(state.multipliers),
         pace=state.counters.progress(),
     )
-    if state.layout.precision.adapts:
+    if state.schema.precision.adapts:
         header.loss_scale = float(state.read(SCALE))
         header.good_steps, header.skipped_steps = int(state.read(STREAK)), int(state.read(SKIPPED))
     return Checkpoint(Tensors(outlines, read_tensor), header)
@@ -140,14 +140,14 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     state.check_not_averaged(list(state.parameters), "load")
     tensors, header = checkpoint.tensors, checkpoint.header
     types = {name: parameter.type for name, parameter in state.parameters.items()}
-    optimizer = header.optimizer if header and set(header.trained) == set(state.layout.trained) else None
+    optimizer = header.optimizer if header and set(header.trained) == set(state.schema.trained) else None
     kept = {}
     if optimizer:
         roles = rule_of(optimizer, ema=False).roles
-        kept = {update_rule.state(role, name): types[name] for role in roles for name in state.layout.trained}
+        kept = {update_rule.state(role, name): types[name] for role in roles for name in state.schema.trained}
     averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:
-        kept |= {update_rule.average(name): types[name] for name in state.layout.trained}
+        kept |= {update_rule.average(name): types[name] for name in state.schema.trained}
     problems = differences(types | {STATE + slot: type for slot, type in kept.items()}, tensors)
     if problems:
         raise DataError(f"{source} does not fit this model:\n  " + "\n  ".join(problems))
@@ -167,9 +167,9 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
         state.counters.set_steps(header.steps)
         state.counters.restore_progress(header.pace)
         state.set_skipped(header.skipped_steps)
-        if header.loss_scale is not None and state.layout.precision.adapts:
+        if header.loss_scale is not None and state.schema.precision.adapts:
             state.set_loss_scale(header.loss_scale, header.good_steps)
-        for name in state.layout.trained:
+        for name in state.schema.trained:
             state.set_multiplier(name, header.multipliers.get(name, 1.0))
     elif state.optimizer:
         log.info("%s has no optimizer state for these parameters, so the optimizer starts afresh", source)
@@ -181,7 +181,7 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
 
 
 def _average_slots(state: State) -> list[str]:
-    return [update_rule.average(name) for name in state.layout.trained]
+    return [update_rule.average(name) for name in state.schema.trained]
 
 
 def read(path: Path) -> Checkpoint:

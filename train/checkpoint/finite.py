@@ -45,19 +45,19 @@ def broken_among(
 def broken_weights(engine: Engine) -> list[str]:
     state = engine.state
     return broken_among(
-        engine.graph, state.layout.trained, state.parameters, lambda name: state.read(slots.parameter(name))
+        engine.graph, state.schema.trained, state.parameters, lambda name: state.read(slots.parameter(name))
     )
 
 
 def broken_sums(engine: Engine) -> list[str]:
     """The weights that the gradients accumulated so far will break. A loss scale that adapts skips those."""
     state = engine.state
-    if not state.counters.pending or state.layout.precision.adapts or state.layout.update is None:
+    if not state.counters.pending or state.schema.precision.adapts or state.schema.update is None:
         return []
     return [
         name
-        for name in state.layout.trained
-        for role in state.layout.update.roles
+        for name in state.schema.trained
+        for role in state.schema.update.roles
         if np.isnan(state.read(update_rule.state(role, name)).max())
     ]
 

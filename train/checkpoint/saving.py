@@ -18,7 +18,7 @@ def save(engine: Engine, path: Path) -> None:
         finite.check_replaceable(path, finite.broken_weights(engine) + finite.broken_sums(engine))
         contents.write(saved, path)
 
-    if state.layout.sharded:
+    if state.schema.sharded:
         write_together(state, contents.view(state), store)
     else:
         state.ranks.behind(SAVING, lambda: store(contents.view(state)))
@@ -36,6 +36,6 @@ def load(engine: Engine, path: Path) -> None:
     saved = read_together(engine.state.ranks, lambda: read_for(engine, path))
     assert saved
     contents.restore(engine.state, saved, f"the checkpoint {path}")
-    header, trained = saved.header, set(engine.state.layout.trained)
+    header, trained = saved.header, set(engine.state.schema.trained)
     engine.state.counters.position_loaded = bool(header and set(header.trained) == trained)
     engine.unbind_stale_steps()

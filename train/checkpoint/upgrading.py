@@ -68,7 +68,7 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
         copy(name, source)
 
     if header and header.optimizer:
-        newer = [name for name in engine.state.layout.trained if name not in header.trained]
+        newer = [name for name in engine.state.schema.trained if name not in header.trained]
         newer = [name for name in newer if name in outlines and (name in parted or name in known.once_fixed)]
         multipliers = dict(header.multipliers)
         averaged = any(STATE + update_rule.average(name) in stored for name in header.trained)

@@ -62,7 +62,7 @@ class Search:
     def _frozen(self, name: str) -> np.ndarray | None:
         state = self._engine.state
         parameter = state.parameters[name]
-        if name in state.layout.trained or not parameter.is_set:
+        if name in state.schema.trained or not parameter.is_set:
             return None
         return from_bytes(self._engine.device.read(parameter.memory), parameter.type)
 

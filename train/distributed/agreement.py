@@ -19,19 +19,19 @@ _ROUNDING = 1e-5
 
 def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
     """Those that a person can read come first."""
-    graph, trained = compiler.graph, set(state.layout.trained)
+    graph, trained = compiler.graph, set(state.schema.trained)
     return {
         **{
             f"input {name!r}": TensorType(tensor.shape, tensor.dtype) for name, tensor in graph.inputs.items()
         },
         **{
             f"parameter {name!r}": f"{type}{' (not trained)' * (name not in trained)}"
-            for name, type in state.layout.parameters.items()
+            for name, type in state.schema.parameters.items()
         },
         "the loss": f"output {compiler.loss}",
         "reduction": compiler.reduction,
-        "precision": state.layout.precision.name,
-        "loss scaling": state.layout.precision.scaled,
+        "precision": state.schema.precision.name,
+        "loss scaling": state.schema.precision.scaled,
         "ema_decay": state.ema_decay,
         **{
             f"the graph's {part}": f"digest {digest[:_DIGEST]}"
@@ -48,7 +48,7 @@ def describe_state(state: State) -> dict[str, object]:
         "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
         "the schedule's step": state.counters.position,
         "steps so far": state.counters.steps,
-        "grad_sharded": state.layout.sharded,
+        "grad_sharded": state.schema.sharded,
     }
 
 

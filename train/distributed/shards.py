@@ -11,15 +11,15 @@ from ..engine.state import State, allocate
 
 def read_moment(state: State, slot: str, type: TensorType) -> np.ndarray:
     """`type` is that of the whole. Where it is sharded, every rank must call this."""
-    if not state.layout.sharded:
+    if not state.schema.sharded:
         return state.read(slot)
     whole = state.ranks.joined("gathering the optimizer's state", state.read(slot))
     return whole[: type.size].reshape(type.shape)
 
 
 def write_moment(state: State, slot: str, words: np.ndarray) -> None:
-    if state.layout.sharded:
-        size = state.layout.types[slot].size
+    if state.schema.sharded:
+        size = state.schema.types[slot].size
         own = words.reshape(-1)[state.ranks.rank * size :][:size]
         words = np.pad(own, (0, size - own.size))
     state.write(slot, words)
@@ -27,18 +27,18 @@ def write_moment(state: State, slot: str, words: np.ndarray) -> None:
 
 def shard(state: State) -> None:
     """Keeps only this rank's shard of each moment. Plans that were bound before must be let go."""
-    types = state.layout.types
-    state.layout = dataclasses.replace(state.layout, sharded=True)
+    types = state.schema.types
+    state.schema = dataclasses.replace(state.schema, sharded=True)
     for slot in state.moment_slots():
         whole = state.device.read(state.memory.pop(slot)).view(types[slot].dtype)
-        state.memory[slot] = allocate(state.device, state.layout.types[slot], "optimizer state")
+        state.memory[slot] = allocate(state.device, state.schema.types[slot], "optimizer state")
         write_moment(state, slot, whole)
 
 
 def moment_types(state: State) -> dict[str, TensorType]:
     """Of the whole tensors, by slot."""
-    layout = state.layout
-    roles = layout.update.roles if layout.update else ()
+    schema = state.schema
+    roles = schema.update.roles if schema.update else ()
     return {
-        update_rule.state(role, name): layout.parameters[name] for role in roles for name in layout.trained
+        update_rule.state(role, name): schema.parameters[name] for role in roles for name in schema.trained
     }

@@ -59,7 +59,7 @@ class Counters(UpdateCount):
 
     def _write_group(self) -> None:
         self.forget()
-        if self._state.layout.update and self._state.layout.update.accumulate:
+        if self._state.schema.update and self._state.schema.update.accumulate:
             self._state.write(update_rule.GROUP, np.concatenate([word(self.group), word(self.closing)]))
 
     def supply_factors(self, steps: int, ahead: bool) -> None:
@@ -81,7 +81,7 @@ class Counters(UpdateCount):
     def _set_pending(self, updates: int, pending: int, weight: float) -> None:
         self.updates, self.pending, self.closing = updates, pending, -1
         self._write_group()
-        if self._state.layout.update and self._state.layout.update.accumulate:
+        if self._state.schema.update and self._state.schema.update.accumulate:
             self._state.write(update_rule.UPDATES, word(updates))
             self._state.write(update_rule.PENDING, word(pending))
             self._state.fill(update_rule.PENDING_WEIGHT, weight)
@@ -103,7 +103,7 @@ class Counters(UpdateCount):
 
     def recount(self) -> None:
         """After a fault, or a launch cut short as by Ctrl-C, only the device knows how many steps it made."""
-        if self._state.layout.update and (self.count_lost or self._state.faults.is_set()):
+        if self._state.schema.update and (self.count_lost or self._state.faults.is_set()):
             cursor = int(self._state.read(update_rule.LOSS_CURSOR)[0])
             made = int(word(int(self._state.read(update_rule.STEP)) - self.steps)[0])
             if made > 0:

@@ -147,7 +147,7 @@ class Engine:
 
     def unbind_stale_steps(self) -> None:
         """Lets go of steps that are bound to another optimizer's state."""
-        for key in [key for key in self.bound if key[0] not in (None, self.state.layout.update)]:
+        for key in [key for key in self.bound if key[0] not in (None, self.state.schema.update)]:
             del self.bound[key]
 
     def _find(
@@ -158,7 +158,7 @@ class Engine:
         sized: SizedMemory,
         meter: Meter | None = None,
     ) -> BoundPlan:
-        rule = self.state.layout.update if kind in (STEP, APPLY) else None
+        rule = self.state.schema.update if kind in (STEP, APPLY) else None
         meter = self.meter if kind == STEP else meter
         key = rule, kind, outputs, sized, meter, *(types[name] for name in self.needed(kind, outputs, meter))
         bound = self.bound.get(key)
@@ -187,7 +187,7 @@ class Engine:
             bound.checked = True
         self.half_copies.refresh()
         if kind != RUN:
-            self.state.check_not_averaged(self.state.layout.trained, "train")
+            self.state.check_not_averaged(self.state.schema.trained, "train")
         if kind in (STEP, APPLY):
             self.state.start_averages()
             if self.state.counters.count_lost:
@@ -200,13 +200,13 @@ class Engine:
         # This plan has no guard, and must not go ahead behind a step that met a fault.
         self.check_faults()
         if not self.applied:
-            types = {name: state.parameters[name].type for name in state.layout.trained}
+            types = {name: state.parameters[name].type for name in state.schema.trained}
             self.applied = {name: allocate(self.device, type, "a gradient") for name, type in types.items()}
         return self.prepare(APPLY, (), {}, self.training)
 
     def _bind(self, entry: Entry, sized: SizedMemory) -> BoundPlan:
         self._note_sizes(entry.sizes)
-        plan = self.compiler.plan(entry, self.state.layout)
+        plan = self.compiler.plan(entry, self.state.schema)
         sizes, used = dict(entry.sizes), {buffer.slot for buffer in plan.buffers}
         memory = dict(self.state.memory)
         if entry.kind == RUN:
@@ -230,7 +230,7 @@ class Engine:
             outputs[index] = DeviceArray(type, sized.memory(slots.output(index), type))
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
-            for name in self.state.layout.trained:
+            for name in self.state.schema.trained:
                 if name not in self.gradients:
                     self.gradients[name] = allocate(
                         self.device, self.state.parameters[name].type, "a gradient"

@@ -54,7 +54,7 @@ class GradientStore:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._device = engine, engine.device
-        self._types = {name: engine.state.parameters[name].type for name in engine.state.layout.trained}
+        self._types = {name: engine.state.parameters[name].type for name in engine.state.schema.trained}
         self._spares: list[dict[str, Memory]] = []
         self._blend: tuple[Replay, dict[str, Memory], Memory] | None = None
 

@@ -22,8 +22,8 @@ class HalfCopies:
     def bind(self) -> Replay | None:
         """The plan that makes every copy anew, if there are any."""
         state = self._state
-        if self._cast is None and state.layout.precision.copied:
-            types = state.layout.precision.slots(state.layout.parameters)
+        if self._cast is None and state.schema.precision.copied:
+            types = state.schema.precision.slots(state.schema.parameters)
             plan = self._compiler.helper("half copies", {"copies": types}, self._module)
             self._cast = Replay(state.device, bind(state.device, plan, state.memory))
         return self._cast
@@ -36,7 +36,7 @@ class HalfCopies:
     def written_by(self, plan: ExecutionPlan) -> list[tuple[Parameter, str | None]]:
         """The parameters that a plan writes, each with the type of the copy that it keeps up to date."""
         written = written_slots(plan)
-        dtype = self._state.layout.precision.dtype
+        dtype = self._state.schema.precision.dtype
         return [
             (parameter, dtype if half_copy(name) in written else None)
             for name, parameter in self._state.parameters.items()
@@ -46,10 +46,10 @@ class HalfCopies:
     def _module(self) -> Any:
         from ...ir.program import Builder
 
-        b, layout = Builder(), self._state.layout
+        b, schema = Builder(), self._state.schema
         weights = {
-            name: b.slot(slots.parameter(name), layout.parameters[name]) for name in layout.precision.copied
+            name: b.slot(slots.parameter(name), schema.parameters[name]) for name in schema.precision.copied
         }
         return b.finish(
-            {half_copy(name): b.emit("cast", x, dtype=layout.precision.dtype) for name, x in weights.items()}
+            {half_copy(name): b.emit("cast", x, dtype=schema.precision.dtype) for name, x in weights.items()}
         )

@@ -30,4 +30,4 @@ class Parameter:
     def changed(self, except_copy: str | None = None) -> None:
         """Notes that its half copies are out of date, but for the one of that type."""
         for state in self.copiers:
-            state.copies_stale |= state.layout.precision.dtype != except_copy
+            state.copies_stale |= state.schema.precision.dtype != except_copy

@@ -8,9 +8,9 @@ import numpy as np
 from ...backends.runtime import Device, Memory
 from ...ir.dtypes import DTYPES
 from ...ir.state import slots, update_rule
-from ...ir.state.layout import StateLayout
 from ...ir.state.precision import SCALE, SKIPPED, STREAK, half_copy
 from ...ir.state.ranks import RANK, SLOTS
+from ...ir.state.schema import StateSchema
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
@@ -42,14 +42,14 @@ class State:
     """
 
     def __init__(
-        self, device: Device, layout: StateLayout, seed: int, shared: "State | None", ranks: Ranks = ALONE
+        self, device: Device, schema: StateSchema, seed: int, shared: "State | None", ranks: Ranks = ALONE
     ) -> None:
         self.ranks = ranks
-        self.device, self.layout, self.is_shared = device, layout, shared is not None
+        self.device, self.schema, self.is_shared = device, schema, shared is not None
         if shared:
             shared.is_shared = True
         self.parameters: dict[str, Parameter] = {}
-        for name, type in layout.parameters.items():
+        for name, type in schema.parameters.items():
             found = shared.parameters.get(name) if shared else None
             if found and found.type != type:
                 raise InputError(
@@ -60,13 +60,13 @@ class State:
         self.memory |= {slot: device.allocate(4) for slot in (slots.SEED, slots.DRAWS, slots.FAULT)}
         self.faults = Faults(device, self.memory[slots.FAULT])
         self._add_precision_slots()
-        self.copies_stale = bool(layout.precision.copied)
-        if layout.ranks > 1:
+        self.copies_stale = bool(schema.precision.copied)
+        if schema.ranks > 1:
             self.memory |= {slot: device.allocate(4) for slot in SLOTS}
             self.write(RANK, word(ranks.rank))
         self.set_seed(seed)
         self.evaluation_draws = self.memory[slots.DRAWS]
-        if layout.trained:
+        if schema.trained:
             self.evaluation_draws = device.allocate(4)
             device.write(self.evaluation_draws, word(_FIRST_EVALUATION_DRAW))
         self.optimizer: Optimizer | None = None
@@ -76,7 +76,7 @@ class State:
         self.counters = Counters(self)
 
     def _add_precision_slots(self) -> None:
-        precision, types = self.layout.precision, self.layout.types
+        precision, types = self.schema.precision, self.schema.types
         for name in precision.copied:
             parameter = self.parameters[name]
             if precision.dtype not in parameter.copies:
@@ -93,21 +93,21 @@ class State:
         return int(word(int(self.read(slots.SEED)) - self.ranks.rank * _SEED_STRIDE)[0])
 
     def set_loss_scale(self, scale: float, streak: int = 0) -> None:
-        if self.layout.precision.scaled:
+        if self.schema.precision.scaled:
             self.fill(SCALE, scale)
-        if self.layout.precision.adapts:
+        if self.schema.precision.adapts:
             self.write(STREAK, word(streak))
 
     def set_skipped(self, updates: int) -> None:
         """Of the updates that were due, those that overflowed. The optimizer does not count them."""
-        if self.layout.precision.adapts:
+        if self.schema.precision.adapts:
             self.write(SKIPPED, word(updates))
 
     def write(self, slot: str, words: np.ndarray) -> None:
         self.device.write(self.memory[slot], words)
 
     def read(self, slot: str) -> np.ndarray:
-        return from_bytes(self.device.read(self.memory[slot]), self.layout.types[slot])
+        return from_bytes(self.device.read(self.memory[slot]), self.schema.types[slot])
 
     def set_parameter(self, name: str, words: np.ndarray, keep_average: bool = False) -> None:
         """Its moving average starts again from the new value, unless it is kept."""
@@ -115,7 +115,7 @@ class State:
         self.write(slots.parameter(name), words)
         self.parameters[name].is_set = self.parameters[name].edited = True
         self.parameters[name].changed()
-        if self.averages_started and name in self.layout.trained and not keep_average:
+        if self.averages_started and name in self.schema.trained and not keep_average:
             self.write(update_rule.average(name), words)
 
     def check_set(self, names: Iterable[str]) -> None:
@@ -139,21 +139,21 @@ class State:
                     f"without_decay({pattern!r}) matches no parameter; they are {listed(self.parameters)}"
                 )
         # A new rate, which may come before every step, must not wait for the device.
-        if counters.count_lost or rule != self.layout.update or optimizer.accumulation != counters.group:
+        if counters.count_lost or rule != self.schema.update or optimizer.accumulation != counters.group:
             counters.recount()
         regrouped = rule.accumulate != (counters.group > 1)
-        if rule != self.layout.update:
-            layout = dataclasses.replace(self.layout, update=rule)
+        if rule != self.schema.update:
+            schema = dataclasses.replace(self.schema, update=rule)
             added = {
                 slot: allocate(self.device, state.type, "optimizer state")
-                for slot, state in layout.update_slots.items()
+                for slot, state in schema.update_slots.items()
                 if slot not in self.memory
             }
-            self.memory = {slot: added.get(slot) or self.memory[slot] for slot in layout.types}
-            self.layout = layout
+            self.memory = {slot: added.get(slot) or self.memory[slot] for slot in schema.types}
+            self.schema = schema
             for slot in added:
-                if layout.update_slots[slot].initial:
-                    self.fill(slot, layout.update_slots[slot].initial or 0)
+                if schema.update_slots[slot].initial:
+                    self.fill(slot, schema.update_slots[slot].initial or 0)
             if self.optimizer and self.optimizer.kind != optimizer.kind:
                 self.restart_optimizer()
         self.optimizer = optimizer
@@ -175,8 +175,8 @@ class State:
         self.set_optimizer(self.optimizer)
 
     def moment_slots(self) -> list[str]:
-        roles = self.layout.update.roles if self.layout.update else ()
-        return [update_rule.state(role, name) for role in roles for name in self.layout.trained]
+        roles = self.schema.update.roles if self.schema.update else ()
+        return [update_rule.state(role, name) for role in roles for name in self.schema.trained]
 
     def restart_optimizer(self) -> None:
         for slot in self.moment_slots():
@@ -196,8 +196,8 @@ class State:
 
     def start_averages(self) -> None:
         if self.ema_decay is not None and not self.averages_started:
-            self.check_set(self.layout.trained)
-            for name in self.layout.trained:
+            self.check_set(self.schema.trained)
+            for name in self.schema.trained:
                 self.device.copy(self.memory[update_rule.average(name)], self.parameters[name].memory)
             self.averages_started = True
 
@@ -206,7 +206,7 @@ class State:
 
         `spares` has scratch memory of each parameter's size.
         """
-        for name in self.layout.trained:
+        for name in self.schema.trained:
             parameter, average = self.parameters[name], self.memory[update_rule.average(name)]
             spare = spares[parameter.type.nbytes]
             self.device.copy(spare, average)
@@ -216,5 +216,5 @@ class State:
             parameter.changed()
 
     def fill(self, slot: str, value: float) -> None:
-        type = self.layout.types[slot]
+        type = self.schema.types[slot]
         self.write(slot, np.full(type.size, value, DTYPES[type.dtype].storage))

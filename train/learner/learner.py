@@ -251,12 +251,12 @@ class Learner:
         """
         engine = self._runner.engine()
         state = engine.state
-        if state.ranks.size > 1 and not state.layout.sharded:
+        if state.ranks.size > 1 and not state.schema.sharded:
             state.ranks.meet("sharding the optimizer")
             engine.bound.clear()
             self._store.clear()
             shards.shard(state)
-        return state.layout.sharded
+        return state.schema.sharded
 
     def model(self) -> dict[str, np.ndarray]:
         with self._runner.lock:
@@ -299,7 +299,7 @@ class Learner:
         twin = Learner(engine.graph, self._optimizer, engine.state.counters.schedule, **keywords)
         twin._settings = dataclasses.replace(self._settings, folder=None, every=None)
         twin._spanning, twin._history = self._spanning, self.history()
-        if engine.state.layout.sharded:
+        if engine.state.schema.sharded:
             twin.grad_sharded()
         with self._runner.lock:
             self._runner.engine()

@@ -83,7 +83,7 @@ def resume(
     }
     types = {name: parameter.type for name, parameter in state.parameters.items()}
     problems = contents.differences(types, saved.tensors)
-    if not problems and (others := set(saved.header.trained) ^ set(state.layout.trained)):
+    if not problems and (others := set(saved.header.trained) ^ set(state.schema.trained)):
         problems.append(f"only one of the two trains {listed(sorted(others))}")
     fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]
     rearranged = [changes[part] for part in fixed if part in changes and place.tally.steps]
@@ -110,7 +110,7 @@ def resume(
     contents.restore(state, saved, f"the checkpoint {path}")
     if "optimizer" in changes:
         state.set_optimizer(optimizer)
-    for name in state.layout.trained if "rate multipliers" in changes else ():
+    for name in state.schema.trained if "rate multipliers" in changes else ():
         state.set_multiplier(name, multipliers.get(name, 1.0))
     engine.unbind_stale_steps()
     if changes:

@@ -8,7 +8,7 @@ from gradkiln.backends.cuda import codegen
 from gradkiln.backends.cuda.kernels.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
-from gradkiln.ir.state.layout import StateLayout
+from gradkiln.ir.state.schema import StateSchema
 from gradkiln.train.build.compiler import RUN, Compiler, Entry
 from gradkiln.train.build.options import precision_for
 
@@ -85,5 +85,5 @@ def test_the_report_says_which_instruction_a_card_gets(monkeypatch, arch, precis
     g.set_outputs([x @ x, g.attention(q, q, q)])
     monkeypatch.setattr(codegen, "compile_launches", lambda *_: ([], []))
     compiler = Compiler(g, spec_for(arch), None, precision_for(g, precision, False, None)[0])
-    compiler.plan(Entry(RUN, (0, 1)), StateLayout({}))
+    compiler.plan(Entry(RUN, (0, 1)), StateSchema({}))
     assert f"tensor cores   attention ({attention}) 1, matmul ({matmul}) 1" in str(compiler.report)

@@ -10,8 +10,8 @@ from gradkiln.frontend.pretrained import sampling
 from gradkiln.frontend.pretrained.causality import find_model
 from gradkiln.frontend.pretrained.decoding import prompt_graph, token_graph
 from gradkiln.ir.state import slots
-from gradkiln.ir.state.layout import StateLayout
 from gradkiln.ir.state.precision import half_copy
+from gradkiln.ir.state.schema import StateSchema
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.plan.planning import dispatch_groups
 from gradkiln.train.build import options
@@ -179,7 +179,7 @@ def test_a_layer_of_a_token_takes_six_dispatches_on_cuda(any_device, tmp_path):
             engine = engine_of(generator._greedy)
             context = engine.compiler.context()
             context.spec = dataclasses.replace(spec_for("sm_90"), branches=context.spec.branches)
-            module = engine.compiler.lower(Entry(RUN, (0, 1)), engine.state.layout)
+            module = engine.compiler.lower(Entry(RUN, (0, 1)), engine.state.schema)
             return len(dispatch_groups(run_passes(module, context), context))
 
     assert dispatches(3) - dispatches(2) == 6
@@ -193,8 +193,8 @@ def test_the_kernels_compile_for_cuda_in_bf16(tmp_path):
         prompt_graph(model, 1, 64, 32),
     ):
         precision, _ = options.precision_for(g, "bf16", False, None)
-        layout = StateLayout({name: x._type for name, x in g.parameters.items()}, precision=precision)
-        plan = Compiler(g, spec_for("sm_90"), None, precision).plan(Entry(RUN, (0,)), layout)
+        schema = StateSchema({name: x._type for name, x in g.parameters.items()}, precision=precision)
+        plan = Compiler(g, spec_for("sm_90"), None, precision).plan(Entry(RUN, (0,)), schema)
         assert plan.binaries and all(binary.startswith(b"\x7fELF") for binary in plan.binaries)
 
 

@@ -32,12 +32,12 @@ def cpu(need):
 
 def planned(batch, sharded, spec=None, disabled=(), compile=lambda launches: ((), ()), loss="mean"):
     engine = build_engine(model(loss=loss), {"device": "cpu", "optimizer": CLIPPED}, True)
-    layout = dataclasses.replace(engine.state.layout, ranks=3, sharded=sharded)
+    schema = dataclasses.replace(engine.state.schema, ranks=3, sharded=sharded)
     types = {"x": TensorType((batch, 5)), "labels": TensorType((batch,), "int32")}
     entry = engine.entry(STEP, engine.all_outputs, types)
-    _, context = engine.compiler.describe(entry, layout)
+    _, context = engine.compiler.describe(entry, schema)
     context.spec, context.disabled = spec or context.spec, disabled
-    return make_plan(run_passes(engine.compiler.lower(entry, layout), context), context, compile), engine
+    return make_plan(run_passes(engine.compiler.lower(entry, schema), context), context, compile), engine
 
 
 def exchanges(plan):

@@ -45,11 +45,11 @@ def test_compiled_gradients_are_the_same_with_dropout(any_device):
     graph, tokens = transformer(2, 3, 5, 12, dropout=0.2), np.random.default_rng(0).integers(0, 17, (3, 6))
     engine = build_engine(graph, {"device": any_device, "recompute": 1}, training=True)
     session = gk.Session(engine)
-    state = {slot: engine.state.read(slot) for slot in engine.state.layout.types}
+    state = {slot: engine.state.read(slot) for slot in engine.state.schema.types}
     batch = {"x": tokens[:, :-1], "labels": tokens[:, 1:]}
     session.backward(batch)
     (bound,) = engine.bound.values()
-    assert engine.compiler.describe(bound.entry, engine.state.layout)[1].recompute
+    assert engine.compiler.describe(bound.entry, engine.state.schema)[1].recompute
     program = read(autodiff(lowered(graph, None)))
     arrays = reference.trace(program, state | {slots.input(name): array for name, array in batch.items()})
     for name in session.param_names():

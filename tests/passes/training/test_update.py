@@ -24,8 +24,8 @@ class Stepper:
         results = {slots.gradient(name): b.slot(slots.gradient(name), TYPES[name]) for name in TYPES}
         results[LOSS] = b.slot("loss", TensorType((1,)))
         self.program = read(update(b.finish(results), PassContext(SERIAL, rule, LOSS)))
-        layout = rule.slots(TYPES)
-        self.state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in layout.items()}
+        schema = rule.slots(TYPES)
+        self.state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in schema.items()}
         for name, value in weights.items():
             self.state[slots.parameter(name)] = self.state[update_rule.average(name)] = value
 

@@ -39,15 +39,15 @@ class Steps:
 
     def step(self, graph, variant=DEFAULT):
         engine, random = build_engine(graph, self.keywords, training=True), np.random.default_rng(0)
-        inputs, layout = random_inputs(engine, "step", {}, {}, random), engine.state.layout
+        inputs, schema = random_inputs(engine, "step", {}, {}, random), engine.state.schema
         with gk.Session(engine) as session:
             set_missing_parameters(session, random)
             session.set_learning_rate(0)
             self.memory = self.memory or StepMemory(engine.device, describe_memory(engine, inputs))
             entry = engine.entry("step", (0,), {name: TensorType(x.shape) for name, x in inputs.items()})
-            context = engine.compiler.describe(entry, layout)[1]
+            context = engine.compiler.describe(entry, schema)[1]
             apply_variant(variant, context)
-            plan = compile_module(functools.partial(engine.compiler.lower, entry, layout), context, "step")
+            plan = compile_module(functools.partial(engine.compiler.lower, entry, schema), context, "step")
         return plan, engine.device.record(bind(engine.device, plan, self.memory.slots_for(plan)))
 
     def check(self, graph, variant=DEFAULT):

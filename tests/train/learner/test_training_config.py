@@ -50,7 +50,7 @@ def observe(any_device, cached, caplog, monkeypatch):
         session = learner.fit(blobs(80))
         weights = hashlib.sha256(b"".join(array.tobytes() for array in learner.model().values()))
         step = next(bound for bound in engine_of(session).bound.values() if bound.entry.kind == "step")
-        among_ranks = dataclasses.replace(engine_of(session).state.layout, ranks=2)
+        among_ranks = dataclasses.replace(engine_of(session).state.schema, ranks=2)
         return {
             "terms": set(engine_of(session).compiler.joined_terms("step", among_ranks).uses.values()),
             "weights": weights.hexdigest(),

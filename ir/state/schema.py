@@ -1,4 +1,4 @@
-"""The StateLayout: the memory that outlives a step, as plain data."""
+"""The StateSchema: the memory that outlives a step, as plain data."""
 
 import functools
 import hashlib
@@ -15,7 +15,7 @@ _COUNTER = TensorType((), "int32")
 
 
 @dataclass(frozen=True)
-class StateLayout:
+class StateSchema:
     """Each persistent slot is one allocation that holds one row-major tensor. Plans own only scratch.
 
     parameters  every parameter's type, by name
