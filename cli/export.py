@@ -13,7 +13,7 @@ from ..deploy.export.export import FORMATS, Source, write
 from ..deploy.module.contents import Values, Weight
 from ..deploy.module.targets import target_spec
 from ..deploy.module.weights import fitted
-from ..frontend.analysis import graph_info
+from ..frontend.analysis import graph_info, parameter_info
 from ..frontend.graph import Graph
 from ..frontend.importers.torch_names import names_of
 from ..frontend.provenance import provenance_of
@@ -102,10 +102,14 @@ def _size(given: str) -> tuple[str, list[int]]:
 
 def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping[str, Any]) -> Values:
     def read(name: str) -> Any:
-        value = given[name] if name in given else graph_info.initial_value(graph, name, 0)
+        value = given[name] if name in given else parameter_info.initial_value(graph, name, 0)
         return np.ascontiguousarray(value, "<f4").reshape(graph.parameters[name].shape)
 
-    if unset := [w.name for w in weights if w.name not in given and graph._initial[w.name] is None]:
+    if unset := [
+        w.name
+        for w in weights
+        if w.name not in given and parameter_info.declared_initial(graph, w.name) is None
+    ]:
         raise InputError(f"no value for the parameter {listed(unset)}: give --weights")
     # Initial values are drawn once, since a user's initializer may give others the next time.
     initial = {w.name: read(w.name) for w in weights if w.name not in given}

@@ -14,7 +14,7 @@ from ..ir.state.ranks import LABELS
 from ..ir.support.errors import GradientError, ShapeError
 from ..ir.support.origins import describe
 from ..ir.types import Constant, TensorType, show
-from .analysis import graph_info
+from .analysis import fault_info, graph_info, size_info
 from .analysis.loss_forms import Use
 from .analysis.loss_terms import LossTerms
 from .analysis.segments import OUTSIDE, segments
@@ -82,7 +82,7 @@ class _Lowering:
         self.graph, self.sizes, self.training, self.terms = graph, sizes, training, terms
         self.b = Builder()
         self.written: dict[str, Value] = {}
-        self.codes = {node: n + 1 for n, node in enumerate(graph_info.range_checks(graph))}
+        self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
         codes = {source: n for n, source in enumerate(graph._overflow_sources(), len(self.codes) + 1)}
         self.overflows = Overflows(
             self.b, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
@@ -95,7 +95,7 @@ class _Lowering:
         values: dict[Tensor, Value] = {}
         for node in nodes:
             self.b.origin = node._origin
-            type = graph_info.tensor_type(node, self.sizes)
+            type = size_info.tensor_type(node, self.sizes)
             args = [
                 # A `grad` must name its target itself, or it would miss the target's other uses.
                 values[arg]
@@ -113,7 +113,7 @@ class _Lowering:
                     else self._value(node, type, args, attrs)
                 )
             except ShapeError as error:
-                raise graph_info.at_sizes(node, str(error), self.sizes) from None
+                raise size_info.at_sizes(node, str(error), self.sizes) from None
             self.overflows.follow(node, operands(self.graph, node, self.training), args, value)
             if node in watched and node._op not in ("input", "parameter"):
                 value = self.b.emit("watch", value, number=len(values))

@@ -110,7 +110,7 @@ def plan_folder(tmp_path_factory):
 @pytest.fixture
 def build(plan_folder):
     """`build_session` through one cache file for each graph and device, so that tests share compilations."""
-    from gradkiln.frontend.analysis.graph_info import fingerprint
+    from gradkiln.frontend.analysis.graph_digest import fingerprint
 
     def cached(graph, device, **keywords):
         name = hash((device, open_device(device).spec, *fingerprint(graph).values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frontend.analysis import graph_info
+from ..frontend.analysis import fault_info, size_info
 from ..frontend.graph import Graph
 from ..ir.support.errors import InputError
 from ..ir.types import TensorType
@@ -55,7 +55,7 @@ def random_inputs(
     arrays = {name: each.words for name, each in checked.items()}
     for name in engine.needed(kind, engine.all_outputs):
         if name not in arrays:
-            type = graph_info.tensor_type(graph.inputs[name], sizes)
+            type = size_info.tensor_type(graph.inputs[name], sizes)
             if type.dtype == "float32":
                 # Inside (0, 1), where logarithms and probabilities are at home.
                 arrays[name] = np.asarray(random.uniform(0.02, 0.98, type.shape), "float32")
@@ -77,7 +77,7 @@ def _id_count(graph: Graph, name: str, sizes: Mapping[str, int]) -> int:
     while refused - accepted > 1:
         middle = (accepted + refused) // 2
         try:
-            graph_info.check_ids(graph, name, np.array([middle], "int32"), sizes)
+            fault_info.check_ids(graph, name, np.array([middle], "int32"), sizes)
             accepted = middle
         except InputError:
             refused = middle

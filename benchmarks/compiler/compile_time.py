@@ -15,7 +15,7 @@ from typing import Any
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.ir.state import slots
 from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.ir.support.imports import import_compiler
@@ -45,7 +45,7 @@ def measure(layers: int, batch: int, context: int, precision: str) -> dict[str, 
     passes = PassContext(spec_for("sm_90"), UpdateRule("adamw"), slots.output(0), observer=mark)
     passes.precision = precision_for(graph, precision, True, None)[0]
     started = time.process_time()
-    module = lower(graph, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(graph))
+    module = lower(graph, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(graph))
     mark("lower")
     make_plan(run_passes(module, passes), passes, lambda launches: ((), ()))
     mark("plan")

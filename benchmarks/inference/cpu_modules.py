@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 
 from benchmarks.common.timing import ROUNDS, in_turns, repeated, steps_in_a_round
 from benchmarks.common.workloads import WORKLOADS, Mlp, layer_names
@@ -61,7 +61,7 @@ def mlp(workload: Mlp) -> Network:
 def resnet18() -> Network:
     g, nodes, random = gk.Graph(), Nodes(), np.random.default_rng(0)
     g.set_outputs([gk.models.ResNet(g, gk.models.RESNET18, "r")(g.input("x", ["batch", 3, 224, 224]))])
-    weights: dict[str, Any] = {name: graph_info.initial_value(g, name, 0) for name in g.parameters}
+    weights: dict[str, Any] = {name: parameter_info.initial_value(g, name, 0) for name in g.parameters}
     for name in [name for name, array in weights.items() if array.ndim == 1]:
         weights[name] = weights[name] + random.uniform(-0.2, 0.2, weights[name].shape).astype("float32")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info, graph_info, parameter_info
 from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
 from ...frontend.importers.torch_names import names_of
@@ -157,8 +157,8 @@ def build(
         draws=source.draws,
         # Without the second line, which quotes the model's source.
         faults=tuple(
-            graph_info.fault_message(graph, code + 1).splitlines()[0]
-            for code in range(len(graph_info.range_checks(graph)) + len(graph._overflow_sources()))
+            fault_info.fault_message(graph, code + 1).splitlines()[0]
+            for code in range(fault_info.fault_count(graph))
         ),
         unused_inputs=tuple(name for name in graph.inputs if name not in signature.input_names),
         unused_weights=tuple(name for name in graph.parameters if name not in used),
@@ -170,7 +170,7 @@ def build(
 def _weights(graph: Graph, outputs: Sequence[int]) -> tuple[Weight, ...]:
     tensors = graph_info.output_tensors(graph)
     nodes = set(ordered(graph, [tensors[index] for index in outputs], training=False))
-    written = {node._attrs["name"] for node in nodes if node._op == "write_state"}
+    written = set(parameter_info.written(graph, nodes))
     return tuple(Weight(name, x.shape, name in written) for name, x in graph.parameters.items() if x in nodes)
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info, graph_info, size_info
 from ...frontend.analysis.independent_rows import Interaction, batch_axes
-from ...frontend.analysis.traversal import operands, ordered, source_of
 from ...frontend.graph import Graph
-from ...frontend.sizes import is_int, named, names_in, resolve
+from ...frontend.sizes import is_int, named, names_in
 from ...frontend.tensor import Tensor
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
@@ -140,15 +139,10 @@ class Signature:
 
     def variant(self, sizes: dict[str, int], plan: ExecutionPlan) -> Variant:
         inputs, outputs = (
-            tuple(graph_info.tensor_type(x, sizes).shape for x in side)
+            tuple(size_info.tensor_type(x, sizes).shape for x in side)
             for side in (self._inputs.values(), self._outputs)
         )
         numbers = {tensor: n for n, tensor in enumerate(self._inputs.values())}
-        ids = []
-        for node in ordered(self._graph, self._outputs, training=False):
-            if node._op == "checked":
-                source = source_of(self._graph, operands(self._graph, node)[0])
-                if source in numbers:
-                    limits = {key: resolve(value, sizes) for key, value in node._attrs.items()}
-                    ids.append(IdRange(numbers[source], **limits))
+        ranges = fault_info.id_ranges(self._graph, self._outputs, sizes)
+        ids = [IdRange(numbers[source], **limits) for source, limits in ranges if source in numbers]
         return Variant(sizes | self._fixed_batch, inputs, outputs, tuple(dict.fromkeys(ids)), plan)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info
 from ...frontend.graph import Graph
 from ...frontend.pretrained.causality import find_model
 from ...frontend.pretrained.decoding import MOST_EXACT, POSITION, TOKENS, prompt_graph, token_graph
@@ -120,7 +120,7 @@ class Generator:
             raise InputError(f"a prompt is a list of one or more token ids, but got {prompt!r:.80}")
         self._check_tokens(ids.tolist(), "the prompt's token")
         (name,) = (name for name, x in self._model.graph.inputs.items() if x is self._model.ids)
-        graph_info.check_ids(self._model.graph, name, ids, {})
+        fault_info.check_ids(self._model.graph, name, ids, {})
         return ids
 
     def _stops(self, stop: Any) -> set[int]:

@@ -19,7 +19,7 @@ from ..operators.attention import rope_table
 from ..recorder import range_problem
 from ..sizes import names_in, resolve
 from ..tensor import Tensor
-from . import graph_info
+from . import size_info
 from .traversal import operands, ordered
 
 _SAME = ("alias", "by_mode", "factor", "read_state", "write_state", "stop_gradient", "surrogate")
@@ -61,7 +61,7 @@ class StandIn:
         values: dict[Tensor, np.ndarray] = {}
         with np.errstate(all="ignore"):
             for node in filter(needed.__contains__, self.nodes):
-                type = graph_info.tensor_type(node, sizes)
+                type = size_info.tensor_type(node, sizes)
                 attrs = {key: resolve(value, sizes) for key, value in node._attrs.items()}
                 args = [values[x] for x in self._read_by(node)]
                 if node._op == "input":

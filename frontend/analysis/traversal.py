@@ -1,12 +1,17 @@
 """Walks over a Graph's nodes. None recurses, since a graph may be any depth."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from ...ir.ops import OPS
 from ...ir.ops.axes import Fates, elementwise, mixed
 from ...ir.support.reachable import reachable
 from ..recorder import Recorder
 from ..tensor import Tensor
+
+_Result = TypeVar("_Result")
+
 
 # The Graph's own nodes that have the value of their first operand, or in that mode of the only one.
 _PASSING = ("alias", "by_mode", "checked", "required", "factor", "read_state", "write_state")
@@ -59,3 +64,15 @@ def stored_matrix(graph: Recorder, x: Tensor) -> tuple[Tensor, bool] | None:
 
 def is_softmax(x: Tensor) -> bool:
     return is_softmax(x._args[0]) if x._op in ("alias", "reshape") else x._operator == "softmax"
+
+
+def remembered(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """For what a Session asks on every step. Any edit of the graph clears it."""
+
+    @functools.wraps(function)
+    def call(graph: Recorder, *args: Any) -> _Result:
+        if (function, args) not in graph._memo:
+            graph._memo[function, args] = function(graph, *args)
+        return graph._memo[function, args]
+
+    return call

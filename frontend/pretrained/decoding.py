@@ -7,7 +7,7 @@ Parameters are float32, which holds ids and positions exactly up to 2^24.
 from typing import Any
 
 from ...ir.ops.base import with_size
-from ..analysis import graph_info
+from ..analysis import size_info
 from ..analysis.traversal import source_of, stored_matrix
 from ..graph import Graph
 from ..operators.attention import rope_table
@@ -84,7 +84,7 @@ class _Step:
 
     def _copy(self, node: Tensor, args: list[Tensor]) -> Tensor:
         g, model = self.g, self._model
-        type = graph_info.tensor_type(node, self._sizes)
+        type = size_info.tensor_type(node, self._sizes)
         attrs = {key: resolve(value, self._sizes) for key, value in node._attrs.items()}
         axes = model.axes_of_seq(node)
         match node._op:

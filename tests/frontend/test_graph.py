@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend import initializers
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_digest, graph_info, parameter_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.ir.state import slots
 
@@ -22,8 +22,8 @@ def small(scale=2.0, rows=3, init=0.0, trainable=True, axis=0, name="x", dtype="
 
 
 def test_the_fingerprint_covers_what_shapes_the_code_and_no_more():
-    base = graph_info.fingerprint(small())
-    assert graph_info.fingerprint(small(init=1.0)) == base
+    base = graph_digest.fingerprint(small())
+    assert graph_digest.fingerprint(small(init=1.0)) == base
     changes = {
         "constants": small(scale=3.0),
         "shapes": small(rows="batch"),
@@ -32,8 +32,8 @@ def test_the_fingerprint_covers_what_shapes_the_code_and_no_more():
         "dtypes": small(dtype="int32"),
     }
     for part, g in changes.items():
-        assert graph_info.fingerprint(g)[part] != base[part]
-    assert graph_info.fingerprint(small(name="y")) != base
+        assert graph_digest.fingerprint(g)[part] != base[part]
+    assert graph_digest.fingerprint(small(name="y")) != base
 
 
 def test_replace_rewires_earlier_uses_but_not_a_snapshot():
@@ -45,7 +45,7 @@ def test_replace_rewires_earlier_uses_but_not_a_snapshot():
     g.freeze("w*")
     assert list(run_slots(g, wrt=["extra"]).values()) == [49, 7, 14]
     assert list(run_slots(before).values()) == [36, 6]
-    assert (graph_info.trainable(g), graph_info.trainable(before)) == (["extra"], ["w"])
+    assert (parameter_info.trainable(g), parameter_info.trainable(before)) == (["extra"], ["w"])
     assert list(g.outputs) == graph_info.output_names(g) == ["square", "hidden"]
 
 
@@ -66,7 +66,7 @@ def test_inputs_needed_and_parameters_reached():
     g.set_outputs([g.cross_entropy_loss(logits, labels), logits, g.random_normal(["batch"]), used])
     needed = [graph_info.inputs_needed(g, [index], False) for index in range(4)]
     assert needed == [["x", "labels"], ["x"], ["x"], []]
-    assert graph_info.reached(g, 0) == ["used"]
+    assert parameter_info.reached(g, 0) == ["used"]
 
 
 def test_values_know_their_operator_line_and_scope():
@@ -96,9 +96,9 @@ def test_initial_values_depend_on_the_seed_and_the_name_alone():
     g.parameter("kaiming", [64, 8, 5, 5], init=initializers.kaiming_normal())
     g.parameter("xavier", [300, 100], init=initializers.xavier_uniform())
     source[:] = 0
-    value = {name: graph_info.initial_value(g, name, 7) for name in g.parameters}
-    assert (value["a"] == graph_info.initial_value(other, "a", 7)).all()
-    assert (value["a"] != value["b"]).any() and (value["a"] != graph_info.initial_value(g, "a", 8)).any()
+    value = {name: parameter_info.initial_value(g, name, 7) for name in g.parameters}
+    assert (value["a"] == parameter_info.initial_value(other, "a", 7)).all()
+    assert (value["a"] != value["b"]).any() and (value["a"] != parameter_info.initial_value(g, "a", 8)).any()
     assert (value["a"].mean(), value["a"].std()) == pytest.approx((1, 0.5), abs=0.02)
     assert (value["kaiming"].var(), value["xavier"].var()) == pytest.approx((2 / 200, 2 / 400), rel=0.05)
     assert value["copied"].tolist() == [[1] * 3] * 2 and value["unset"] is None
@@ -114,15 +114,15 @@ def test_numpy_values_on_either_side():
 def test_a_chain_of_20000_operators_is_built_and_hashed_without_the_compiler():
     script = """
 import sys
-from gradkiln.frontend import graph_info
+from gradkiln.frontend import graph_info, graph_digest, parameter_info
 from gradkiln.frontend.graph import Graph
 g = Graph()
 x = g.parameter("w", [3])
 for _ in range(10_000):
     x = -g.tanh(x)
 g.set_outputs([g.sum(x)])
-graph_info.fingerprint(graph_info.snapshot(g))
-print(graph_info.reached(g, 0), len(graph_info.values(g)), {"tvm", "egglog", "scipy"} & set(sys.modules))
+graph_digest.fingerprint(graph_info.snapshot(g))
+print(parameter_info.reached(g, 0), len(graph_info.values(g)), {"tvm", "egglog", "scipy"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert printed.stdout == "['w'] 20002 set()\n"

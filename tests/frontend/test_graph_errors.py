@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend import initializers
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import fault_info, graph_info, parameter_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.ir.state import slots
 from gradkiln.ir.support.errors import GradientError, GraphError, InputError, ShapeError
@@ -192,7 +192,7 @@ def test_bad_initializers():
     with pytest.raises(
         ShapeError, match=r"parameter 'w' needs initial values of shape \[2, 3\].*\n  at test"
     ):
-        graph_info.initial_value(g, "w", 0)
+        parameter_info.initial_value(g, "w", 0)
     with pytest.raises(ShapeError, match=r"^normal needs std to be"):
         initializers.normal(-1)
 
@@ -201,10 +201,10 @@ def test_ids_that_are_inputs_are_checked_on_the_host():
     g = Graph()
     labels = g.input("labels", [2, 2], "int64")
     g.set_outputs([g.cross_entropy_loss(f(g, 4, 3), g.reshape(labels, [4]))])
-    graph_info.check_ids(g, "labels", np.array([[0, 2], [-100, 1]]), {})
+    fault_info.check_ids(g, "labels", np.array([[0, 2], [-100, 1]]), {})
     for bad in (3, -1, 2**32):
         with pytest.raises(InputError, match=rf"'labels': class {bad} is out of range.*0 to 2.*\n  at test"):
-            graph_info.check_ids(g, "labels", np.array([[0, bad], [-100, 1]]), {})
+            fault_info.check_ids(g, "labels", np.array([[0, bad], [-100, 1]]), {})
     assert slots.FAULT not in run_slots(g, {"labels": [[0, 0], [0, 0]], "x1": np.zeros((4, 3))})
 
 
@@ -219,10 +219,10 @@ def test_computed_ids_set_the_fault_code():
 
     assert fault([4, 3, -100]) == 0
     assert fault([4, 3, 3], state={slots.FAULT: 1}) == 1
-    assert "id is out of range: it must be from 0 to 4 for embedding" in graph_info.fault_message(
+    assert "id is out of range: it must be from 0 to 4 for embedding" in fault_info.fault_message(
         g, fault([-1, 0, 0])
     )
-    assert "g.cross_entropy_loss(rows" in graph_info.fault_message(g, fault([0, 0, 4]))
+    assert "g.cross_entropy_loss(rows" in fault_info.fault_message(g, fault([0, 0, 4]))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.frontend import models
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.state import slots
@@ -21,7 +21,7 @@ from support.plans import BRANCHING, SERIAL, plan_of
 
 
 def lowered(g):
-    return lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
+    return lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -69,7 +69,7 @@ def test_training_agrees_with_pytorch(case, device):
 def test_the_standard_sizes_have_their_known_parameter_counts(model, config, count):
     g = gk.Graph()
     model(g, config)
-    assert sum(math.prod(g.parameters[name].shape) for name in graph_info.trainable(g)) == count
+    assert sum(math.prod(g.parameters[name].shape) for name in parameter_info.trainable(g)) == count
 
 
 def test_repeated_layers_share_their_kernels():

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import size_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.sizes import named, resolve
 from gradkiln.ir.support.errors import InputError, ShapeError
@@ -110,7 +110,7 @@ def test_sizes_come_from_the_arrays():
     g.input("x", ["batch", 4])
     g.input("ids", ["batch", "seq"], "int32")
     g.input("labels", ["batch"], "int32")
-    assert graph_info.match_sizes(g, {"ids": (15,), "x": (12,)}) == {"batch": 3, "seq": 5}
+    assert size_info.match_sizes(g, {"ids": (15,), "x": (12,)}) == {"batch": 3, "seq": 5}
     refused = {
         r"'x' needs the shape \[batch, 4\], but got \[4, 3\]": {"x": (4, 3)},
         r"'x' needs the shape \[batch, 4\], but got \[13\]": {"x": (13,)},
@@ -121,4 +121,4 @@ def test_sizes_come_from_the_arrays():
     }
     for message, shapes in refused.items():
         with pytest.raises(InputError, match=message):
-            graph_info.match_sizes(g, shapes)
+            size_info.match_sizes(g, shapes)

@@ -9,7 +9,7 @@ import pytest
 import gradkiln as gk
 from gradkiln import schedules
 from gradkiln.frontend import initializers
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import fault_info, graph_digest, parameter_info
 
 
 def sent(thing):
@@ -17,10 +17,12 @@ def sent(thing):
 
 
 def assert_alike(twin, g):
-    assert graph_info.fingerprint(twin) == graph_info.fingerprint(g)
+    assert graph_digest.fingerprint(twin) == graph_digest.fingerprint(g)
     for name in g.parameters:
-        assert graph_info.has_stock_initializer(twin, name) == graph_info.has_stock_initializer(g, name)
-        np.testing.assert_array_equal(*(graph_info.initial_value(each, name, 3) for each in (twin, g)))
+        assert parameter_info.has_stock_initializer(twin, name) == parameter_info.has_stock_initializer(
+            g, name
+        )
+        np.testing.assert_array_equal(*(parameter_info.initial_value(each, name, 3) for each in (twin, g)))
 
 
 def llama():
@@ -47,7 +49,7 @@ def imported():
 @pytest.mark.parametrize("make", [llama, resnet, imported])
 def test_a_graph_is_the_same_afterwards(make):
     g = make()
-    graph_info.range_checks(g)
+    fault_info.range_checks(g)
     assert_alike(sent(g), g)
     assert_alike(copy.deepcopy(g), g)
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.ir.state import slots
 
 from support.mutations import of_bytes, of_values, refusals
@@ -42,7 +42,7 @@ VARIANTS = {
 
 
 def values(g):
-    return {name: graph_info.initial_value(g, name, 0) for name in g.parameters}
+    return {name: parameter_info.initial_value(g, name, 0) for name in g.parameters}
 
 
 def assert_holds(g, weights):
@@ -56,7 +56,7 @@ def test_logits_and_gradients_are_those_of_transformers(variant, tmp_path, caplo
     assert not caplog.records
     logits = g.outputs["logits"]
     g.set_outputs([g.cross_entropy_loss(logits[:, :-1], g.inputs["input_ids"][:, 1:]), logits])
-    got = run_slots(g, {"input_ids": IDS}, wrt=graph_info.trainable(g))
+    got = run_slots(g, {"input_ids": IDS}, wrt=parameter_info.trainable(g))
     twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = twin(torch.tensor(IDS), labels=torch.tensor(IDS))
     expected.loss.backward()

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_info, parameter_info
 
 from benchmarks.common.torch_resnet import ResNet
 
@@ -120,7 +120,7 @@ def our_results(g: gk.Graph, module: Any, x: Any, labels: Any, device: str) -> R
     g.set_outputs([loss, logits, *relus])
     # Either name of a tied weight may be the one that an exporter keeps.
     first = {weights: name for name, weights in module.named_parameters()}
-    names = {name: first[module.get_parameter(name)] for name in graph_info.trainable(g)}
+    names = {name: first[module.get_parameter(name)] for name in parameter_info.trainable(g)}
     with gk.build_session(g, device=device) as session:
         (evaluated,) = session.run({"x": inputs["x"]}, outputs=[1])
         for name, array in inputs.items():

@@ -20,7 +20,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info, size_info
 from gradkiln.frontend.importers import load_onnx
 from gradkiln.frontend.importers.onnx.file import nodes_within
 from gradkiln.frontend.lowering import lower
@@ -80,11 +80,11 @@ def run(g: gk.Graph, inputs: dict[str, np.ndarray], device: str | None) -> list[
     if device:
         with gk.build_inference_session(g, device=device) as session:
             return session.run(inputs)
-    sizes = graph_info.match_sizes(g, {name: array.shape for name, array in inputs.items()})
+    sizes = size_info.match_sizes(g, {name: array.shape for name, array in inputs.items()})
     outputs = range(len(g.outputs))
     module = autodiff(lower(g, sizes=sizes, training=False, outputs=outputs))
     state: dict[str, Any] = {slots.SEED: 0, slots.DRAWS: 0, slots.FAULT: 0}
-    state |= {slots.parameter(name): graph_info.initial_value(g, name, 0) for name in g.parameters}
+    state |= {slots.parameter(name): parameter_info.initial_value(g, name, 0) for name in g.parameters}
     written = reference.run(module, state | {slots.input(name): array for name, array in inputs.items()})
     results = [written[slots.output(index)] for index in outputs]
     return [result.astype("float32") if result.dtype.kind == "f" else result for result in results]

@@ -5,7 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.frontend import nn
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info, size_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -25,7 +25,7 @@ def mlp(sizes=(7, 5, 3), batch=4):
     g = Graph()
     y = nn.Mlp(g, "net", sizes)(g.input("x", [batch, sizes[0]]))
     g.set_outputs([g.mse_loss(y, g.input("target", y.shape))])
-    return g, lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
+    return g, lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
 
 
 def test_each_pass_is_observed_timed_and_dumped(tmp_path, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_dump_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("off", ["", "rewrite", " fuse, rewrite,split_reductions"])
 def test_a_planned_step_is_right_with_any_passes_off(spec, off, monkeypatch):
     (g, module), rng = mlp(), np.random.default_rng(0)
-    types = {name: graph_info.tensor_type(x, {}) for name, x in g.parameters.items()}
+    types = {name: size_info.tensor_type(x, {}) for name, x in g.parameters.items()}
     state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in ADAMW.slots(types).items()}
     state |= {slots.parameter(name): rng.normal(size=type.shape) for name, type in types.items()}
     state |= {slots.input(name): rng.normal(size=x.shape) for name, x in g.inputs.items()}

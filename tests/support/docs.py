@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import gradkiln as gk
 from gradkiln.cli.workloads import WORKLOADS
-from gradkiln.frontend.analysis.graph_info import initial_value
+from gradkiln.frontend.analysis.parameter_info import initial_value
 
 from support.paths import ROOT
 from support.pretrained import LLAMA, VOCABULARY, saved

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.device import DeviceSpec
@@ -43,7 +43,7 @@ def module_of(make, **inputs):
 
 def training_module(g, optimizer=None):
     """The graph's loss and gradients, or with an optimizer its whole step."""
-    module = autodiff(lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g)))
+    module = autodiff(lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g)))
     if optimizer is None:
         return module
     return update(module, PassContext(GPU, UpdateRule(optimizer), slots.output(0), disabled=()))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_info, parameter_info
 from gradkiln.frontend.analysis.traversal import ordered
 from gradkiln.ir.state import slots
 
@@ -86,7 +86,7 @@ def assert_trains_alike(g, module, inputs, tolerance=1e-5):
     theirs.backward()
     g.set_outputs([ours])
     trained = {name: x for name, x in twin.named_parameters() if x.requires_grad}
-    assert set(graph_info.trainable(g)) == set(trained)
+    assert set(parameter_info.trainable(g)) == set(trained)
     written = run_slots(
         g, {name: np.asarray(x) for name, x in zip(g.inputs, inputs, strict=True)}, wrt=list(trained)
     )

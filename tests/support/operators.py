@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_info, parameter_info, size_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -16,12 +16,12 @@ from support.operator_cases import Draw
 def run_slots(g, inputs=None, *, training=True, wrt=(), state=None):
     """Every slot that the graph writes. `state` overrides parameters and counters, by slot."""
     inputs = {name: np.asarray(array) for name, array in (inputs or {}).items()}
-    sizes = graph_info.match_sizes(g, {name: array.shape for name, array in inputs.items()})
+    sizes = size_info.match_sizes(g, {name: array.shape for name, array in inputs.items()})
     outputs, loss = range(len(g.outputs)), 0 if wrt else None
     module = autodiff(lower(g, sizes=sizes, training=training, outputs=outputs, loss=loss, wrt=wrt))
     verify(module, Stage.DIFFERENTIATED, "autodiff")
     given = {slots.SEED: 0, slots.DRAWS: 0, slots.FAULT: 0}
-    given |= {slots.parameter(name): graph_info.initial_value(g, name, 0) for name in g.parameters}
+    given |= {slots.parameter(name): parameter_info.initial_value(g, name, 0) for name in g.parameters}
     given |= {slots.input(name): array for name, array in inputs.items()}
     return reference.run(module, given | (state or {}))
 

@@ -5,7 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.cli.workloads import WORKLOADS
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.program import read
 from gradkiln.ir.state import slots
@@ -125,5 +125,5 @@ def test_a_cache_keeps_its_contents_in_a_session_and_in_a_module(any_device, tmp
 
 def test_ids_that_the_host_has_checked_need_no_guard():
     g = WORKLOADS["chargpt"].graph()
-    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
+    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
     assert slots.FAULT not in read(module).results

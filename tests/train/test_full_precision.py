@@ -7,7 +7,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_digest, parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.frontend.pretrained.causality import find_model
 from gradkiln.frontend.pretrained.decoding import token_graph
@@ -100,8 +100,8 @@ def test_an_image_from_a_half_convolution_is_not_rounded_again(any_device):
 
 
 def test_its_weights_have_no_half_copy_and_its_plans_a_key_of_their_own():
-    assert graph_info.contracted(side_by_side()) == ["v"]
-    assert graph_info.fingerprint(side_by_side()) != graph_info.fingerprint(side_by_side(False))
+    assert parameter_info.contracted(side_by_side()) == ["v"]
+    assert graph_digest.fingerprint(side_by_side()) != graph_digest.fingerprint(side_by_side(False))
 
 
 def test_adapters_and_an_exported_module_keep_it(any_device, tmp_path):
@@ -124,7 +124,7 @@ def test_the_graphs_for_generation_keep_it():
     with g.full_precision():
         g.set_outputs({"logits": h @ g.parameter("head", [4, 6], 0.5)})
     for batch in (1, 2):
-        assert graph_info.contracted(token_graph(find_model(g), batch, 8, None, "bfloat16")) == ["plain"]
+        assert parameter_info.contracted(token_graph(find_model(g), batch, 8, None, "bfloat16")) == ["plain"]
 
 
 def test_late_positions_stay_exact_without_being_asked(any_device):

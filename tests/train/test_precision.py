@@ -5,7 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.dtypes import from_memory, rounded, to_memory
 from gradkiln.ir.ops import Kind
@@ -144,7 +144,7 @@ def test_check_passes(any_device, precision):
 def compiled(g, name, **terms):
     precision = precision_for(g, name, True, None)[0]
     context = PassContext(spec_for("sm_90"), UpdateRule("adamw", **terms), precision=precision)
-    lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=graph_info.trainable(g))
+    lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
     module = run_passes(lowered, context)
     return read(module), sum(make_plan(module, context, lambda _: ([], [])).arenas)
 

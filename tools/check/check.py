@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import graph_info, parameter_info
 from ...frontend.graph import Graph
 from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
@@ -82,7 +82,9 @@ def check(
     tolerance = PRECISIONS[precision].tolerance if tolerance is None else real_number(tolerance, "tolerance")
     graph = options.check_graph(graph)
     has_loss = options.is_loss(graph_info.output_tensors(graph)[0])
-    learns = has_loss and not set(graph_info.trainable(graph)).isdisjoint(graph_info.reached(graph, 0))
+    learns = has_loss and not set(parameter_info.trainable(graph)).isdisjoint(
+        parameter_info.reached(graph, 0)
+    )
     training = learns or loss is not None
     keywords = TrainingOptions(device=device, seed=seed, precision=precision)
     if training:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...backends.runtime import bind
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info
 from ...ir import reference
 from ...ir.copier import Copier
 from ...ir.ops import OPS, Kind
@@ -60,7 +60,7 @@ class Comparison:
             slot: value for slot, value in results.items() if slot not in (slots.FAULT, slots.DRAWS)
         }
         if slots.FAULT in results and (code := int(self._want[results[slots.FAULT]].item())):
-            raise InputError(graph_info.fault_message(engine.graph, code))
+            raise InputError(fault_info.fault_message(engine.graph, code))
         self._gradients = {name: results[slots.gradient(name)] for name in engine.state.schema.trained}
 
     def run(self) -> tuple[dict[str, float], str | None, Origin | None]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...backends import launch_source
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import size_info
 from ...ir.plan import Buffer, ExecutionPlan
 from ...ir.support.errors import InputError
 from ...ir.support.imports import import_compiler
@@ -28,7 +28,7 @@ class Inspector:
     def __init__(self, engine: Engine, sizes: Mapping[str, int]) -> None:
         kind, outputs, known = engine.main_kind, engine.all_outputs, all_sizes(engine, sizes)
         inputs = engine.graph.inputs
-        types = {name: graph_info.tensor_type(inputs[name], known) for name in engine.needed(kind, outputs)}
+        types = {name: size_info.tensor_type(inputs[name], known) for name in engine.needed(kind, outputs)}
         self.compiler = engine.compiler
         self._step = engine.entry(kind, outputs, types), engine.state.schema
         _, self._context, self._settings = self.compiler.tuned(*self._step)

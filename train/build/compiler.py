@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...backends import compile_launches
-from ...frontend.analysis import graph_info, segments
+from ...frontend.analysis import graph_digest, graph_info, parameter_info, segments
 from ...frontend.analysis.loss_terms import LossTerms, label_counts, loss_terms
 from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
@@ -84,7 +84,7 @@ class Compiler:
         self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
         common = {}
         if path or ranks.folder:
-            common = {f"graph {name}": part for name, part in graph_info.fingerprint(graph).items()}
+            common = {f"graph {name}": part for name, part in graph_digest.fingerprint(graph).items()}
             common |= {"precision": precision.name, "disabled passes": ", ".join(self._disabled) or "none"}
             common |= toolchain_parts(spec)
         self.cache = PlanCache(path, common, ranks)
@@ -181,17 +181,13 @@ class Compiler:
     def _sharing(self, schema: StateSchema, kind: str) -> RankSharing:
         """A key/value cache is written by the graph too, but belongs to the rank's own batch."""
         nodes = ordered(self.graph, graph_info.output_tensors(self.graph), True)
-        statistics = (
-            x._attrs["name"] for x in nodes if x._op == "write_state" and x._operator == "batch_norm"
-        )
+        statistics = tuple(parameter_info.written(self.graph, nodes, "batch_norm"))
         trained = {name: schema.parameters[name] for name in schema.trained}
-        return RankSharing(
-            schema.ranks, schema.sharded and kind != BACKWARD, trained, tuple(dict.fromkeys(statistics))
-        )
+        return RankSharing(schema.ranks, schema.sharded and kind != BACKWARD, trained, statistics)
 
     def step_key(self, parts: Mapping[str, Any]) -> str:
         """An entry point's name in tuning records."""
-        whole = key_of(graph_info.fingerprint(self.graph, marks=False)), key_of(parts), self._disabled
+        whole = key_of(graph_digest.fingerprint(self.graph, marks=False)), key_of(parts), self._disabled
         return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 
     def tuned(

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import parameter_info
 from ...frontend.graph import Graph
 from ...ir.support.threads import Workers, core_count
 from ...ir.types import TensorType
@@ -22,13 +22,13 @@ def initial_values(
     """As stored words, in no fixed order. A user's own initializers run in order, on the caller's thread."""
 
     def draw(name: str) -> list[tuple[str, np.ndarray]]:
-        value, what = graph_info.initial_value(graph, name, seed), f"the initial value of {name!r}"
+        value, what = parameter_info.initial_value(graph, name, seed), f"the initial value of {name!r}"
         return [] if value is None else [(name, stored(value, types[name], what))]
 
     pending, ahead = deque[tuple[int, Future[list[tuple[str, np.ndarray]]]]](), 0
     with Workers(core_count()) as pool:
         for name, type in types.items():
-            if type.size < _WORTH_A_THREAD or not graph_info.has_stock_initializer(graph, name):
+            if type.size < _WORTH_A_THREAD or not parameter_info.has_stock_initializer(graph, name):
                 yield from draw(name)
                 continue
             while pending and ahead + type.size > _MOST_AHEAD:

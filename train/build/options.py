@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import graph_info, parameter_info
 from ...frontend.graph import Graph
 from ...frontend.provenance import provenance_of
 from ...ir.state.precision import FIRST_SCALE, PRECISIONS, SCALE_RANGE, Precision
@@ -44,7 +44,7 @@ def precision_for(graph: Graph, name: str, training: bool, loss_scale: Any) -> t
     scale = default if loss_scale is None else check_loss_scale(loss_scale)
     precision = Precision(name, scaled=training and (overflows or scale != 1))
     if precision.is_half:
-        precision = dataclasses.replace(precision, copied=tuple(graph_info.contracted(graph)))
+        precision = dataclasses.replace(precision, copied=tuple(parameter_info.contracted(graph)))
     return precision, scale
 
 
@@ -79,7 +79,7 @@ def trained_names(
     graph: Graph, loss: int, patterns: str | Iterable[str] | None
 ) -> tuple[tuple[str, ...], frozenset[str]]:
     """The chosen parameters that the loss depends on, and those that it does not, which are left alone."""
-    trainable = list(graph_info.trainable(graph))
+    trainable = list(parameter_info.trainable(graph))
     if patterns is None:
         chosen = set(trainable)
     else:
@@ -97,7 +97,7 @@ def trained_names(
             chosen.update(found)
     if not chosen:
         raise GraphError("there is no parameter to train: use build_inference_session to run the graph alone")
-    trained = tuple(name for name in graph_info.reached(graph, loss) if name in chosen)
+    trained = tuple(name for name in parameter_info.reached(graph, loss) if name in chosen)
     untrainable = provenance_of(graph).untrainable
     if reasons := {untrainable[name]: None for name in trained if name in untrainable}:
         raise GraphError("the model would not train as its source does:\n  " + "\n  ".join(reasons))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from ...backends.devices import open_device
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import size_info
 from ...frontend.graph import Graph
 from ...ir.state.schema import StateSchema
 from ...ir.support.errors import InputError
@@ -139,7 +139,7 @@ def build_engine(
         )
 
     records = records_for_build(keywords.get("tuning"), device.spec)
-    types = {name: graph_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
+    types = {name: size_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE
     with runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext():
         state = State(

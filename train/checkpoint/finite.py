@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import parameter_info
 from ...frontend.graph import Graph
 from ...ir.state import slots, update_rule
 from ...ir.support.errors import TrainingError
@@ -25,8 +25,8 @@ def broken_among(
     What an element was declared with is meant, whatever it is. If nothing is `trained`, any trainable
     weight may have been, by another Session.
     """
-    trained = set(trained or graph_info.trainable(graph))
-    written = {node._attrs["name"] for node in graph._nodes if node._op == "write_state"}
+    trained = set(trained or parameter_info.trainable(graph))
+    written = set(parameter_info.written(graph))
 
     def is_broken(name: str, array: np.ndarray) -> bool:
         if np.isfinite([array.min(), array.max()]).all():
@@ -34,7 +34,7 @@ def broken_among(
         wrong = np.isnan(array)
         if name in trained or name in written:
             wrong |= np.isinf(array) if name in trained else np.isposinf(array)
-        declared = graph._initial[name]
+        declared = parameter_info.declared_initial(graph, name)
         if declared is None or callable(declared):
             return bool(wrong.any())
         return not np.array_equal(array[wrong], np.broadcast_to(declared, array.shape)[wrong], equal_nan=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import parameter_info
 from ...frontend.importers.torch_names import shared_weights
 from ...frontend.provenance import provenance_of
 from ...ir.state import update_rule
@@ -61,7 +61,7 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
     for name in copies:
         del outlines[name]
     for name in sorted(known.once_constant - outlines.keys()):
-        value = np.asarray(graph_info.initial_value(graph, name, 0))
+        value = np.asarray(parameter_info.initial_value(graph, name, 0))
         outlines[name], added[name] = Outline(value.shape, value.dtype.name), value.copy
     parted = {name: source for name, source in known.parted.items() if name not in stored}
     for name, source in parted.items():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import size_info
 from ...frontend.analysis.special_values import inputs_of, special_values
 from ...frontend.analysis.stand_in import StandIn
 from ...frontend.sizes import name_of
@@ -146,7 +146,7 @@ class Search:
         return longer
 
     def _sizes(self, batch: Arrays) -> dict[str, int]:
-        return graph_info.match_sizes(self._engine.graph, {name: each.shape for name, each in batch.items()})
+        return size_info.match_sizes(self._engine.graph, {name: each.shape for name, each in batch.items()})
 
     def _loss(self, batch: Arrays, draw: float) -> float:
         return self._model.loss_of(batch, self._sizes(batch), draw)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info, size_info
 from ...ir.support.errors import DataError, InputError
 from ...ir.types import Shape, TensorType, ceil_div, show
 from ..build.compiler import STEP
@@ -156,7 +156,7 @@ class ArraySource:
             for start in range(0, len(array), piece):
                 check_values(array[start : start + piece], type.dtype, f"input {name!r}")
                 for entry in entries if type.dtype == "int32" else ():
-                    graph_info.check_ids(engine.graph, name, array[start : start + piece], dict(entry.sizes))
+                    fault_info.check_ids(engine.graph, name, array[start : start + piece], dict(entry.sizes))
 
     @staticmethod
     def _types(engine: Engine, fed: dict[str, TensorType]) -> dict[str, TensorType]:
@@ -284,9 +284,9 @@ def batch_types(engine: Engine, arrays: Batch, batch: int) -> dict[str, TensorTy
                 f"the loader's batches have {batch} samples, but input {name!r} takes {declared[0]}"
             )
     varying = {name: shape for name, shape in shapes.items() if name not in engine.checker.fixed}
-    sizes = graph_info.match_sizes(engine.graph, varying) if varying else {}
+    sizes = size_info.match_sizes(engine.graph, varying) if varying else {}
     for name, shape in shapes.items():
-        type = types[name] = graph_info.tensor_type(inputs[name], sizes)
+        type = types[name] = size_info.tensor_type(inputs[name], sizes)
         rows_fit = len(type.shape) < 2 or type.shape[0] == batch
         if not rows_fit or shape not in (type.shape, (type.size,)):
             raise DataError(

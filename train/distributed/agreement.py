@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import graph_digest
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..build.compiler import Compiler
@@ -35,7 +35,7 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
         "ema_decay": state.ema_decay,
         **{
             f"the graph's {part}": f"digest {digest[:_DIGEST]}"
-            for part, digest in graph_info.fingerprint(graph).items()
+            for part, digest in graph_digest.fingerprint(graph).items()
         },
     }
 

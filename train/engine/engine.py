@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...backends.runtime import Memory, bind
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info, graph_info, size_info
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots, update_rule
 from ...ir.support.errors import InputError
@@ -213,7 +213,7 @@ class Engine:
             memory[slots.DRAWS] = self.state.evaluation_draws
         inputs = {}
         for name in self.needed(entry.kind, entry.outputs, entry.meter):
-            type = graph_info.tensor_type(self.graph.inputs[name], sizes)
+            type = size_info.tensor_type(self.graph.inputs[name], sizes)
             inputs[name] = DeviceArray(type, sized.memory(slots.input(name), type))
             memory[slots.input(name)] = inputs[name].memory
         statistics = {
@@ -226,7 +226,7 @@ class Engine:
             memory |= {slots.gradient(name): each for name, each in self.applied.items()}
         outputs = {}
         for index in entry.outputs:
-            type = graph_info.tensor_type(self.output_tensors[index], sizes)
+            type = size_info.tensor_type(self.output_tensors[index], sizes)
             outputs[index] = DeviceArray(type, sized.memory(slots.output(index), type))
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
@@ -315,7 +315,7 @@ class Engine:
         message = (
             "another rank's batch has an index or an integer that is out of range"
             if code == slots.FAULT_ELSEWHERE
-            else graph_info.fault_message(self.graph, code)
+            else fault_info.fault_message(self.graph, code)
         )
         undone = "\n  that call, and any steps queued behind it, changed nothing"
         message += undone * (self.loss is not None)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backends.runtime import Device, Memory
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import fault_info, size_info
 from ...frontend.graph import Graph
 from ...frontend.sizes import names_in
 from ...ir.state import slots
@@ -35,13 +35,13 @@ class InputChecker:
         self._graph, self._inputs = graph, dict(graph.inputs)
         self.size_names = sorted(set().union(*(names_in(tensor.shape) for tensor in self._inputs.values())))
         self.fixed = {
-            name: graph_info.tensor_type(tensor, {})
+            name: size_info.tensor_type(tensor, {})
             for name, tensor in self._inputs.items()
             if all(isinstance(size, int) for size in tensor.shape)
         }
 
     def sizes(self, types: dict[str, TensorType]) -> dict[str, int]:
-        return graph_info.match_sizes(self._graph, {name: type.shape for name, type in types.items()})
+        return size_info.match_sizes(self._graph, {name: type.shape for name, type in types.items()})
 
     def check(self, arrays: Any) -> dict[str, CheckedInput]:
         """All the arrays are checked before any is used."""
@@ -52,13 +52,13 @@ class InputChecker:
             check_name(name, self._inputs, "input")
             given[name] = as_array(value, f"input {name!r}")
         varying = {name: array.shape for name, array in given.items() if name not in self.fixed}
-        sizes = graph_info.match_sizes(self._graph, varying) if varying else {}
+        sizes = size_info.match_sizes(self._graph, varying) if varying else {}
         checked = {}
         for name, array in given.items():
-            type = self.fixed.get(name) or graph_info.tensor_type(self._inputs[name], sizes)
+            type = self.fixed.get(name) or size_info.tensor_type(self._inputs[name], sizes)
             words = stored(array, type, f"input {name!r}").reshape(type.shape)
             if type.dtype == "int32":
-                graph_info.check_ids(self._graph, name, words, sizes)
+                fault_info.check_ids(self._graph, name, words, sizes)
             checked[name] = CheckedInput(type, words, type.dtype == "int32" and not self._sizes_own(name))
         return checked
 
@@ -76,7 +76,7 @@ class InputChecker:
         ids = {name: words for name, words in held.items() if name not in given}
         ids |= {name: each.words for name, each in given.items() if each.recheck}
         for name, words in ids.items():
-            graph_info.check_ids(self._graph, name, words, dict(sizes))
+            fault_info.check_ids(self._graph, name, words, dict(sizes))
 
 
 class SizedMemory:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import graph_digest
 from ...ir.support.errors import DataError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
@@ -36,9 +36,9 @@ def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]
     return dict(zip(_DATA_PARTS, data, strict=True)) | {
         "ranks": str(engine.state.ranks.size),
         "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
-        "graph": hashlib.sha256(repr(graph_info.fingerprint(engine.graph, marks=False)).encode()).hexdigest()[
-            :8
-        ],
+        "graph": hashlib.sha256(
+            repr(graph_digest.fingerprint(engine.graph, marks=False)).encode()
+        ).hexdigest()[:8],
     }
 
 

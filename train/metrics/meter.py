@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...frontend.analysis import graph_info
+from ...frontend.analysis import size_info
 from ...ir.state import slots
 from ...ir.support.errors import InputError
 from ..build.options import output_index
@@ -241,5 +241,5 @@ class _Context:
 
     def input(self, name: str) -> Any:
         return self.b.slot(
-            slots.input(name), graph_info.tensor_type(self.meter._graph.inputs[name], self.sizes)
+            slots.input(name), size_info.tensor_type(self.meter._graph.inputs[name], self.sizes)
         )

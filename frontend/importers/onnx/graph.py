@@ -9,7 +9,7 @@ import onnx
 
 from ....ir.support.errors import DataError
 from ....ir.support.origins import printable
-from ...analysis.graph_info import initial_value
+from ...analysis.parameter_info import initial_value
 from ...graph import Graph
 from ...recorder import user_line
 from ...tensor import Tensor

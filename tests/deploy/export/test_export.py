@@ -10,7 +10,7 @@ import gradkiln as gk
 from gradkiln.deploy.export import export
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.deploy.module.targets import target_spec
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.train.build.tuning_records import Records
 
 from support.modules import (
@@ -75,7 +75,7 @@ def built(g, target, precision="fp32", outputs=None, sizes=None):
     spec = target_spec(target)
 
     def read(weights):
-        return {weight.name: graph_info.initial_value(g, weight.name, 0) for weight in weights}
+        return {weight.name: parameter_info.initial_value(g, weight.name, 0) for weight in weights}
 
     return export.build(export.Source(g, precision, read, Records(spec)), outputs, sizes, spec)[0]
 

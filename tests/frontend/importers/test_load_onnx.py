@@ -8,7 +8,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.cli import main
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.ir.state import slots
 
 from support.mutations import of_bytes, refusals
@@ -187,7 +187,7 @@ def test_batch_norm_and_dropout_follow_the_mode(load):
     }"""
     scale, shift, spread, x = normal(3), normal(3), normal(3) ** 2, normal(5, 3, 50)
     g = load(model_of(text, scale=scale, shift=shift, spread=spread, ratio=np.float32(0.25)))
-    assert graph_info.trainable(g) == ["scale", "shift"]
+    assert parameter_info.trainable(g) == ["scale", "shift"]
     y, dropped = sweep.run(g, {"x": x}, None)
     assert_close(y.mT, (x.mT - shift) / np.sqrt(spread + 1e-5) * scale + shift, 1e-5, "evaluation")
     np.testing.assert_array_equal(dropped, x)
@@ -214,7 +214,7 @@ def test_weights_that_pytorch_tied_or_merged(load):
         text, 21, "pytorch", table=table, first=zeros, val_3=table.T, mask=mask, val_4=np.float32(2)
     )
     g = load(model)
-    assert graph_info.trainable(g) == list(g.parameters) == ["table", "first", "second"]
+    assert parameter_info.trainable(g) == list(g.parameters) == ["table", "first", "second"]
     assert_as_defined(g, model, ids=np.array([6, 0, -2]))
 
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.provenance import provenance_of
 from gradkiln.train.checkpoint import contents
 
@@ -101,7 +101,9 @@ def assert_trains_as_in_pytorch(g, device, model=None):
 
 def test_merged_weights_train_apart_and_tied_ones_together(merged, any_device):
     g = with_loss(merged)
-    assert {"first.weight", "second.weight", "second.bias", "gain", "b.bias"} < set(graph_info.trainable(g))
+    assert {"first.weight", "second.weight", "second.bias", "gain", "b.bias"} < set(
+        parameter_info.trainable(g)
+    )
     assert_trains_as_in_pytorch(g, any_device)
 
 
@@ -147,7 +149,7 @@ def test_the_older_exporters_equal_weights_need_a_word(as_inputs, tmp_path, any_
     assert_trains_as_in_pytorch(g, any_device, Shared())
 
     apart = with_loss(path, tied=False)
-    saved = {name: graph_info.initial_value(apart, name, 0) for name in apart.parameters}
+    saved = {name: parameter_info.initial_value(apart, name, 0) for name in apart.parameters}
     save_file(saved | {weights["b"]: saved[weights["b"]] + 1}, tmp_path / "weights")
     with pytest.raises(gk.DataError, match=f"tied=.*{weights['b']}': False"):
         gk.build_inference_session(g, device=any_device).load_checkpoint(tmp_path / "weights")
@@ -205,7 +207,7 @@ def test_a_fit_from_before_the_parting_resumes(folded, tmp_path, any_device):
         name = key.split(":")[-1]
         source = parted.get(name, name)
         merged = key.removesuffix(name) + source
-        expected = 0 if "/state:" in key else before.get(source, graph_info.initial_value(g, name, 0))
+        expected = 0 if "/state:" in key else before.get(source, parameter_info.initial_value(g, name, 0))
         np.testing.assert_array_equal(array, before.get(merged, expected), key)
     fit(2).save_checkpoint(tmp_path / "now")
     assert contents.read(tmp_path / "now").header.steps == 2

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_info, parameter_info
 from gradkiln.ir.state import slots
 
 from support.operators import assert_close, run_slots
@@ -51,10 +51,10 @@ def _stepped(g, x):
     """The first output after one step of SGD at 0.1 on half the sum of its squares."""
     trained, inputs = graph_info.snapshot(g), {"inputs.0": x}
     trained.set_outputs([trained.sum(trained.mul(*g.outputs * 2)) * 0.5])
-    written = run_slots(trained, inputs, wrt=graph_info.trainable(g))
+    written = run_slots(trained, inputs, wrt=parameter_info.trainable(g))
     state = {
-        slots.parameter(name): graph_info.initial_value(g, name, 0) - 0.1 * written[slots.gradient(name)]
-        for name in graph_info.trainable(g)
+        slots.parameter(name): parameter_info.initial_value(g, name, 0) - 0.1 * written[slots.gradient(name)]
+        for name in parameter_info.trainable(g)
     }
     return run_slots(g, inputs, state=state)[slots.output(0)]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend import nn
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import graph_info, parameter_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -86,7 +86,7 @@ def test_initial_values_are_seeded_and_scaled():
     g = Graph()
     nn.Linear(g, "a", 400, 300), nn.Linear(g, "b", 400, 300), nn.Conv2d(g, "c", 8, 500, 5, groups=2)
     nn.Embedding(g, "e", 300, 200), nn.BatchNorm(g, "n", 3), nn.Linear(g, "z", 2, 2, init=np.eye(2))
-    values = {name: graph_info.initial_value(g, name, 0) for name in g.parameters}
+    values = {name: parameter_info.initial_value(g, name, 0) for name in g.parameters}
     for name, bound in (("a.weight", 0.05), ("a.bias", 0.05), ("c.weight", 0.1), ("c.bias", 0.1)):
         assert 0.95 * bound < abs(values[name]).max() <= 1.000001 * bound
     assert values["e.weight"].std() == pytest.approx(1, 0.02)
@@ -97,8 +97,8 @@ def test_initial_values_are_seeded_and_scaled():
         1,
     ]
     assert values["z.weight"].tolist() == [[1, 0], [0, 1]] and not values["z.bias"].any()
-    assert np.array_equal(values["a.weight"], graph_info.initial_value(g, "a.weight", 0))
-    assert not np.array_equal(values["a.weight"], graph_info.initial_value(g, "a.weight", 1))
+    assert np.array_equal(values["a.weight"], parameter_info.initial_value(g, "a.weight", 0))
+    assert not np.array_equal(values["a.weight"], parameter_info.initial_value(g, "a.weight", 1))
     assert not np.array_equal(values["a.weight"], values["b.weight"])
 
 

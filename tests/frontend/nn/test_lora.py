@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info, segments
+from gradkiln.frontend.analysis import graph_digest, graph_info, parameter_info, segments
 from gradkiln.frontend.analysis.traversal import ordered
 from gradkiln.ir.state import slots
 
@@ -46,7 +46,7 @@ def test_adapters_start_as_the_identity_and_are_all_that_trains(g):
     (before,) = evaluate(g, g.outputs[1:], {"ids": IDS})
     first, second = gk.nn.lora(g, "plain", RANK, ALPHA), gk.nn.lora(g, ["*.t*"], RANK, ALPHA)
     assert first == ["net.plain.lora_A.weight", "net.plain.lora_B.weight"] and len(second) == 4
-    assert graph_info.trainable(g) == first + second
+    assert parameter_info.trainable(g) == first + second
     np.testing.assert_array_equal(evaluate(g, g.outputs[1:], {"ids": IDS})[0], before)
 
 
@@ -104,10 +104,10 @@ def test_a_language_model_keeps_its_layers_and_never_sums_a_weight(tmp_path):
 )
 def test_a_refusal_changes_nothing(g, arguments, words):
     gk.nn.lora(g, "plain", RANK, ALPHA)
-    before = graph_info.fingerprint(g)
+    before = graph_digest.fingerprint(g)
     with pytest.raises(gk.GraphError, match=words):
         gk.nn.lora(g, *arguments)
-    assert graph_info.fingerprint(g) == before
+    assert graph_digest.fingerprint(g) == before
 
 
 def test_an_imported_model_gets_the_adapters_that_pytorch_would():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import graph_info
+from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.analysis.segments import OUTSIDE, segments
 from gradkiln.frontend.analysis.traversal import ordered
 from gradkiln.frontend.lowering import lower
@@ -27,7 +27,7 @@ def transformer(layers, batch, context, width, dropout=0.0):
 
 
 def lowered(graph, layers):
-    wrt = graph_info.trainable(graph)
+    wrt = parameter_info.trainable(graph)
     return lower(graph, sizes={}, training=True, outputs=[0], loss=0, wrt=wrt, recompute=layers)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis.graph_info import initial_value
+from gradkiln.frontend.analysis.parameter_info import initial_value
 
 from support.train import Twin, close, regression
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gradkiln.backends.cpu.host import thread_count
-from gradkiln.frontend.analysis.graph_info import initial_value
+from gradkiln.frontend.analysis.parameter_info import initial_value
 
 from programs import rank_runs
 from programs.rank_runs import BATCH, samples

@@ -1,7 +1,7 @@
 import pytest
 
 from gradkiln.backends.devices import open_device
-from gradkiln.frontend.analysis.graph_info import fingerprint
+from gradkiln.frontend.analysis.graph_digest import fingerprint
 
 
 @pytest.fixture

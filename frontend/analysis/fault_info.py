@@ -1,0 +1,59 @@
+"""The checks that a Graph makes of ids and integers, and the message of each fault code."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...ir.support.errors import InputError
+from ...ir.support.origins import describe
+from ..graph import Graph
+from ..recorder import range_problem
+from ..sizes import names_in, resolve
+from ..tensor import Tensor
+from .traversal import operands, ordered, remembered, source_of
+
+
+@remembered
+def range_checks(graph: Graph) -> list[Tensor]:
+    """The nodes that check ids. One's position here, plus 1, is its fault code."""
+    return [node for node in ordered(graph, graph._outputs) if node._op == "checked"]
+
+
+def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[str, int]) -> None:
+    """Refuses an array that would be out of range where the graph uses that input as ids or classes."""
+    for node in range_checks(graph):
+        if source_of(graph, operands(graph, node)[0]) is graph._inputs[input_name]:
+            attrs = node._attrs
+            # A bound whose size is unknown belongs to an output that this call does not compute.
+            if names_in((attrs["low"], attrs["high"])) <= sizes.keys():
+                limits = {key: resolve(value, sizes) for key, value in attrs.items()}
+                problem = range_problem(np.asarray(array), **limits)
+                if problem:
+                    where = describe(node._origin)
+                    raise InputError(f"input {input_name!r}: {problem} for {node._operator}\n  {where}")
+
+
+def fault_message(graph: Graph, code: int) -> str:
+    checks = range_checks(graph)
+    if code > len(checks):
+        problem, origin = graph._overflow_sources()[code - len(checks) - 1]
+        return f"{problem}\n  {describe(origin)}"
+    node = checks[code - 1]
+    what, low, high = (node._attrs[key] for key in ("what", "low", "high"))
+    problem = f"a computed {what} is out of range: it must be from {low} to {high - 1}"
+    return f"{problem} for {node._operator}\n  {describe(node._origin)}"
+
+
+def fault_count(graph: Graph) -> int:
+    return len(range_checks(graph)) + len(graph._overflow_sources())
+
+
+def id_ranges(
+    graph: Graph, outputs: Sequence[Tensor], sizes: Mapping[str, int]
+) -> Iterable[tuple[Tensor, dict[str, Any]]]:
+    """For each check that evaluation makes, where its ids come from, and the keywords of `range_problem`."""
+    for node in ordered(graph, outputs, training=False):
+        if node._op == "checked":
+            limits = {key: resolve(value, sizes) for key, value in node._attrs.items()}
+            yield source_of(graph, operands(graph, node)[0]), limits
