@@ -7,11 +7,11 @@ No test relies on a result that has wrapped, which a compiler may assume never h
 
 from collections.abc import Callable, Sequence
 
-from ..ir.ops import OPS, Kind
-from ..ir.program import Builder, Value
-from .analysis.ranges import INT32, Range, Ranges
-from .arguments import INT_MAX, INT_MIN
-from .tensor import Tensor
+from ...ir.ops import OPS, Kind
+from ...ir.program import Builder, Value
+from ..analysis.ranges import INT32, Range, Ranges
+from ..arguments import INT_MAX, INT_MIN
+from ..tensor import Tensor
 
 _REARRANGES = ("reshape", "transpose", "broadcast_to", "slice")
 _SAME_VALUE = ("alias", "by_mode", "required", "stop_gradient", "surrogate")

@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.counts import labelled
-from ..ir.ops import OPS, Kind
-from ..ir.ops.full_precision import FULL
-from ..ir.program import Builder, IRModule, Value
-from ..ir.state import slots
-from ..ir.state.ranks import LABELS
-from ..ir.support.errors import GradientError, ShapeError
-from ..ir.support.origins import describe
-from ..ir.types import Constant, TensorType, show
-from .analysis import fault_info, graph_info, size_info
-from .analysis.loss_forms import Use
-from .analysis.loss_terms import LossTerms
-from .analysis.segments import OUTSIDE, segments
-from .analysis.traversal import operands, ordered, source_of
-from .arguments import INT_MAX, INT_MIN
-from .graph import Graph
-from .operators.attention import rope_table
+from ...ir.counts import labelled
+from ...ir.ops import OPS, Kind
+from ...ir.ops.full_precision import FULL
+from ...ir.program import Builder, IRModule, Value
+from ...ir.state import slots
+from ...ir.state.ranks import LABELS
+from ...ir.support.errors import GradientError, ShapeError
+from ...ir.support.origins import describe
+from ...ir.types import Constant, TensorType, show
+from ..analysis import fault_info, graph_info, size_info
+from ..analysis.loss_forms import Use
+from ..analysis.loss_terms import LossTerms
+from ..analysis.segments import OUTSIDE, segments
+from ..analysis.traversal import operands, ordered, source_of
+from ..arguments import INT_MAX, INT_MIN
+from ..graph import Graph
+from ..operators.attention import rope_table
+from ..recorder import known_values, range_problem
+from ..sizes import resolve
+from ..tensor import Tensor
 from .overflow import Overflows
-from .recorder import known_values, range_problem
-from .sizes import resolve
-from .tensor import Tensor
 
 _COUNTER = TensorType((), "int32")
 
