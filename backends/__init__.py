@@ -62,13 +62,13 @@ def _settings_from(
 def _tensor_core_use(
     launches: Sequence[Launch], spec: DeviceSpec, settings: Sequence[Sequence[Any]]
 ) -> Counter[str]:
-    from .gpu.launch import schedules_for
+    from .gpu.launch import settings_for
 
     without = "no template for its type or size" if spec.tensor_cores else f"none on {spec.arch}"
     used = dict.fromkeys(
         (kernel, getattr(each, "instruction", without))
         for launch, own in zip(launches, settings, strict=True)
-        for kernel, each in zip(launch, schedules_for(launch, spec, own), strict=True)
+        for kernel, each in zip(launch, settings_for(launch, spec, own), strict=True)
         if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION)
     )
     return Counter(f"{kernel.name} ({instruction})" for kernel, instruction in used)

@@ -60,14 +60,14 @@ def _write_launch(
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, schedules: Sequence[Sequence[Any] | None] | None = None
+    launches: Sequence[Launch], spec: DeviceSpec, choices: Sequence[Sequence[Any] | None] | None = None
 ) -> tuple[list[bytes], list[KernelCode]]:
     if not launches:
         return [], []
     isa = INSTRUCTION_SETS[spec.arch]
     distinct = list(dict.fromkeys(kernel for launch in launches for kernel in launch))
     chosen: dict[Kernel, Any] = {}
-    for launch, settings in zip(launches, schedules or (), strict=False):
+    for launch, settings in zip(launches, choices or (), strict=False):
         chosen.update(zip(launch, settings or (), strict=False))
     # First, and alone, because TVM's setting up of LLVM is not safe to race.
     with _first_use:
@@ -105,10 +105,10 @@ def compile_launches(
     ]
 
 
-def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Any]) -> str:
+def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Any]) -> str:
     functions = [
         write_kernel(f"{kernel.name}_{n}", kernel, spec, each).function
-        for n, (kernel, each) in enumerate(zip(launch, schedules, strict=True))
+        for n, (kernel, each) in enumerate(zip(launch, choices, strict=True))
     ]
     return objects.llvm_module(functions, INSTRUCTION_SETS[spec.arch]).inspect_source("ll")
 

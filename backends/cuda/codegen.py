@@ -15,7 +15,7 @@ from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.support.threads import Workers, core_count
-from ..gpu.block import Schedule
+from ..gpu.block import Settings
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
 from ..tir.writer import Expr, Writer, integer
@@ -162,10 +162,10 @@ def _target(spec: DeviceSpec) -> tvm.target.Target:
 
 
 def _function(
-    launch: Launch, spec: DeviceSpec, name: str, schedules: Sequence[Schedule] | None
+    launch: Launch, spec: DeviceSpec, name: str, choices: Sequence[Settings] | None
 ) -> DeviceFunction:
     preamble = functools.partial(_await_inputs, spec.cores)
-    made = device_function(launch, spec, name, _target(spec), CudaMath, preamble, schedules)
+    made = device_function(launch, spec, name, _target(spec), CudaMath, preamble, choices)
     if (excess := made.shared_bytes - made.shared_limit(spec)) > 0:
         raise DeviceError(f"{name} needs {excess:,} bytes more shared memory than {spec.name} has for it")
     return made
@@ -181,10 +181,10 @@ def _source(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> str:
     return f"{_PREAMBLE}\n{instructions.definitions(kernels)}{kernels}"
 
 
-def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:
+def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> str:
     name = launch[0].name
     with Workers(1) as pool:
-        return pool.submit(_source, {name: _function(launch, spec, name, schedules)}, spec).result()
+        return pool.submit(_source, {name: _function(launch, spec, name, choices)}, spec).result()
 
 
 def _cubin(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> bytes:
@@ -193,7 +193,7 @@ def _cubin(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> bytes:
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, schedules: Sequence[Sequence[Schedule] | None] | None = None
+    launches: Sequence[Launch], spec: DeviceSpec, choices: Sequence[Sequence[Settings] | None] | None = None
 ) -> tuple[list[bytes], list[KernelCode]]:
     workers = core_count()
     size = max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
@@ -204,9 +204,7 @@ def compile_launches(
             functions = {}
             for number, launch in enumerate(launches[first : first + size], first):
                 name = f"{launch[0].name}_{number}"
-                made = functions[name] = _function(
-                    launch, spec, name, schedules[number] if schedules else None
-                )
+                made = functions[name] = _function(launch, spec, name, choices[number] if choices else None)
                 shape = made.blocks, made.threads, made.arguments, made.dynamic_shared_bytes, made.tensor_maps
                 kernels.append(KernelCode(name, len(programs), *shape))
             programs.append(pool.submit(_cubin, functions, spec))

@@ -15,7 +15,7 @@ from ..tir.index import Guard, Index
 from ..tir.scalar import Math
 from ..tir.writer import Array, Expr, Writer, integer
 
-# One size for every template but a SoloSchedule, so that any kernels can share a launch.
+# One size for every template but a SoloSettings, so that any kernels can share a launch.
 THREADS = 256
 
 
@@ -28,7 +28,7 @@ class Block:
 
     `tensor_map(map)` gives a map's address. Its `parameter` is the number of the kernel's operand.
 
-    `await_inputs()` is for a SoloSchedule, which calls it once, in all threads, before it touches an operand.
+    `await_inputs()` is for a SoloSettings, which calls it once, in all threads, before it touches an operand.
     """
 
     writer: Writer
@@ -46,7 +46,7 @@ class Block:
         self.writer.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
 
-class Schedule(Protocol):
+class Settings(Protocol):
     """A template with its settings chosen."""
 
     def blocks(self, kernel: Kernel) -> int: ...
@@ -55,7 +55,7 @@ class Schedule(Protocol):
 
 
 @runtime_checkable
-class SoloSchedule(Schedule, Protocol):
+class SoloSettings(Settings, Protocol):
     """One that never shares a launch. It sets its block's size, and itself awaits its inputs."""
 
     @property

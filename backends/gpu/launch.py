@@ -21,7 +21,7 @@ from ..tir.evaluator import Evaluator
 from ..tir.index import Index, within
 from ..tir.scalar import Math
 from ..tir.writer import Array, Expr, Writer, integer
-from .block import THREADS, Block, QuadOperands, Schedule, SingleOperands, SoloSchedule
+from .block import THREADS, Block, QuadOperands, Settings, SingleOperands, SoloSettings
 
 # Where buffers hold only words, how the name starts of one that is written a half at a time.
 LONE_HALVES = "halves"
@@ -49,19 +49,17 @@ class DeviceFunction:
         return min(spec.shared_bytes, spec.dynamic_shared_bytes - self.dynamic_shared_bytes)
 
 
-def schedules_for(
-    launch: Launch, spec: DeviceSpec, given: Sequence[Schedule | None] | None
-) -> list[Schedule]:
+def settings_for(launch: Launch, spec: DeviceSpec, given: Sequence[Settings | None] | None) -> list[Settings]:
     """Those given, or else the defaults. In a shared launch, one that cannot share gives way to the next."""
     chosen = []
-    for kernel, schedule in itertools.zip_longest(launch, given or ()):
+    for kernel, settings in itertools.zip_longest(launch, given or ()):
         template = template_for(kernel, spec)
-        schedule = schedule or template.default(kernel, spec)
-        if len(launch) > 1 and isinstance(schedule, SoloSchedule):
-            schedule = next(
-                each for each in template.ranked(kernel, spec) if not isinstance(each, SoloSchedule)
+        settings = settings or template.default(kernel, spec)
+        if len(launch) > 1 and isinstance(settings, SoloSettings):
+            settings = next(
+                each for each in template.ranked(kernel, spec) if not isinstance(each, SoloSettings)
             )
-        chosen.append(schedule)
+        chosen.append(settings)
     return chosen
 
 
@@ -72,10 +70,10 @@ def device_function(
     target: Any,
     math: Callable[[Writer], Math],
     preamble: Callable[[Writer, int], None] | None = None,
-    schedules: Sequence[Schedule | None] | None = None,
+    choices: Sequence[Settings | None] | None = None,
 ) -> DeviceFunction:
     """A function for the target's code generator. `preamble(writer, blocks)` writes its first statements."""
-    for chosen in _ever_smaller(launch, spec, schedules):
+    for chosen in _ever_smaller(launch, spec, choices):
         made = _drafted(launch, chosen, spec, math, preamble).finish(name, target)
         if len(launch) == 1 or made.shared_bytes <= made.shared_limit(spec):
             break
@@ -94,21 +92,21 @@ def kernel_function(parameters: Sequence[Any], body: Any, name: str, target: Any
 
 
 def _ever_smaller(
-    launch: Launch, spec: DeviceSpec, given: Sequence[Schedule | None] | None
-) -> Iterator[list[Schedule]]:
+    launch: Launch, spec: DeviceSpec, given: Sequence[Settings | None] | None
+) -> Iterator[list[Settings]]:
     """Defaults that each fit in shared memory may not fit together. They are then chosen for less of it."""
-    yield (last := schedules_for(launch, spec, given))
+    yield (last := settings_for(launch, spec, given))
     # It ends where a template has nothing so small.
     with contextlib.suppress(DeviceError):
         for room in range(spec.shared_bytes - _SHARED_STEP, 0, -_SHARED_STEP):
-            chosen = schedules_for(launch, dataclasses.replace(spec, shared_bytes=room), given)
+            chosen = settings_for(launch, dataclasses.replace(spec, shared_bytes=room), given)
             if chosen != last:
                 yield (last := chosen)
 
 
 def _drafted(
     launch: Launch,
-    chosen: Sequence[Schedule],
+    chosen: Sequence[Settings],
     spec: DeviceSpec,
     math: Callable[[Writer], Math],
     preamble: Callable[[Writer, int], None] | None,
@@ -130,7 +128,7 @@ class _Draft:
     def __init__(
         self,
         launch: Launch,
-        schedules: Sequence[Schedule],
+        choices: Sequence[Settings],
         math: Callable[[Writer], Math],
         preamble: Callable[[Writer, int], None] | None,
         shared_sizes: dict[tuple[str, int], int],
@@ -139,23 +137,23 @@ class _Draft:
         self.writer, self.operands = Writer(), [type for kernel in launch for type in kernel.operands]
         self.parameters: dict[tuple[int, int], tuple[Any, Array]] = {}
         self.maps: dict[TensorMap, Any] = {}
-        solo = next((each for each in schedules if isinstance(each, SoloSchedule)), None)
+        solo = next((each for each in choices if isinstance(each, SoloSettings)), None)
         self.threads = solo.threads if solo else THREADS
         self.shared_sizes, self.outgrew_shared = shared_sizes, False
         self.dynamic: dict[int, int] = {}
         self.shared_arrays: dict[tuple[str, int], Array] = {}
-        counts = [schedule.blocks(kernel) for kernel, schedule in zip(launch, schedules, strict=True)]
+        counts = [settings.blocks(kernel) for kernel, settings in zip(launch, choices, strict=True)]
         self.blocks, self.iterations = sum(counts), 0
         self.block_var, self.thread_var = tirx.Var("block", "int32"), tirx.Var("thread", "int32")
         number = Index.variable(self.block_var, self.blocks)
         thread = Index.variable(self.thread_var, self.threads)
         begin = functools.partial(preamble, self.writer, self.blocks) if preamble else lambda: None
         if not solo:
-            self._before_wait(launch, schedules, counts, number, thread)
+            self._before_wait(launch, choices, counts, number, thread)
             begin()
         first_blocks = itertools.accumulate(counts, initial=0)
         first_operands = itertools.accumulate((len(kernel.operands) for kernel in launch), initial=0)
-        for kernel, schedule, count in zip(launch, schedules, counts, strict=True):
+        for kernel, settings, count in zip(launch, choices, counts, strict=True):
             own, guard = within(number - next(first_blocks), count)
             scalar, before = math(self.writer), self.writer.iterations
             scalar.coarse = all(is_half(type.dtype) for type in kernel.operands[kernel.inputs :])
@@ -166,16 +164,16 @@ class _Draft:
             shared = functools.partial(self._shared, Counter())
             services = shared, self.dynamic.__setitem__, functools.partial(self._tensor_map, first), begin
             with self.writer.when(guard):
-                schedule.emit(kernel, Block(self.writer, scalar, evaluator, own, thread, *services))
+                settings.emit(kernel, Block(self.writer, scalar, evaluator, own, thread, *services))
             self.iterations = max(self.iterations, self.writer.iterations - before)
 
     def _before_wait(
-        self, launch: Launch, schedules: Sequence[Schedule], counts: list[int], number: Index, thread: Index
+        self, launch: Launch, choices: Sequence[Settings], counts: list[int], number: Index, thread: Index
     ) -> None:
         """What a template may do while the kernels that it depends on still run."""
         first = 0
-        for kernel, schedule, count in zip(launch, schedules, counts, strict=True):
-            if early := getattr(schedule, "before_wait", None):
+        for kernel, settings, count in zip(launch, choices, counts, strict=True):
+            if early := getattr(settings, "before_wait", None):
                 own, guard = within(number, count)
                 with self.writer.when(guard):
                     early(

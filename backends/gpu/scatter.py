@@ -27,7 +27,7 @@ _WORD_IDS = 24
 _SUMMARY_WORDS = 16
 
 
-class _Layout:
+class _Extents:
     """The result as [outer, rows, inner], and the updates as [outer, ids, inner].
 
     A column is a run of `width` neighbours along inner, at one place along outer.
@@ -61,11 +61,11 @@ class Scatter:
     def bands(self) -> int:
         return THREADS // (self.lanes * self.slices)
 
-    def grid(self, layout: _Layout) -> tuple[int, int]:
-        return ceil_div(layout.rows, self.bands * self.rows), ceil_div(layout.columns, self.lanes)
+    def grid(self, extents: _Extents) -> tuple[int, int]:
+        return ceil_div(extents.rows, self.bands * self.rows), ceil_div(extents.columns, self.lanes)
 
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(_Layout(kernel)))
+        return math.prod(self.grid(_Extents(kernel)))
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         _Emitter(self, kernel, block).emit()
@@ -75,25 +75,25 @@ class _Emitter:
     def __init__(self, settings: Scatter, kernel: Kernel, block: Block) -> None:
         self.settings, self.kernel, self.block = settings, kernel, block
         self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
-        self.layout = layout = _Layout(kernel)
+        self.extents = extents = _Extents(kernel)
         self.base, self.ids, self.updates = kernel.nodes[kernel.anchors[0]].args
-        row_tile, column_tile = unflatten(block.number, settings.grid(layout))
+        row_tile, column_tile = unflatten(block.number, settings.grid(extents))
         self.slice, band, lane = unflatten(block.thread, (settings.slices, settings.bands, settings.lanes))
         self.block_row = row_tile * (settings.bands * settings.rows)
         self.first_row = self.block_row + band * settings.rows
-        self.column, self.has_column = within(column_tile * settings.lanes + lane, layout.columns)
-        self.sums = self.writer.array(settings.rows * layout.width)
+        self.column, self.has_column = within(column_tile * settings.lanes + lane, extents.columns)
+        self.sums = self.writer.array(settings.rows * extents.width)
         self.words = block.shared(THREADS + THREADS // _SUMMARY_WORDS, "int32")
 
     def emit(self) -> None:
-        for i in range(self.settings.rows * self.layout.width):
+        for i in range(self.settings.rows * self.extents.width):
             self.sums[i] = self.math.real(0)
-        with self.writer.loop(self.layout.rounds) as round:
-            first_id = round * (THREADS * self.layout.word_ids)
+        with self.writer.loop(self.extents.rounds) as round:
+            first_id = round * (THREADS * self.extents.word_ids)
             self._test_ids(first_id)
             for word in self._words_of_slice():
                 self._add_hits(first_id + word, self.writer.let(self.words[word]))
-            if self.layout.rounds > 1:
+            if self.extents.rounds > 1:
                 self.block.barrier()
         if self.settings.slices > 1:
             self._join_slices()
@@ -101,10 +101,10 @@ class _Emitter:
             self._store()
 
     def _positions(self, row: Index, rows: int) -> list[Index]:
-        layout = self.layout
-        outer, inner = unflatten(self.column, (layout.outer, layout.inner // layout.width))
-        shape = layout.outer, rows, layout.inner
-        return [flatten((outer, row, inner * layout.width + i), shape) for i in range(layout.width)]
+        extents = self.extents
+        outer, inner = unflatten(self.column, (extents.outer, extents.inner // extents.width))
+        shape = extents.outer, rows, extents.inner
+        return [flatten((outer, row, inner * extents.width + i), shape) for i in range(extents.width)]
 
     def _id_among(self, id: Expr, first: Index, count: int) -> Expr:
         """Rows past the last are never stored, so an id that names one needs no test of its own."""
@@ -113,8 +113,8 @@ class _Emitter:
     def _test_ids(self, first_id: Index) -> None:
         word = self.writer.array(1, "int32")
         word[0] = integer(0)
-        with self.writer.loop(self.layout.word_ids) as bit:
-            position, guard = within(first_id + bit * THREADS + self.block.thread, self.layout.ids)
+        with self.writer.loop(self.extents.word_ids) as bit:
+            position, guard = within(first_id + bit * THREADS + self.block.thread, self.extents.ids)
             id = self.evaluator.masked(self.ids, position, guard, fill=-1)
             hit = self._id_among(id, self.block_row, self.settings.bands * self.settings.rows)
             mark = (integer(1) << self.writer.index(bit)) + integer(1 << _WORD_IDS)
@@ -141,16 +141,16 @@ class _Emitter:
                 yield summary * _SUMMARY_WORDS + word
 
     def _add_hits(self, first_id: Index, word: Expr) -> None:
-        writer, math, layout = self.writer, self.math, self.layout
+        writer, math, extents = self.writer, self.math, self.extents
         left = writer.array(1, "int32")
         left[0] = word
-        with writer.loop(Index.variable(writer.let(word >> integer(_WORD_IDS)), layout.word_ids + 1)):
+        with writer.loop(Index.variable(writer.let(word >> integer(_WORD_IDS)), extents.word_ids + 1)):
             lowest = writer.let(left[0] & -left[0])
             left[0] = left[0] - lowest
             # Its number is its exponent as a float, which every target can find.
             exponent = math.cast(math.to_bits(math.cast(lowest, "float32")) >> math.unsigned(23), "int32")
-            bit = Index.variable(writer.let(exponent - 127), layout.word_ids)
-            hit = Index.variable(writer.let(writer.index(first_id + bit * THREADS)), layout.ids)
+            bit = Index.variable(writer.let(exponent - 127), extents.word_ids)
+            hit = Index.variable(writer.let(writer.index(first_id + bit * THREADS)), extents.ids)
             if self.settings.bands * self.settings.rows == 1:
                 self._add(hit, [None])
                 return
@@ -161,17 +161,17 @@ class _Emitter:
                 )
 
     def _add(self, hit: Index, matches: list[Expr]) -> None:
-        for lane, position in enumerate(self._positions(hit, self.layout.ids)):
+        for lane, position in enumerate(self._positions(hit, self.extents.ids)):
             update = self.evaluator.value(self.updates, position, self.has_column)
             for row, match in enumerate(matches):
-                at = row * self.layout.width + lane
+                at = row * self.extents.width + lane
                 added = tirx.Add(self.sums[at], update)
                 self.sums[at] = added if len(matches) == 1 else self.math.select(match, added, self.sums[at])
 
     def _join_slices(self) -> None:
         """Leaves the totals with the first slice."""
         partials, stride = self.block.shared(THREADS, "float32x4"), THREADS // self.settings.slices
-        count = self.settings.rows * self.layout.width
+        count = self.settings.rows * self.extents.width
         for first in range(0, count, 4):
             own = range(first, min(first + 4, count))
             if first:
@@ -187,22 +187,22 @@ class _Emitter:
 
     def _store(self) -> None:
         for i in range(self.settings.rows):
-            row, guard = within(self.first_row + i, self.layout.rows, self.has_column)
-            for lane, position in enumerate(self._positions(row, self.layout.rows)):
+            row, guard = within(self.first_row + i, self.extents.rows, self.has_column)
+            for lane, position in enumerate(self._positions(row, self.extents.rows)):
                 base = self.evaluator.value(self.base, position, guard)
                 self.evaluator.hold(
-                    {self.kernel.anchors[0]: tirx.Add(base, self.sums[i * self.layout.width + lane])}
+                    {self.kernel.anchors[0]: tirx.Add(base, self.sums[i * self.extents.width + lane])}
                 )
                 self.evaluator.queue(range(len(self.kernel.outputs)), position, guard)
             self.evaluator.flush()
 
 
 def candidates(kernel: Kernel) -> Iterator[Scatter]:
-    layout, powers = _Layout(kernel), [1 << n for n in range(THREADS.bit_length())]
+    extents, powers = _Extents(kernel), [1 << n for n in range(THREADS.bit_length())]
     for lanes, slices, rows in itertools.product(powers, powers, (1, 2, 4, 8)):
         # Fewer than eight lanes would waste most of each line that is read.
-        narrowest, widest = min(8, next_power_of_two(layout.columns)), next_power_of_two(layout.columns)
-        if narrowest <= lanes <= widest and lanes * slices <= THREADS and rows < 2 * layout.rows:
+        narrowest, widest = min(8, next_power_of_two(extents.columns)), next_power_of_two(extents.columns)
+        if narrowest <= lanes <= widest and lanes * slices <= THREADS and rows < 2 * extents.rows:
             yield Scatter(lanes, slices, rows)
 
 
@@ -211,18 +211,18 @@ def default(kernel: Kernel, spec: DeviceSpec) -> Scatter:
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Scatter]:
-    layout = _Layout(kernel)
+    extents = _Extents(kernel)
 
     def cost(settings: Scatter) -> tuple[float, float]:
         """By how much it could pass the driver's loop limit, and then a rough time in microseconds."""
-        words = layout.rounds * THREADS / settings.slices
-        iterations = words * (layout.word_ids + 3) + layout.rounds * (layout.word_ids + 20) + 8 * THREADS
+        words = extents.rounds * THREADS / settings.slices
+        iterations = words * (extents.word_ids + 3) + extents.rounds * (extents.word_ids + 20) + 8 * THREADS
         excess = max(0, iterations - spec.max_iterations) if spec.max_iterations else 0
-        hits = layout.ids * min(1, settings.bands * settings.rows / layout.rows) / settings.slices
-        sums = settings.rows * layout.width
-        work = 8 * layout.ids / THREADS + words / 4 + hits * (20 + 2 * sums) + sums * (8 + settings.slices)
+        hits = extents.ids * min(1, settings.bands * settings.rows / extents.rows) / settings.slices
+        sums = settings.rows * extents.width
+        work = 8 * extents.ids / THREADS + words / 4 + hits * (20 + 2 * sums) + sums * (8 + settings.slices)
         # Real ids are skewed, and the updates of the commonest row are read one after another.
-        longest = max(hits, layout.ids / 32 / settings.slices)
-        return excess, math.prod(settings.grid(layout)) * THREADS * work / spec.flops_per_us + 0.4 * longest
+        longest = max(hits, extents.ids / 32 / settings.slices)
+        return excess, math.prod(settings.grid(extents)) * THREADS * work / spec.flops_per_us + 0.4 * longest
 
     return sorted(candidates(kernel), key=cost)

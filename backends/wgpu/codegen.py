@@ -11,7 +11,7 @@ from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.types import ceil_div
-from ..gpu.block import THREADS, Schedule
+from ..gpu.block import THREADS, Settings
 from ..gpu.launch import LONE_HALVES, DeviceFunction, device_function
 from .grid import fold
 from .kernels.functions import link
@@ -68,10 +68,10 @@ def _store_halves_atomically(source: str) -> str:
 
 
 def _generate(
-    launch: Launch, spec: DeviceSpec, name: str, schedules: Sequence[Schedule] | None
+    launch: Launch, spec: DeviceSpec, name: str, choices: Sequence[Settings] | None
 ) -> tuple[str, DeviceFunction]:
     target = tvm.target.Target({"kind": "webgpu", "max_shared_memory_per_block": spec.shared_bytes})
-    made = device_function(launch, spec, name, target, WgslMath, seal_bindings, schedules)
+    made = device_function(launch, spec, name, target, WgslMath, seal_bindings, choices)
     _check_limits(launch, made, spec)
     # WGSL has no way to ask for unrolling.
     module = tirx.transform.UnrollLoop()(tvm.IRModule({name: made.function}))
@@ -83,17 +83,17 @@ def _generate(
     return link(_fix_grid(source, made.blocks, spec)), made
 
 
-def program_source(launch: Launch, spec: DeviceSpec, schedules: Sequence[Schedule] | None) -> str:
-    return compile_launches([launch], spec, [schedules])[0][0].decode()
+def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> str:
+    return compile_launches([launch], spec, [choices])[0][0].decode()
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, schedules: Sequence[Sequence[Schedule] | None] | None = None
+    launches: Sequence[Launch], spec: DeviceSpec, choices: Sequence[Sequence[Settings] | None] | None = None
 ) -> tuple[list[bytes], list[KernelCode]]:
     binaries, kernels = [], []
     for number, launch in enumerate(launches):
         name = f"{launch[0].name}_kernel"
-        source, made = _generate(launch, spec, name, schedules[number] if schedules else None)
+        source, made = _generate(launch, spec, name, choices[number] if choices else None)
         binaries.append(source.encode())
         kernels.append(KernelCode(name, number, made.blocks, THREADS, made.arguments))
     return binaries, kernels

@@ -55,7 +55,7 @@ def busy_us(kernel: Kernel, spec: DeviceSpec) -> float:
     return flops / spec.flops_per_us + nbytes / spec.bytes_per_us
 
 
-def schedule(tasks: list[Task], spec: DeviceSpec, join: bool) -> list[Group]:
+def order_tasks(tasks: list[Task], spec: DeviceSpec, join: bool) -> list[Group]:
     """`tasks` is in an order that respects `after`, and so is the result.
 
     An exchange among ranks stops the device, so all that can run before one does.
@@ -71,13 +71,13 @@ def schedule(tasks: list[Task], spec: DeviceSpec, join: bool) -> list[Group]:
         else:
             stage_of[task] = max(map(stage_of.__getitem__, task.after), default=0)
             stages[stage_of[task]].append(task)
-    groups = _schedule_stage(stages[0], spec, join)
+    groups = _order_stage(stages[0], spec, join)
     for exchange, stage in zip(exchanges, stages[1:], strict=True):
-        groups += [(exchange,), *_schedule_stage(stage, spec, join)]
+        groups += [(exchange,), *_order_stage(stage, spec, join)]
     return groups
 
 
-def _schedule_stage(tasks: list[Task], spec: DeviceSpec, join: bool) -> list[Group]:
+def _order_stage(tasks: list[Task], spec: DeviceSpec, join: bool) -> list[Group]:
     chains = _Chains(tasks, spec)
     if not join:
         return [(task,) for due, closing in chains.rounds(tasks) for task in (*due, *closing)]

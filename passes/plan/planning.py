@@ -12,7 +12,7 @@ from ...ir.support.errors import DeviceError
 from ..context import PassContext
 from ..work import work
 from .memory import place_tensors
-from .ordering import Group, schedule
+from .ordering import Group, order_tasks
 from .tasks import Task, Tensor, find_tasks
 
 Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
@@ -23,7 +23,7 @@ def dispatch_groups(module: IRModule, context: PassContext) -> list[Group]:
     tasks = find_tasks(read(module))
     for task in tasks:
         _check_sizes(task, context.spec)
-    return schedule(tasks, context.spec, join="join" not in context.disabled)
+    return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 
 def make_plan(module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:

@@ -2,7 +2,7 @@
 
 Lowering marks with an `edge` each value that leaves a segment or enters one, and autodiff marks the gradients
 that come back there. The copy starts from barriers that wait for such a gradient. So no later pass can merge
-it with the first, and no schedule can run it before the backward pass has reached the segment.
+it with the first, and no order of the tasks can run it before the backward pass has reached the segment.
 """
 
 from collections import defaultdict

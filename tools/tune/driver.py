@@ -73,7 +73,7 @@ class Tuner:
         return self._report(device, interrupted)
 
     def _describe(self, session: Session, sizes: Mapping[str, int]) -> str:
-        """Gives the job_pool the lowered step and the values to run it on. The result is the step's key."""
+        """Gives the job pool the lowered step and the values to run it on. The result is the step's key."""
         import tvm
 
         engine, random = engine_of(session), np.random.default_rng(0)

@@ -10,7 +10,7 @@ from ...gpu.block import Block
 from ...tir.views import Attention
 from .attention_feeds import boxes_of
 from .attention_sweep import Sweep, backward, forward
-from .attention_tiling import Layout, Streaming
+from .attention_tiling import Geometry, Streaming
 
 _REGISTERS = 65536  # of a multiprocessor
 _OTHER_REGISTERS = 32  # that a thread needs besides its sums
@@ -28,10 +28,10 @@ class WarpAttention(Streaming):
         return 2 * self.rows
 
     def blocks(self, kernel: Kernel) -> int:
-        return Layout(self, kernel).blocks
+        return Geometry(self, kernel).blocks
 
     def emit(self, kernel: Kernel, block: Block) -> None:
-        sweep = Sweep(Layout(self, kernel), block)
+        sweep = Sweep(Geometry(self, kernel), block)
         (forward if sweep.view.forward else backward)(sweep)
 
 
@@ -44,9 +44,9 @@ class GroupAttention(WarpAttention):
     wgmma = True
 
 
-def _fitting_blocks(layout: Layout, spec: DeviceSpec) -> int:
+def _fitting_blocks(geometry: Geometry, spec: DeviceSpec) -> int:
     """A multiprocessor has 1024 bytes more than one block may ask for."""
-    return (spec.dynamic_shared_bytes + 1024) // (layout.shared_bytes + _SPARE_BYTES)
+    return (spec.dynamic_shared_bytes + 1024) // (geometry.shared_bytes + _SPARE_BYTES)
 
 
 def _by_warps(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
@@ -54,8 +54,8 @@ def _by_warps(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
     fitting = (
         each
         for each in every
-        if (layout := Layout(each, kernel)).sums * each.resident <= _MOST_SUMS
-        and each.resident <= _fitting_blocks(layout, spec)
+        if (geometry := Geometry(each, kernel)).sums * each.resident <= _MOST_SUMS
+        and each.resident <= _fitting_blocks(geometry, spec)
     )
     # Over a long stream wide tiles pay best, and over a short one a second block that hides the ends.
     view = Attention(kernel)
@@ -72,10 +72,10 @@ def _by_groups(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
     tma = all(boxes_of(kernel, n, 64) for n in operands)
     for rows, width, stages in itertools.product((128, 64), (128, 64, 32), (4, 3, 2)):
         settings = GroupAttention(width, stages, 1, rows, tma)
-        layout = Layout(settings, kernel)
-        by_registers = _REGISTERS // (settings.threads * (layout.sums + _OTHER_REGISTERS))
-        resident = min(by_registers, _fitting_blocks(layout, spec), 256 // rows)
-        if resident and layout.sums <= _MOST_SUMS:
+        geometry = Geometry(settings, kernel)
+        by_registers = _REGISTERS // (settings.threads * (geometry.sums + _OTHER_REGISTERS))
+        resident = min(by_registers, _fitting_blocks(geometry, spec), 256 // rows)
+        if resident and geometry.sums <= _MOST_SUMS:
             found.append(replace(settings, resident=resident))
     return sorted(found, key=lambda each: (each.rows != 128, each.width == 32, -each.resident, -each.width))
 

@@ -22,10 +22,10 @@ class ThreadFeed:
 
     def __init__(self, route: Route, panels: Panels) -> None:
         self.route, self.panels, self.trips = route, panels, route.trips
-        self.layout, self.settings, self.writer = route.layout, route.layout.settings, route.writer
+        self.geometry, self.settings, self.writer = route.geometry, route.geometry.settings, route.writer
         panels.block.await_inputs()
-        for i, n in enumerate(self.layout.own_nodes):
-            self._fill(self.layout.own, i * self.layout.own.nbytes, n, route.head, route.first)
+        for i, n in enumerate(self.geometry.own_nodes):
+            self._fill(self.geometry.own, i * self.geometry.own.nbytes, n, route.head, route.first)
         with self.writer.loop(self.settings.stages - 1) as trip:
             self._fetch(trip)
 
@@ -46,19 +46,19 @@ class ThreadFeed:
     def _fetch(self, trip: Index) -> None:
         with self.writer.when(below(trip, self.trips)):
             _, head, start, offsets = self.route.step(trip)
-            for n, offset in zip(self.layout.streamed_nodes, offsets, strict=True):
-                self._fill(self.layout.streamed, offset, n, head, start)
+            for n, offset in zip(self.geometry.streamed_nodes, offsets, strict=True):
+                self._fill(self.geometry.streamed, offset, n, head, start)
         do(self.writer, "commit_copies")
 
     def _fill(self, tile: Tile, offset: Index | int, n: int, head: Index, first: Index) -> None:
-        shape = self.layout.kernel.nodes[n].type.shape
+        shape = self.geometry.kernel.nodes[n].type.shape
 
         def element(e: Evaluator, row: Index, column: Index, guard: Guard) -> Expr:
             row, guard = within(first + row, shape[2], guard)
             column, guard = within(column, shape[3], guard)
             return e.at(n, (self.route.batch, head, row, column), guard)
 
-        self.panels.fill(tile, offset, element, is_copied(self.layout.kernel, n, tile.format))
+        self.panels.fill(tile, offset, element, is_copied(self.geometry.kernel, n, tile.format))
 
 
 class Boxes(NamedTuple):
@@ -106,11 +106,11 @@ class EngineFeed:
 
     def __init__(self, route: Route, panels: Panels, warp: Index) -> None:
         self.route, self.panels, self.trips = route, panels, route.trips_of(warp // 4 * 64, 64)
-        self.layout, self.settings, self.writer = route.layout, route.layout.settings, route.writer
-        layout, writer, stages = self.layout, self.writer, range(self.settings.stages)
-        sides = (layout.own_nodes, layout.own), (layout.streamed_nodes, layout.streamed)
+        self.geometry, self.settings, self.writer = route.geometry, route.geometry.settings, route.writer
+        geometry, writer, stages = self.geometry, self.writer, range(self.settings.stages)
+        sides = (geometry.own_nodes, geometry.own), (geometry.streamed_nodes, geometry.streamed)
         self._own, self._streamed = (
-            [boxes for n in nodes if (boxes := boxes_of(layout.kernel, n, tile.rows))]
+            [boxes for n in nodes if (boxes := boxes_of(geometry.kernel, n, tile.rows))]
             for nodes, tile in sides
         )
         with writer.when(below(warp, 1)), one_lane(self.writer):
@@ -147,26 +147,26 @@ class EngineFeed:
                 self._request(following)
 
     def _barrier(self, trip: Index | int) -> Expr:
-        return self.panels.at(trip % self.settings.stages * 16 + self.layout.barriers_at)
+        return self.panels.at(trip % self.settings.stages * 16 + self.geometry.barriers_at)
 
     def _await(self, trip: Index) -> None:
         parity = self.writer.index(trip // self.settings.stages % 2)
         do(self.writer, "await_phase", self._barrier(trip), parity)
 
     def _request(self, trip: Index, with_own: bool = False) -> None:
-        layout, route = self.layout, self.route
+        geometry, route = self.geometry, self.route
         with self.writer.when(below(trip, route.trips)):
             barrier, (_, head, start, offsets) = self._barrier(trip), route.step(trip)
             do(
                 self.writer,
                 "expect_bytes",
                 barrier,
-                integer(2 * layout.streamed.nbytes + layout.stages_at * with_own),
+                integer(2 * geometry.streamed.nbytes + geometry.stages_at * with_own),
             )
             for i, boxes in enumerate(self._own if with_own else ()):
-                self._copy(boxes, layout.own, i * layout.own.nbytes, barrier, route.head, route.first)
+                self._copy(boxes, geometry.own, i * geometry.own.nbytes, barrier, route.head, route.first)
             for boxes, offset in zip(self._streamed, offsets, strict=True):
-                self._copy(boxes, layout.streamed, offset, barrier, head, start)
+                self._copy(boxes, geometry.streamed, offset, barrier, head, start)
 
     def _copy(
         self, boxes: Boxes, tile: Tile, offset: Index | int, barrier: Expr, head: Index, row: Index

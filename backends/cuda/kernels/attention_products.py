@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ...tir.index import Index
 from ...tir.writer import Array, Expr
-from .attention_tiling import Layout
+from .attention_tiling import Geometry
 from .instructions import address, descriptor_address, do
 from .panels import ROW_BYTES, Panels, Tile
 
@@ -27,8 +27,13 @@ class Weighted(NamedTuple):
 class WarpProducts:
     """By mma.sync, which has finished when it returns."""
 
-    def __init__(self, layout: Layout, panels: Panels) -> None:
-        self.panels, self.writer, self.own, self.streamed = panels, panels.writer, layout.own, layout.streamed
+    def __init__(self, geometry: Geometry, panels: Panels) -> None:
+        self.panels, self.writer, self.own, self.streamed = (
+            panels,
+            panels.writer,
+            geometry.own,
+            geometry.streamed,
+        )
 
     def dots(self, offsets: Sequence[Index]) -> list[Array]:
         """For each owned tile, of the warp's rows with all rows of the streamed tile at its offset."""
@@ -66,8 +71,8 @@ class GroupProducts(WarpProducts):
     but ptxas 13.0 overwrites a register operand of wgmma that does not change from trip to trip.
     """
 
-    def __init__(self, layout: Layout, panels: Panels, group: Index) -> None:
-        super().__init__(layout, panels)
+    def __init__(self, geometry: Geometry, panels: Panels, group: Index) -> None:
+        super().__init__(geometry, panels)
         self._group = group
         self._base = self.writer.let(descriptor_address(panels.at(0)))
 

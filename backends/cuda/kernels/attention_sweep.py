@@ -14,7 +14,7 @@ from ...tir.index import ALWAYS, Guard, Index, at_least, below, flatten, within
 from ...tir.writer import Array, Expr, integer
 from .attention_feeds import EngineFeed, ThreadFeed
 from .attention_products import GroupProducts, WarpProducts, Weighted
-from .attention_tiling import Layout, Route, Step
+from .attention_tiling import Geometry, Route, Step
 from .instructions import address, do, get
 from .panels import Panels
 
@@ -28,18 +28,20 @@ _SUMMED = {"attention": 1, "attention_dv": 1, "attention_dq": 0, "attention_dk":
 class Sweep:
     """A thread has two of the owned rows. Its values alternate between them in pairs."""
 
-    def __init__(self, layout: Layout, block: Block) -> None:
-        self.layout, self.view, self.settings = layout, layout.view, layout.settings
+    def __init__(self, geometry: Geometry, block: Block) -> None:
+        self.geometry, self.view, self.settings = geometry, geometry.view, geometry.settings
         self.writer, self.math, self.e = block.writer, block.math, block.evaluator
-        self.panels = panels = Panels(block, layout.shared_bytes, self.settings.resident)
-        self.route = route = Route(layout, self.writer, block.number)
+        self.panels = panels = Panels(block, geometry.shared_bytes, self.settings.resident)
+        self.route = route = Route(geometry, self.writer, block.number)
         warp = Index.variable(get(self.writer, "int32", "warp_number"), self.settings.rows // 16)
         wgmma, tma = self.settings.wgmma, self.settings.tma
-        self.products = GroupProducts(layout, panels, warp // 4) if wgmma else WarpProducts(layout, panels)
+        self.products = (
+            GroupProducts(geometry, panels, warp // 4) if wgmma else WarpProducts(geometry, panels)
+        )
         self.feed = EngineFeed(route, panels, warp) if tma else ThreadFeed(route, panels)
         self.rows = [route.first + panels.warp * 16 + panels.lane // 4 + i for i in (0, 8)]
         self.cells = range(self.settings.width // 2)
-        self.sums = {name: panels.zeros(layout.dim // 2) for name in _SUMMED if name in self.view.anchors}
+        self.sums = {name: panels.zeros(geometry.dim // 2) for name in _SUMMED if name in self.view.anchors}
 
     def of_query(self, n: int, head: Index, query: Index) -> Expr:
         query, guard = within(query, self.view.queries)
@@ -68,7 +70,7 @@ class Sweep:
 
         def seen(row: Index, column: int) -> Expr:
             if view.mask is not None:
-                query, key = (start + column, row) if self.layout.keys_own else (row, start + column)
+                query, key = (start + column, row) if self.geometry.keys_own else (row, start + column)
                 query, guard = within(query, view.queries)
                 key, guard = within(key, view.keys, guard)
                 return view.visible(self.e, self.route.batch, step.query_head, query, key, guard)
@@ -89,11 +91,11 @@ class Sweep:
 
     def _limits(self, row: Index) -> tuple[list[Index], list[Index]]:
         """Lower and upper bounds, both inclusive, on the streamed rows that an owned one sees."""
-        view, layout = self.view, self.layout
+        view, geometry = self.view, self.geometry
         lows, highs = ([row - view.window + 1], [row + view.window - 1]) if view.window else ([], [])
         if view.causal:
-            lows, highs = ([row], highs) if layout.keys_own else (lows, [row])
-        return lows, highs + [Index.of(layout.length - 1)] * bool(layout.length % self.settings.width)
+            lows, highs = ([row], highs) if geometry.keys_own else (lows, [row])
+        return lows, highs + [Index.of(geometry.length - 1)] * bool(geometry.length % self.settings.width)
 
     def exp2(self, x: Expr) -> Expr:
         return get(self.writer, "float32", "fast_exp2", x)
@@ -108,20 +110,20 @@ class Sweep:
     def finish(self, name: str, factors: Sequence[Expr]) -> None:
         """Runs an operator's epilogue on its sums, times a factor for each of the thread's rows."""
         anchor, sums, route = self.view.anchors[name], self.sums[name], self.route
-        shape = self.layout.kernel.nodes[anchor].type.shape
+        shape = self.geometry.kernel.nodes[anchor].type.shape
 
         def place(row: Index, column: Index) -> tuple[Index, Guard]:
             row, guard = within(route.first + row, shape[2])
             column, guard = within(column, shape[3], guard)
             return flatten((route.batch, route.head, row, column), shape), guard
 
-        scaled = [self.math.mul(sums[i], factors[i // 2 % 2]) for i in range(self.layout.dim // 2)]
+        scaled = [self.math.mul(sums[i], factors[i // 2 % 2]) for i in range(self.geometry.dim // 2)]
         patches = [
             (self.panels.warp * 16, Index.of(n), scaled[n // 2 : n // 2 + 4])
-            for n in range(0, self.layout.dim, 8)
+            for n in range(0, self.geometry.dim, 8)
         ]
         self.panels.finish(
-            (self.settings.rows, self.layout.dim), patches, anchor, self.view.outputs[name], place
+            (self.settings.rows, self.geometry.dim), patches, anchor, self.view.outputs[name], place
         )
 
 
@@ -151,7 +153,7 @@ def forward(sweep: Sweep) -> None:
                 scores[i] = sweep.exp2(m.fma(scores[i], real(late), -highest))
             added = _combined(sweep, tirx.Add, [scores[i] for i in cells])
             peak[half], total[half] = highest, m.fma(total[half], shrink, added)
-            for sums, i in itertools.product(sweep.sums.values(), range(sweep.layout.dim // 2)):
+            for sums, i in itertools.product(sweep.sums.values(), range(sweep.geometry.dim // 2)):
                 if i // 2 % 2 == half:
                     sums[i] = sums[i] * shrink
         sweep.add(step, {"attention": scores})
@@ -212,7 +214,7 @@ class _StreamedStatistics:
 
     def _at(self, which: int, place: Index) -> Expr:
         row = self.sweep.panels.warp * 2 + which
-        return self.sweep.panels.at((row * self.width + place) * 4 + self.sweep.layout.statistics_at)
+        return self.sweep.panels.at((row * self.width + place) * 4 + self.sweep.geometry.statistics_at)
 
     def advance(self, trip: Index) -> None:
         """They are stored so that each lane's come in runs of four."""
@@ -239,7 +241,7 @@ class _StreamedStatistics:
 
 def backward(sweep: Sweep) -> None:
     view, real = sweep.view, sweep.math.real
-    statistics = _StreamedStatistics(sweep) if sweep.layout.keys_own else _OwnStatistics(sweep)
+    statistics = _StreamedStatistics(sweep) if sweep.geometry.keys_own else _OwnStatistics(sweep)
     with sweep.steps(1 if list(sweep.sums) == ["attention_dv"] else 2) as (trip, step, (weights, *others)):
         statistics.advance(trip)
         lse = statistics.read(0)

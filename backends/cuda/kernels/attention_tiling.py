@@ -37,7 +37,7 @@ class Streaming:
     wgmma = tma = False
 
 
-class Layout:
+class Geometry:
     """Shared memory holds the owned tiles, the stages, each warp's statistics and the stages' barriers."""
 
     def __init__(self, settings: Streaming, kernel: Kernel) -> None:
@@ -74,44 +74,44 @@ class Step(NamedTuple):
 class Route:
     """The rows of the block with this number, and the streamed tiles that they meet."""
 
-    def __init__(self, layout: Layout, writer: Writer, number: Index) -> None:
-        self.layout, self.writer, view, settings = layout, writer, layout.view, layout.settings
-        tile, self.batch, self.head = unflatten(number, (layout.own_tiles, view.batch, layout.heads))
+    def __init__(self, geometry: Geometry, writer: Writer, number: Index) -> None:
+        self.geometry, self.writer, view, settings = geometry, writer, geometry.view, geometry.settings
+        tile, self.batch, self.head = unflatten(number, (geometry.own_tiles, view.batch, geometry.heads))
         # Under a causal mask the first keys and the last queries have the most to do, so they start first.
-        self.first = (tile if layout.keys_own else layout.own_tiles - 1 - tile) * settings.rows
+        self.first = (tile if geometry.keys_own else geometry.own_tiles - 1 - tile) * settings.rows
         self._sharing = view.heads // view.kv_heads
-        self._repeats = self._sharing if layout.keys_own else 1
+        self._repeats = self._sharing if geometry.keys_own else 1
         self._low, self._high = self._span(self.first, settings.rows)
         self.trips = self.trips_of(0, settings.rows)
 
     def _span(self, first: Index, rows: int) -> tuple[Index, Index]:
         """The first and the last streamed tile that these rows can see. Rows that see none get one."""
-        layout, view, index = self.layout, self.layout.view, self.writer.index
-        low, high, width = integer(0), integer(layout.length - 1), layout.settings.width
-        if view.causal and layout.keys_own:
+        geometry, view, index = self.geometry, self.geometry.view, self.writer.index
+        low, high, width = integer(0), integer(geometry.length - 1), geometry.settings.width
+        if view.causal and geometry.keys_own:
             low = index(first)
         elif view.window:
             low = tirx.max(low, index(first - view.window + 1))
-        if view.causal and not layout.keys_own:
+        if view.causal and not geometry.keys_own:
             high = tirx.min(high, index(first + rows - 1))
         elif view.window:
             high = tirx.min(high, index(first + rows + view.window - 2))
         ends = (self.writer.let(tirx.Div(each, integer(width))) for each in (tirx.min(low, high), high))
-        low, high = (Index.variable(each, ceil_div(layout.length, width)) for each in ends)
+        low, high = (Index.variable(each, ceil_div(geometry.length, width)) for each in ends)
         return low, high
 
     def trips_of(self, first: Index | int, rows: int) -> Index:
         """The stream runs towards the diagonal, so that some of the block's rows can stop sooner."""
         low, high = self._span(self.first + first, rows)
-        tiles = self.writer.index((self._high - low if self.layout.keys_own else high - self._low) + 1)
+        tiles = self.writer.index((self._high - low if self.geometry.keys_own else high - self._low) + 1)
         # Told that there is a trip, the compiler keeps no path for none.
         return Index.variable(self.writer.let(tirx.max(tiles, integer(1))), high.hi + 1, 1) * self._repeats
 
     def step(self, trip: Index) -> Step:
-        layout, nbytes = self.layout, self.layout.streamed.nbytes
+        geometry, nbytes = self.geometry, self.geometry.streamed.nbytes
         tile, member = divmod(trip, self._repeats)
-        tile = within(self._high - tile if layout.keys_own else self._low + tile, self._high.hi + 1)[0]
-        stage = trip % layout.settings.stages * 2 * nbytes + layout.stages_at
+        tile = within(self._high - tile if geometry.keys_own else self._low + tile, self._high.hi + 1)[0]
+        stage = trip % geometry.settings.stages * 2 * nbytes + geometry.stages_at
         head = self.head * self._repeats + member
-        streamed_head = head if layout.keys_own else head // self._sharing
-        return Step(head, streamed_head, tile * layout.settings.width, (stage, stage + nbytes))
+        streamed_head = head if geometry.keys_own else head // self._sharing
+        return Step(head, streamed_head, tile * geometry.settings.width, (stage, stage + nbytes))

@@ -87,7 +87,7 @@ class _Flat(torch.nn.Module):
             bound = inspect.signature(module.forward).bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"example_inputs do not fit {type(module).__name__}.forward: {error}") from None
-        paths, layout = pytree.tree_flatten_with_path(dict(bound.arguments))
+        paths, structure = pytree.tree_flatten_with_path(dict(bound.arguments))
         keywords = [p.name for p in bound.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
         leaves = {}
         for path, leaf in paths:
@@ -100,7 +100,7 @@ class _Flat(torch.nn.Module):
 
         def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
             given = leaves | dict(zip(examples, tensors, strict=True))
-            filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), layout))
+            filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), structure))
             before, found["changed"] = tensors_held(module), []
             with found["autocast"](), noting_changes(module, found["changed"]), HookWatch() as watch:
                 returned = module(*filled.args, **filled.kwargs)

@@ -5,6 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.ir.ops import OPS
+from gradkiln.train.engine import state
 
 from support.train import regression
 
@@ -59,8 +60,8 @@ def test_unknown_names_are_refused(any_device):
 
 
 def test_a_wrong_update_is_found_though_the_gradients_are_right(any_device, monkeypatch):
-    settings = gk.Optimizer._settings
-    monkeypatch.setattr(gk.Optimizer, "_settings", lambda *args: 0.99 * settings(*args))
+    settings = state.settings_of
+    monkeypatch.setattr(state, "settings_of", lambda *args: 0.99 * settings(*args))
     report = gk.check(regression(), any_device)
     assert "the update of 'fc.w' differs from the reference by 0.01" in report.problem
     assert report.errors["the gradient of 'fc.w'"] < 1e-5
