@@ -1,8 +1,8 @@
-from gradkiln.ir.ops.halves import narrowed, rounded_to
 from gradkiln.ir.program import Builder, read
 from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.context import PassContext
+from gradkiln.passes.precision.casts import narrowed, rounded_to
 from gradkiln.passes.precision.keep_halves import keep_halves
 
 from support.images import CARD

@@ -1,7 +1,7 @@
 import numpy as np
 
 from gradkiln.ir import reference
-from gradkiln.ir.ops.halves import FULL
+from gradkiln.ir.ops.full_precision import FULL
 from gradkiln.ir.program import Builder
 from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import TensorType

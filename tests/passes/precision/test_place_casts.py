@@ -1,12 +1,12 @@
 import numpy as np
 
 from gradkiln.ir import reference
-from gradkiln.ir.ops.halves import narrowed
 from gradkiln.ir.program import Builder, read
 from gradkiln.ir.state import slots
 from gradkiln.ir.state.precision import Precision, half_copy
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.context import PassContext
+from gradkiln.passes.precision.casts import narrowed
 from gradkiln.passes.precision.place_casts import place_casts
 
 from support.plans import SERIAL
