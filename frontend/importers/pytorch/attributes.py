@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 from ....ir.support.reachable import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
-from .places import places, restoring
+from .places import MOST_ENTRIES, places, restoring
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # A count past any warm-up, at which most things that happen every so many calls do.
@@ -32,6 +32,10 @@ def _attributes(module: Any) -> dict[str, Any]:
 
 
 def _contents(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray) and value.size <= MOST_ENTRIES:
+        return [value.tobytes()]
+    if isinstance(value, set) or (isinstance(value, dict | list | tuple) and len(value) > MOST_ENTRIES):
+        return list(map(id, value.values() if isinstance(value, dict) else value))
     shown = numbers.Number | str | itertools.count
     return [repr(x) if isinstance(x, shown) else id(x) for x in pytree.tree_leaves(value)]
 

@@ -11,7 +11,7 @@ import operator
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,9 +24,10 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
     *(str(ROOT / "frontend"), torch.__path__[0], "<frozen"),
 )
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 # A longer container is data, and counts as a whole.
-_MOST_ENTRIES = 256
+MOST_ENTRIES = 256
 
 
 class Place(NamedTuple):
@@ -85,13 +86,17 @@ def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
             for name, value in list(vars(each).items()):
                 if not name.startswith("__") or name == "__call__":
                     yield f"{each.__qualname__}.{name}", value, functools.partial(setattr, each, name)
-    elif isinstance(x, dict | list | tuple) and len(x) <= _MOST_ENTRIES:
+    elif isinstance(x, dict | list | tuple) and len(x) <= MOST_ENTRIES:
         keys = list(x) if isinstance(x, dict) else range(len(x))
         for name, value, write in _entries(path, x, keys, "{}[{!r}]"):
             yield name, value, None if isinstance(x, tuple) else write
     elif not isinstance(x, torch.nn.Module | torch.Tensor) and (type(x) in _NAMESPACES or _is_own(type(x))):
         fields = getattr(x, "__dict__", {})
         yield from _entries(path, fields, list(fields))
+        members = (each for kind in filter(_is_own, type(x).__mro__) for each in vars(kind).items())
+        for name, slot in (each for each in members if isinstance(each[1], types.MemberDescriptorType)):
+            with contextlib.suppress(AttributeError):  # The slot is empty.
+                yield f"{path}.{name}", slot.__get__(x), functools.partial(slot.__set__, x)
         yield f"{path}.__class__", type(x), None
 
 
@@ -122,7 +127,7 @@ def places(module: Any) -> dict[str, Place]:
 def restoring(module: Any) -> Iterator[None]:
     """A trace would leave its own tensors, which have no values, in the user's globals and objects."""
     before = {name: place for name, place in places(module).items() if place.outer}
-    filled = [(x, copy.copy(x)) for x, _, _ in before.values() if type(x) in (dict, list)]
+    filled = [(x, copy.copy(x)) for x, _, _ in before.values() if type(x) in _CONTAINERS]
     try:
         yield
     finally:
@@ -132,6 +137,6 @@ def restoring(module: Any) -> Iterator[None]:
                 with contextlib.suppress(IndexError):
                     write(value)
         for container, contents in filled:
-            if list(map(id, container)) != list(map(id, contents)):
+            if set(map(id, container)) != set(map(id, contents)) or len(container) != len(contents):
                 container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(contents)
+                (container.update if isinstance(container, dict | set) else container.extend)(contents)

@@ -275,17 +275,39 @@ class _Clock:
         return x * self.ticks
 
 
+class _Slotted:
+    __slots__ = ("ticks",)
+
+    def __init__(self):
+        self.ticks = 0
+
+    def __call__(self, m, x):
+        self.ticks += 1
+        return x * self.ticks
+
+
+def _counts_in_an_array(m, x, count=np.zeros(1)):  # noqa: B008
+    count += 1
+    return x * count.item()
+
+
 def _remembers_in_a_closure():
     seen = []
     return lambda m, x: seen.append(x) or sum(seen)
 
 
 @pytest.mark.parametrize(
-    "forward", [_counts_in_a_global, _Clock().of_class, _Clock(), _remembers_in_a_closure()]
+    "forward",
+    [
+        _counts_in_a_global,
+        _Clock().of_class,
+        _Clock(),
+        _Slotted(),
+        _counts_in_an_array,
+        _remembers_in_a_closure(),
+    ],
 )
 def test_state_beyond_attributes_is_refused(forward):
-    if isinstance(forward, _Clock):
-        forward.ticks = 0
     with pytest.raises(gk.GraphError, match="a later call gives other results"):
         gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
     assert CALLS == _Clock.ticks == 0
