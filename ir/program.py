@@ -209,9 +209,9 @@ class Builder:
         slots = [value for value in self._slots.values() if value in live]
         attrs = {"global_symbol": "main", "results": list(results)}
         main = _assemble(slots, bindings, list(results.values()), attrs)
-        module = ir.IRModule({ir.GlobalVar("main"): main, **dict(self._functions.values())})
+        ir_module = ir.IRModule({ir.GlobalVar("main"): main, **dict(self._functions.values())})
         self._close()
-        return relax.transform.Normalize()(module)
+        return relax.transform.Normalize()(ir_module)
 
     def _close(self) -> None:
         """A build pauses the cycle collector, so values that knew their Builder would pile up."""
@@ -304,23 +304,23 @@ _decoded: ContextVar[tuple[IRModule, Program] | None] = ContextVar("decoded", de
 
 
 @contextlib.contextmanager
-def already_read(module: IRModule, program: Program) -> Iterator[None]:
+def already_read(ir_module: IRModule, program: Program) -> Iterator[None]:
     """Inside, `read(module)` gives `program`. Decoding takes longer than most passes' own work."""
-    token = _decoded.set((module, program))
+    token = _decoded.set((ir_module, program))
     try:
         yield
     finally:
         _decoded.reset(token)
 
 
-def read(module: IRModule) -> Program:
-    if (known := _decoded.get()) and known[0] is module:
+def read(ir_module: IRModule) -> Program:
+    if (known := _decoded.get()) and known[0] is ir_module:
         return known[1]
-    values, results = _read_function(module["main"], module)
-    return Program(values, dict(zip(map(str, module["main"].attrs["results"]), results, strict=True)))
+    values, results = _read_function(ir_module["main"], ir_module)
+    return Program(values, dict(zip(map(str, ir_module["main"].attrs["results"]), results, strict=True)))
 
 
-def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]]:
+def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Value]]:
     # By address, since TVM compares two variables in Python. `function` keeps them all alive.
     by_var: dict[int, Value] = {}
     calls: dict[int, list[Value]] = {}
@@ -343,7 +343,7 @@ def _read_function(function: Any, module: Any) -> tuple[list[Value], list[Value]
         elif isinstance(expr, ir.Call) and isinstance(expr.op, ir.GlobalVar):
             name = expr.op.name_hint
             if name not in kernels:
-                kernels[name] = _read_kernel(module[name])
+                kernels[name] = _read_kernel(ir_module[name])
             origins = tuple(map(encoding.origin_of, expr.span.spans[:]))
             calls[var.__chandle__()] = _fused_values(kernels[name], values_of(expr.args[:]), origins)
         else:

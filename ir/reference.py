@@ -47,8 +47,8 @@ def trace(program: Program, slots: Mapping[str, Any]) -> dict[Value, np.ndarray]
     return arrays
 
 
-def run(module: IRModule, slots: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def run(ir_module: IRModule, slots: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The new contents of the slots that the module writes."""
-    program = read(module)
+    program = read(ir_module)
     arrays = trace(program, slots)
     return {slot: arrays[value] for slot, value in program.results.items()}

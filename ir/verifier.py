@@ -20,11 +20,11 @@ class Stage(IntEnum):
     FUSED = 2  # only slots, constants, collectives and calls of legal kernels
 
 
-def verify(module: IRModule, stage: Stage, after: str) -> Program:
+def verify(ir_module: IRModule, stage: Stage, after: str) -> Program:
     """The decoded module, or a CompileError that blames the pass `after`."""
     try:
-        _check_form(module)
-        program = read(module)
+        _check_form(ir_module)
+        program = read(ir_module)
         for value in program.values:
             _check_value(value, stage)
         _check_results(program, stage)
@@ -37,9 +37,9 @@ def verify(module: IRModule, stage: Stage, after: str) -> Program:
     return program
 
 
-def _check_form(module: IRModule) -> None:
+def _check_form(ir_module: IRModule) -> None:
     try:
-        relax.analysis.well_formed(module, check_ty=False)
+        relax.analysis.well_formed(ir_module, check_ty=False)
     except (ValueError, TypeError, RuntimeError) as error:
         raise CompileError(f"Relax finds it ill-formed: {error}") from error
 

@@ -31,9 +31,9 @@ class FoldedWeights:
         return self.b.finish({name: value for value, name in self.slots.items()})
 
 
-def fold_weights(module: IRModule, context: PassContext) -> IRModule:
+def fold_weights(ir_module: IRModule, context: PassContext) -> IRModule:
     """`module`, reading a slot wherever it computed something from weights alone."""
-    program, folded = _with_one_scale(read(module)), context.folded
+    program, folded = _with_one_scale(read(ir_module)), context.folded
     assert folded
     fixed, once = _fixed_values(program), dict[Value, Value]()
     for value in fixed:

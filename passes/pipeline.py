@@ -89,32 +89,32 @@ _builds = itertools.count()
 
 
 @collector_paused()
-def run_passes(module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
+def run_passes(ir_module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
     """Runs those that follow the pass `after`, which made `module`."""
     steps = [step for step in PASSES if step.serves(context)]
     done = ["lowering", *(step.name for step in steps)].index(after)
     record, build, stage = context.record, next(_builds), steps[done - 1].stage if done else Stage.LOWERED
-    program = verify(module, stage, after)
+    program = verify(ir_module, stage, after)
     _dump(program, f"{build}-{done}-{after}.txt")
     for number, step in enumerate(steps[done:], done + 1):
         transform = step.instead if step.name in context.disabled else step.run
         if transform is None:
             continue
         started, before = time.perf_counter(), _count(program)
-        with already_read(module, program):
-            result = transform(module, context)
-        if result is not module or step.stage is not stage:
+        with already_read(ir_module, program):
+            result = transform(ir_module, context)
+        if result is not ir_module or step.stage is not stage:
             program = verify(result, step.stage, step.name)
-        module, stage = result, step.stage
+        ir_module, stage = result, step.stage
         record.seconds[step.name] = time.perf_counter() - started
         record.nodes[step.name] = before, _count(program)
         if step.name == "update":
             record.kernels_before = record.nodes["update"][1]
         _dump(program, f"{build}-{number}-{step.name}.txt")
         if context.observer:
-            context.observer(step.name, module)
+            context.observer(step.name, ir_module)
     record.kernels_after = _count(program)
-    return module
+    return ir_module
 
 
 def _count(program: Program) -> int:

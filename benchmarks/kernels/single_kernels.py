@@ -28,7 +28,7 @@ from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import Shape, TensorType
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.precision.casts import narrowed
-from gradkiln.train.build.compiler import compile_module
+from gradkiln.train.build.compiler import compile_ir
 from gradkiln.train.engine.replay import Replay
 
 from benchmarks.common.agreement import TOLERANCE
@@ -128,7 +128,7 @@ def ours(case: Case, arrays: Arrays, device: Device, dtype: str) -> tuple[Runner
         return b.finish({name: narrowed(b, turned(each, stored), dtype) for name, each in pairs})
 
     precision = Precision(next(name for name in DTYPES if DTYPES[name] == dtype))
-    plan = compile_module(module, PassContext(device.spec, disabled=("join",), precision=precision), case.op)
+    plan = compile_ir(module, PassContext(device.spec, disabled=("join",), precision=precision), case.op)
     memory = {name: device.allocate(type.nbytes) for name, type in (types | made).items()}
     element = getattr(torch, dtype)
     for name, array in zip(types, arrays, strict=True):

@@ -13,7 +13,7 @@ from ..tensor import Tensor
 from .traversal import operands, ordered, remembered
 
 
-class ValueInfo(NamedTuple):
+class UserTensor(NamedTuple):
     """A tensor that a Graph method gave to the user."""
 
     tensor: Tensor
@@ -40,11 +40,11 @@ def output_names(graph: Graph) -> list[str | None]:
     return [*graph._output_names] if graph._output_names else [None] * len(graph._outputs)
 
 
-def values(graph: Graph, training: bool | None = None) -> list[ValueInfo]:
+def user_tensors(graph: Graph, training: bool | None = None) -> list[UserTensor]:
     """The user's tensors that the outputs depend on, in that mode or in either, operands first."""
     published = set(graph._values)
     nodes = (node for node in ordered(graph, output_tensors(graph), training) if node in published)
-    return [ValueInfo(node, node._operator, node._origin, node._scope) for node in nodes]
+    return [UserTensor(node, node._operator, node._origin, node._scope) for node in nodes]
 
 
 def inputs_needed(graph: Graph, outputs: Sequence[int], training: bool) -> list[str]:

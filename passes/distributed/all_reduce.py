@@ -10,9 +10,9 @@ from .buckets import GRADIENTS, Buckets, last_first, shard_places
 from .sharding import padded
 
 
-def all_reduce(module: IRModule, context: PassContext) -> IRModule:
+def all_reduce(ir_module: IRModule, context: PassContext) -> IRModule:
     """Each rank's part is weighted as one of several accumulated batches is."""
-    sharing, b = context.sharing, Copier(read(module))
+    sharing, b = context.sharing, Copier(read(ir_module))
     assert sharing and context.loss
     results = b.run()
     buckets = Buckets(GRADIENTS)

@@ -22,19 +22,19 @@ SCHEDULE = (
 )
 
 
-def unfused(module: IRModule, context: PassContext) -> IRModule:
+def unfused(ir_module: IRModule, context: PassContext) -> IRModule:
     """One kernel for each operator."""
-    cut = Cut(read(module))
+    cut = Cut(read(ir_module))
     program = prepare(cut.program, context.spec)
     computed = (value for value in program.values if value.kind not in (Kind.LEAF, Kind.GENERATOR))
     return cut.mend(emit(program, (Group({value}, {value: value}) for value in computed)))
 
 
-def fuse(module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
+def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds placement.egg and fusion.egg."""
     spec, record = context.spec, context.record
     max_operands = operand_limit(spec)
-    cut = Cut(read(module))
+    cut = Cut(read(ir_module))
     program = prepare(cut.program, spec)
     found = survey(program, max_operands - 1)
     described = describe(found, set(program.results.values()), spec, context.tile_sums)

@@ -39,11 +39,11 @@ class Cut:
         results = {slot: copies[value] for slot, value in whole.results.items() if value.op != "all_gather"}
         self.program = Program(values, results | sent)
 
-    def mend(self, module: IRModule) -> IRModule:
+    def mend(self, ir_module: IRModule) -> IRModule:
         """Puts the collectives back, between the kernels that `program` has become."""
         if not self._numbers:
-            return module
-        fused, b = read(module), Builder()
+            return ir_module
+        fused, b = read(ir_module), Builder()
         received = {f"{_RECEIVED}{n}": value for value, n in self._numbers.items()}
         copies: dict[Value, Value] = {}
 

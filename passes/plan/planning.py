@@ -18,17 +18,17 @@ from .tasks import Task, Tensor, find_tasks
 Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
 
 
-def dispatch_groups(module: IRModule, context: PassContext) -> list[Group]:
+def dispatch_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     """The tasks of each dispatch, in the plan's order."""
-    tasks = find_tasks(read(module))
+    tasks = find_tasks(read(ir_module))
     for task in tasks:
         _check_sizes(task, context.spec)
     return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 
-def make_plan(module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:
+def make_plan(ir_module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:
     started, spec, record = time.perf_counter(), context.spec, context.record
-    groups = dispatch_groups(module, context)
+    groups = dispatch_groups(ir_module, context)
     places, arenas = place_tensors(groups, spec)
 
     buffers: list[Buffer] = []

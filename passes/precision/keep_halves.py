@@ -8,12 +8,12 @@ from .casts import narrowed, rounded_to
 from .round_images import MAKE_IMAGES, is_convolved
 
 
-def keep_halves(module: IRModule, context: PassContext) -> IRModule:
+def keep_halves(ir_module: IRModule, context: PassContext) -> IRModule:
     """After autodiff, lets the images' gradients be stored as halves, and needs no mask for a ReLU."""
-    program, dtype = read(module), context.precision.dtype
+    program, dtype = read(ir_module), context.precision.dtype
     images = {value for value in _after_convolutions(program) if len(value.shape) == 4}
     if not images:
-        return module
+        return ir_module
     users, b = program.users(), Copier(program)
 
     def is_cast(value: Value, to: str) -> bool:

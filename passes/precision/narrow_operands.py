@@ -22,12 +22,12 @@ def narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
     return 2 if kind is Kind.CONTRACTION else 0
 
 
-def precision(module: IRModule, context: PassContext) -> IRModule:
+def precision(ir_module: IRModule, context: PassContext) -> IRModule:
     """Casts the operands, and rounds the results so that they can be stored in half. Also scales the loss.
 
     Autodiff's BackwardCopier then does the same for the backward pass.
     """
-    dtype, b = context.precision.dtype, Copier(read(module))
+    dtype, b = context.precision.dtype, Copier(read(ir_module))
 
     def in_half(value: Value) -> Value | None:
         count = narrow_operands(value.op, value.kind, value.attrs)

@@ -10,13 +10,13 @@ from ..context import PassContext
 from .casts import narrowed
 
 
-def place_casts(module: IRModule, context: PassContext) -> IRModule:
+def place_casts(ir_module: IRModule, context: PassContext) -> IRModule:
     """Moves each cast to a half type back through movement, to where its operand is computed.
 
     The kernel that computes it can then store the half. A cast that reaches a weight reads the weight's half
     copy instead, and one that reaches a widened half vanishes. Whatever writes a weight writes its copy too.
     """
-    program, dtype = read(module), context.precision.dtype
+    program, dtype = read(ir_module), context.precision.dtype
     copied = {
         slots.parameter(name): half_copy(name)
         for name in context.precision.copied

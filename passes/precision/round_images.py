@@ -46,9 +46,9 @@ def _is_small_position(value: Value) -> bool:
     return counts and last.op == "full" and last.attrs["value"] == positions.type.size - 1
 
 
-def round_images(module: IRModule, context: PassContext) -> IRModule:
+def round_images(ir_module: IRModule, context: PassContext) -> IRModule:
     """An image that a convolution rounds is rounded for its other users too, as is one that is max-pooled."""
-    program, dtype = read(module), context.precision.dtype
+    program, dtype = read(ir_module), context.precision.dtype
     users = program.users()
     chosen = {
         value
@@ -62,6 +62,6 @@ def round_images(module: IRModule, context: PassContext) -> IRModule:
         and all(user.op not in ("grad", "unrounded") for user in users[value])
     }
     if not chosen:
-        return module
+        return ir_module
     b = Copier(program)
     return b.finish(b.run(lambda value: rounded_to(b, b.again(value), dtype) if value in chosen else None))

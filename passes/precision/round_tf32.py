@@ -7,14 +7,14 @@ from ..context import PassContext
 from .narrow_operands import narrow_operands
 
 
-def round_tf32(module: IRModule, context: PassContext) -> IRModule:
+def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
     """Rounds the operands of contractions and attention right where they are read.
 
     It comes after fusion, so that a template finds the rounding beside its anchor whatever was stored.
     """
     if context.precision.name != "tf32":
-        return module
-    b = Copier(read(module))
+        return ir_module
+    b = Copier(read(ir_module))
     outputs: list[Value] = []
 
     def rounding(value: Value) -> Value | None:

@@ -17,9 +17,9 @@ ROUNDS = 16
 MERGE_ROUNDS = 3
 
 
-def rewrite(module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
+def rewrite(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds terms.egg and algebra.egg."""
-    program, record = read(module), context.record
+    program, record = read(ir_module), context.record
     loaded = Loaded(program)
     egraph = EGraph([rules / "terms.egg", rules / "algebra.egg"], loaded.facts)
     egraph.run("(run load) (saturate (run shapes))")

@@ -31,13 +31,13 @@ _LENGTHENED = ("matmul", "transpose", "reshape", "broadcast_to")
 Axis = tuple[Value, int]
 
 
-def pad_rows(module: IRModule, context: PassContext) -> IRModule:
-    program = read(module)
+def pad_rows(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
     products = [
         v for v in program.values if v.op == "matmul" and on_tensor_cores(context.spec, v.args[0].type)
     ]
     odd = [(x, axis) for v in products if _is_large(v) for x, axis in _row_axes(v) if x.shape[axis] % CHUNK]
-    return _Padder(program, _tied_to(odd, program)).finish() if odd else module
+    return _Padder(program, _tied_to(odd, program)).finish() if odd else ir_module
 
 
 def _is_large(product: Value) -> bool:

@@ -20,12 +20,12 @@ _REACH = 24
 _View = tuple[Value, Shape]
 
 
-def repeat_reductions(module: IRModule, context: PassContext) -> IRModule:
-    program = read(module)
+def repeat_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
     sweeps = (_Sweep(value) for value in program.values if _is_row_product(value))
     wanted = {sweep.total: sweep for sweep in sweeps if sweep.pays(context.spec)}
     if not wanted:
-        return module
+        return ir_module
     b = Copier(program)
     return b.finish(b.run(lambda value: wanted[value].emit(b) if value in wanted else None))
 

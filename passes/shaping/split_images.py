@@ -18,14 +18,14 @@ BLOCK_CHANNELS = 64
 MOST_PARTS = 1024
 
 
-def split_images(module: IRModule, context: PassContext) -> IRModule:
+def split_images(ir_module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
-    program = read(module)
+    program = read(ir_module)
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}
     if context.tile_sums:
         wanted |= _parts_in_tiles(program)
     if not wanted:
-        return module
+        return ir_module
     b, deviations = Copier(program), {value: pair for value in wanted if (pair := _deviation(value))}
     measured = {x for x, _ in deviations.values()} & {value.args[0] for value in wanted}
 

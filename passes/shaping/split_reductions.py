@@ -44,14 +44,14 @@ IDENTITY: dict[str, dict[str, float]] = {
 }
 
 
-def split_reductions(module: IRModule, context: PassContext) -> IRModule:
+def split_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
     spec = context.spec
     if spec.cores < MANY_CORES and not spec.max_iterations:
-        return module
-    program = read(module)
+        return ir_module
+    program = read(ir_module)
     wanted = {value: parts for value in program.values if (parts := _parts(value, spec)) > 1}
     if not wanted:
-        return module
+        return ir_module
     b = Copier(program)
     return b.finish(b.run(lambda x: _split(b, b.again(x), wanted[x], spec) if x in wanted else None))
 

@@ -16,11 +16,11 @@ from ..precision.backward import BackwardCopier
 _Missing = dict[Origin | None, dict[str, None]]
 
 
-def autodiff(module: IRModule, context: object = None) -> IRModule:
+def autodiff(ir_module: IRModule, context: object = None) -> IRModule:
     """Expands every `grad` marker, then removes the other markers."""
-    program = read(module)
+    program = read(ir_module)
     if not any(value.kind is Kind.MARKER for value in program.values):
-        return module
+        return ir_module
     if any(value.op == "grad" for value in program.values):
         program = _expand(program)
     live = needed(program.results.values())

@@ -36,15 +36,15 @@ def weighted(x: Value, weight: Value) -> Value:
     return x.builder.emit("where", x.builder.emit("equal", weight, 0.0), 0.0, x * weight)
 
 
-def batch_weight(module: IRModule, context: PassContext) -> IRModule:
+def batch_weight(ir_module: IRModule, context: PassContext) -> IRModule:
     assert context.loss
-    program, marks = read(module), defaultdict(list)
+    program, marks = read(ir_module), defaultdict(list)
     for value in program.values:
         if value.op == "term":
             marks[value.attrs["kind"]].append(value)
     joins = context.sharing or (context.update and context.update.accumulate)
     if not joins and LABELS not in marks:
-        return module
+        return ir_module
     b = Copier(program)
     results, copies = b.run(), b.copies
     b.origin = results[context.loss].origin

@@ -14,10 +14,10 @@ from ..distributed.buckets import COUNTS, Buckets
 _PASSING = (update_rule.STEP_SIZE, update_rule.CORRECTION, update_rule.RATE)
 
 
-def guard(module: IRModule, context: PassContext) -> IRModule:
-    program = read(module)
+def guard(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
     if slots.FAULT not in program.results or not any(map(_is_state, program.results)):
-        return module
+        return ir_module
     b = Copier(program)
     results = b.run()
     b.origin = results[slots.FAULT].origin

@@ -14,10 +14,10 @@ from ...ir.state import slots
 from ...ir.support.reachable import reachable
 
 
-def recompute(module: IRModule, context: object = None) -> IRModule:
-    program = read(module)
+def recompute(ir_module: IRModule, context: object = None) -> IRModule:
+    program = read(ir_module)
     if not any(value.op == "edge" for value in program.values):
-        return module
+        return ir_module
     roots = (value for slot, value in program.results.items() if not slot.startswith(slots.gradient("")))
     forward = needed(roots)
     inner = _inner_values(program, forward)

@@ -15,11 +15,11 @@ from ..precision.loss_scale import Overflow, less_skipped
 from .squared_norm import sum_of_squares
 
 
-def update(module: IRModule, context: PassContext) -> IRModule:
+def update(ir_module: IRModule, context: PassContext) -> IRModule:
     """A gradient may be any value: returning gradient slots to themselves makes a bare update."""
     if context.update is None:
-        return module
-    program, prefix = read(module), slots.gradient("")
+        return ir_module
+    program, prefix = read(ir_module), slots.gradient("")
     gradients = {
         slot.removeprefix(prefix): x for slot, x in program.results.items() if slot.startswith(prefix)
     }

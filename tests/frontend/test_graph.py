@@ -77,7 +77,7 @@ def test_values_know_their_operator_line_and_scope():
         y = g.softmax(x)
     g.exp(x)
     g.set_outputs([y * 2])
-    found = graph_info.values(g)
+    found = graph_info.user_tensors(g)
     assert [(v.operator, v.scope) for v in found] == [
         ("input", ()),
         ("softmax", ("block", "inner")),
@@ -122,7 +122,7 @@ for _ in range(10_000):
     x = -g.tanh(x)
 g.set_outputs([g.sum(x)])
 graph_digest.fingerprint(graph_info.snapshot(g))
-print(parameter_info.reached(g, 0), len(graph_info.values(g)), {"tvm", "egglog", "scipy"} & set(sys.modules))
+print(parameter_info.reached(g, 0), len(graph_info.user_tensors(g)), {"tvm", "egglog", "scipy"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert printed.stdout == "['w'] 20002 set()\n"

@@ -18,7 +18,7 @@ from ...ir.types import Origin, show
 from ...passes.precision.narrow_operands import precision
 from ...passes.precision.round_tf32 import round_tf32
 from ...passes.training.autodiff import autodiff
-from ...train.build.compiler import BACKWARD, STEP, Entry, compile_module
+from ...train.build.compiler import BACKWARD, STEP, Entry, compile_ir
 from ...train.engine.arrays import from_bytes, to_storage
 from ...train.engine.engine import Engine
 
@@ -52,8 +52,8 @@ class Comparison:
         self._engine, self._entry, self._start, self._tolerance = engine, entry, start, tolerance
         compiler = engine.compiler
         context = compiler.context()
-        module = autodiff(precision(compiler.lower(entry, engine.state.schema), context), context)
-        self._program = read(round_tf32(module, context))
+        ir_module = autodiff(precision(compiler.lower(entry, engine.state.schema), context), context)
+        self._program = read(round_tf32(ir_module, context))
         self._want = reference.trace(self._program, start)
         results = self._program.results
         self._results = {
@@ -171,7 +171,7 @@ class Comparison:
 
         if not computed:
             return {}
-        got = self._execute(compile_module(module, self._engine.compiler.context(), "every value"))
+        got = self._execute(compile_ir(ir_module, self._engine.compiler.context(), "every value"))
         return {value: got[slots.output(n)].reshape(value.shape) for n, value in enumerate(computed)}
 
     def _settle_ties(self, inner: Arrays) -> None:

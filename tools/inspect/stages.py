@@ -9,7 +9,7 @@ from ...frontend.analysis import size_info
 from ...ir.plan import Buffer, ExecutionPlan
 from ...ir.support.errors import InputError
 from ...ir.support.imports import import_compiler
-from ...train.build.compiler import compile_module
+from ...train.build.compiler import compile_ir
 from ...train.engine.engine import Engine
 from ..sample_inputs import all_sizes
 
@@ -47,23 +47,23 @@ class Inspector:
         if stage not in (stages := self._stages()):
             raise InputError(f"there is no pass {stage!r}: the IR can be shown after {', '.join(stages)}")
 
-        def observer(done: str, module: "IRModule") -> None:
+        def observer(done: str, ir_module: "IRModule") -> None:
             if done == stage:
-                raise _Reached(module)
+                raise _Reached(ir_module)
 
         context = dataclasses.replace(self._context, observer=observer)
         try:
-            compile_module(lambda: self.compiler.lower(*self._step), context, self._step[0].kind)
+            compile_ir(lambda: self.compiler.lower(*self._step), context, self._step[0].kind)
         except _Reached as reached:
             return reached.args[0]
         raise InputError(f"{stage} did not run: GRADKILN_DISABLE_PASSES or a tuning record switches it off")
 
     def groups(self) -> "list[Group]":
         """The tasks of each dispatch, numbered as in the plan."""
-        module = self.module_after(self._stages()[-1])
+        ir_module = self.module_after(self._stages()[-1])
         from ...passes.plan.planning import dispatch_groups
 
-        return dispatch_groups(module, self._context)
+        return dispatch_groups(ir_module, self._context)
 
     def source(self, group: "Group") -> str:
         return launch_source(tuple(task.kernel for task in group), self._context.spec, self._settings)

@@ -203,7 +203,7 @@ class Compiler:
         parts, context, settings = self.tuned(entry, schema)
 
         def compile() -> ExecutionPlan:
-            plan = compile_module(functools.partial(self.lower, entry, schema), context, entry.kind, settings)
+            plan = compile_ir(functools.partial(self.lower, entry, schema), context, entry.kind, settings)
             if entry.kind == (RUN if self.loss is None else STEP) and not self.report.seconds:
                 fill_report(self.report, context.record)
                 log.info("%s", self.report)
@@ -211,13 +211,15 @@ class Compiler:
 
         return self.cache.get(key_of(parts), compile, settings)
 
-    def helper(self, name: str, parts: Mapping[str, Any], module: Callable[[], "IRModule"]) -> ExecutionPlan:
+    def helper(
+        self, name: str, parts: Mapping[str, Any], ir_module: Callable[[], "IRModule"]
+    ) -> ExecutionPlan:
         """The plan of a small program that is not the graph's. `parts` names all that shapes it."""
         context = self.context()
         # It has no long chain that would gain from running alone, so all that can should share a launch.
         context.spec = dataclasses.replace(self.spec, branches=False)
         key = key_of({"entry point": name, **parts})
-        return self.cache.get(key, lambda: compile_module(module, context, name))
+        return self.cache.get(key, lambda: compile_ir(ir_module, context, name))
 
 
 def _given_gradients(schema: StateSchema) -> "IRModule":
@@ -229,8 +231,8 @@ def _given_gradients(schema: StateSchema) -> "IRModule":
 
 
 @collector_paused()
-def compile_module(
-    make_module: Callable[[], "IRModule"],
+def compile_ir(
+    make_ir: Callable[[], "IRModule"],
     context: PassContext,
     name: str,
     settings: Mapping[str, str] | None = None,
@@ -255,11 +257,11 @@ def compile_module(
     with progress_bar(f"Compiling {name}", None) as bar, trace.span(f"compile {name}", trace.COMPILE):
         laps, observer = trace.Laps(trace.COMPILE), context.observer
 
-        def after_pass(done: str, module: "IRModule") -> None:
+        def after_pass(done: str, ir_module: "IRModule") -> None:
             laps.end(done)
             bar.show(note=f"{done} done")
             if observer:
-                observer(done, module)
+                observer(done, ir_module)
 
         bar.show(note="loading the compiler")
         check_compiler()
@@ -271,13 +273,13 @@ def compile_module(
         laps.end("load the compiler")
         started = time.perf_counter()
         bar.show(note="lowering")
-        module = make_module()
+        ir_module = make_ir()
         context.record.seconds["lower"] = time.perf_counter() - started
-        after_pass("lowering", module)
+        after_pass("lowering", ir_module)
         context.observer = after_pass
-        module = run_passes(module, context)
+        ir_module = run_passes(ir_module, context)
         bar.show(note="generating code")
-        plan = dataclasses.replace(make_plan(module, context, generate), tuning=used)
+        plan = dataclasses.replace(make_plan(ir_module, context, generate), tuning=used)
         laps.end("plan", ago=context.record.seconds["codegen"])
         laps.end("codegen")
     seconds = time.perf_counter() - started

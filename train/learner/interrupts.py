@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..build.compiler import compile_module
+from ..build.compiler import compile_ir
 from ..distributed.ranks import Ranks
 
 
@@ -56,7 +56,7 @@ class Interrupts:
         """An import that was cut short would stay broken."""
         running = {each.f_code for each, _ in traceback.walk_stack(frame)}
         imports = any(code.co_filename.startswith("<frozen importlib") for code in running)
-        compiles = inspect.unwrap(compile_module).__code__ in running
+        compiles = inspect.unwrap(compile_ir).__code__ in running
         return compiles and not imports and not running.isdisjoint(self._waiting)
 
     def _pass_on(self) -> None:

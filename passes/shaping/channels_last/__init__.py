@@ -39,10 +39,10 @@ class Channels(NamedTuple):
 IMAGE = Channels(1, 2)
 
 
-def layout(module: IRModule, context: PassContext) -> IRModule:
-    program = read(module)
+def layout(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
     if not any(map(_is_channels_first, program.values)):
-        return module
+        return ir_module
     moved = _Moved(program, context)
     moved.b.run(moved.visit)
     return moved.b.finish({slot: moved.plain(value) for slot, value in program.results.items()})

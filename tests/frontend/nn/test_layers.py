@@ -105,7 +105,7 @@ def test_initial_values_are_seeded_and_scaled():
 def test_blocks_mark_their_scopes():
     g = Graph()
     g.set_outputs([nn.TransformerBlock(g, "b", 8, 2)(g.constant(TOKENS))])
-    assert {value.scope for value in graph_info.values(g)} == {
+    assert {value.scope for value in graph_info.user_tensors(g)} == {
         (),
         ("b",),
         ("b", "b.self_attn"),

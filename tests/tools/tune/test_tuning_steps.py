@@ -11,7 +11,7 @@ from gradkiln.ir.types import TensorType
 from gradkiln.tools.sample_inputs import random_inputs, set_missing_parameters
 from gradkiln.tools.tune.bench import Wrong
 from gradkiln.tools.tune.step_memory import StepMemory, describe_memory
-from gradkiln.train.build.compiler import compile_module
+from gradkiln.train.build.compiler import compile_ir
 from gradkiln.train.build.sessions import build_engine
 from gradkiln.train.build.variants import DEFAULT, apply_variant
 
@@ -47,7 +47,7 @@ class Steps:
             entry = engine.entry("step", (0,), {name: TensorType(x.shape) for name, x in inputs.items()})
             context = engine.compiler.describe(entry, schema)[1]
             apply_variant(variant, context)
-            plan = compile_module(functools.partial(engine.compiler.lower, entry, schema), context, "step")
+            plan = compile_ir(functools.partial(engine.compiler.lower, entry, schema), context, "step")
         return plan, engine.device.record(bind(engine.device, plan, self.memory.slots_for(plan)))
 
     def check(self, graph, variant=DEFAULT):

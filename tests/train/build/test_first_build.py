@@ -11,7 +11,7 @@ import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.lowering import lower
 from gradkiln.passes.context import PassContext
-from gradkiln.train.build.compiler import compile_module
+from gradkiln.train.build.compiler import compile_ir
 
 from support.paths import TESTS
 from support.train import Twin, close, samples
@@ -68,7 +68,7 @@ def test_tvm_never_calls_back_where_an_interrupt_can_land():
     sys.setprofile(note)
     try:
         module = functools.partial(lower, g, sizes={}, training=False, outputs=[0])
-        compile_module(module, PassContext(spec_for("sm_90")), "run")
+        compile_ir(module, PassContext(spec_for("sm_90")), "run")
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
