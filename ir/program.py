@@ -1,6 +1,6 @@
 """Writing and reading Relax modules. Every pass reads one with `read` and writes one with a Builder.
 
-A module's `main` is one dataflow block. Each of its parameters is a slot (named memory that a Session
+An IRModule's `main` is one dataflow block. Each of its parameters is a slot (named memory that a Session
 owns), and each of its results is written to a slot. A slot that is both is updated, and
 its readers see the old value.
 
@@ -139,7 +139,7 @@ def needed(roots: Iterable[Value]) -> set[Value]:
 
 
 class Builder:
-    """Emits a Relax module. New values get `origin`. Equal expressions are emitted once."""
+    """Emits an IRModule. New values get `origin`. Equal expressions are emitted once."""
 
     def __init__(self) -> None:
         self.origin: Origin | None = None
@@ -184,7 +184,7 @@ class Builder:
         return x if x.shape == shape else self.emit("broadcast_to", x, shape=shape)
 
     def copy(self, value: Value, copies: Mapping[Value, Value]) -> Value:
-        """`value`, from another module, on the copies of its operands."""
+        """`value`, from another IRModule, on the copies of its operands."""
         self.origin = value.origin
         if value.op == "slot":
             return self.slot(value.attrs["slot"], value.type)
@@ -203,7 +203,7 @@ class Builder:
         return outputs
 
     def finish(self, results: Mapping[str, Value]) -> IRModule:
-        """The module that computes `results`, less every value and slot that they do not need."""
+        """The IRModule that computes `results`, less every value and slot that they do not need."""
         live = needed(results.values())
         bindings = self._bind(x for x in self.values if x.op == "fused" or (x in live and x.op != "slot"))
         slots = [value for value in self._slots.values() if value in live]
@@ -305,7 +305,7 @@ _decoded: ContextVar[tuple[IRModule, Program] | None] = ContextVar("decoded", de
 
 @contextlib.contextmanager
 def already_read(ir_module: IRModule, program: Program) -> Iterator[None]:
-    """Inside, `read(module)` gives `program`. Decoding takes longer than most passes' own work."""
+    """Inside, `read(ir_module)` gives `program`. Decoding takes longer than most passes' own work."""
     token = _decoded.set((ir_module, program))
     try:
         yield

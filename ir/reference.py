@@ -1,4 +1,4 @@
-"""The oracle: runs a module, at any stage after autodiff, in NumPy with float64."""
+"""The oracle: runs an IRModule, at any stage after autodiff, in NumPy with float64."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def trace(program: Program, slots: Mapping[str, Any]) -> dict[Value, np.ndarray]
 
 
 def run(ir_module: IRModule, slots: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The new contents of the slots that the module writes."""
+    """The new contents of the slots that the IRModule writes."""
     program = read(ir_module)
     arrays = trace(program, slots)
     return {slot: arrays[value] for slot, value in program.results.items()}

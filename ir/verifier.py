@@ -1,4 +1,4 @@
-"""The checks that a module passes after every pass."""
+"""The checks that an IRModule passes after every pass."""
 
 from collections import Counter
 from enum import IntEnum
@@ -13,7 +13,7 @@ from .types import MAX_ELEMENTS
 
 
 class Stage(IntEnum):
-    """How far a module has come. Each stage adds rules to those before it."""
+    """How far an IRModule has come. Each stage adds rules to those before it."""
 
     LOWERED = 0
     DIFFERENTIATED = 1  # no markers
@@ -21,7 +21,7 @@ class Stage(IntEnum):
 
 
 def verify(ir_module: IRModule, stage: Stage, after: str) -> Program:
-    """The decoded module, or a CompileError that blames the pass `after`."""
+    """The decoded IRModule, or a CompileError that blames the pass `after`."""
     try:
         _check_form(ir_module)
         program = read(ir_module)

@@ -1,4 +1,4 @@
-"""What every pass is given besides its module. No compiler is imported here."""
+"""What every pass is given besides its IRModule. No compiler is imported here."""
 
 import os
 from collections import Counter
@@ -65,7 +65,7 @@ class PassContext:
     loss      the result slot whose value an update also stores in the ring of recent losses
     samples   in the batch: its weight among those whose gradients are accumulated
     disabled  the optional passes to skip
-    observer  called with each pass's name and the module that it made
+    observer  called with each pass's name and the IRModule that it made
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
     guarded   whether a fault keeps the program from changing any state

@@ -32,7 +32,7 @@ class FoldedWeights:
 
 
 def fold_weights(ir_module: IRModule, context: PassContext) -> IRModule:
-    """`module`, reading a slot wherever it computed something from weights alone."""
+    """`ir_module`, reading a slot wherever it computed something from weights alone."""
     program, folded = _with_one_scale(read(ir_module)), context.folded
     assert folded
     fixed, once = _fixed_values(program), dict[Value, Value]()

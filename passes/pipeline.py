@@ -90,7 +90,7 @@ _builds = itertools.count()
 
 @collector_paused()
 def run_passes(ir_module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
-    """Runs those that follow the pass `after`, which made `module`."""
+    """Runs those that follow the pass `after`, which made `ir_module`."""
     steps = [step for step in PASSES if step.serves(context)]
     done = ["lowering", *(step.name for step in steps)].index(after)
     record, build, stage = context.record, next(_builds), steps[done - 1].stage if done else Stage.LOWERED

@@ -1,37 +1,14 @@
-import ast
 import re
 import tomllib
 
 import pytest
 
 import gradkiln
+from gradkiln.ir.support.source_tree import PACKAGES
 
 from support.paths import ROOT
 
-LAYERS = {"ir": 0, "frontend": 1, "passes": 1, "backends": 1, "train": 2, "deploy": 3, "tools": 3, "cli": 4}
-SOURCES = [path for package in LAYERS for path in (ROOT / package).rglob("*.py")]
-
-
-def imported_packages(path):
-    folder = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            assert not any(alias.name.startswith("gradkiln") for alias in node.names), path
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            assert not node.module.startswith("gradkiln"), f"{path} should import relatively"
-        elif isinstance(node, ast.ImportFrom):
-            target = [
-                *folder[: len(folder) + 1 - node.level],
-                *(node.module.split(".") if node.module else []),
-            ]
-            yield from target[:1] or (alias.name for alias in node.names)
-
-
-def test_imports_point_one_way():
-    for path in SOURCES:
-        own = path.relative_to(ROOT).parts[0]
-        for other in set(imported_packages(path)) - {own}:
-            assert LAYERS[other] < LAYERS[own], f"{path} imports {other}"
+SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 
 
 def test_every_folder_is_packaged():

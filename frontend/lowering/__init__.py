@@ -1,4 +1,4 @@
-"""From a Graph to a Relax module, for one mode and one set of named sizes."""
+"""From a Graph to an IRModule, for one mode and one set of named sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def lower(
     terms: LossTerms | None = None,
     among_ranks: bool = False,
 ) -> IRModule:
-    """The module that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
+    """The IRModule that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
     Its results also hold new running statistics and caches, the draw counter and the fault code, where the
     graph has them. It may hold markers even with no `wrt`, so autodiff must run on it. `extend` makes

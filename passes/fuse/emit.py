@@ -1,4 +1,4 @@
-"""Writes a module of kernel calls from groups of values."""
+"""Writes an IRModule of kernel calls from groups of values."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple

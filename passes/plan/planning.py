@@ -1,4 +1,4 @@
-"""From a fused module to an ExecutionPlan: order the calls, join them, place their tensors, compile."""
+"""From a fused IRModule to an ExecutionPlan: order the calls, join them, place their tensors, compile."""
 
 import time
 from collections.abc import Callable, Sequence

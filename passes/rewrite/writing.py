@@ -1,4 +1,4 @@
-"""Writes the extracted terms as a module."""
+"""Writes the extracted terms as an IRModule."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -114,7 +114,7 @@ def test_numpy_values_on_either_side():
 def test_a_chain_of_20000_operators_is_built_and_hashed_without_the_compiler():
     script = """
 import sys
-from gradkiln.frontend import graph_info, graph_digest, parameter_info
+from gradkiln.frontend.analysis import graph_digest, graph_info, parameter_info
 from gradkiln.frontend.graph import Graph
 g = Graph()
 x = g.parameter("w", [3])
@@ -122,7 +122,8 @@ for _ in range(10_000):
     x = -g.tanh(x)
 g.set_outputs([g.sum(x)])
 graph_digest.fingerprint(graph_info.snapshot(g))
-print(parameter_info.reached(g, 0), len(graph_info.user_tensors(g)), {"tvm", "egglog", "scipy"} & set(sys.modules))
+told = parameter_info.reached(g, 0), len(graph_info.user_tensors(g))
+print(*told, {"tvm", "egglog", "scipy"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert printed.stdout == "['w'] 20002 set()\n"

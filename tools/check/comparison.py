@@ -165,7 +165,7 @@ class Comparison:
         live, free = needed(self._results.values()), (Kind.LEAF, Kind.GENERATOR)
         computed = [value for value in self._program.values if value in live and value.kind not in free]
 
-        def module() -> IRModule:
+        def ir_module() -> IRModule:
             b = Copier(Program(self._program.values, {slots.output(n): x for n, x in enumerate(computed)}))
             return b.finish(b.run())
 

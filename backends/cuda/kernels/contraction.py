@@ -273,7 +273,7 @@ def estimates(kernel: Kernel, spec: DeviceSpec) -> dict[TensorContraction, float
     flops = sum(OPS[n.op].flops for n in kernel.nodes if n.kind is Kind.POINTWISE and n.type.size == size)
     nbytes = sum(type.nbytes for type in kernel.operands if type.size == size) / size
     epilogue = 0.06 + flops / 120 + nbytes / 30
-    return {settings: _cycles(settings, view, trips, epilogue, spec) for settings in useful}
+    return {settings: cycles_of(settings, view, trips, epilogue, spec) for settings in useful}
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TensorContraction]:
@@ -285,7 +285,7 @@ def default(kernel: Kernel, spec: DeviceSpec) -> TensorContraction:
     return ranked(kernel, spec)[0]
 
 
-def _cycles(
+def cycles_of(
     settings: TensorContraction, view: Contraction, trips: int, epilogue: float, spec: DeviceSpec
 ) -> float:
     """The time of the busiest multiprocessor, whose resident blocks hide one another's waits."""

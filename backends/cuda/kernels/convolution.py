@@ -62,6 +62,4 @@ def default(kernel: Kernel, spec: DeviceSpec) -> TensorContraction:
 
 
 def _cycles(settings: TensorConvolution, view: Contraction, spec: DeviceSpec) -> float:
-    from .contraction import _cycles as cycles
-
-    return cycles(settings, view, ceil_div(view.k, 64), 0.15, spec)
+    return contraction.cycles_of(settings, view, ceil_div(view.k, 64), 0.15, spec)

@@ -41,6 +41,7 @@ TUNED_BUILD = """
 import json, sys
 import numpy as np
 import gradkiln as gk
+from gradkiln.train.session import engine_of
 from model import row_sums
 
 session = gk.build_inference_session(row_sums(), device=sys.argv[1], tuning="records.jsonl")
