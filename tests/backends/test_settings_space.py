@@ -1,7 +1,7 @@
 """Settings other than the defaults, and the inputs that the tuner checks them on."""
 
-import json
 import os
+import pickle
 import random
 
 import numpy as np
@@ -12,7 +12,6 @@ from gradkiln.backends.devices import open_device
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.support.errors import DeviceError
 from gradkiln.tools.tune import bench
-from gradkiln.tools.tune.messages import decode_launch, encode_launch
 
 from support.kernel_cases import GROUPS, cases
 from support.kernels import compare, execute, part
@@ -43,9 +42,11 @@ def test_random_settings_are_right(device, group):
         compare(case, execute(device, case, *target.load(binaries, codes), *codes))
 
 
-def test_every_kernel_survives_json():
+def test_every_kernel_reaches_a_worker_whole():
     for launch in (case.launch for group in GROUPS for case in cases(group)):
-        assert decode_launch(json.loads(json.dumps(encode_launch(launch)))) == launch
+        for sent, got in zip(launch, pickle.loads(pickle.dumps(launch)), strict=True):
+            # Equality would only compare the digests, which travel with them.
+            assert repr(got) == repr(sent) and got.key == sent.key
 
 
 def test_bench_inputs_keep_outputs_finite_and_varied():
