@@ -46,7 +46,7 @@ class Row(NamedTuple):
     special: Mapping[str, Sequence[Special]] = {}
 
 
-# By the anchor's name, or else its kind.
+# By the anchor's operator, whichever of its results a kernel makes, or else by its kind.
 TEMPLATES: dict[str | Kind, Row] = {
     Kind.POINTWISE: Row(cpu_pointwise, pointwise),
     Kind.REDUCE: Row(cpu_reduction, reduction, {"cuda": [matrix_vector]}),
@@ -62,6 +62,7 @@ TEMPLATES: dict[str | Kind, Row] = {
 
 
 def template_for(kernel: Kernel, spec: DeviceSpec) -> Template:
-    row = TEMPLATES.get(kernel.name) or TEMPLATES[kernel.kind]
+    op = kernel.nodes[kernel.anchors[0]].op if kernel.anchors else kernel.kind
+    row = TEMPLATES.get(op) or TEMPLATES[kernel.kind]
     accepting = (each for each in row.special.get(spec.backend, ()) if each.accepts(kernel, spec))
     return next(accepting, row.gpu if spec.has_blocks else row.cpu)
