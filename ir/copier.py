@@ -1,7 +1,8 @@
 """The loop with which passes copy a program, changing some of its values on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from .kernel import Kernel
 from .program import Builder, Program, Value
 
 
@@ -12,6 +13,7 @@ class Copier(Builder):
         super().__init__()
         self.program = program
         self.copies: dict[Value, Value] = {}
+        self._outputs: list[Value] = []
 
     def run(self, rule: Callable[[Value], Value | None] = lambda value: None) -> dict[str, Value]:
         """Each value becomes what `rule` emits for it, or with None a plain copy. Gives the results."""
@@ -22,6 +24,12 @@ class Copier(Builder):
 
     def again(self, value: Value) -> Value:
         return self.copy(value, self.copies)
+
+    def call_again(self, value: Value, kernel: Kernel, args: Iterable[Value]) -> Value:
+        """For an output of a fused call, that of `kernel` on `args`. The first output makes the call."""
+        if value.attrs["output"] == 0:
+            self._outputs = self.call(kernel, list(args), value.attrs["origins"])
+        return self._outputs[value.attrs["output"]]
 
     def operands(self, value: Value) -> list[Value]:
         return [self.copies[arg] for arg in value.args]

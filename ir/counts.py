@@ -8,7 +8,7 @@ from .program import Builder, Value
 
 
 def as_number(b: Builder, x: Value) -> Value:
-    return b.reshape(x if x.dtype == "float32" else b.emit("cast", x, dtype="float32"), ())
+    return b.reshape(b.cast(x, "float32"), ())
 
 
 def labelled(b: Builder, marked: Sequence[Value]) -> Value:

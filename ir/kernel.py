@@ -23,7 +23,7 @@ from .ops import ANCHORS, OPS, Kind
 from .ops.base import RESULT, for_result
 from .ops.contraction import in_runs
 from .support.errors import CompileError
-from .types import TensorType
+from .types import TensorType, with_rank
 
 
 class Node(NamedTuple):
@@ -182,7 +182,7 @@ class Kernel:
         if not self.reductions or (node.kind is not Kind.POINTWISE and node.op != "broadcast_to"):
             return False
         row = self.nodes[self.reductions[0]].type.shape
-        return node.type.shape == self.swept.shape and (1,) * (len(row) - len(arg.shape)) + arg.shape == row
+        return node.type.shape == self.swept.shape and with_rank(arg.shape, len(row)) == row
 
     def _output_problem(self) -> str | None:
         sizes = {self.domain.size, *(self.nodes[n].type.size for n in self.reductions)}

@@ -9,6 +9,7 @@ operator and operands. So they copy, share and drop results one by one, as they 
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -132,6 +133,10 @@ class Program:
                 users[arg].append(value)
         return users
 
+    def uses(self) -> Counter[Value]:
+        """As an operand or as a result."""
+        return Counter([*(arg for value in self.values for arg in value.args), *self.results.values()])
+
 
 def needed(roots: Iterable[Value]) -> set[Value]:
     """The roots, and all that they are computed from."""
@@ -182,6 +187,21 @@ class Builder:
 
     def broadcast_to(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.emit("broadcast_to", x, shape=shape)
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x if x.dtype == dtype else self.emit("cast", x, dtype=dtype)
+
+    def crop(self, x: Value, shape: Shape, starts: Shape = ()) -> Value:
+        """The block of that shape which begins at `starts`, or else at the first element."""
+        return self.emit("slice", x, starts=starts or (0,) * len(shape), steps=(1,) * len(shape), shape=shape)
+
+    def pad(self, x: Value, shape: Shape, fill: float = 0.0, starts: Shape = ()) -> Value:
+        """The inverse of `crop`."""
+        rank = len(shape)
+        return self.emit("place", x, starts=starts or (0,) * rank, steps=(1,) * rank, shape=shape, fill=fill)
+
+    def element(self, vector: Value, number: int) -> Value:
+        return self.reshape(self.crop(vector, (1,), (number,)), ())
 
     def copy(self, value: Value, copies: Mapping[Value, Value]) -> Value:
         """`value`, from another IRModule, on the copies of its operands."""

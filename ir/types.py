@@ -25,7 +25,7 @@ class TensorType(NamedTuple):
     @property
     def nbytes(self) -> int:
         """In whole words, which is how devices bind and copy memory."""
-        return 4 * ceil_div(self.size * DTYPES[self.dtype].storage.itemsize, 4)
+        return round_up(self.size * DTYPES[self.dtype].storage.itemsize, 4)
 
     def __str__(self) -> str:
         return f"{self.dtype}{show(self.shape)}"
@@ -61,3 +61,12 @@ def show(shape: Shape) -> str:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    """As broadcasting sees it among that many axes."""
+    return (1,) * (rank - len(shape)) + shape

@@ -1,6 +1,5 @@
 """The checks that an IRModule passes after every pass."""
 
-from collections import Counter
 from enum import IntEnum
 
 from tvm import relax
@@ -77,7 +76,7 @@ def _check_value(value: Value, stage: Stage) -> None:
 
 def _check_collectives(program: Program) -> None:
     found = [value for value in program.values if value.op != "fused" and value.kind is Kind.COLLECTIVE]
-    uses = Counter([*(arg for value in program.values for arg in value.args), *program.results.values()])
+    uses = program.uses()
     for value in found:
         if value.args[0].op != "fused" or uses[value.args[0]] > 1:
             _refuse(value, "would overwrite an operand that is not its own")

@@ -8,23 +8,17 @@ from tvm import tirx
 from ...ir.kernel import Kernel
 from ...ir.ops.contraction import part_length
 from ...ir.types import ceil_div
-from .contraction import Contraction, Reader
+from .contraction import Contraction, Convolution, Reader
 from .evaluator import Evaluator
 from .index import Guard, Index, exact_quotient, flatten, unflatten, within
 from .writer import Expr, Writer, integer
 
 
-class _Convolution(Contraction):
+class _ChannelsLast(Convolution):
     """`taps` is the shape of the axis, k or n, that runs over a window and then a group's channels."""
 
     along_k: tuple[bool, bool]
     taps: tuple[int, ...]
-
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        attr = self.node.attr
-        self.stride, self.padding, self.dilation = attr["stride"], attr["padding"], attr["dilation"]
-        self.groups = attr["groups"]
 
     def runs_along_k(self, read: Reader, extent: int) -> bool:
         return self.along_k[read == self.b]
@@ -38,7 +32,7 @@ class _Convolution(Contraction):
         return e.at(self.left, (image, *pixel, group * self.taps[2] + channel), guard)
 
 
-class _Forward(_Convolution):
+class _Forward(_ChannelsLast):
     """Groups are the batch, m runs over pixels, and n over a group's filters."""
 
     along_k = True, True
@@ -60,7 +54,7 @@ class _Forward(_Convolution):
         return flatten((m, batch, n), (self.m, self.batch, self.n))
 
 
-class _InputGradient(_Convolution):
+class _InputGradient(_ChannelsLast):
     """A pixel meets only the taps in step with it, so each phase of the stride is a product of its own.
 
     The batch runs over groups and phases, m over a phase's pixels, and k over its taps and the filters.
@@ -79,10 +73,6 @@ class _InputGradient(_Convolution):
         self.taps = (*map(ceil_div, self.window, self.gaps), filters // self.groups)
         self.batch, self.n = self.groups * math.prod(self.stride), channels // self.groups
         self.m, self.k = math.prod(self.pixels), math.prod(self.taps)
-
-    def _phase(self, batch: Index) -> tuple[Index, list[Index]]:
-        group, *phase = unflatten(batch, (self.groups, *self.stride))
-        return group, phase
 
     def _first_tap(self, phase: Index, axis: int, guard: Guard) -> tuple[Index, Index, Guard]:
         """With how far ahead of a pixel it reads the gradient. The guard fails if the phase has no taps."""
@@ -143,7 +133,7 @@ class _InputGradient(_Convolution):
         return count * per_tap, start
 
 
-class _WeightGradient(_Convolution):
+class _WeightGradient(_ChannelsLast):
     """The batch runs over parts and groups, m over filters, n over their weights, and k over pixels."""
 
     along_k = False, False

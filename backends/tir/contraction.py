@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from .evaluator import Evaluator, stride_along
-from .index import Guard, Index, flatten
+from .index import Guard, Index, flatten, unflatten
 from .writer import Expr, Writer
 
 # An operand of a contraction at (batch, its row or column of the result, k). Zero where the guard fails.
@@ -57,3 +57,16 @@ class Contraction:
         along = stride_along(self.kernel, lambda e, k: read(e, zero, zero + extent // 2, k, always), self.k)
         across = stride_along(self.kernel, lambda e, i: read(e, zero, i, zero + self.k // 2, always), extent)
         return along < across
+
+
+class Convolution(Contraction):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        attr = self.node.attr
+        self.stride, self.padding, self.dilation = attr["stride"], attr["padding"], attr["dilation"]
+        self.groups = attr["groups"]
+
+    def _phase(self, batch: Index) -> tuple[Index, list[Index]]:
+        """Where the batch runs over groups and the phases of the stride, which of each."""
+        group, *phase = unflatten(batch, (self.groups, *self.stride))
+        return group, phase

@@ -8,7 +8,7 @@ from tvm import tirx
 from ...ir.dtypes import is_half
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import OPS, Kind
-from ...ir.types import Shape
+from ...ir.types import Shape, with_rank
 from .index import ALWAYS, NEVER, Guard, Index, exact_quotient, flatten, unflatten, within
 from .scalar import Math
 from .writer import Array, Expr, Writer, dtype_of, integer
@@ -246,7 +246,7 @@ def before_moves(kernel: Kernel, n: int) -> Node:
 
 def broadcast_position(position: Index, shape: Shape, narrow: Shape) -> Index:
     """Where a position in `shape` reads an operand of shape `narrow`."""
-    padded = (1,) * (len(shape) - len(narrow)) + narrow
+    padded = with_rank(narrow, len(shape))
     if padded == shape:
         return position
     if all(size == 1 for size in narrow):

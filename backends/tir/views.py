@@ -4,7 +4,7 @@ import math
 
 from ...ir.kernel import Kernel
 from .channels_last import CONVOLUTIONS
-from .contraction import Contraction
+from .contraction import Contraction, Convolution
 from .evaluator import Evaluator, merge_axes
 from .index import Guard, Index, at_least, below, exact_quotient, flatten, unflatten, within
 from .writer import Expr
@@ -47,12 +47,8 @@ class Lines:
 
     def __init__(self, kernel: Kernel) -> None:
         shape, axis = kernel.domain.shape, kernel.nodes[kernel.anchors[0]].attr["axis"]
-        self.outer, self.length, self.inner = (
-            math.prod(shape[:axis]),
-            shape[axis],
-            math.prod(shape[axis + 1 :]),
-        )
-        self.count = self.outer * self.inner
+        self.outer, self.inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        self.count, self.length = self.outer * self.inner, shape[axis]
 
 
 def contraction_of(kernel: Kernel) -> Contraction:
@@ -73,17 +69,14 @@ class _Matmul(Contraction):
         return e.masked(self.right, flatten((batch, k, n), (self.batch, self.k, self.n)), guard)
 
 
-class _Convolution(Contraction):
+class _ChannelsFirst(Convolution):
     """Groups are the batch, m runs over a group's channels, and the image is never unfolded in memory."""
 
     has_runs_across = False
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.operands = self.right, self.left
-        attr = self.node.attr
-        self.stride, self.padding, self.dilation = attr["stride"], attr["padding"], attr["dilation"]
-        self.groups = self.batch = attr["groups"]
+        self.operands, self.batch = (self.right, self.left), self.groups
 
     def _pixel(
         self, e: Evaluator, image: Index, channel: Index, at: list[Index], tap: list[Index], guard: Guard
@@ -97,7 +90,7 @@ class _Convolution(Contraction):
         return e.at(self.left, (image, channel, *pixel), guard)
 
 
-class _ImageConvolution(_Convolution):
+class _ImageConvolution(_ChannelsFirst):
     """n runs over the pixels of every image of the result."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -138,7 +131,7 @@ class _InputGradient(_ImageConvolution):
         return e.at(self.left, (image, batch * self.taps[0] + channel, *source), guard)
 
 
-class _WeightGradient(_Convolution):
+class _WeightGradient(_ChannelsFirst):
     """The batch runs over parts and groups, n over a filter's weights, and k over a part's pixels."""
 
     def __init__(self, kernel: Kernel) -> None:

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from ..support.errors import ShapeError
-from ..types import Shape, TensorType, show
+from ..types import Shape, TensorType, show, with_rank
 from .axes import Fates, elementwise
 
 
@@ -117,7 +117,7 @@ def require(holds: bool, op: str, need: str, *got: TensorType) -> None:
 def broadcast(op: str, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []
-    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+    for sizes in zip(*(with_rank(shape, rank) for shape in shapes), strict=True):
         wide = {size for size in sizes if size != 1}
         if len(wide) > 1:
             raise ShapeError(f"{op} cannot broadcast {' with '.join(map(show, shapes))}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..types import Constant, Shape, TensorType, show
+from ..types import Constant, Shape, TensorType, ceil_div, show
 from .axes import Fate, Fates, Role, along, elementwise, kept, reduced
 from .base import Cost, Kind, Op, broadcast, one_sweep, require, with_size
 
@@ -94,8 +94,7 @@ def _windows(x: np.ndarray, window: Shape, stride: Shape, padding: Shape, fill: 
 
 
 def _infer_overlaps(x: TensorType, size: Shape, stride: Shape, padding: Shape) -> TensorType:
-    depth = (-(-window // step) for window, step in zip(x.shape[4:], stride, strict=True))
-    return TensorType((*x.shape[:2], *size, *depth), x.dtype)
+    return TensorType((*x.shape[:2], *size, *map(ceil_div, x.shape[4:], stride)), x.dtype)
 
 
 def _overlaps(x: np.ndarray, size: Shape, stride: Shape, padding: Shape) -> np.ndarray:
@@ -122,10 +121,9 @@ def _place_gradient(b: Any, g: Any, y: Any, x: Any, starts: Shape, steps: Shape,
 
 
 def _concat_gradient(b: Any, g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
-    rank, start, gradients = len(y.shape), 0, []
+    start, gradients = 0, []
     for part in parts:
-        starts = with_size((0,) * rank, axis, start)
-        gradients.append(b.emit("slice", g, starts=starts, steps=(1,) * rank, shape=part.shape))
+        gradients.append(b.crop(g, part.shape, with_size((0,) * len(y.shape), axis, start)))
         start += part.shape[axis]
     return gradients
 

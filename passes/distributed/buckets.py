@@ -4,7 +4,7 @@ So ranks agree on every exchange even where their plans differ, as for the short
 """
 
 from ...ir.state.ranks import RankSharing, shard_type
-from ...ir.types import TensorType, ceil_div
+from ...ir.types import TensorType, round_up
 
 BUCKET_BYTES = 16 * 2**20
 # The largest that any device asks for, since the ranks may be on different ones.
@@ -12,10 +12,6 @@ ALIGNMENT = 256
 
 # The rounds of a step, in order.
 COUNTS, GRADIENTS, CHECKS, WEIGHTS = range(4)
-
-
-def aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 class Buckets:
@@ -28,7 +24,7 @@ class Buckets:
         """The attributes of a collective operator."""
         if self._end and self._end + nbytes > BUCKET_BYTES:
             self._bucket, self._end = self._bucket + 1, 0
-        offset, self._end = self._end, self._end + aligned(nbytes)
+        offset, self._end = self._end, self._end + round_up(nbytes, ALIGNMENT)
         return {"round": self._round, "bucket": self._bucket, "offset": offset}
 
 
@@ -46,7 +42,7 @@ def shard_places(sharing: RankSharing) -> dict[str, tuple[dict[str, int], dict[s
     buckets, places = Buckets(GRADIENTS, first=1 << 19), {}
     for name, type in last_first(sharing):
         shard = shard_type(type, sharing.ranks).nbytes
-        whole = aligned(shard * sharing.ranks)
+        whole = round_up(shard * sharing.ranks, ALIGNMENT)
         place = buckets.place(whole + shard)
         places[name] = place | {"result_offset": place["offset"] + whole}, place | {"round": WEIGHTS}
     return places

@@ -8,9 +8,7 @@ from .buckets import CHECKS, Buckets, shard_places
 def padded(b: Builder, x: Value, ranks: int) -> Value:
     """Its elements, followed by as many zeros as make them divide among the ranks."""
     size = shard_type(x.type, ranks).size * ranks
-    if size == x.type.size:
-        return x
-    return b.emit("place", b.reshape(x, (x.type.size,)), starts=(0,), steps=(1,), shape=(size,), fill=0.0)
+    return x if size == x.type.size else b.pad(b.reshape(x, (x.type.size,)), (size,))
 
 
 class Sharding:
@@ -31,7 +29,7 @@ class Sharding:
         if size == type.size:
             return b.emit("all_gather", shard, shape=type.shape, **place)
         gathered = b.emit("all_gather", shard, shape=(size,), **place)
-        return b.reshape(b.emit("slice", gathered, starts=(0,), steps=(1,), shape=(type.size,)), type.shape)
+        return b.reshape(b.crop(gathered, (type.size,)), type.shape)
 
     def total(self, x: Value) -> Value:
         """The sum over the ranks of a number that each found in its shards."""

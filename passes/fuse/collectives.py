@@ -1,9 +1,8 @@
 """No kernel can hold a collective, so fusion sees its operand as a result and its value as a leaf."""
 
-from collections import Counter
-
+from ...ir.copier import Copier
 from ...ir.ops import Kind
-from ...ir.program import Builder, IRModule, Program, Value, read
+from ...ir.program import IRModule, Program, Value, read
 
 _SENT, _RECEIVED = "sent:", "received:"
 
@@ -18,7 +17,7 @@ class Cut:
         if not found:
             return
         turns = {key: n for n, key in enumerate(sorted(set(map(exchange_of, found))), 1)}
-        uses = Counter([*(arg for value in whole.values for arg in value.args), *whole.results.values()])
+        uses = whole.uses()
         values: list[Value] = []
         copies: dict[Value, Value] = {}
         sent: dict[str, Value] = {}
@@ -43,28 +42,25 @@ class Cut:
         """Puts the collectives back, between the kernels that `program` has become."""
         if not self._numbers:
             return ir_module
-        fused, b = read(ir_module), Builder()
-        received = {f"{_RECEIVED}{n}": value for value, n in self._numbers.items()}
-        copies: dict[Value, Value] = {}
+        b, received = (
+            Copier(read(ir_module)),
+            {f"{_RECEIVED}{n}": value for value, n in self._numbers.items()},
+        )
 
         def collective(value: Value) -> Value:
-            return b.copy(value, {value.args[0]: copies[fused.results[f"{_SENT}{self._numbers[value]}"]]})
+            sent = b.program.results[f"{_SENT}{self._numbers[value]}"]
+            return b.copy(value, {value.args[0]: b.copies[sent]})
 
         def operand(value: Value) -> Value:
-            return copies.get(value) or collective(received[value.attrs["slot"]])
+            slot = value.attrs.get("slot")
+            return collective(received[slot]) if slot in received else b.copies[value]
 
-        outputs: list[Value] = []
-        for value in fused.values:
-            if value.op == "fused":
-                if value.attrs["output"] == 0:
-                    args = list(map(operand, value.args))
-                    outputs = b.call(value.attrs["kernel"], args, value.attrs["origins"])
-                copies[value] = outputs[value.attrs["output"]]
-            elif value.attrs.get("slot") not in received:
-                copies[value] = b.copy(value, copies)
+        results = b.run(
+            lambda x: b.call_again(x, x.attrs["kernel"], map(operand, x.args)) if x.op == "fused" else None
+        )
         return b.finish(
             {
-                slot: collective(value) if value.op == "all_gather" else copies[fused.results[slot]]
+                slot: collective(value) if value.op == "all_gather" else results[slot]
                 for slot, value in self._whole.results.items()
             }
         )

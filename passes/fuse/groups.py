@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ...ir.ops import ANCHORS, Kind
 from ...ir.program import Value
+from ...ir.support.reachable import reachable
 from ..egraph.extraction import ENode
 from .choices import Step
 from .emit import Group
@@ -59,13 +60,7 @@ def kinds_of_fusion(group: Group) -> Counter[str]:
     anchors = others or reductions
     name = anchors[0].kind.value if anchors else "pointwise"
     name = anchors[0].op if name == Kind.OTHER.value else name
-    before: set[Value] = set()
-    stack = [arg for anchor in anchors for arg in anchor.args]
-    while stack:
-        value = stack.pop()
-        if value in group.body and value not in before:
-            before.add(value)
-            stack += value.args
+    before = reachable(anchors, lambda value: value.args if value in group.body else ())
     work = [value for value in group.body if value.kind not in ANCHORS]
     holds = {
         "pointwise chain": not anchors and len(work) > 1,

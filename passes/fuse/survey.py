@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...ir.dtypes import is_half
 from ...ir.ops import ANCHORS, Kind
 from ...ir.program import Program, Value
-from ...ir.types import Shape
+from ...ir.types import Shape, with_rank
 from .pinning import pinned_reads
 
 VIEWS = ("reshape", "transpose", "slice", "broadcast_to")
@@ -67,7 +67,7 @@ def survey(program: Program, max_loads: int) -> Survey:
 
 
 def spread_map(rows: Shape, shape: Shape) -> Hashable:
-    return "broadcast_to", (1,) * (len(shape) - len(rows)) + rows, shape
+    return "broadcast_to", with_rank(rows, len(shape)), shape
 
 
 def _sort(found: Survey, values: list[Value]) -> None:

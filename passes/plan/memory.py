@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ir.device import DeviceSpec
-from ...ir.types import ceil_div
+from ...ir.types import round_up
 from .ordering import Group, busy_us
 from .tasks import Task, Tensor
 
@@ -56,7 +56,7 @@ class _Arenas:
         self._ending: dict[tuple[int, int], Place] = {}
 
     def aligned(self, nbytes: int) -> int:
-        return ceil_div(nbytes, self.spec.alignment) * self.spec.alignment
+        return round_up(nbytes, self.spec.alignment)
 
     def fits(self, offset: int, nbytes: int) -> bool:
         return offset + nbytes <= self.spec.max_buffer_bytes

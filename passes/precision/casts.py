@@ -6,11 +6,8 @@ from ...ir.program import Builder, Value
 
 def narrowed(b: Builder, x: Value, dtype: str) -> Value:
     """`x` as an operand of that type."""
-    if x.dtype == dtype:
-        return x
-    if x.op == "cast" and x.args[0].dtype == dtype:
-        return x.args[0]
-    return b.emit("cast", x, dtype=dtype)
+    was_widened = x.op == "cast" and x.args[0].dtype == dtype != x.dtype
+    return x.args[0] if was_widened else b.cast(x, dtype)
 
 
 def rounded_to(b: Builder, x: Value, dtype: str) -> Value:

@@ -1,5 +1,7 @@
 """In tf32, values stay float32 in memory, and lose their last bits where a product reads them."""
 
+import functools
+
 from ...ir.copier import Copier
 from ...ir.kernel import Kernel, Node
 from ...ir.program import IRModule, Value, read
@@ -14,15 +16,12 @@ def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
     """
     if context.precision.name != "tf32":
         return ir_module
-    b = Copier(read(ir_module))
-    outputs: list[Value] = []
+    b, with_tf32 = Copier(read(ir_module)), functools.cache(_with_tf32)
 
     def rounding(value: Value) -> Value | None:
         args = b.operands(value)
         if value.op == "fused":
-            if value.attrs["output"] == 0:
-                outputs[:] = b.call(_with_tf32(value.attrs["kernel"]), args, value.attrs["origins"])
-            return outputs[value.attrs["output"]]
+            return b.call_again(value, with_tf32(value.attrs["kernel"]), args)
         if count := narrow_operands(value.op, value.kind, value.attrs):
             args[:count] = (b.emit("round_tf32", arg) for arg in args[:count])
             return b.emit(value.op, *args, **value.attrs)

@@ -15,7 +15,7 @@ from ...ir.ops.axes import Fate, Role
 from ...ir.ops.base import with_size
 from ...ir.program import IRModule, Program, Value, read
 from ...ir.support.reachable import reachable
-from ...ir.types import Shape, ceil_div
+from ...ir.types import Shape, round_up
 from ..context import PassContext
 from ..cost import on_tensor_cores
 from .split_reductions import IDENTITY
@@ -100,16 +100,15 @@ class _Padder:
 
     def _cropped(self, value: Value) -> Value:
         made = self._computed[value] = self._compute(value)
-        return made if made.shape == value.shape else self._b.emit("slice", made, **_corner(value.shape))
+        return made if made.shape == value.shape else self._b.crop(made, value.shape)
 
     def _padded_axes(self, value: Value) -> list[int]:
         return [axis for axis in range(len(value.shape)) if (value, axis) in self._axes]
 
     def _shape(self, value: Value) -> Shape:
-        units = [LINE if size >= LONG_ROW else CHUNK for size in value.shape]
-        sizes = enumerate(zip(value.shape, units, strict=True))
         return tuple(
-            ceil_div(n, unit) * unit if (value, axis) in self._axes else n for axis, (n, unit) in sizes
+            round_up(size, LINE if size >= LONG_ROW else CHUNK) if (value, axis) in self._axes else size
+            for axis, size in enumerate(value.shape)
         )
 
     def _can_run_padded(self, value: Value) -> bool:
@@ -129,7 +128,7 @@ class _Padder:
         shape, plain = self._shape(value), self._b.copies[value]
         if value in self._computed or shape == value.shape:
             return self._computed.get(value, plain)
-        return self._b.emit("place", plain, **_corner(shape), fill=0.0)
+        return self._b.pad(plain, shape)
 
     def _compute(self, value: Value) -> Value:
         if value.op == "matmul":
@@ -158,7 +157,3 @@ class _Padder:
             index = b.emit("iota", shape=with_size((1,) * len(x.shape), axis, x.shape[axis]))
             x = b.emit("where", b.emit("less", index, value.shape[axis]), x, fill)
         return x
-
-
-def _corner(shape: Shape) -> dict[str, Shape]:
-    return {"starts": (0,) * len(shape), "steps": (1,) * len(shape), "shape": shape}

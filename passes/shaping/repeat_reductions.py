@@ -10,7 +10,7 @@ from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import OPS, Kind
 from ...ir.program import IRModule, Value, read
-from ...ir.types import Shape
+from ...ir.types import Shape, with_rank
 from ..context import PassContext
 
 # How many operators back from a sum a reduction is looked for.
@@ -73,7 +73,7 @@ class _Sweep:
             return []
         views = []
         for arg in value.args:
-            padded = (1,) * (len(value.shape) - len(arg.shape)) + arg.shape
+            padded = with_rank(arg.shape, len(value.shape))
             sizes = (own for own, whole in zip(padded, value.shape, strict=True) if whole > 1)
             views.append((arg, tuple(next(sizes) if size > 1 else 1 for size in shape)))
         return views

@@ -10,7 +10,7 @@ from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.types import ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
-from .split_reductions import DEPTH, LOOPS, MANY_CORES
+from .split_reductions import DEPTH, MANY_CORES, parts_within_limit
 
 SHORTEST_PART = 512  # pixels of a weight gradient, below which its partial sums cost more than its products
 BLOCK_ELEMENTS = 16384  # that one block of a reduction keeps in registers
@@ -104,8 +104,7 @@ def _gradient_parts(value: Value, spec: DeviceSpec) -> int:
         else:
             tiles = ceil_div(rows, 64) * ceil_div(columns, 128)
         parts = max(min(2 * spec.cores // (groups * tiles), pixels // SHORTEST_PART), 1)
-    if spec.max_iterations:
-        parts = max(parts, ceil_div(pixels, DEPTH * max(spec.max_iterations // LOOPS, 2)))
+    parts = max(parts, parts_within_limit(pixels, DEPTH, spec))
     return ceil_div(pixels, part_length(pixels, parts))
 
 

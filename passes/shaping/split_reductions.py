@@ -91,7 +91,7 @@ def _pays(whole_us: float, spread_us: float, spec: DeviceSpec) -> bool:
     return spec.cores >= MANY_CORES and gain > max(LEAST_GAIN_US, 4 * spec.launch_us, whole_us / 4)
 
 
-def _parts_within_limit(length: int, per_iteration: int, spec: DeviceSpec) -> int:
+def parts_within_limit(length: int, per_iteration: int, spec: DeviceSpec) -> int:
     if not spec.max_iterations:
         return 1
     return ceil_div(length, per_iteration * max(spec.max_iterations // LOOPS, 2))
@@ -104,7 +104,7 @@ def _reduction_parts(shape: Shape, axes: Shape, spec: DeviceSpec) -> int:
     length = math.prod(shape[axis] for axis in axes)
     columns = min(math.prod(shape[long_axes[-1] + 1 :]), COLUMNS)
     blocks = ceil_div(math.prod(shape) // length, columns)
-    parts = _parts_within_limit(length, THREADS // columns, spec)
+    parts = parts_within_limit(length, THREADS // columns, spec)
     if columns > 1 and spec.has_blocks:
         # Down columns a thread waits for memory on every trip, so only many more threads make it faster.
         enough = min(spec.cores * THREADS * length // math.prod(shape), length // SHORTEST_COLUMN)
@@ -163,7 +163,7 @@ def _contraction_parts(
         blocks = batch * ceil_div(rows, tile) * ceil_div(columns, tile)
         return blocks, _block_us(4 * (m + n) * length, 2 * m * n * length, spec)
 
-    parts = _parts_within_limit(length, DEPTH, spec)
+    parts = parts_within_limit(length, DEPTH, spec)
     whole_us = min(ceil_div(blocks, spec.cores) * us for blocks, us in map(tiled, TILES))
     blocks, us = tiled(TILES[-1])
     if length >= LONG_PRODUCT and _pays(whole_us, us * blocks / spec.cores, spec):
@@ -192,13 +192,12 @@ def _split(b: Builder, value: Value, parts: int, spec: DeviceSpec) -> Value:
 
 def _cut(b: Builder, x: Value, axis: int, parts: int, fill: float) -> Value:
     """`x` with one axis cut into at least `parts` equal runs: padded, if no count near that divides it."""
-    size, rank = x.shape[axis], len(x.shape)
+    size = x.shape[axis]
     parts = next((n for n in range(parts, 2 * parts) if size % n == 0), parts)
     run = ceil_div(size, parts)
     parts = ceil_div(size, run)
     if parts * run > size:
-        padded = with_size(x.shape, axis, parts * run)
-        x = b.emit("place", x, starts=(0,) * rank, steps=(1,) * rank, shape=padded, fill=fill)
+        x = b.pad(x, with_size(x.shape, axis, parts * run), fill)
     return b.reshape(x, with_size(x.shape, axis, parts, run))
 
 
@@ -218,14 +217,12 @@ def _partial_reduction(b: Builder, value: Value, parts: int) -> tuple[Value, Sha
 
 def _cumulative_in_parts(b: Builder, value: Value, parts: int) -> Value:
     """Each part starts from the total of those before it."""
-    reduction, axis, rank = CUMULATIVE[value.op], value.attrs["axis"], len(value.shape)
+    reduction, axis = CUMULATIVE[value.op], value.attrs["axis"]
     x = _cut(b, value.args[0], axis, parts, IDENTITY[value.dtype][reduction])
     starts = b.emit(value.op, b.emit(reduction, x, axes=(axis + 1,)), **{**value.attrs, "exclusive": True})
     result = b.emit(PAIRWISE[reduction], starts, b.emit(value.op, x, **{**value.attrs, "axis": axis + 1}))
     padded = b.reshape(result, with_size(value.shape, axis, x.shape[axis] * x.shape[axis + 1]))
-    if padded.shape == value.shape:
-        return padded
-    return b.emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=value.shape)
+    return padded if padded.shape == value.shape else b.crop(padded, value.shape)
 
 
 def _per_query_head(b: Builder, value: Value, group: int) -> Value:

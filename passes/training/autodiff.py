@@ -10,7 +10,7 @@ from ...ir.ops.base import for_result
 from ...ir.program import Builder, IRModule, Program, Value, needed, read
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
-from ...ir.types import Origin, Shape
+from ...ir.types import Origin, Shape, with_rank
 from ..precision.backward import BackwardCopier
 
 _Missing = dict[Origin | None, dict[str, None]]
@@ -91,6 +91,6 @@ def _sweep(b: BackwardCopier, y: Value, targets: set[Value], missing: _Missing) 
 
 
 def _undo_broadcast(b: Builder, gradient: Value, shape: Shape) -> Value:
-    padded = (1,) * (len(gradient.shape) - len(shape)) + shape
+    padded = with_rank(shape, len(gradient.shape))
     axes = tuple(axis for axis, size in enumerate(gradient.shape) if size != padded[axis])
     return b.reshape(b.emit("sum", gradient, axes=axes) if axes else gradient, shape)

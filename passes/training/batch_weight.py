@@ -62,7 +62,7 @@ def batch_weight(ir_module: IRModule, context: PassContext) -> IRModule:
 
 
 def _like(b: Builder, number: Value, x: Value) -> Value:
-    return b.reshape(number if x.dtype == "float32" else b.emit("cast", number, dtype=x.dtype), x.shape)
+    return b.reshape(b.cast(number, x.dtype), x.shape)
 
 
 class _Parts:
@@ -154,6 +154,6 @@ def _batches_in_group(b: Builder, state_slots: Mapping[str, update_rule.StateSlo
         b.slot(slot, state_slots[slot].type)
         for slot in (update_rule.GROUP, update_rule.STEP, update_rule.PENDING)
     )
-    size, last = (b.reshape(b.emit("slice", group, starts=(n,), steps=(1,), shape=(1,)), ()) for n in (0, 1))
+    size, last = b.element(group, 0), b.element(group, 1)
     cut = b.emit("minimum", size, pending + (last - done) + 1)
     return b.emit("cast", b.emit("where", b.emit("less", last, done), size, cut), dtype="float32")

@@ -69,9 +69,9 @@ def _inner_values(program: Program, forward: set[Value]) -> dict[int, list[Value
 
 def _second_copy(b: Copier, values: list[Value], gradient: Value) -> dict[Value, Value]:
     """A random operator's bits depend on its operands alone, so the copy of a dropout has the same mask."""
-    b.origin, rank = gradient.origin, len(gradient.shape)
+    b.origin = gradient.origin
     if gradient.type.size > 1:
-        gradient = b.emit("slice", gradient, starts=(0,) * rank, steps=(1,) * rank, shape=(1,) * rank)
+        gradient = b.crop(gradient, (1,) * len(gradient.shape))
     signal, copies = b.reshape(gradient, ()), b.copies
     again: dict[Value, Value] = {}
     for value in values:

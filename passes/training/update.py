@@ -81,10 +81,7 @@ class _Step:
         self.state_slots = rule.slots(parameters, sharded.ranks if sharded else 1)
         self.results: dict[str, Value] = {}
         vector = self.load(update_rule.SETTINGS)
-        self.setting = {
-            name: b.reshape(b.emit("slice", vector, starts=(n,), steps=(1,), shape=(1,)), ())
-            for n, name in enumerate(Settings._fields)
-        }
+        self.setting = {name: b.element(vector, n) for n, name in enumerate(Settings._fields)}
         done = self.load(update_rule.STEP)
         updates = self.store(update_rule.STEP, done + 1)
         # Where this is a value, parameters and their state change only if it is true.
@@ -117,9 +114,7 @@ class _Step:
     def _count_pending(self, done: Value) -> Value:
         """Decides whether this step ends its group, and gives the number of the group's update."""
         b, group = self.b, self.load(update_rule.GROUP)
-        size, last = (
-            b.reshape(b.emit("slice", group, starts=(n,), steps=(1,), shape=(1,)), ()) for n in (0, 1)
-        )
+        size, last = (b.element(group, n) for n in (0, 1))
         pending, updates = self.load(update_rule.PENDING) + 1, self.load(update_rule.UPDATES)
         self.due = b.emit("or", b.emit("not", b.emit("less", pending, size)), b.emit("equal", done, last))
         self.store(update_rule.PENDING, b.emit("where", self.due, 0, pending))

@@ -18,7 +18,7 @@ from ...tir.index import Index, at_least, below, unflatten
 from ..host import INSTRUCTION_SETS
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count
-from .products import epilogue, stored, view_of
+from .products import epilogue, epilogue_run, stored, view_of
 from .routines import Matrix, multiply, panel_vectors, transpose
 
 # A multiple of every vector's width and of every register tile's height.
@@ -52,8 +52,7 @@ class Settings:
         b_along_k, b_run = _layout(f, view, view.b, view.n, TRANSPOSE_COST / w.lanes, 0, self.turned[1])
         n_run = view.n if b_along_k else b_run
         if n_run == view.n:
-            somewhere = anywhere(view.batch), anywhere(view.m)
-            n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
+            n_run = epilogue_run(f, view, finish)
         k_run = b_run if b_along_k and b_run < view.k else a_run if a_along_k else view.k
         # Cutting a filter's axis at its channels lets `fill` work out each tap's place once for all of them.
         window = math.prod(getattr(view, "taps", ())[1:])

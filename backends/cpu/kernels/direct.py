@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, round_up
 from ...settings import nearest_first
 from ...tir.contraction import Contraction
 from ...tir.index import at_least, unflatten
@@ -20,8 +20,8 @@ from .axes import Axis, anywhere
 from .frame import Frame
 from .lanes import LaneWriter
 from .patches import Patches
-from .products import epilogue, stored, view_of
-from .routines import MOST_ROWS, multiply_patches, padded, panel_vectors, transpose
+from .products import epilogue, epilogue_run, stored, view_of
+from .routines import MOST_ROWS, multiply_patches, panel_vectors, transpose
 
 # In floats: a panel of the other operand stays in the first-level cache, and a task's sums in the second.
 PANEL, SUMS = 8192, 49152
@@ -47,7 +47,7 @@ class Settings:
         w, view = f.w, view_of(kernel)
         finish, patches, panel = epilogue(f, view), Patches(view), panel_vectors(w.isa) * w.lanes
         somewhere = anywhere(view.batch), anywhere(view.m)
-        n_run = f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
+        n_run = epilogue_run(f, view, finish)
         k_run = f.best_run(view.k, lambda k, guard: view.a(f.e, *somewhere, k, guard)).run
         # The routine transposes whole vectors, which must not pass the end of their buffer.
         whole = view.m % w.lanes == view.k % w.lanes == 0 and k_run == view.k
@@ -59,7 +59,7 @@ class Settings:
         batch, block, band = unflatten(f.task(math.prod(grid)), grid)
 
         # With one block of k, a panel is finished before the next begins.
-        height = padded(n_axis.size + MOST_ROWS, w.lanes)
+        height = round_up(n_axis.size + MOST_ROWS, w.lanes)
         kept = height if k_axis.blocks > 1 else 0
         sums, turned = f.panel(height + kept * (panels - 1)), f.panel(k_axis.size)
         places = n_axis.block(block)
@@ -97,7 +97,7 @@ def pays(kernel: Kernel, spec: DeviceSpec) -> bool:
     view, lanes = view_of(kernel), INSTRUCTION_SETS[spec.arch].lanes
     if not Patches(view).sums_pixels and view.n < LEAST_PIXELS:
         return False
-    return view.m >= LEAST_LANES_USED * padded(view.m, lanes) and view.k >= 2 * lanes
+    return view.m >= LEAST_LANES_USED * round_up(view.m, lanes) and view.k >= 2 * lanes
 
 
 def _widths(view: Contraction, panel: int) -> list[int]:
@@ -123,15 +123,15 @@ def default(kernel: Kernel, spec: DeviceSpec) -> Settings:
     found = []
     for width in _widths(view, panel):
         fewest = ceil_div(view.n, min(max(SUMS // width, isa.lanes), MOST_PLACES))
-        heights = {padded(ceil_div(view.n, fewest + more), isa.lanes) for more in range(2 * spec.cores)}
+        heights = {round_up(ceil_div(view.n, fewest + more), isa.lanes) for more in range(2 * spec.cores)}
         found += [Settings(height, width, depth) for height in sorted(heights)]
     return min(found, key=cost)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[Settings]:
     view, isa = view_of(kernel), INSTRUCTION_SETS[spec.arch]
-    heights = {padded(ceil_div(view.n, ceil_div(view.n, most)), isa.lanes) for most in _HEIGHTS}
-    depths = {padded(ceil_div(view.k, ceil_div(view.k, most)), isa.lanes) for most in _DEPTHS}
+    heights = {round_up(ceil_div(view.n, ceil_div(view.n, most)), isa.lanes) for most in _HEIGHTS}
+    depths = {round_up(ceil_div(view.k, ceil_div(view.k, most)), isa.lanes) for most in _DEPTHS}
     widths = _widths(view, panel_vectors(isa) * isa.lanes)
     found = itertools.starmap(Settings, itertools.product(sorted(heights), widths, sorted(depths)))
     usual = default(kernel, spec)

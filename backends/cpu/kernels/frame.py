@@ -8,7 +8,7 @@ from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.ops import OPS, Kind
 from ....ir.support.errors import DeviceError
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, round_up
 from ...tir.evaluator import Evaluator
 from ...tir.index import ALWAYS, Guard, Index
 from ...tir.writer import Expr
@@ -16,7 +16,7 @@ from ..binary import SCRATCH_BYTES
 from ..host import INSTRUCTION_SETS
 from .axes import Block, Choice, best_run
 from .lanes import LaneWriter
-from .routines import Matrix, padded, panel_vectors
+from .routines import Matrix, panel_vectors
 from .vector_access import Buffer, VectorOperands
 from .vector_math import VectorMath
 
@@ -87,7 +87,7 @@ class Frame:
 
     def matrix(self, rows: int, columns: int) -> Matrix:
         """Scratch memory, padded to whole vectors both ways."""
-        return self.planes(padded(rows, self.w.lanes), columns)
+        return self.planes(round_up(rows, self.w.lanes), columns)
 
     def planes(self, rows: int, columns: int) -> Matrix:
         """A matrix that is never transposed, and so needs no further rows."""
@@ -96,7 +96,7 @@ class Frame:
 
     def panel(self, rows: int) -> Matrix:
         """A matrix as wide as the register tile, with no gaps between its rows."""
-        return self._rows(padded(rows, self.w.lanes), panel_vectors(self.w.isa) * self.w.lanes)
+        return self._rows(round_up(rows, self.w.lanes), panel_vectors(self.w.isa) * self.w.lanes)
 
     def _rows(self, rows: int, row: int) -> Matrix:
         start, self._used = self._used, self._used + rows * row

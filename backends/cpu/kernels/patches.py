@@ -7,11 +7,11 @@ import math
 from typing import Any
 
 from ....ir.kernel import Kernel
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, round_up
 from ...tir.index import Index, unflatten, within
 from .axes import Axis, Block
 from .frame import Frame
-from .routines import Staged, padded
+from .routines import Staged
 
 
 class Patches:
@@ -51,7 +51,7 @@ class Patches:
     def room(self, places: int, terms: int, lanes: int) -> int:
         """The floats that a block of the product's columns and terms is staged in."""
         pixels, taps = (terms, places) if self.sums_pixels else (places, terms)
-        return self.most_channels(taps) * self.most_lines(pixels) * padded(self.width, lanes)
+        return self.most_channels(taps) * self.most_lines(pixels) * round_up(self.width, lanes)
 
     def _line(self, pixel: Index) -> Index:
         image, y, _ = unflatten(pixel, self.pixels)
@@ -59,7 +59,7 @@ class Patches:
 
     def stage(self, f: Frame, batch: Index, places: Block, terms: Block) -> Staged:
         pixels, taps = (terms, places) if self.sums_pixels else (places, terms)
-        w, view, pitch = f.w, self.view, padded(self.width, f.w.lanes)
+        w, view, pitch = f.w, self.view, round_up(self.width, f.w.lanes)
         most_lines, most_channels = self.most_lines(pixels.axis.size), self.most_channels(taps.axis.size)
         image = f.planes(most_channels, most_lines * pitch)
         (first_pixel, last_pixel), (first_tap, last_tap) = pixels.ends, taps.ends

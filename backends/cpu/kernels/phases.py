@@ -7,19 +7,17 @@ import math
 
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
-from ...tir.contraction import Contraction
+from ...tir.contraction import Convolution
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, flatten, unflatten, within
 from ...tir.writer import Expr
 
 
-class Phases(Contraction):
+class Phases(Convolution):
     """The batch runs over groups and phases, n over a phase's pixels, and k over channels and its taps."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        attr = self.node.attr
-        self.stride, self.padding, self.groups = attr["stride"], attr["padding"], attr["groups"]
         images, channels, *self.size = self.node.type.shape
         self.pixels = (images, *map(ceil_div, self.size, self.stride))
         self.taps = (self.shapes[0][1] // self.groups, *map(ceil_div, self.shapes[1][2:], self.stride))
@@ -30,10 +28,6 @@ class Phases(Contraction):
     def suits(kernel: Kernel) -> bool:
         attr = kernel.nodes[kernel.anchors[0]].attr
         return kernel.name == "conv2d_input_grad" and max(attr["stride"]) > 1 and max(attr["dilation"]) == 1
-
-    def _phase(self, batch: Index) -> tuple[Index, list[Index]]:
-        group, *phase = unflatten(batch, (self.groups, *self.stride))
-        return group, phase
 
     def _term(self, batch: Index, k: Index, guard: Guard) -> tuple[Index, list[Index], list[Index], Guard]:
         """Its channel, its tap, and how far from a pixel the gradient that it reads lies."""

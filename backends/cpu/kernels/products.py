@@ -35,6 +35,12 @@ def epilogue(f: Frame, view: Contraction) -> Finish:
     return finish
 
 
+def epilogue_run(f: Frame, view: Contraction, finish: Finish) -> int:
+    """The runs of columns in which the epilogue is cheapest."""
+    somewhere = anywhere(view.batch), anywhere(view.m)
+    return f.best_run(view.n, lambda n, guard: finish(*somewhere, n, guard, f.math.real(1))).run
+
+
 def stored(f: Frame, view: Contraction, side: int) -> Matrix | None:
     """Operand a or b of every batch, one below another, if it lies in memory as a float32 matrix."""
     is_matmul = f.kernel.name == "matmul"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
-from ....ir.types import ceil_div
 from ...tir.index import Index, Integer, at_least, below
 from ...tir.writer import Array, Expr, integer
 from ..host import InstructionSet
@@ -242,7 +241,3 @@ def _transpose(isa: InstructionSet) -> tirx.PrimFunc:
 
 
 WRITERS = {MULTIPLY: _multiply, MULTIPLY_PATCHES: _multiply_patches, TRANSPOSE: _transpose}
-
-
-def padded(size: int, lanes: int) -> int:
-    return ceil_div(size, lanes) * lanes

@@ -19,7 +19,7 @@ from ...tir.index import Guard, Index, unflatten, within
 from ...tir.writer import Expr
 from .axes import Axis, Block, anywhere
 from .frame import Frame, task_count, task_counts
-from .products import epilogue, view_of
+from .products import epilogue, epilogue_run, view_of
 from .routines import Matrix
 
 MOST_ROWS = 4
@@ -48,24 +48,17 @@ class Settings:
             k_run = f.best_run(
                 view.k, lambda k, guard: view.b(f.e, somewhere, anywhere(view.n), k, guard)
             ).run
-            n_axis, k_axis = (
-                Axis(w, view.n, view.n, self.columns, together),
-                Axis(w, view.k, k_run, BLOCK, apart=True),
-            )
+            n_axis = Axis(w, view.n, view.n, self.columns, together)
+            k_axis = Axis(w, view.k, k_run, BLOCK, apart=True)
         else:
             together = _unrolled(view, view.k, 8)
             n_run = f.best_run(
                 view.n, lambda n, guard: view.b(f.e, somewhere, n, anywhere(view.k), guard)
             ).run
             if n_run == view.n:
-                row = anywhere(view.m)
-                n_run = f.best_run(
-                    view.n, lambda n, guard: finish(somewhere, row, n, guard, f.math.real(1))
-                ).run
-            n_axis, k_axis = (
-                Axis(w, view.n, n_run, self.columns, apart=True),
-                Axis(w, view.k, view.k, view.k + w.lanes),
-            )
+                n_run = epilogue_run(f, view, finish)
+            n_axis = Axis(w, view.n, n_run, self.columns, apart=True)
+            k_axis = Axis(w, view.k, view.k, view.k + w.lanes)
 
         grid = ceil_div(view.batch, self.batches), n_axis.blocks
         band, column = unflatten(f.task(math.prod(grid)), grid)

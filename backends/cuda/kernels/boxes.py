@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
 from ....ir.plan import TensorMap
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, round_up
 from ...tir.index import Guard, Index, unflatten, within
 from ...tir.views import contraction_of
 from .strided import Axis, Digit, NotStrided, Piece, pieces_of, regrouped, reshaped, sliced, transposed
@@ -36,7 +36,7 @@ class Runs(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return ceil_div(self.length, STRIP) * STRIP
+        return round_up(self.length, STRIP)
 
     @property
     def padded(self) -> int:

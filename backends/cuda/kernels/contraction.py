@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.ops import OPS, Kind
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, round_up
 from ...gpu.block import THREADS, Block
 from ...gpu.columns import Team
 from ...gpu.tile_sums import TileSums, summed_rows
@@ -45,7 +45,7 @@ class TensorContraction:
     @property
     def shared_bytes(self) -> int:
         """A turned tile takes whole panels of 64 columns."""
-        stage = sum(ceil_div(size, 64) * 64 for size in self.tile) * ROW_BYTES
+        stage = sum(round_up(size, 64) for size in self.tile) * ROW_BYTES
         return max(self.stages * stage, result_bytes(*self.tile))
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ....ir.kernel import Kernel
-from ....ir.types import Shape
+from ....ir.types import Shape, ceil_div, with_rank
 
 
 class NotStrided(Exception):
@@ -93,7 +93,7 @@ def pieces_of(kernel: Kernel, n: int) -> list[Piece]:
         for axis, (start, step, size) in enumerate(zip(attr["starts"], attr["steps"], shape, strict=True)):
             pieces = sliced(pieces, axis, start, size, step)
         return pieces
-    padded = (1,) * (len(shape) - len(before)) + before
+    padded = with_rank(before, len(shape))
     pieces = reshaped(pieces, before, padded)
     for axis, size in enumerate(shape):
         if size > padded[axis]:
@@ -134,7 +134,7 @@ def sliced(pieces: Sequence[Piece], axis: int, start: int, size: int, step: int 
     found = []
     for piece in pieces:
         ahead, length = piece.starts[axis] - start, piece.shape[axis]
-        first, stop = max(-(-ahead // step), 0), min(-(-(ahead + length) // step), size)
+        first, stop = max(ceil_div(ahead, step), 0), min(ceil_div(ahead + length, step), size)
         if first >= stop:
             continue
         top, *rest = piece.axes[axis] or [Digit(1, 0)]

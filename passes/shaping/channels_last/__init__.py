@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ....ir.copier import Copier
 from ....ir.ops import Kind
 from ....ir.program import IRModule, Program, Value, read
-from ....ir.types import Shape
+from ....ir.types import Shape, with_rank
 from ...context import PassContext
 from .convolutions import CONVOLUTIONS, channels_last, transposed
 
@@ -68,7 +68,7 @@ class _Moved:
 
     def laid(self, value: Value, channels: Channels, rank: int) -> Value:
         """In that order, as an operand that broadcasts to `rank` axes."""
-        b, shape = self.b, (1,) * (rank - len(value.shape)) + value.shape
+        b, shape = self.b, with_rank(value.shape, rank)
         if not value.shape or (shape, channels) == (value.shape, self.channels.get(value)):
             return self.copies[value]
         if value not in self.channels:

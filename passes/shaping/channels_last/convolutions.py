@@ -9,7 +9,7 @@ from ....ir.ops.base import with_size
 from ....ir.ops.contraction import TO_FIRST
 from ....ir.ops.full_precision import precision_of
 from ....ir.program import Builder, Value
-from ....ir.types import MAX_ELEMENTS, Shape, ceil_div
+from ....ir.types import MAX_ELEMENTS, Shape, ceil_div, round_up
 from ...cost import on_tensor_cores
 
 CONVOLUTIONS = ("conv2d", "conv2d_input_grad", "conv2d_weight_grad")
@@ -49,18 +49,16 @@ def channels_last(b: Builder, op: str, left: Value, right: Value, attrs: Attrs, 
 
 def _resized(b: Builder, x: Value, axis: int, size: int, start: int = 0) -> Value:
     """One axis cut or filled with zeros to that size, after `start` more zeros."""
-    zeros, ones = (0,) * len(x.shape), (1,) * len(x.shape)
     if start + x.shape[axis] > size:
-        x = b.emit("slice", x, starts=zeros, steps=ones, shape=with_size(x.shape, axis, size - start))
+        x = b.crop(x, with_size(x.shape, axis, size - start))
     if x.shape[axis] == size:
         return x
-    starts, shape = with_size(zeros, axis, start), with_size(x.shape, axis, size)
-    return b.emit("place", x, starts=starts, steps=ones, shape=shape, fill=0.0)
+    return b.pad(x, with_size(x.shape, axis, size), starts=with_size((0,) * len(x.shape), axis, start))
 
 
 def _dense(b: Builder, op: str, left: Value, right: Value, attrs: Attrs, unit: int) -> Value:
     def padded(x: Value, axis: int) -> Value:
-        return _resized(b, x, axis, ceil_div(x.shape[axis], unit) * unit)
+        return _resized(b, x, axis, round_up(x.shape[axis], unit))
 
     shape = OPS[op].infer(left.type, right.type, **attrs).shape
     left, right = padded(left, 3), padded(right, 3)
@@ -112,7 +110,7 @@ def _folded(
 def _depthwise(b: Builder, op: str, left: Value, right: Value, spans: Shape, attrs: Attrs) -> Value:
     """No channel meets another, so there is no product of matrices: only a short sum for each element."""
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
-    left, right = (x if x.dtype == "float32" else b.emit("cast", x, dtype="float32") for x in (left, right))
+    left, right = b.cast(left, "float32"), b.cast(right, "float32")
     window = attrs.get("window", right.shape[1:3])
     starts, steps = (0, 0), dilation
     if op == "conv2d_input_grad":
@@ -123,7 +121,7 @@ def _depthwise(b: Builder, op: str, left: Value, right: Value, spans: Shape, att
         at, shape = (0, spans[0] - 1, spans[1] - 1, 0), (left.shape[0], *sizes, left.shape[3])
         left = b.emit("place", left, starts=at, steps=(1, *stride, 1), shape=shape, fill=0.0)
         shape = (shape[0], *(size - 2 * pad for size, pad in zip(sizes, padding, strict=True)), shape[3])
-        left = b.emit("slice", left, starts=(0, *padding, 0), steps=(1, 1, 1, 1), shape=shape)
+        left = b.crop(left, shape, (0, *padding, 0))
         stride, padding, starts, steps = (1, 1), (0, 0), at[1:3], (-dilation[0], -dilation[1])
     every = b.emit(
         "windows", transposed(b, left, TO_FIRST), window=spans, stride=stride, padding=padding, fill=0.0
