@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tvm import ir
 
+from gradkiln.backends.templates import TEMPLATES, Row, template_for
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import encoding, reference
@@ -133,3 +134,12 @@ def test_stored_tuning_records_still_name_attentions_kernels(op, numbers, key):
     inputs = [b.slot(str(n), TensorType(shape)) for n, shape in enumerate(shapes)]
     results = [b.emit(op, *inputs, result=n, **ATTRS) for n in numbers]
     assert kernel_of(inputs, results, results).key == key
+
+
+def test_one_row_of_templates_serves_every_result(ordered, monkeypatch):
+    own = Row(object(), object())
+    monkeypatch.setitem(TEMPLATES, "ordered", own)
+    b = Builder()
+    x = b.slot("x", TensorType((5,)))
+    for result in b.emit_all("ordered", x):
+        assert template_for(kernel_of([x], [result], [result]), CPU) is own.cpu
