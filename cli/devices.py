@@ -47,7 +47,7 @@ def _as_json(info: DeviceInfo) -> dict[str, object]:
 
 
 def _limits(spec: DeviceSpec) -> list[str]:
-    if spec.backend == "cpu":
+    if not spec.has_blocks:
         return [f"threads: {spec.cores}"]
     lines = [
         f"largest buffer: {text.size(spec.max_buffer_bytes)}, buffers per kernel: {spec.max_operands}",

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..deploy.c.library import header_path
 from ..deploy.export.export import FORMATS, Source, write
-from ..deploy.module.contents import Values, Weight
+from ..deploy.module.contents import Values, Weight, values_of
 from ..deploy.module.targets import target_spec
 from ..deploy.module.weights import fitted
 from ..frontend.analysis import graph_info, parameter_info
@@ -22,7 +22,6 @@ from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
 from ..train.build import options
 from ..train.build.tuning_records import records_for_build
-from ..train.checkpoint.tensor_file import Outline, Tensors
 from ..train.engine.arrays import listed
 from . import text
 from .model import add_model_argument, add_tuning_argument, load_model
@@ -78,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         return _with_initial_values(graph, weights, given)
 
-    records = records_for_build(False if arguments.tuning == "off" else arguments.tuning, spec)
+    records = records_for_build(arguments.tuning, spec)
     source = Source(graph, arguments.precision, read, records)
     contents = write(source, arguments.out, outputs, sizes, spec, arguments.format)
     files = [arguments.out, *[header_path(arguments.out)] * (arguments.format == "so")]
@@ -113,5 +112,4 @@ def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping
         raise InputError(f"no value for the parameter {listed(unset)}: give --weights")
     # Initial values are drawn once, since a user's initializer may give others the next time.
     initial = {w.name: read(w.name) for w in weights if w.name not in given}
-    outlines = {w.name: Outline(w.shape, "float32") for w in weights}
-    return Tensors(outlines, lambda name: initial[name] if name in initial else read(name))
+    return values_of(weights, lambda name: initial[name] if name in initial else read(name))

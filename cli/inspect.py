@@ -15,7 +15,7 @@ from ..tools.inspect import picture
 from ..tools.inspect.stages import Inspector, lifetimes
 from ..train.build.sessions import build_engine
 from . import text
-from .model import add_model_arguments, add_tuning_argument, tuned_model_of
+from .model import add_model_arguments, add_tuning_argument, model_of
 
 EXAMPLES = """\
 gradkiln inspect mnist
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check_picture_options(arguments)
-    model = tuned_model_of(arguments)
+    model = model_of(arguments)
     step = Inspector(build_engine(model.graph, model.keywords, model.training), model.sizes)
     if arguments.ir is not None:
         _show_ir(step, arguments.ir, arguments.json)

@@ -62,7 +62,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def model_of(arguments: argparse.Namespace) -> Model:
     sizes = dict(map(_size, arguments.size))
-    keywords = TrainingOptions(device=arguments.device, precision=arguments.precision)
+    keywords = TrainingOptions(
+        device=arguments.device, precision=arguments.precision, tuning=arguments.tuning
+    )
     if arguments.optimizer:
         keywords["optimizer"] = OPTIMIZERS[arguments.optimizer]
     elif not arguments.inference and arguments.model in WORKLOADS:
@@ -73,16 +75,12 @@ def model_of(arguments: argparse.Namespace) -> Model:
     return Model(graph, not (arguments.inference or _lacks_loss(arguments.model, graph)), sizes, keywords)
 
 
-def add_tuning_argument(parser: argparse.ArgumentParser) -> None:
+def add_tuning_argument(
+    parser: argparse.ArgumentParser, help: str = "tuning records to use, or off (default: as in a build)"
+) -> None:
     parser.add_argument(
-        "--tuning", metavar="PATH", help="tuning records to use, or off (default: as in a build)"
+        "--tuning", type=lambda text: False if text == "off" else text, metavar="PATH", help=help
     )
-
-
-def tuned_model_of(arguments: argparse.Namespace) -> Model:
-    model = model_of(arguments)
-    model.keywords["tuning"] = False if arguments.tuning == "off" else arguments.tuning
-    return model
 
 
 def _size(text: str) -> tuple[str, int]:

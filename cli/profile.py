@@ -17,7 +17,7 @@ from ..train.build.sessions import build_engine
 from ..train.engine import trace
 from ..train.session import Session, engine_of
 from . import text
-from .model import add_model_arguments, add_tuning_argument, tuned_model_of
+from .model import add_model_arguments, add_tuning_argument, model_of
 
 EXAMPLES = """\
 gradkiln profile mnist
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--seconds takes a number above 0 and up to 600, but got {arguments.seconds:g}")
     if arguments.top < 0:
         raise InputError(f"--top takes a number of rows, or 0 for all, but got {arguments.top}")
-    model = tuned_model_of(arguments)
+    model = model_of(arguments)
     own_trace = arguments.trace is not None and trace.current is None
     if own_trace:
         profiler.init()

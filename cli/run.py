@@ -11,11 +11,12 @@ import numpy as np
 from ..deploy.module.archive import read_module
 from ..deploy.module.contents import Contents
 from ..deploy.module.module import load
-from ..deploy.module.routes import served, show
+from ..deploy.module.routes import served
 from ..deploy.module.weights import read_arrays
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path, file_errors, replacing
 from ..ir.support.origins import printable
+from ..ir.types import show
 from . import text
 
 EXAMPLES = """\

@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
         [METRICS[name](target=labels) for name in arguments.metric],
         arguments.out,
         seed=arguments.seed,
-        tuning=False if arguments.tuning == "off" else arguments.tuning,
+        tuning=arguments.tuning,
         data_input=arguments.data_input,
         label_input=labels,
     )

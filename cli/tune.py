@@ -7,7 +7,7 @@ import time
 
 from ..tools.tune.entry import parse_budget, run_tuner
 from . import text
-from .model import add_model_arguments, tuned_model_of
+from .model import add_model_arguments, add_tuning_argument, model_of
 
 EXAMPLES = """\
 gradkiln tune mnist --device cuda --budget 60s
@@ -18,13 +18,13 @@ gradkiln tune model.py:build --inference --tuning records.jsonl --json"""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--budget", default="60s", help="for the whole run, such as 90s or 2m (default: 60s)")
-    parser.add_argument("--tuning", metavar="PATH", help="the records to add to (default: those builds read)")
+    add_tuning_argument(parser, "the records to add to (default: those builds read)")
     text.add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     started, budget = time.monotonic(), parse_budget(arguments.budget)
-    graph, training, sizes, keywords = tuned_model_of(arguments)
+    graph, training, sizes, keywords = model_of(arguments)
 
     def say(line: str) -> None:
         print(f"[{time.monotonic() - started:5.1f} s] {line}", file=sys.stderr)

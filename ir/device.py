@@ -48,6 +48,11 @@ class DeviceSpec:
         return self.backend != "cpu"
 
     @property
+    def is_processor(self) -> bool:
+        """Whether kernels run on the host's own cores, as those of a software adapter do too."""
+        return self.backend == "cpu" or self.arch == "software"
+
+    @property
     def runs_shaders(self) -> bool:
         """Whether a graphics driver compiles each kernel as it loads, and binds few buffers to it."""
         return self.backend in ("vulkan", "metal")

@@ -9,6 +9,7 @@ from ..frontend.analysis import fault_info, size_info
 from ..frontend.graph import Graph
 from ..ir.support.errors import InputError
 from ..ir.types import TensorType
+from ..train.build.compiler import Entry
 from ..train.engine.arrays import check_name, listed, whole_number
 from ..train.engine.engine import Engine
 from ..train.session import Session, engine_of
@@ -63,6 +64,10 @@ def random_inputs(
                 count = _id_count(graph, name, sizes) if type.dtype == "int32" else 2
                 arrays[name] = random.integers(count, size=type.shape, dtype="int32")
     return arrays
+
+
+def entry_for(engine: Engine, kind: str, inputs: Mapping[str, np.ndarray]) -> Entry:
+    return engine.entry(kind, engine.all_outputs, {name: TensorType(a.shape) for name, a in inputs.items()})
 
 
 def set_missing_parameters(session: Session, random: np.random.Generator) -> None:

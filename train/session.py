@@ -12,7 +12,7 @@ from ..ir.plan import ExecutionPlan
 from ..ir.support.errors import InputError
 from ..ir.support.files import PathLike, as_path
 from .build.compiler import BACKWARD
-from .build.options import output_index
+from .build.options import output_index, output_indices
 from .build.report import MemorySummary
 from .checkpoint import saving
 from .data.padding import repadded
@@ -143,11 +143,7 @@ class Session:
         `read_output` see does not change.
         """
         engine = self._runner.engine()
-        if outputs is None:
-            chosen = list(engine.all_outputs)
-        else:
-            asked = outputs if np.iterable(outputs) and not isinstance(outputs, str) else [outputs]
-            chosen = [output_index(engine.output_names, each) for each in asked]
+        chosen = engine.all_outputs if outputs is None else output_indices(engine.output_names, outputs)
         given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, False))
         if not chosen:
             return []

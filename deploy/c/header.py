@@ -3,8 +3,9 @@
 import string
 from pathlib import Path
 
+from ...ir.types import show
 from ..module.contents import Contents, Port
-from ..module.routes import served, show
+from ..module.routes import served
 
 _PLAIN = frozenset((string.ascii_letters + string.digits + " _.,:;-+=()[]").encode())
 

@@ -17,12 +17,11 @@ from ...ir.support.files import PathLike, as_path
 from ...ir.support.imports import import_compiler
 from ...train.build.tuning_records import Records
 from ...train.checkpoint.finite import broken_among, check_replaceable
-from ...train.checkpoint.tensor_file import Outline, Tensors
-from ...train.engine.arrays import check_name
+from ...train.engine.arrays import check_name, read_word
 from ...train.session import Session, engine_of, runner_of
 from ..module import contents as names
 from ..module.archive import write_module
-from ..module.contents import Contents, Values, Weight, slot
+from ..module.contents import Contents, Values, Weight, slot, values_of
 from ..module.targets import target_of, target_spec
 from .signature import Signature, Sizes
 
@@ -71,7 +70,7 @@ def export(
 
         def read(weights: Sequence[Weight]) -> Values:
             state.check_set(weight.name for weight in weights)
-            return Tensors({w.name: Outline(w.shape, "float32") for w in weights}, session.read_param)
+            return values_of(weights, session.read_param)
 
         source = Source(
             engine.graph,
@@ -79,7 +78,7 @@ def export(
             read,
             Records(spec, engine.compiler.records.path),
             seed=int(state.read(slots.SEED)),
-            draws=int(state.device.read(state.evaluation_draws)[:4].view("<i4")[0]),
+            draws=read_word(state.device, state.evaluation_draws),
             seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
             trained=state.schema.trained,
         )

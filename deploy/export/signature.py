@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ...frontend.analysis import fault_info, graph_info, size_info
 from ...frontend.analysis.independent_rows import Interaction, batch_axes
 from ...frontend.graph import Graph
@@ -14,22 +12,14 @@ from ...frontend.tensor import Tensor
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
 from ...ir.types import MAX_ELEMENTS
-from ...train.build.options import output_index
-from ...train.engine.arrays import check_name, whole_number
+from ...train.build.options import output_indices
+from ...train.engine.arrays import check_name, one_or_several, whole_number
 from ..module.contents import IdRange, Port, Variant
 
 DEFAULT_BATCHES = (1, 8, 32)
 MOST_VARIANTS = 256
 
 Sizes = Mapping[str, int | Iterable[int]] | Sequence[Mapping[str, int | Iterable[int]]]
-
-
-def _several(given: Any) -> Iterable[Any]:
-    return given if np.iterable(given) and not isinstance(given, str) else [given]
-
-
-def output_indices(names: Sequence[str | None], outputs: Any) -> list[int]:
-    return [output_index(names, each) for each in _several(outputs)]
 
 
 class Signature:
@@ -120,7 +110,7 @@ class Signature:
 
     def _values(self, name: str, given: Mapping[str, Any], seen: list[Mapping[str, int]]) -> Sequence[int]:
         if name in given:
-            listed = itertools.islice(_several(given[name]), MOST_VARIANTS + 1)
+            listed = itertools.islice(one_or_several(given[name]), MOST_VARIANTS + 1)
             values = [whole_number(n, f"the size {name!r}", 1) for n in listed]
             if not values or max(values) > MAX_ELEMENTS:
                 raise InputError(f"the size {name!r} needs values from 1 to {MAX_ELEMENTS:,}")

@@ -15,7 +15,7 @@ from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import InputError
 from ...train.build import options
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
-from ...train.engine.arrays import as_array, real_number, whole_number, word
+from ...train.engine.arrays import as_array, one_or_several, real_number, whole_number, word
 from ...train.session import Session, engine_of, runner_of
 
 _USUAL_CAPACITY = 512
@@ -124,8 +124,9 @@ class Generator:
         return ids
 
     def _stops(self, stop: Any) -> set[int]:
-        given = () if stop is None else stop if np.iterable(stop) and not isinstance(stop, str) else [stop]
-        stops = {whole_number(each, "a stop token") for each in given}
+        stops = (
+            set() if stop is None else {whole_number(each, "a stop token") for each in one_or_several(stop)}
+        )
         self._check_tokens(stops, "the stop token")
         return stops
 

@@ -18,11 +18,11 @@ import numpy as np
 
 from ...ir.support.errors import DataError
 from ...ir.support.files import file_errors, replacing
-from ...ir.support.limits import parse_json
+from ...ir.support.limits import check_size, parse_json
 from ...ir.support.version import __version__
-from ...train.checkpoint.tensor_file import Outline, Tensors, bytes_of
+from ...train.checkpoint.tensor_file import bytes_of
 from . import manifest
-from .contents import Contents, Values
+from .contents import Contents, Values, values_of
 
 MOST_MANIFEST_BYTES = 64 * 2**20
 MOST_MEMBERS = 100_000
@@ -50,10 +50,7 @@ def write_module(path: Path, contents: Contents, values: Values) -> None:
 def _check_limits(members: int, manifest_bytes: int) -> None:
     if members > MOST_MEMBERS:
         raise ValueError(f"it has {members:,} members, past the limit of {MOST_MEMBERS:,}")
-    if manifest_bytes > MOST_MANIFEST_BYTES:
-        raise ValueError(
-            f"its manifest has {manifest_bytes:,} bytes, past the limit of {MOST_MANIFEST_BYTES:,}"
-        )
+    check_size(manifest_bytes, MOST_MANIFEST_BYTES, "its manifest")
 
 
 def read_module(path: Path) -> tuple[Contents, Values]:
@@ -111,16 +108,16 @@ def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Va
             raise ValueError(f"it has the foreign member {name!r}")
     contents = manifest.decode(fields, functools.cache(load))
     homes = {weight.name: member(f"weights/{number}") for number, weight in enumerate(contents.weights)}
-    outlines = {weight.name: Outline(weight.shape, "float32") for weight in contents.weights}
+    shapes = {weight.name: weight.shape for weight in contents.weights}
     for name, home in homes.items():
-        if home.file_size != 4 * math.prod(outlines[name].shape):
+        if home.file_size != 4 * math.prod(shapes[name]):
             raise ValueError(f"the weight {name!r} has {home.file_size:,} bytes")
 
     def read_weight(name: str) -> np.ndarray:
         with _damage_worded(path):
-            return np.frombuffer(archive.read(homes[name]), "<f4").reshape(outlines[name].shape)
+            return np.frombuffer(archive.read(homes[name]), "<f4").reshape(shapes[name])
 
-    return contents, Tensors(outlines, read_weight)
+    return contents, values_of(contents.weights, read_weight)
 
 
 def _check_version(fields: Any, path: Path) -> None:

@@ -1,6 +1,6 @@
 """What a module holds, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import ExecutionPlan
 from ...ir.types import Shape, TensorType
+from ...train.checkpoint.tensor_file import Outline, Tensors
 
 # A module's plans use only these slots. The names are part of the file format, unlike a Session's.
 SEED, DRAWS, FAULT = "seed", "draws", "fault"
@@ -115,6 +116,10 @@ class Contents:
 Arrays = list[np.ndarray]
 # By name, in the order of the weights. Each may be read only when it is asked for.
 Values = Mapping[str, np.ndarray]
+
+
+def values_of(weights: Iterable[Weight], read: Callable[[str], np.ndarray]) -> Values:
+    return Tensors({weight.name: Outline(weight.shape, "float32") for weight in weights}, read)
 
 
 def port_slots(variant: Variant) -> dict[str, int]:

@@ -15,12 +15,11 @@ from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.types import Shape
-from ...train.checkpoint.tensor_file import Tensors
-from ...train.engine.arrays import as_array, check_name, check_values, listed, to_storage, word
-from ..export.signature import output_indices
+from ...train.build.options import output_indices
+from ...train.engine.arrays import as_array, check_name, check_values, listed, read_word, to_storage, word
 from .archive import opened_module
 from .bound import BoundPlan, bound_plan
-from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used
+from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used, values_of
 from .routes import Route, find_route
 from .targets import device_for
 from .weights import Weights, fitted
@@ -38,7 +37,7 @@ def load(path: PathLike, device: str | None = None, weights: Weights | None = No
     """
     with opened_module(as_path(path)) as (contents, values):
         given = {} if weights is None else _fitted(weights, contents)
-        named = Tensors(Tensors.of(values).outlines, lambda name: (given if name in given else values)[name])
+        named = values_of(contents.weights, lambda name: (given if name in given else values)[name])
         return Module(contents, named, device_for(contents, device, f"the module {path}"))
 
 
@@ -196,8 +195,7 @@ class Module:
         return results
 
     def _check_fault(self) -> None:
-        code = int(self._device.read(self._memory[FAULT])[:4].view("<i4")[0])
-        if code:
+        if code := read_word(self._device, self._memory[FAULT]):
             self._device.write(self._memory[FAULT], word(0))
             raise InputError(dict(enumerate(self._contents.faults, 1)).get(code, "an index is out of range"))
 

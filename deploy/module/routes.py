@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...ir.ops.base import with_size
 from ...ir.support.errors import InputError
-from ...ir.types import Shape
+from ...ir.types import Shape, show
 from .contents import Contents, Port, Variant
 
 # What one more run costs, in rows: each reads all the weights.
@@ -89,10 +89,6 @@ def _resized(ports: Sequence[Port], shapes: Sequence[Shape], built: int, rows: i
 
 def _fits(given: Shape, wanted: Shape) -> bool:
     return given == wanted or (len(given) <= 1 and math.prod(given) == math.prod(wanted))
-
-
-def show(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
 
 
 def served(contents: Contents) -> dict[str, str]:

@@ -4,10 +4,10 @@ import itertools
 from collections import defaultdict
 from typing import Any
 
+from ...ir.support.reachable import reachable
 from ..recorder import known_values
 from ..tensor import Tensor
 from .stand_in import StandIn
-from .traversal import reachable
 
 ByInput = defaultdict[str, list[Any]]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...ir.support.errors import DataError, InputError
+from ...ir.support.files import file_errors
 from ...ir.support.limits import parse_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -93,12 +94,11 @@ def open_source(name_or_folder: Any) -> Source:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with file_errors(f"cannot read {path}", ValueError):
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"it is larger than {_MOST_JSON_BYTES >> 20} MiB")
         content = parse_json(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise DataError(f"cannot read {path}: {error}") from None
+
     if not isinstance(content, dict):
         raise DataError(f"cannot read {path}: it holds no JSON object")
     return content

@@ -207,7 +207,7 @@ def overflow(batch, device, folder):
 
 def _optimizer_bytes(learner):
     state = engine_of(learner.session()).state
-    return sum(state.memory[slot].nbytes for slot in state.moment_slots())
+    return sum(state.memory[slot].nbytes for slot in state.moment_types())
 
 
 def refusals(batch, device, folder):

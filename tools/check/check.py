@@ -13,14 +13,14 @@ from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
 from ...ir.support.imports import import_compiler
 from ...ir.support.origins import describe
-from ...ir.types import Origin, TensorType
+from ...ir.types import Origin
 from ...train.build import options
 from ...train.build.compiler import BACKWARD, RUN
 from ...train.build.sessions import TrainingOptions, build_engine
 from ...train.engine.arrays import real_number
 from ...train.optim.optimizer import Optimizer
 from ...train.session import Session
-from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
+from ..sample_inputs import all_sizes, entry_for, random_inputs, set_missing_parameters
 
 log = logging.getLogger("gradkiln")
 
@@ -97,9 +97,7 @@ def check(
         for name, value in (parameters or {}).items():
             session.set_parameter(name, value)
         set_missing_parameters(session, random)
-        entry = engine.entry(
-            kind, engine.all_outputs, {name: TensorType(a.shape) for name, a in given.items()}
-        )
+        entry = entry_for(engine, kind, given)
         engine.half_copies.refresh()
         start = {slots.input(name): array for name, array in given.items()}
         start |= {slot: engine.state.read(slot) for slot in engine.state.memory}

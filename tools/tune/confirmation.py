@@ -147,10 +147,7 @@ class Confirmation:
             search.measure(subject, text, final=True)
         winners = {}
         for subject in subjects:
-            key, checked = (
-                subject.kernel.key,
-                [text for text in subject.faster() if text in subject.finalists],
-            )
+            key, checked = subject.kernel.key, subject.fast_finalists()
             held = subject.timings.get(self.current.settings.get(key, ""))
             bar = (held.ratio if held else 1) - _CLEAR_GAIN
             if checked and subject.timings[checked[0]].ratio < bar and (key, checked[0]) not in self._tried:
@@ -168,10 +165,7 @@ class Confirmation:
         """Each kernel's other finalists, and its default. The best of every kernel come first."""
         options = []
         for subject in search.by_share():
-            key, checked = (
-                subject.kernel.key,
-                [text for text in subject.faster() if text in subject.finalists],
-            )
+            key, checked = subject.kernel.key, subject.fast_finalists()
             texts = [*checked[:1], "", *checked[1:_FINALISTS]]
             now = self.current.settings.get(key, "")
             moves = [(key, text) for text in texts if text != now and (key, text) not in self._tried]

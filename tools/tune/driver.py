@@ -1,6 +1,5 @@
 """One run of the tuner, from a graph to its report."""
 
-import functools
 import json
 import logging
 import math
@@ -15,12 +14,11 @@ import numpy as np
 from ...frontend.graph import Graph
 from ...ir.support.errors import CompileError
 from ...ir.support.progress import Bar, progress_bar
-from ...ir.types import TensorType
 from ...train.build.sessions import TrainingOptions, build_engine
 from ...train.build.tuning_records import Records, append_lines
 from ...train.build.variants import DEFAULT, variants_for
 from ...train.session import Session, engine_of
-from ..sample_inputs import all_sizes, random_inputs, set_missing_parameters
+from ..sample_inputs import all_sizes, entry_for, random_inputs, set_missing_parameters
 from .confirmation import Confirmation
 from .jobs import JobPool, Plan, Setup
 from .report import FailedCandidate, KernelResult, TuneReport, duration
@@ -79,19 +77,16 @@ class Tuner:
         engine, random = engine_of(session), np.random.default_rng(0)
         kind, state = engine.main_kind, engine.state
         inputs = random_inputs(engine, kind, {}, sizes, random)
-        entry = engine.entry(
-            kind, engine.all_outputs, {name: TensorType(a.shape) for name, a in inputs.items()}
-        )
+        entry = entry_for(engine, kind, inputs)
         parts, context = engine.compiler.describe(entry, state.schema)
         module = tvm.ir.save_json(engine.compiler.lower(entry, state.schema))
-        step = {"module": module, "context": context}
-        self._job_pool.step = {"step": lambda: step}
+        self._job_pool.step = {"step": (module, context)}
         self._default_plan = self._job_pool.plan(DEFAULT)
         set_missing_parameters(session, random)
         if engine.loss is not None:
             # The work is the same, and thousands of steps on one batch then change nothing.
             session.set_learning_rate(0)
-        self._job_pool.state = {"state": functools.partial(dict, describe_memory(engine, inputs))}
+        self._job_pool.state = {"state": describe_memory(engine, inputs)}
         return engine.compiler.step_key(parts)
 
     def _tune_until_stopped(self, step: str) -> bool:

@@ -1,9 +1,8 @@
 """The tuner's view of its workers: plans, compiled launches and measurements, all under one deadline."""
 
-import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,9 +12,9 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Launch
 from ...ir.plan import ExecutionPlan
 from ...passes.plan.ordering import busy_us
-from .workers import Failure, OutOfTime, Pool, is_processor, result, wait
+from .workers import Failure, OutOfTime, Pool, result, wait
 
-Needs = dict[str, Callable[[], Any]]
+Needs = dict[str, Any]
 
 # For work that no candidate's code has a part in, and that the deadline alone should end.
 UNHURRIED = 3600.0
@@ -57,7 +56,7 @@ class JobPool:
 
     def __init__(self, spec: DeviceSpec, device: str | None, budget: float, deadline: float) -> None:
         self.spec, self.budget, self.deadline = spec, budget, deadline
-        self.exclusive = is_processor(spec)
+        self.exclusive = spec.is_processor
         cores = thread_count()
         count = cores if self.exclusive else max(cores - 2, 1)
         self.compilers = Pool("compiler", min(count, _MOST_COMPILERS), spec)
@@ -114,7 +113,7 @@ class JobPool:
         default = result(self.code(launch, {}), self.deadline)
         # The bench may have to be set up first.
         extra += sum(type.nbytes for kernel in launch for type in kernel.operands) / 20e6
-        needs: Needs = {name: lambda: (launch, default, wanted)}
+        needs = {name: (launch, default, wanted)}
         return self.measure(method, name, *args, patience=self.patience * len(launch) + extra, needs=needs)
 
     def compare(self, setups: Sequence[Setup], rounds: int, seconds: float, patience: float) -> Any:
@@ -133,11 +132,10 @@ class JobPool:
         needs, steps = dict(self.state), []
         for setup in setups:
             names = [f"plan {setup.plan.variant}"]
-            needs[names[0]] = functools.partial(getattr, setup.plan, "outline")
+            needs[names[0]] = setup.plan.outline
             for launch, code in zip(setup.plan.launches, self.codes(setup), strict=True):
-                result(code, self.deadline)
                 names.append(code_name(launch, setup.settings))
-                needs[names[-1]] = code.result
+                needs[names[-1]] = result(code, self.deadline)
             steps.append(names)
         return steps, needs
 

@@ -118,17 +118,13 @@ class Measurer:
         if names not in self._steps:
             codes, calls = [self._kept[name] for name in names[1:]], []
             functions = self._load(codes, self._loaded)
-            for dispatch, regions in zip(
-                self._kept[names[0]].dispatches, self._operands(names[0]), strict=True
-            ):
+            plan, operands = self._kept[names[0]], self._operands(names[0])
+            for dispatch, regions in zip(plan.dispatches, operands, strict=True):
                 code = codes[dispatch.kernel].placed(0)
-                calls.append(
-                    Call(
-                        functions[dispatch.kernel], code, tuple(regions[n] for n in code.arguments), dispatch
-                    )
-                )
+                arguments = tuple(regions[n] for n in code.arguments)
+                calls.append(Call(functions[dispatch.kernel], code, arguments, dispatch))
             replay = Replay(self._device, calls)
-            self._memory.check_outputs(self._kept[names[0]], replay.run)
+            self._memory.check_outputs(plan, replay.run)
             once = by_wall_clock(self._device, replay.run, 1, 1)
             steps = math.ceil(_STEP_SAMPLE_US / once)
             if steps > 1:

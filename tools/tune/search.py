@@ -85,6 +85,9 @@ class Subject:
         ]
         return sorted(found, key=lambda text: self.timings[text].ratio)
 
+    def fast_finalists(self) -> list[str]:
+        return [text for text in self.faster() if text in self.finalists]
+
     def urgency(self) -> float:
         each = self.seconds / max(self.measured, 1) + _COMPILE_SECONDS / self._job_pool.compilers.count
         return self.share / (each * (len(self.issued) + 1))
@@ -184,7 +187,7 @@ class Search:
         small = sum(type.nbytes for type in kernel.operands[kernel.inputs :]) <= _LARGEST_REFERENCE_BYTES
         missing = subject.reference is None or subject.reference.cancelled()
         if missing and small and reference_seconds(kernel) <= self._reference_seconds:
-            subject.reference = job_pool.compilers.submit("reference", (kernel,), patience=UNHURRIED)
+            subject.reference = job_pool.compilers.submit("reference", kernel, patience=UNHURRIED)
         return [*jobs, subject.reference] if subject.reference else jobs
 
     def _ready(self) -> list[tuple[Subject, str]]:

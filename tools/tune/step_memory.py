@@ -46,7 +46,7 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
     """
     state, schema, random = engine.state, engine.state.schema, np.random.default_rng(0)
     values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
-    for slot in state.memory.keys() - set(state.moment_slots()):
+    for slot in state.memory.keys() - state.moment_types().keys():
         values[slot] = engine.device.read(state.memory[slot])[: schema.types[slot].nbytes]
     settled = [list(map(f, schema.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
     for slot in settled[0]:
@@ -58,7 +58,7 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
     parameters = [slots.parameter(name) for name, type in schema.parameters.items() if is_float(type.dtype)]
     roles = schema.update.roles if schema.update else ()
     return {
-        "slots": [(slot, array.tobytes()) for slot, array in values.items()],
+        "slots": {slot: np.frombuffer(array.tobytes(), "uint8") for slot, array in values.items()},
         "settled": [slot for kind in settled for slot in kind],
         "watched": [
             *settled,
@@ -78,7 +78,7 @@ class StepMemory:
 
     def __init__(self, device: Device, described: Mapping[str, Any]) -> None:
         self._device, self._described = device, described
-        self._first = {slot: np.frombuffer(data, "uint8") for slot, data in described["slots"]}
+        self._first: Arrays = described["slots"]
         self._slots = {slot: device.allocate(data.size) for slot, data in self._first.items()}
         self._revealing = {slot: words for slot, words in _REVEALING.items() if slot in self._first}
         self._outputs: Arrays = {}

@@ -14,14 +14,14 @@ from typing import Any
 
 from ...backends import compile_launches, settings_space
 from ...ir.device import DeviceSpec
-from ...ir.kernel import Launch
+from ...ir.kernel import Kernel, Launch
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import CompileError
 from ...ir.support.imports import import_compiler
 from ...train.build.variants import apply_variant
 from . import bench
 from .measurer import Code, Measurer
-from .workers import is_processor, send
+from .workers import send
 
 
 class Compiler:
@@ -29,7 +29,7 @@ class Compiler:
 
     def __init__(self, spec: DeviceSpec, kept: dict[str, Any]) -> None:
         self._spec, self._kept = spec, kept
-        if not is_processor(spec) and hasattr(os, "nice"):
+        if not spec.is_processor and hasattr(os, "nice"):
             # The measurer runs beside it, and comes first.
             os.nice(5)
         import_compiler()
@@ -42,15 +42,14 @@ class Compiler:
         from ...passes.pipeline import run_passes
         from ...passes.plan.planning import make_plan
 
-        step, launches = self._kept["step"], list[Launch]()
-        context = copy.deepcopy(step["context"])
+        (module, context), launches = copy.deepcopy(self._kept["step"]), list[Launch]()
         apply_variant(variant, context)
 
         def collect(found: Sequence[Launch]) -> tuple[list[bytes], list[Any]]:
             launches.extend(found)
             return [], []
 
-        plan = make_plan(run_passes(tvm.ir.load_json(step["module"]), context), context, collect)
+        plan = make_plan(run_passes(tvm.ir.load_json(module), context), context, collect)
         return plan, launches, sum(context.record.seconds.values())
 
     def compile(self, launch: Launch, settings: list[str]) -> Code:
@@ -61,8 +60,8 @@ class Compiler:
         (binary,), (code,) = compile_launches([launch], self._spec, chosen)
         return Code(binary, code)
 
-    def reference(self, launch: Launch) -> list[bytes]:
-        return bench.reference(*launch)
+    def reference(self, kernel: Kernel) -> list[bytes]:
+        return bench.reference(kernel)
 
 
 def _end_with(parent: int) -> None:
@@ -98,7 +97,7 @@ def main() -> None:
             elif method == "keep":
                 kept.update(args)
             else:
-                result = getattr(server, method)(*args[0])
+                result = getattr(server, method)(*args)
             reply: dict[str, Any] = {"result": result}
         except Exception as error:
             text = str(error) if isinstance(error, bench.Wrong) else f"{type(error).__name__}: {error}"

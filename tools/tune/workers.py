@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
 from typing import IO, Any, NamedTuple
@@ -35,7 +35,7 @@ class OutOfTime(Exception):
 class _Job(NamedTuple):
     future: Future[Any]
     request: list[Any]
-    needs: Mapping[str, Callable[[], Any]]
+    needs: Mapping[str, Any]
     patience: float
 
 
@@ -43,10 +43,6 @@ def send(pipe: IO[bytes], message: Any) -> None:
     """Pickles pass only between the tuner and the processes that it started."""
     pipe.write(pickle.dumps(message))
     pipe.flush()
-
-
-def is_processor(spec: DeviceSpec) -> bool:
-    return spec.backend == "cpu" or spec.arch == "software"
 
 
 def result(future: Future[Any], until: float) -> Any:
@@ -72,10 +68,10 @@ class Pool:
         self._workers = [_Worker(greeting, self._jobs) for _ in range(count)]
 
     def submit(
-        self, method: str, *args: Any, patience: float, needs: Mapping[str, Callable[[], Any]] | None = None
+        self, method: str, *args: Any, patience: float, needs: Mapping[str, Any] | None = None
     ) -> Future[Any]:
-        """`needs` makes values that a process is sent once, and keeps by name. `patience` is in seconds."""
-        job = _Job(Future(), [method, args], needs or {}, patience)
+        """`needs` has values that a process is sent once, and keeps by name. `patience` is in seconds."""
+        job = _Job(Future(), [method, *args], needs or {}, patience)
         self._pending = [future for future in (*self._pending, job.future) if not future.done()]
         self._jobs.put(job)
         return job.future
@@ -134,9 +130,9 @@ class _Worker(threading.Thread):
     def _do(self, job: _Job) -> Any:
         if self._process is None:
             self._launch()
-        for name, make in job.needs.items():
+        for name, value in job.needs.items():
             if name not in self._known:
-                self._exchange(["keep", [name, make()]], _START_SECONDS)
+                self._exchange(["keep", (name, value)], _START_SECONDS)
                 self._known.add(name)
         return self._exchange(job.request, job.patience)
 

@@ -11,7 +11,7 @@ from ...frontend.graph import Graph
 from ...frontend.provenance import provenance_of
 from ...ir.state.precision import FIRST_SCALE, PRECISIONS, SCALE_RANGE, Precision
 from ...ir.support.errors import GraphError, InputError
-from ..engine.arrays import check_name, listed, real_number
+from ..engine.arrays import check_name, listed, one_or_several, real_number
 
 
 def check_graph(graph: Any) -> Graph:
@@ -60,12 +60,16 @@ def output_index(names: Sequence[Any], output: Any) -> int:
     return int(output) % len(names)
 
 
+def output_indices(names: Sequence[Any], outputs: Any) -> list[int]:
+    return [output_index(names, each) for each in one_or_several(outputs)]
+
+
 def is_loss(tensor: Any) -> bool:
     return tensor.dtype == "float32" and all(size == 1 for size in tensor.shape)
 
 
 def loss_index(graph: Graph, loss: int | str | None) -> int:
-    index = output_index(list(graph_info.output_names(graph)), 0 if loss is None else loss)
+    index = output_index(graph_info.output_names(graph), 0 if loss is None else loss)
     tensor = graph_info.output_tensors(graph)[index]
     if not is_loss(tensor):
         raise GraphError(
@@ -79,14 +83,12 @@ def trained_names(
     graph: Graph, loss: int, patterns: str | Iterable[str] | None
 ) -> tuple[tuple[str, ...], frozenset[str]]:
     """The chosen parameters that the loss depends on, and those that it does not, which are left alone."""
-    trainable = list(parameter_info.trainable(graph))
+    trainable = parameter_info.trainable(graph)
     if patterns is None:
         chosen = set(trainable)
     else:
         chosen = set()
-        for pattern in (
-            patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-        ):
+        for pattern in one_or_several(patterns):
             if not isinstance(pattern, str):
                 raise InputError(f"params= takes patterns of names, such as 'head.*', but got {pattern!r}")
             found = [name for name in trainable if name == pattern or fnmatch.fnmatchcase(name, pattern)]

@@ -72,9 +72,7 @@ def build_session_with_report(
     graph: Graph, **keywords: Unpack[TrainingOptions]
 ) -> tuple[Session, OptimizeReport]:
     engine = build_engine(graph, keywords, training=True, ranks=job.current())
-    engine.compiler.joined_terms(STEP, engine.state.schema)
-    engine.bind_main()
-    return Session(engine, keywords.get("share")), engine.compiler.report
+    return _session_on(engine, keywords), engine.compiler.report
 
 
 def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[TrainingOptions]) -> Session:
@@ -83,9 +81,7 @@ def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[Traini
     The file holds native code, so trust it as you would a program.
     """
     engine = build_engine(graph, keywords, training=True, path=as_path(path).absolute(), ranks=job.current())
-    engine.compiler.joined_terms(STEP, engine.state.schema)
-    engine.bind_main()
-    return Session(engine, keywords.get("share"))
+    return _session_on(engine, keywords)
 
 
 def build_inference_session(graph: Graph, **keywords: Unpack[BuildOptions]) -> Session:
@@ -94,6 +90,11 @@ def build_inference_session(graph: Graph, **keywords: Unpack[BuildOptions]) -> S
     The keywords are device, precision, seed, share and tuning.
     """
     engine = build_engine(graph, TrainingOptions(**keywords), training=False, ranks=job.joined())
+    return _session_on(engine, keywords)
+
+
+def _session_on(engine: Engine, keywords: BuildOptions) -> Session:
+    engine.compiler.joined_terms(STEP, engine.state.schema)
     engine.bind_main()
     return Session(engine, keywords.get("share"))
 

@@ -18,8 +18,8 @@ from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import parse_json
 from ...ir.types import TensorType, show
 from ..build.options import check_loss_scale
-from ..distributed.shards import moment_types, read_moment, write_moment
-from ..engine.arrays import from_bytes, listed, real_number, to_storage, whole_number, word
+from ..distributed.shards import read_moment, write_moment
+from ..engine.arrays import listed, read_word, real_number, to_storage, whole_number, word
 from ..engine.state import State
 from ..optim.optimizer import Optimizer, rule_of
 from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
@@ -77,7 +77,7 @@ class Checkpoint(NamedTuple):
 
 def sharded_names(state: State) -> list[str]:
     """Those of a view that all the ranks must read together."""
-    return [STATE + slot for slot in moment_types(state)] if state.schema.sharded else []
+    return [STATE + slot for slot in state.moment_types()] if state.schema.sharded else []
 
 
 def view(state: State) -> Checkpoint:
@@ -89,7 +89,7 @@ def view(state: State) -> Checkpoint:
     reserved = [name for name in names if name.startswith(STATE) or name == "__metadata__"]
     if reserved:
         raise InputError(f"a checkpoint cannot hold a parameter named {listed(reserved)}")
-    moments = moment_types(state)
+    moments = state.moment_types()
     homes = {name: slots.parameter(name) for name in names} | {STATE + slot: slot for slot in moments}
     if state.averages_started:
         homes |= {STATE + slot: slot for slot in _average_slots(state)}
@@ -103,7 +103,7 @@ def view(state: State) -> Checkpoint:
     header = Header(
         seed=state.seed(),
         draws=int(state.read(slots.DRAWS)),
-        evaluation_draws=int(from_bytes(state.device.read(state.evaluation_draws), TensorType((), "int32"))),
+        evaluation_draws=read_word(state.device, state.evaluation_draws),
         checksums={},
         steps=state.counters.steps,
         optimizer=state.optimizer,
@@ -139,7 +139,7 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     """One of weights alone, or one that trained other parameters, starts the optimizer afresh."""
     state.check_not_averaged(list(state.parameters), "load")
     tensors, header = checkpoint.tensors, checkpoint.header
-    types = {name: parameter.type for name, parameter in state.parameters.items()}
+    types = state.schema.parameters
     optimizer = header.optimizer if header and set(header.trained) == set(state.schema.trained) else None
     kept = {}
     if optimizer:
@@ -148,7 +148,7 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:
         kept |= {update_rule.average(name): types[name] for name in state.schema.trained}
-    problems = differences(types | {STATE + slot: type for slot, type in kept.items()}, tensors)
+    problems = differences({**types, **{STATE + slot: type for slot, type in kept.items()}}, tensors)
     if problems:
         raise DataError(f"{source} does not fit this model:\n  " + "\n  ".join(problems))
 
@@ -156,7 +156,7 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
         state.set_optimizer(optimizer)
     for name, type in types.items():
         state.set_parameter(name, to_storage(tensors[name], type.dtype))
-    moments = set(state.moment_slots())
+    moments = state.moment_types()
     for slot, type in kept.items():
         if slot in moments:
             write_moment(state, slot, to_storage(tensors[STATE + slot], type.dtype))
@@ -246,7 +246,7 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     return header
 
 
-def differences(wanted: dict[str, TensorType], tensors: Mapping[str, np.ndarray]) -> list[str]:
+def differences(wanted: Mapping[str, TensorType], tensors: Mapping[str, np.ndarray]) -> list[str]:
     """Weights and their state are float32, which any real numbers fit, so no values are read."""
     problems, outlines = [], Tensors.of(tensors).outlines
     if missing := [name for name in wanted if name not in tensors]:

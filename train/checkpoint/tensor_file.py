@@ -12,6 +12,8 @@ import numpy as np
 
 from ...ir.dtypes import from_memory
 from ...ir.support.errors import DataError
+from ...ir.support.files import file_errors
+from ...ir.support.limits import check_size
 from ...ir.types import Shape
 
 Metadata = dict[str, str]
@@ -93,8 +95,7 @@ def write_tensors(
 
     # Room for the longest checksums and for one of the metadata itself, with the tensors aligned after it.
     room = (len(header(dict.fromkeys(tensors, 2**32 - 1))) + 24) // 8 * 8
-    if room > _MOST_HEADER_BYTES:
-        raise ValueError(f"its header has {room:,} bytes, past the limit of {_MOST_HEADER_BYTES:,}")
+    check_size(room, _MOST_HEADER_BYTES, "its header")
     file.seek(8 + room)
     checksums = {name: written(tensors[name]) for name in tensors}
     file.seek(0)
@@ -113,12 +114,11 @@ def read_tensors(path: Path) -> tuple[Tensors, Metadata]:
     def read(name: str) -> np.ndarray:
         entry = entries[name]
         raw = np.empty(math.prod(entry["shape"]), _DTYPES.get(entry["dtype"], "uint16"))
-        try:
+        with file_errors(f"cannot read {name!r} from {path}"):
             file.seek(start + entry["data_offsets"][0])
             if file.readinto(raw.view("uint8").data) != raw.nbytes:
                 raise OSError("it has been cut short")
-        except OSError as error:
-            raise DataError(f"cannot read {name!r} from {path}: {error}") from None
+
         return (from_memory(raw, raw.size, "bfloat16") if entry["dtype"] == "BF16" else raw).reshape(
             entry["shape"]
         )

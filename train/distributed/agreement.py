@@ -8,7 +8,7 @@ from ...ir.types import TensorType
 from ..build.compiler import Compiler
 from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
 from ..engine.state import State
-from ..optim.schedules import is_pure
+from ..optim.schedules import describe_schedule
 from .ranks import Ranks
 
 _DIGEST = 8
@@ -41,11 +41,11 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
 
 
 def describe_state(state: State) -> dict[str, object]:
-    schedule = state.counters.schedule
+
     return {
         "optimizer": state.optimizer,
         **{f"the rate multiplier of {name!r}": f for name, f in sorted(state.multipliers.items()) if f != 1},
-        "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
+        "schedule": describe_schedule(state.counters.schedule),
         "the schedule's step": state.counters.position,
         "steps so far": state.counters.steps,
         "grad_sharded": state.schema.sharded,

@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 
-from ...ir.state import update_rule
 from ...ir.types import TensorType
 from ..engine.state import State, allocate
 
@@ -29,16 +28,7 @@ def shard(state: State) -> None:
     """Keeps only this rank's shard of each moment. Plans that were bound before must be let go."""
     types = state.schema.types
     state.schema = dataclasses.replace(state.schema, sharded=True)
-    for slot in state.moment_slots():
+    for slot in state.moment_types():
         whole = state.device.read(state.memory.pop(slot)).view(types[slot].dtype)
         state.memory[slot] = allocate(state.device, state.schema.types[slot], "optimizer state")
         write_moment(state, slot, whole)
-
-
-def moment_types(state: State) -> dict[str, TensorType]:
-    """Of the whole tensors, by slot."""
-    schema = state.schema
-    roles = schema.update.roles if schema.update else ()
-    return {
-        update_rule.state(role, name): schema.parameters[name] for role in roles for name in schema.trained
-    }

@@ -4,11 +4,12 @@ import difflib
 import math
 import numbers
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from ...backends.runtime import Device, Memory
 from ...ir.dtypes import DTYPES, from_memory, is_half, to_memory
 from ...ir.support.dlpack import from_dlpack
 from ...ir.support.errors import InputError
@@ -84,6 +85,10 @@ def is_read_only(array: object) -> bool:
     return isinstance(array, bytes)
 
 
+def one_or_several(given: Any) -> Iterable[Any]:
+    return given if np.iterable(given) and not isinstance(given, str) else [given]
+
+
 def listed(names: Collection[Any]) -> str:
     shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN])) or "none"
     return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")
@@ -121,6 +126,10 @@ def real_number(value: Any, what: str, below: float = math.inf) -> float:
         bound = "a finite number, 0 or more" if below == math.inf else f"at least 0 and less than {below:g}"
         raise InputError(f"{what} must be {bound}, but got {value!r}")
     return float(value)
+
+
+def read_word(device: Device, memory: Memory) -> int:
+    return int(device.read(memory)[:4].view("<i4")[0])
 
 
 def word(value: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...ir.state import update_rule
-from .arrays import real_number, whole_number, word
+from .arrays import whole_number, word
 from .update_count import UpdateCount
 
 if TYPE_CHECKING:
@@ -72,11 +72,9 @@ class Counters(UpdateCount):
         return {"position": self.position, "updates": self.updates, "pending": self.pending, "weight": weight}
 
     def restore_progress(self, progress: Mapping[str, Any]) -> None:
-        """After `set_optimizer` and `set_steps`. An empty record changes nothing."""
-        if progress:
-            updates, pending = (whole_number(progress[key], key) for key in ("updates", "pending"))
-            self.set_position(progress["position"])
-            self._set_pending(updates, pending, real_number(progress["weight"], "weight"))
+        """After `set_optimizer` and `set_steps`."""
+        self.set_position(progress["position"])
+        self._set_pending(progress["updates"], progress["pending"], progress["weight"])
 
     def _set_pending(self, updates: int, pending: int, weight: float) -> None:
         self.updates, self.pending, self.closing = updates, pending, -1

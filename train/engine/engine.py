@@ -51,10 +51,6 @@ class BoundPlan:
     statistics: dict[str, DeviceArray] = field(default_factory=dict)
     written: list[tuple[Parameter, str | None]] = field(default_factory=list)
 
-    @property
-    def samples(self) -> int:
-        return self.entry.samples
-
 
 class Engine:
     """`run` has inputs and outputs of its own, so that evaluating leaves those of training alone."""
@@ -63,7 +59,7 @@ class Engine:
         """`unreached` are the parameters that would be trained if the loss depended on them."""
         self.compiler, self.state, self.unreached = compiler, state, unreached
         self.graph, self.device, self.loss = compiler.graph, state.device, compiler.loss
-        self.output_names = list(graph_info.output_names(self.graph))
+        self.output_names = graph_info.output_names(self.graph)
         self.output_tensors = graph_info.output_tensors(self.graph)
         self.all_outputs = tuple(range(len(self.output_tensors)))
         self.exchanger = state.ranks.exchanger
@@ -94,7 +90,7 @@ class Engine:
         meter = self.meter if kind == STEP else meter
         key = kind != RUN, outputs
         if key not in self._needed:
-            self._needed[key] = list(graph_info.inputs_needed(self.graph, outputs, kind != RUN))
+            self._needed[key] = graph_info.inputs_needed(self.graph, outputs, kind != RUN)
         return list(dict.fromkeys((*self._needed[key], *meter.inputs))) if meter else self._needed[key]
 
     def entry(
@@ -196,12 +192,9 @@ class Engine:
 
     def prepare_apply(self) -> BoundPlan:
         """An update by the gradients in `applied`."""
-        state = self.state
         # This plan has no guard, and must not go ahead behind a step that met a fault.
         self.check_faults()
-        if not self.applied:
-            types = {name: state.parameters[name].type for name in state.schema.trained}
-            self.applied = {name: allocate(self.device, type, "a gradient") for name, type in types.items()}
+        self.applied = self.applied or self.state.allocate_gradients()
         return self.prepare(APPLY, (), {}, self.training)
 
     def _bind(self, entry: Entry, sized: SizedMemory) -> BoundPlan:
@@ -230,12 +223,8 @@ class Engine:
             outputs[index] = DeviceArray(type, sized.memory(slots.output(index), type))
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
-            for name in self.state.schema.trained:
-                if name not in self.gradients:
-                    self.gradients[name] = allocate(
-                        self.device, self.state.parameters[name].type, "a gradient"
-                    )
-                memory[slots.gradient(name)] = self.gradients[name]
+            self.gradients = self.gradients or self.state.allocate_gradients()
+            memory |= {slots.gradient(name): each for name, each in self.gradients.items()}
         parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
         replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
         written = self.half_copies.written_by(plan)

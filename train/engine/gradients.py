@@ -21,7 +21,6 @@ from ...ir.types import TensorType
 from .arrays import check_name, from_bytes, listed, stored
 from .engine import Engine
 from .replay import Replay
-from .state import allocate
 
 _SHARE = "blend:share"
 _SPARE_SETS = 8
@@ -58,14 +57,11 @@ class GradientStore:
         self._spares: list[dict[str, Memory]] = []
         self._blend: tuple[Replay, dict[str, Memory], Memory] | None = None
 
-    def _allocate(self) -> dict[str, Memory]:
-        return {name: allocate(self._device, type, "a gradient") for name, type in self._types.items()}
-
     def keep(self) -> Gradients:
         """A copy of the gradients of the last backward pass."""
         if not self._engine.has_gradients:
             raise InputError("no gradients are kept: call backward first")
-        memory = self._spares.pop() if self._spares else self._allocate()
+        memory = self._spares.pop() if self._spares else self._engine.state.allocate_gradients()
         del self._spares[_SPARE_SETS:]
         for name, target in memory.items():
             self._device.copy(target, self._engine.gradients[name])
@@ -131,7 +127,7 @@ class GradientStore:
 
     def _make_blend(self) -> tuple[Replay, dict[str, Memory], Memory]:
         plan = self._engine.compiler.helper("blend", {"gradients": self._types}, self._blend_module)
-        staging, share = self._allocate(), self._device.allocate(4)
+        staging, share = self._engine.state.allocate_gradients(), self._device.allocate(4)
         memory = {slots.gradient(name): each for name, each in self._engine.applied.items()}
         memory |= {slots.input(name): each for name, each in staging.items()} | {_SHARE: share}
         self._blend = Replay(self._device, bind(self._device, plan, memory)), staging, share

@@ -174,12 +174,19 @@ class State:
         self.counters.set_position(self.counters.position if position is None else position)
         self.set_optimizer(self.optimizer)
 
-    def moment_slots(self) -> list[str]:
-        roles = self.schema.update.roles if self.schema.update else ()
-        return [update_rule.state(role, name) for role in roles for name in self.schema.trained]
+    def moment_types(self) -> dict[str, TensorType]:
+        """Of the whole tensors, by slot, even where the ranks hold them in shards."""
+        roles, types = self.schema.update.roles if self.schema.update else (), self.schema.parameters
+        return {update_rule.state(role, name): types[name] for role in roles for name in self.schema.trained}
+
+    def allocate_gradients(self) -> dict[str, Memory]:
+        return {
+            name: allocate(self.device, self.parameters[name].type, "a gradient")
+            for name in self.schema.trained
+        }
 
     def restart_optimizer(self) -> None:
-        for slot in self.moment_slots():
+        for slot in self.moment_types():
             self.fill(slot, 0)
         self.counters.set_steps(0)
         self.set_skipped(0)

@@ -8,7 +8,7 @@ from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ..callbacks import MetricCallback
 from ..distributed.relaunch import own_device
-from ..engine.arrays import listed, real_number, whole_number
+from ..engine.arrays import listed, one_or_several, real_number, whole_number
 from ..loop import check_callbacks
 from ..metrics.metric import AnyMetric, check_metrics
 from ..optim.optimizer import Optimizer
@@ -43,7 +43,7 @@ class LearnerBuilder:
 
     def devices(self, devices: Iterable[str]) -> "LearnerBuilder":
         """With several, `build` starts the program again, once for each, unless it is already among ranks."""
-        names = list(devices) if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
+        names = list(one_or_several(devices))
         if not names or not all(isinstance(name, str) for name in names):
             raise InputError(f"devices() takes one or more names, such as 'cuda:0', but got {devices!r}")
         self._devices = names

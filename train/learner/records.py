@@ -74,7 +74,7 @@ def load_weights(engine: Engine, model: Any) -> None:
     else:
         weights = read_for(engine, as_path(model)).weights()
     state = engine.state
-    types = {name: parameter.type for name, parameter in state.parameters.items()}
+    types = state.schema.parameters
     if problems := contents.differences(types, weights):
         raise DataError("the weights do not fit this model:\n  " + "\n  ".join(problems))
     state.check_not_averaged(types, "load")

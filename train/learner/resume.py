@@ -12,7 +12,7 @@ from ..checkpoint.upgrading import upgraded
 from ..data.loader import DataLoader, sampler_of
 from ..engine.arrays import listed
 from ..engine.state import State
-from ..optim.schedules import is_pure
+from ..optim.schedules import describe_schedule
 from ..session import Session, engine_of
 from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
@@ -30,12 +30,12 @@ _RANK_PARTS = ("batch size", "batches")
 
 def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]:
     engine = engine_of(session)
-    schedule = engine.state.counters.schedule
+
     shuffling = sampler_of(loader).describe_shuffling()
     data = map(str, (loader.num_samples, loader.batch_size, len(loader), shuffling, split))
     return dict(zip(_DATA_PARTS, data, strict=True)) | {
         "ranks": str(engine.state.ranks.size),
-        "schedule": repr(schedule) if schedule is None or is_pure(schedule) else "a function",
+        "schedule": describe_schedule(engine.state.counters.schedule),
         "graph": hashlib.sha256(
             repr(graph_digest.fingerprint(engine.graph, marks=False)).encode()
         ).hexdigest()[:8],
@@ -81,8 +81,7 @@ def resume(
         for part, now in setup.items()
         if place.setup.get(part) != now
     }
-    types = {name: parameter.type for name, parameter in state.parameters.items()}
-    problems = contents.differences(types, saved.tensors)
+    problems = contents.differences(state.schema.parameters, saved.tensors)
     if not problems and (others := set(saved.header.trained) ^ set(state.schema.trained)):
         problems.append(f"only one of the two trains {listed(sorted(others))}")
     fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]

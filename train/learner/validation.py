@@ -63,7 +63,7 @@ class Validation:
             sizes = {min(batch, count), (count - self.left_out) % batch or min(batch, count)}
             self._types = {size: batch_types(engine, self._arrays, size) for size in sizes}
             # Now, so that a plan that cannot be made or does not fit is found before an epoch is spent.
-            held = {name: engine.training.inputs[name].type for name in engine.set_by_name}
+            held = engine.named_types()
             for types in self._types.values():
                 engine.prepare(RUN, engine.all_outputs, held | types, engine.evaluation, meter)
 

@@ -101,16 +101,8 @@ class AccuracyMetric(Classification):
         return [_count(b, right), _count(b, counted)]
 
 
-class _TopK:
-    k: int
-
-    @property
-    def name(self) -> str:
-        return f"top_{self.k}_accuracy"
-
-
 @dataclass(frozen=True, init=False)
-class TopKAccuracyMetric(_TopK, Classification):
+class TopKAccuracyMetric(Classification):
     """The share of rows whose class is among the `k` highest scores."""
 
     k: int = 5
@@ -120,6 +112,10 @@ class TopKAccuracyMetric(_TopK, Classification):
     ) -> None:
         Classification.__init__(self, output, target, ignore_index)
         object.__setattr__(self, "k", whole_number(k, "k", 1))
+
+    @property
+    def name(self) -> str:
+        return f"top_{self.k}_accuracy"
 
     def _terms(self, context: Context) -> list[Any]:
         b, (scores, labels, counted, _) = context.b, self._rows(context)

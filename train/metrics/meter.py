@@ -34,6 +34,7 @@ from .metric import (
     AnyMetric,
     Batches,
     BuiltIn,
+    Context,
     LearningRateMetric,
     Metric,
     ThroughputMetric,
@@ -130,7 +131,14 @@ class Meter:
         self, b: Any, outputs: Mapping[int, Any], labelled: Any, sizes: Mapping[str, int]
     ) -> dict[str, Any]:
         """The results that add a batch's terms to the accumulators."""
-        context, results = _Context(self, b, outputs, labelled, sizes), {}
+
+        def output(chosen: int | str | None) -> Any:
+            return outputs[self._loss if chosen is None else output_index(self._names, chosen)]
+
+        def input(name: str) -> Any:
+            return b.slot(slots.input(name), size_info.tensor_type(self._graph.inputs[name], sizes))
+
+        context, results = Context(b, labelled, output, input), {}
         for number, metric in enumerate(self._compiled):
             for position, term in enumerate(terms_of(metric, context)):
                 slot = slots.statistic(number, position)
@@ -193,9 +201,9 @@ class Meter:
                     terms = [
                         reads[bound, slot]().astype("float64") for slot in names if slot in bound.statistics
                     ]
-                    _add(sums, metric.name, statistics_of(metric, Batches(steps, bound.samples, terms)))
+                    _add(sums, metric.name, statistics_of(metric, Batches(steps, bound.entry.samples, terms)))
             since, self._delivered = max(started, self._delivered), time.perf_counter()
-            samples = sum(bound.samples * steps for bound, steps in launched.items())
+            samples = sum(bound.entry.samples * steps for bound, steps in launched.items())
             return Totals(launched.total(), samples, self._delivered - since if launched else 0.0, rate, sums)
 
         return totals
@@ -226,20 +234,3 @@ def _own_statistics(metric: Metric, outputs: list[np.ndarray], batch: dict[str, 
         raise InputError(
             f"the statistics of the metric {metric.name!r} must be numbers, but got {given!r}"
         ) from None
-
-
-@dataclass
-class _Context:
-    meter: Meter
-    b: Any
-    outputs: Mapping[int, Any]
-    labelled: Any
-    sizes: Mapping[str, int]
-
-    def output(self, output: int | str | None) -> Any:
-        return self.outputs[self.meter._loss if output is None else output_index(self.meter._names, output)]
-
-    def input(self, name: str) -> Any:
-        return self.b.slot(
-            slots.input(name), size_info.tensor_type(self.meter._graph.inputs[name], self.sizes)
-        )

@@ -4,13 +4,14 @@ The built-in ones do the first half on the device, inside the step. train/metric
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ...ir.support.errors import InputError
+from ..engine.arrays import one_or_several
 
 
 @runtime_checkable
@@ -38,17 +39,15 @@ class Batches(NamedTuple):
     sums: list[np.ndarray]
 
 
-class Context(Protocol):
+class Context(NamedTuple):
     """What a metric's terms are made from. The tensors are values of the Builder `b`."""
 
     b: Any
     # Zero for a batch with no labels. None where the loss counts none.
     labelled: Any
-
-    def output(self, output: int | str | None) -> Any:
-        """By index or name; None is the loss."""
-
-    def input(self, name: str) -> Any: ...
+    # By index or name; None is the loss.
+    output: Callable[[int | str | None], Any]
+    input: Callable[[str], Any]
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ AnyMetric = Metric | BuiltIn
 def check_metrics(metrics: Any) -> tuple[AnyMetric, ...]:
     """One metric or several. An equal one that is listed again is dropped."""
     found: dict[str, AnyMetric] = {}
-    for metric in metrics if np.iterable(metrics) and not isinstance(metrics, str) else [metrics]:
+    for metric in one_or_several(metrics):
         if isinstance(metric, type) or not isinstance(metric, AnyMetric) or not isinstance(metric.name, str):
             raise InputError(
                 "a metric is an object such as gk.AccuracyMetric(), or one with a name, "

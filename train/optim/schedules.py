@@ -73,6 +73,10 @@ def is_pure(schedule: Schedule) -> bool:
     return isinstance(schedule, _Made) and schedule._pure
 
 
+def describe_schedule(schedule: Schedule | None) -> str:
+    return repr(schedule) if schedule is None or is_pure(schedule) else "a function"
+
+
 def check_schedule(schedule: Any) -> Schedule:
     if not callable(schedule) or any(schedule is globals()[name] for name in __all__):
         raise InputError(
