@@ -30,7 +30,7 @@ def compile_launches(
     """
     settings = _settings_from(launches, spec, chosen)
     code = BACK_ENDS[spec.backend].codegen().compile_launches(launches, spec, settings)
-    if tensor_cores is not None:
+    if tensor_cores is not None and BACK_ENDS[spec.backend].has_tensor_cores:
         tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code
 

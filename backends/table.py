@@ -4,13 +4,20 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
+from .cuda.versions import cuda_compilers
+
 
 class BackEnd(NamedTuple):
-    """`codegen` has `compile_launches` and `program_source`, and `runtime` has `survey` and `open_device`."""
+    """`codegen` has `compile_launches` and `program_source`, and `runtime` has `survey` and `open_device`.
+
+    `compilers` gives the distributions that make its code, beyond TVM, and the module that each installs.
+    """
 
     language: str
     codegen: Callable[[], ModuleType]
     runtime: Callable[[], ModuleType]
+    compilers: Callable[[], dict[str, str]] = dict
+    has_tensor_cores: bool = False
 
 
 def _cuda_codegen() -> ModuleType:
@@ -50,7 +57,7 @@ def _cpu_runtime() -> ModuleType:
 
 
 BACK_ENDS = {
-    "cuda": BackEnd("CUDA C", _cuda_codegen, _cuda_runtime),
+    "cuda": BackEnd("CUDA C", _cuda_codegen, _cuda_runtime, cuda_compilers, has_tensor_cores=True),
     "vulkan": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
     "metal": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
     "cpu": BackEnd("LLVM IR", _cpu_codegen, _cpu_runtime),

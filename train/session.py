@@ -13,12 +13,11 @@ from ..ir.support.errors import InputError
 from ..ir.support.files import PathLike, as_path
 from .build.compiler import BACKWARD
 from .build.options import output_index, output_indices
-from .build.report import MemorySummary
 from .checkpoint import saving
 from .data.padding import repadded
 from .engine.arrays import check_name, listed, real_number, stored, whole_number
 from .engine.engine import Engine
-from .engine.memory_summary import memory_of
+from .engine.memory_summary import MemorySummary, memory_of
 from .engine.named_memory import DeviceArray, check_present
 from .engine.thread_outputs import ThreadOutputs
 from .optim.optimizer import Optimizer, check_optimizer

@@ -27,6 +27,10 @@ def newest_cuda() -> int:
     return 12 if 0 < driver_version() < 13000 else 13
 
 
+def cuda_compilers() -> dict[str, str]:
+    return {"nvidia-cuda-nvrtc" if newest_cuda() == 13 else "nvidia-cuda-nvrtc-cu12": "cuda"}
+
+
 def overlaps_launches(arch: str) -> bool:
     """Whether a kernel can be launched before those that it depends on have finished."""
     return int(arch.removeprefix("sm_")) >= 90

@@ -1,27 +1,21 @@
 """Compiling a module's plans. This file imports the compiler, so only exporting imports it."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...backends import compile_launches
 from ...frontend.graph import Graph
 from ...frontend.lowering import lower
 from ...ir.device import DeviceSpec
-from ...ir.kernel import Launch
 from ...ir.plan import ExecutionPlan, KernelCode
-from ...ir.program import IRModule
 from ...ir.state.precision import Precision
-from ...ir.support.errors import DeviceError
 from ...ir.support.progress import progress_bar
 from ...passes.context import PassContext
 from ...passes.fold_weights import FoldedWeights
 from ...passes.pipeline import run_passes
-from ...passes.plan.planning import make_plan
+from ...passes.plan.planning import draft_plan
+from ...train.build.compiler import compile_tuned
 from ..module.contents import FOLDED, slot
-
-log = logging.getLogger("gradkiln")
 
 
 class Plans(NamedTuple):
@@ -47,40 +41,18 @@ def compile_plans(
     with progress_bar("Exporting", len(sizes) + 1) as bar:
         for each in sizes:
             module = lower(graph, sizes=each, training=False, outputs=outputs)
-            drafts.append(_draft(module, context))
+            drafts.append(draft_plan(run_passes(module, context), context))
             bar.show(1)
-        empty = ExecutionPlan((), (), {}, (), (), ())
-        drafts.append(_draft(folded.finish(), context, "fold_weights") if folded.slots else (empty, []))
+        if folded.slots:
+            drafts.append(draft_plan(run_passes(folded.finish(), context, "fold_weights"), context))
+        else:
+            drafts.append((ExecutionPlan((), (), {}, (), (), ()), []))
         bar.show(note="generating code")
         launches = list(dict.fromkeys(launch for _, used in drafts for launch in used))
-        binaries, kernels = _generate(launches, spec, settings)
+        binaries, kernels = compile_tuned(launches, spec, settings, "export")
     code = dict(zip(launches, kernels, strict=True))
     *runs, folding = (_with_code(plan, binaries, [code[each] for each in used]) for plan, used in drafts)
     return Plans(runs, folding, tuple(value.type.nbytes for value in folded.slots))
-
-
-def _draft(
-    module: IRModule, context: PassContext, after: str = "lowering"
-) -> tuple[ExecutionPlan, list[Launch]]:
-    """The plan without code, and the launch that each of its kernels is to be."""
-    used: list[Launch] = []
-
-    def postpone(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
-        used.extend(launches)
-        return [], []
-
-    return make_plan(run_passes(module, context, after), context, postpone), used
-
-
-def _generate(
-    launches: Sequence[Launch], spec: DeviceSpec, settings: Mapping[str, str]
-) -> tuple[list[bytes], list[KernelCode]]:
-    if any(kernel.key in settings for launch in launches for kernel in launch):
-        try:
-            return compile_launches(launches, spec, settings)
-        except DeviceError as error:
-            log.warning("exporting without the tuning records: %s", error)
-    return compile_launches(launches, spec)
 
 
 def _with_code(

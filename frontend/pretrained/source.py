@@ -98,7 +98,6 @@ def read_json(path: Path) -> dict[str, Any]:
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"it is larger than {_MOST_JSON_BYTES >> 20} MiB")
         content = parse_json(path.read_bytes())
-
     if not isinstance(content, dict):
         raise DataError(f"cannot read {path}: it holds no JSON object")
     return content

@@ -26,6 +26,17 @@ def dispatch_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 
+def draft_plan(ir_module: IRModule, context: PassContext) -> tuple[ExecutionPlan, list[Launch]]:
+    """The plan without code, and the launch that each of its kernels is to be."""
+    used: list[Launch] = []
+
+    def postpone(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
+        used.extend(launches)
+        return [], []
+
+    return make_plan(ir_module, context, postpone), used
+
+
 def make_plan(ir_module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:
     started, spec, record = time.perf_counter(), context.spec, context.record
     groups = dispatch_groups(ir_module, context)

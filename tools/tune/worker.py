@@ -9,7 +9,6 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from ...backends import compile_launches, settings_space
@@ -40,16 +39,11 @@ class Compiler:
         import tvm
 
         from ...passes.pipeline import run_passes
-        from ...passes.plan.planning import make_plan
+        from ...passes.plan.planning import draft_plan
 
-        (module, context), launches = copy.deepcopy(self._kept["step"]), list[Launch]()
+        module, context = copy.deepcopy(self._kept["step"])
         apply_variant(variant, context)
-
-        def collect(found: Sequence[Launch]) -> tuple[list[bytes], list[Any]]:
-            launches.extend(found)
-            return [], []
-
-        plan = make_plan(run_passes(tvm.ir.load_json(module), context), context, collect)
+        plan, launches = draft_plan(run_passes(tvm.ir.load_json(module), context), context)
         return plan, launches, sum(context.record.seconds.values())
 
     def compile(self, launch: Launch, settings: list[str]) -> Code:

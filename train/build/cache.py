@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ...backends.cuda.versions import newest_cuda
+from ...backends.table import BACK_ENDS
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import DataError
@@ -21,7 +21,6 @@ log = logging.getLogger("gradkiln")
 
 # Distributions, and the module that each installs.
 _COMPILERS = {"apache-tvm": "tvm", "apache-tvm-ffi": "tvm_ffi", "egglog": "egglog"}
-_CUDA_COMPILERS = {13: {"nvidia-cuda-nvrtc": "cuda"}, 12: {"nvidia-cuda-nvrtc-cu12": "cuda"}}
 _LONGEST_SHOWN = 48
 
 
@@ -102,7 +101,7 @@ def _differences(old: Key, new: Key) -> list[str]:
 
 def toolchain_parts(spec: DeviceSpec) -> dict[str, str]:
     """The parts of a key that do not come from the model."""
-    compilers = _COMPILERS | (_CUDA_COMPILERS[newest_cuda()] if spec.backend == "cuda" else {})
+    compilers = _COMPILERS | BACK_ENDS[spec.backend].compilers()
     return {
         "gradkiln source": _source_digest(),
         **{f"{name} version": _version(name, module) for name, module in compilers.items()},

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -99,26 +100,17 @@ class Compiler:
         if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):
             loss = graph_info.output_tensors(self.graph)[self.loss]
             terms = label_counts(self.graph, loss, set(schema.trained), entry.kind != RUN)
+        lowered = functools.partial(
+            lower, self.graph, sizes=dict(entry.sizes), outputs=entry.outputs, extend=extend, terms=terms
+        )
         if entry.kind == RUN:
-            return lower(
-                self.graph,
-                sizes=dict(entry.sizes),
-                training=False,
-                outputs=entry.outputs,
-                extend=extend,
-                terms=terms,
-            )
-        return lower(
-            self.graph,
-            sizes=dict(entry.sizes),
+            return lowered(training=False)
+        return lowered(
             training=True,
-            outputs=entry.outputs,
             loss=self.loss,
             wrt=schema.trained,
-            extend=extend,
             recompute=self._recompute,
             among_ranks=schema.ranks > 1,
-            terms=terms,
         )
 
     def _reduction(self, schema: StateSchema) -> str | None:
@@ -230,6 +222,24 @@ def _given_gradients(schema: StateSchema) -> "IRModule":
     return b.finish({slot: b.slot(slot, type) for slot, type in named.items()})
 
 
+def compile_tuned(
+    launches: Sequence[Launch],
+    spec: DeviceSpec,
+    settings: Mapping[str, str],
+    name: str,
+    tensor_cores: Counter[str] | None = None,
+) -> tuple[list[bytes], list[KernelCode]]:
+    keys = {kernel.key for launch in launches for kernel in launch}
+    if chosen := {key: settings[key] for key in keys if settings.get(key)}:
+        log.info("tuning records give the settings of %d of %d kernels", len(chosen), len(keys))
+        try:
+            return compile_launches(launches, spec, chosen, tensor_cores)
+        except DeviceError as error:
+            # Kernels that each fit the device may not fit it in one launch.
+            log.warning("skipping the tuning records for this %s: %s", name, error)
+    return compile_launches(launches, spec, None, tensor_cores)
+
+
 @collector_paused()
 def compile_ir(
     make_ir: Callable[[], "IRModule"],
@@ -242,17 +252,8 @@ def compile_ir(
 
     def generate(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
         used.update((k.key, (settings or {}).get(k.key, "")) for launch in launches for k in launch)
-        chosen = {key: text for key, text in used.items() if text}
-        is_narrow = context.spec.backend == "cuda" and context.precision.name != "fp32"
-        tensor_cores = context.record.tensor_cores if is_narrow else None
-        if chosen:
-            log.info("tuning records give the settings of %d of %d kernels", len(chosen), len(used))
-            try:
-                return compile_launches(launches, context.spec, chosen, tensor_cores)
-            except DeviceError as error:
-                # Kernels that each fit the device may not fit it in one launch.
-                log.warning("skipping the tuning records for this %s: %s", name, error)
-        return compile_launches(launches, context.spec, None, tensor_cores)
+        tensor_cores = None if context.precision.name == "fp32" else context.record.tensor_cores
+        return compile_tuned(launches, context.spec, settings or {}, name, tensor_cores)
 
     with progress_bar(f"Compiling {name}", None) as bar, trace.span(f"compile {name}", trace.COMPILE):
         laps, observer = trace.Laps(trace.COMPILE), context.observer

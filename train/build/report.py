@@ -1,7 +1,7 @@
-"""What a build did and what a Session's memory holds, for people."""
+"""What a build did, for people."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from ...passes.context import Record
 
@@ -55,26 +55,6 @@ class OptimizeReport:
 
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {count}" for name, count in counts.items()) or "none"
-
-
-@dataclass(frozen=True)
-class MemorySummary:
-    """Bytes on the device. `parameters` includes any that are shared with another Session."""
-
-    parameters: int
-    optimizer: int
-    gradients: int
-    inputs: int
-    outputs: int
-    scratch: int
-
-    @property
-    def total(self) -> int:
-        return sum(getattr(self, each.name) for each in fields(self))
-
-    def __str__(self) -> str:
-        names = [*(each.name for each in fields(self)), "total"]
-        return "\n".join(f"{name:<10} {getattr(self, name) / 2**20:10.2f} MiB" for name in names)
 
 
 def fill_report(report: OptimizeReport, record: Record) -> None:

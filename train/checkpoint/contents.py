@@ -75,11 +75,6 @@ class Checkpoint(NamedTuple):
         return {name: self.tensors[name] for name in self.tensors if name.startswith(STATE)}
 
 
-def sharded_names(state: State) -> list[str]:
-    """Those of a view that all the ranks must read together."""
-    return [STATE + slot for slot in state.moment_types()] if state.schema.sharded else []
-
-
 def view(state: State) -> Checkpoint:
     """Its tensors are read from the device as they are asked for, so it holds until the state changes."""
     names = list(state.parameters)

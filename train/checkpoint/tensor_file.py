@@ -118,7 +118,6 @@ def read_tensors(path: Path) -> tuple[Tensors, Metadata]:
             file.seek(start + entry["data_offsets"][0])
             if file.readinto(raw.view("uint8").data) != raw.nbytes:
                 raise OSError("it has been cut short")
-
         return (from_memory(raw, raw.size, "bfloat16") if entry["dtype"] == "BF16" else raw).reshape(
             entry["shape"]
         )

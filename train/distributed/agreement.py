@@ -41,7 +41,6 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
 
 
 def describe_state(state: State) -> dict[str, object]:
-
     return {
         "optimizer": state.optimizer,
         **{f"the rate multiplier of {name!r}": f for name, f in sorted(state.multipliers.items()) if f != 1},

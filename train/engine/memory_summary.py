@@ -1,8 +1,29 @@
 """Counting the device memory that an Engine holds."""
 
+from dataclasses import dataclass, fields
+
 from ...ir.state.precision import half_copy
-from ..build.report import MemorySummary
 from .engine import Engine
+
+
+@dataclass(frozen=True)
+class MemorySummary:
+    """Bytes on the device. `parameters` includes any that are shared with another Session."""
+
+    parameters: int
+    optimizer: int
+    gradients: int
+    inputs: int
+    outputs: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return sum(getattr(self, each.name) for each in fields(self))
+
+    def __str__(self) -> str:
+        names = [*(each.name for each in fields(self)), "total"]
+        return "\n".join(f"{name:<10} {getattr(self, name) / 2**20:10.2f} MiB" for name in names)
 
 
 def memory_of(engine: Engine) -> MemorySummary:

@@ -30,7 +30,6 @@ _RANK_PARTS = ("batch size", "batches")
 
 def describe(session: Session, loader: DataLoader, split: str) -> dict[str, str]:
     engine = engine_of(session)
-
     shuffling = sampler_of(loader).describe_shuffling()
     data = map(str, (loader.num_samples, loader.batch_size, len(loader), shuffling, split))
     return dict(zip(_DATA_PARTS, data, strict=True)) | {
