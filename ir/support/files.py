@@ -31,9 +31,10 @@ def as_path(path: PathLike) -> Path:
 @contextlib.contextmanager
 def file_errors(what: str, *others: type[Exception]) -> Iterator[None]:
     """Words an OSError, or one of `others`, as a DataError that starts with `what`."""
+    worded = (OSError, *others)
     try:
         yield
-    except (OSError, *others) as error:
+    except worded as error:
         raise DataError(f"{what}: {getattr(error, 'strerror', None) or error}") from None
 
 
