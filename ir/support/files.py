@@ -31,7 +31,7 @@ def as_path(path: PathLike) -> Path:
 @contextlib.contextmanager
 def file_errors(what: str, *others: type[Exception]) -> Iterator[None]:
     """Words an OSError, or one of `others`, as a DataError that starts with `what`."""
-    worded = (OSError, *others)
+    worded: tuple[type[Exception], ...] = (OSError, *others)
     try:
         yield
     except worded as error:
