@@ -250,7 +250,7 @@ def test_a_fork_full_memory_and_a_lost_device_are_errors_and_not_aborts(gpu):
 PANIC = """
 import os, sys
 from gradkiln.backends.devices import open_device
-from gradkiln.backends.wgpu import submitter
+from gradkiln.backends.wgpu.runtime import submitter
 from gradkiln.ir.support.errors import DeviceError
 
 gpu = open_device("vulkan")
