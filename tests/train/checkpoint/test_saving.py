@@ -12,6 +12,7 @@ import safetensors.numpy
 import gradkiln as gk
 from gradkiln.cli import main
 from gradkiln.ir.support.files import replacing
+from gradkiln.train.checkpoint import contents
 
 from support.train import regression, samples
 
@@ -56,10 +57,8 @@ def test_a_fit_saves_one_tensor_at_a_time_and_keeps_permissions(tmp_path, monkey
     for path in tmp_path.rglob("*.safetensors"):
         path.chmod(0o600)
     learner = builder.num_epochs(2).build(g, gk.Optimizer.adam(0.1), device="cpu")
-    peaks, write = [], gk.train.checkpoint.write
-    monkeypatch.setattr(
-        gk.train.checkpoint, "write", lambda *a, **k: peaks.append(peak_of(lambda: write(*a, **k)))
-    )
+    peaks, write = [], contents.write
+    monkeypatch.setattr(contents, "write", lambda *a, **k: peaks.append(peak_of(lambda: write(*a, **k))))
     learner.fit(loader)
     assert len(peaks) == 2 and all(TENSOR_BYTES < peak < 1.5 * TENSOR_BYTES for peak in peaks)
     assert [mode(path) for path in tmp_path.rglob("*.safetensors")] == [0o600] * 4
