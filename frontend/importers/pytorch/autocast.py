@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from .aten.nodes import FULL_PRECISION, in_full_precision
+
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 # Where each has its body among its arguments. The body's operands follow.
 _BODY = {_AUTOCAST: 4, _GRAD_MODE: 1}
-_MARK = "gradkiln_full_precision"
 _DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -49,10 +50,6 @@ def has_halves(program: Any) -> bool:
     return any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in values)
 
 
-def in_full_precision(node: Any) -> bool:
-    return _MARK in node.meta.get("custom", {})
-
-
 def mark_full_precision(program: Any) -> None:
     """Decomposition keeps the marks of a graph's own calls but not of a block's, so blocks are opened.
 
@@ -68,7 +65,7 @@ def _open_blocks(module: Any) -> None:
         _open_blocks(body)
         if node.target is _AUTOCAST and not node.args[2]:
             for inner in body.graph.nodes:
-                inner.meta["custom"] = {**inner.meta.get("custom", {}), _MARK: True}
+                inner.meta["custom"] = {**inner.meta.get("custom", {}), FULL_PRECISION: True}
         elif not any(map(in_full_precision, body.graph.nodes)):
             continue
         _inline(module, node, body)

@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..common.refusals import refuse_unless
+from .aten.call import arguments
 
 aten = torch.ops.aten
 
@@ -32,18 +33,6 @@ for _op in (aten.multi_margin_loss.default, aten.multilabel_margin_loss.default)
     _name = _library.define(str(_op._schema).replace("aten::", "whole_"))
     _library.impl(_name, _op, "CompositeExplicitAutograd")
     _KEPT_WHOLE[_op] = getattr(torch.ops.gradkiln, _name).default
-
-
-def arguments(node: Any) -> dict[str, Any]:
-    """All of a call's arguments by name, with the defaults filled in."""
-    if not hasattr(node.target, "_schema"):
-        return {str(position): value for position, value in enumerate(node.args)}
-    return {
-        each.name: node.args[position]
-        if position < len(node.args)
-        else node.kwargs.get(each.name, each.default_value)
-        for position, each in enumerate(node.target._schema.arguments)
-    }
 
 
 def outline(program: Any, training: bool) -> list[Any]:

@@ -13,14 +13,14 @@ from torch.utils import _pytree as pytree
 from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
+from .aten.sizes import conditions
+from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
 from .hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .modes import outline, prepare, same_path
-from .operators import CONVERTERS
 from .places import restoring
 from .single_sizes import Axes, cut_to_one, same_results, size_groups
-from .sizes import conditions
 from .state import (
     cumulative_norms,
     held_in_eval,
@@ -186,12 +186,9 @@ def _with_ones_checked(
 
 def _decomposed(program: Traced) -> Traced:
     """Into PyTorch's core operators, and those that are read whole."""
-    table = torch.export.default_decompositions()
-    for op in [op for op in table if op.namespace == "aten" and op.__name__ in CONVERTERS]:
-        del table[op]
     weights = prepare(program.exported)
     mark_full_precision(program.exported)
-    core = program.exported.run_decompositions(table)
+    core = program.exported.run_decompositions(decompositions())
     assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
     return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
 

@@ -10,10 +10,10 @@ from typing import Any
 import sympy
 import torch
 
-from ...arguments import INT_MAX
-from ...sizes import Dim, Size, named
-from ..common.refusals import UnsupportedError, refuse_unless
-from ..common.values import least
+from ....arguments import INT_MAX
+from ....sizes import Dim, Size, named
+from ...common.refusals import UnsupportedError, refuse_unless
+from ...common.values import least
 
 _OPERATORS = {
     "Add": operator.add,

@@ -1,23 +1,35 @@
 """One call of a PyTorch operator with its operands, as a converter sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from ...graph import Graph
-from ...sizes import Dim, Dims
-from ...tensor import Tensor
-from ..common.relax_operators import held_as
-from ..common.relax_reader import through_relax
-from ..common.values import Value, tensor
+from ....graph import Graph
+from ....sizes import Dim, Dims
+from ....tensor import Tensor
+from ...common.relax_operators import held_as
+from ...common.relax_reader import through_relax
+from ...common.values import Value, tensor
 from .sizes import size_of
 
 
 def dtype_held(dtype: Any) -> str:
     return held_as(str(dtype).removeprefix("torch."))
+
+
+def arguments(node: Any) -> dict[str, Any]:
+    """All of a call's arguments by name, with the defaults filled in."""
+    if not hasattr(node.target, "_schema"):
+        return {str(position): value for position, value in enumerate(node.args)}
+    return {
+        each.name: node.args[position]
+        if position < len(node.args)
+        else node.kwargs.get(each.name, each.default_value)
+        for position, each in enumerate(node.target._schema.arguments)
+    }
 
 
 class Call:
@@ -82,3 +94,13 @@ class Call:
             return importer.convert_map[self.target.__name__](node)
 
         return through_relax(self.g, operands, build)
+
+
+Converter = Callable[[Call], Any]
+
+
+def each(names: str, converter: Converter, *overloads: str) -> dict[str, Converter]:
+    """Entries of a table, for each of the operators in each of the overloads."""
+    return {
+        f"{name}.{overload}": converter for name in names.split() for overload in overloads or ["default"]
+    }

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...arguments import as_axis
-from ...tensor import Tensor
-from ..common import arithmetic, indexing
-from ..common.arithmetic import root
+from ....arguments import as_axis
+from ....tensor import Tensor
+from ...common import arithmetic, indexing
+from ...common.arithmetic import root
 from .call import Call
 
 

@@ -1,0 +1,71 @@
+"""PyTorch's norms, dropout, attention and embeddings."""
+
+from ....tensor import Tensor
+from ...common.attention import attend
+from ...common.refusals import refuse_unless
+from .call import Call, Converter
+
+
+def _batch_norm(c: Call) -> tuple[Tensor]:
+    g, x, affine = c.g, c.x, (c.optional("weight"), c.optional("bias"))
+    if "running_mean" not in c.args:
+        return (g.batch_norm(x, *affine, eps=c["eps"]),)
+    mean, variance = c.tensor("running_mean"), c.tensor("running_var")
+    if c.args.get("training"):
+        refuse_unless(not c.evaluating, "updating the statistics in evaluation is not supported")
+        return (g.batch_norm(x, *affine, mean, variance, c["momentum"], c["eps"]),)
+    ones = (1,) * (len(x.shape) - 2)
+    normal = (x - g.reshape(mean, (-1, *ones))) * g.rsqrt(g.reshape(variance, (-1, *ones)) + c["eps"])
+    return (g._affine(normal, *affine, x.shape[1:2], len(ones)),)
+
+
+def _trailing_norm(c: Call) -> Tensor:
+    g, x, rank = c.g, c.x, len(c["normalized_shape"])
+    options = {name: c.optional(name) for name in ("weight", "bias") if name in c.args}
+    rows = x if any(each is not None for each in options.values()) else g.reshape(x, (*x.shape[:-rank], -1))
+    norm = g.layer_norm if "bias" in c.args else g.rms_norm
+    return g.reshape(norm(rows, **options, eps=2.0**-23 if c["eps"] is None else c["eps"]), x.shape)
+
+
+def _dropout(c: Call) -> Tensor:
+    g, x = c.g, c.x
+    if c["train"] is False or c["p"] == 0:
+        return x
+    channels = c.args.get("channels")
+    dropped = g.dropout(
+        g.broadcast_to(1.0, (*x.shape[:2], *(1 for _ in x.shape[2:]))) if channels else x, c["p"]
+    )
+    # A module that drops in evaluation too gets what Graph does in training.
+    dropped = dropped._args[0] if c.evaluating else dropped
+    return x * dropped if channels else dropped
+
+
+def _attention(c: Call) -> Tensor:
+    refuse_unless(not (c.evaluating and c["dropout_p"]), "dropout_p in evaluation is not supported")
+    q, k, v = map(c.tensor, ("query", "key", "value"))
+    return attend(c.g, q, k, v, c.optional("attn_mask"), c["is_causal"], c["scale"], c["dropout_p"])
+
+
+def _embedding(c: Call) -> Tensor:
+    refuse_unless(not c["scale_grad_by_freq"], "scale_grad_by_freq is not supported")
+    g, ids = c.g, c.tensor("indices")
+    rows = g.embedding(ids, c.x)
+    if c["padding_idx"] < 0:
+        return rows
+    return g.where(g.equal(ids, c["padding_idx"])[..., None], g.stop_gradient(rows), rows)
+
+
+LAYERS: dict[str, Converter] = {
+    "_native_batch_norm_legit_functional.default": _batch_norm,
+    "_native_batch_norm_legit_no_training.default": _batch_norm,
+    "_native_batch_norm_legit.no_stats": _batch_norm,
+    "layer_norm.default": _trailing_norm,
+    "rms_norm.default": _trailing_norm,
+    "group_norm.default": lambda c: c.g.group_norm(
+        c.x, c["num_groups"], c.optional("weight"), c.optional("bias"), c["eps"]
+    ),
+    "drop.default": _dropout,
+    "native_dropout.default": lambda c: (_dropout(c),),
+    "scaled_dot_product_attention.default": _attention,
+    "embedding.default": _embedding,
+}

@@ -1,0 +1,77 @@
+"""PyTorch's operators that move elements to places that are known before the graph runs."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ....arguments import as_axis
+from ....sizes import is_negative, names_in
+from ....tensor import Tensor
+from ...common import indexing
+from ...common.values import Value, is_empty, tensor
+from .call import Call, Converter, each
+
+
+def _start(c: Call, size: Any) -> Any:
+    start = c["start"] or 0
+    if not names_in((start, size)):
+        return min(max(start + size if start < 0 else start, 0), size)
+    return start + size if is_negative(start) else start
+
+
+def _slice(c: Call) -> Value:
+    """PyTorch has worked out where it ends, which for a named size it may have had to assume."""
+    axis = c["dim"] % len(c.shape)
+    start, count = _start(c, c["self"].shape[axis]), c.shape[axis]
+    stop = start + (count - 1) * c["step"] + 1
+    return indexing.sliced(c.g, c["self"], axis, start, stop, c["step"])
+
+
+def _split(c: Call) -> tuple[Value, ...]:
+    cuts = itertools.pairwise([0, *itertools.accumulate(c["split_sizes"])])
+    return tuple(indexing.sliced(c.g, c["self"], c["dim"], *span, 1) for span in cuts)
+
+
+def _slice_scatter(c: Call) -> Tensor:
+    g, x, axis = c.g, c.x, as_axis(c["dim"], c.x)
+    if is_empty(c["src"]):
+        return x
+    source, size, step = c.tensor("src", c.dtype), x.shape[axis], c["step"]
+    offsets = g._iota(size) - _start(c, size)
+    rows = g._emit("quotient", g.maximum(offsets, 0), g.scalar(step, "int32"))
+    inside = g.equal(rows * step, offsets) & (rows < source.shape[axis])
+    inside = g.reshape(inside, (size, *(1 for _ in x.shape[axis + 1 :])))
+    return g.where(inside, g._emit("take", source, rows, axis=axis), x)
+
+
+def _pad(c: Call) -> Tensor:
+    pairs = list(zip(c["pad"][::2], c["pad"][1::2], strict=True))[::-1]
+    mode = {"replicate": "edge", "circular": "wrap"}.get(
+        c.args.get("mode", ""), c.args.get("mode", "constant")
+    )
+    pairs = [(0, 0)] * (len(c.x.shape) - len(pairs)) + pairs
+    return indexing.padded(c.g, c.x, pairs, mode, c["value"] or 0, crops_first=mode == "wrap")
+
+
+def _joined(c: Call) -> Value:
+    parts = [c.g.cast(tensor(c.g, x), c.dtype) for x in c["tensors"] if not is_empty(x)]
+    return c.g.concat(parts, c["dim"])
+
+
+def _reshaped(c: Call) -> Value:
+    return c["self"].reshape(c.shape) if isinstance(c["self"], np.ndarray) else c.g._reshape(c.x, c.shape)
+
+
+MOVEMENT: dict[str, Converter] = {
+    **each("flip permute tril triu", Call.by_tvm),
+    **each("view unsqueeze", _reshaped),
+    **each("squeeze", _reshaped, "dim", "dims"),
+    "repeat.default": lambda c: c.g.tile(c.x, c["repeats"]),
+    "cat.default": _joined,
+    "slice.Tensor": _slice,
+    "select.int": lambda c: c.x[(slice(None),) * as_axis(c["dim"], c.x) + (c["index"],)],
+    "split_with_sizes.default": _split,
+    "slice_scatter.default": _slice_scatter,
+    **each("pad constant_pad_nd", _pad),
+}

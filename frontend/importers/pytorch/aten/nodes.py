@@ -1,0 +1,38 @@
+"""What a trace has noted about a call: where it was made, and in what precision."""
+
+import os
+import re
+from typing import Any
+
+import torch
+
+from .....ir.support.source_tree import ROOT
+from .....ir.types import Origin
+from ....recorder import user_line
+
+FULL_PRECISION = "gradkiln_full_precision"
+_TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+def layers_of(node: Any) -> list[str]:
+    """The paths of the submodules that a call lies in, outermost first."""
+    paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+    return [path.removeprefix("module.") for path in paths if path.startswith("module.")]
+
+
+def label_of(node: Any) -> str:
+    return str(
+        node.target if hasattr(node.target, "_schema") else getattr(node.target, "__name__", node.target)
+    )
+
+
+def line_of(node: Any) -> Origin | None:
+    """The innermost line of the module's own code that led to a call."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    theirs = (_TORCH_FOLDER, str(ROOT / "frontend" / "importers"))
+    own = [Origin(file, int(line)) for file, line in frames if not file.startswith(theirs)]
+    return own[-1] if own else user_line()
+
+
+def in_full_precision(node: Any) -> bool:
+    return FULL_PRECISION in node.meta.get("custom", {})

@@ -1,0 +1,119 @@
+"""Reading a graph of ATen operators into a Graph, call by call."""
+
+import contextlib
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .....ir.support.reachable import reachable
+from .....ir.types import show
+from ....graph import Graph
+from ....sizes import Dim, resolve
+from ...common.integers import watch
+from ...common.refusals import Refusals, UnsupportedError, refuse_unless
+from ...common.values import Contents, Value, dtype_of, tensor
+from .call import Call, arguments, dtype_held
+from .nodes import in_full_precision, label_of, layers_of, line_of
+from .sizes import size_of
+from .table import converter_of
+
+_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
+operands_of = operator.attrgetter("all_input_nodes")
+
+
+def is_statistic(node: Any) -> bool:
+    """A new running mean or variance. Each has the same position among the operands as among the results."""
+    return node.target is operator.getitem and node.args[0].target is _BATCH_NORM and node.args[1] in (3, 4)
+
+
+def _goes_on_to_batch_norm(node: Any) -> bool:
+    """As when one layer is called twice. Graph's own operator then continues from the first call's."""
+    used = any(result.args[1] == 0 for result in node.args[0].users)
+    return used and all(user.target is _BATCH_NORM for user in node.users)
+
+
+def array_of(x: Any) -> np.ndarray:
+    dtype_held(x.dtype)
+    return x.detach().cpu().numpy()
+
+
+class Reader:
+    """Adds calls to `g`, and notes in `refusals` those that it cannot.
+
+    `symbols` has the named size for each of PyTorch's, and `example_sizes` the value that each name had in
+    the trace. `evaluating` says that the trace serves evaluation alone.
+    """
+
+    def __init__(
+        self,
+        g: Graph,
+        refusals: Refusals,
+        symbols: Mapping[Any, Dim],
+        example_sizes: Mapping[str, int],
+        evaluating: bool = False,
+    ) -> None:
+        self.g, self.refusals, self.contents = g, refusals, Contents(g)
+        self.symbols, self.example_sizes, self.evaluating = symbols, example_sizes, evaluating
+
+    def read(self, module: Any, values: dict[Any, Value], wanted: Sequence[Any]) -> None:
+        """Adds to `values`, which has those of an fx module's placeholders, all that `wanted` needs."""
+        live = reachable(wanted, operands_of)
+        for node in (node for node in module.graph.nodes if node in live):
+            with (
+                self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1]),
+                self.g._precise_if(in_full_precision(node)),
+                contextlib.ExitStack() as scopes,
+            ):
+                for layer in layers_of(node):
+                    scopes.enter_context(self.g.scope(layer))
+                if node.op == "call_function":
+                    self._convert(node, values)
+                elif node.op == "get_attr":
+                    held = operator.attrgetter(node.target)(module)
+                    values[node] = array_of(held) if isinstance(held, torch.Tensor) else held
+
+    def _convert(self, node: Any, values: dict[Any, Value]) -> None:
+        """It leaves the node without a value if an operand has none, which has been refused already."""
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt | int):
+            values[node] = size_of(example, self.symbols)
+            return
+        if isinstance(example, torch.Tensor) and any(
+            isinstance(size, int) and not size for size in example.shape
+        ):
+            # Only a concatenation can use it, so its shape does not matter.
+            values[node] = np.zeros(0, dtype_held(example.dtype))
+            return
+        converter = converter_of(node.target)
+        refuse_unless(converter or node.target is operator.getitem, "Graph has no equivalent")
+        if not all(each in values for each in node.all_input_nodes):
+            return
+        if is_statistic(node) and _goes_on_to_batch_norm(node):
+            result = values[node.args[0].args[node.args[1]]]
+        elif converter is None:
+            source, position = node.args
+            if position >= len(values[source]):
+                return self.refusals.add(label_of(source), f"its output {position} is not supported")
+            result = values[source][position]
+        else:
+            if isinstance(example, torch.Tensor):
+                dtype_held(example.dtype)
+            args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
+            start = len(self.g._nodes)
+            result = converter(Call(self.g, node, args, self.symbols, self.evaluating))
+            wraps = getattr(example, "dtype", None) is torch.int32
+            watch(self.g, self.g._nodes[start:], label_of(node), line_of(node), wraps)
+        values[node] = result if isinstance(result, tuple) else self._as_traced(result, example)
+
+    def _as_traced(self, x: Value, example: Any) -> Value:
+        """Checks a result against PyTorch's, and takes over its way of writing named sizes."""
+        shape = tuple(size_of(size, self.symbols) for size in example.shape)
+        same = resolve(tuple(x.shape), self.example_sizes) == resolve(shape, self.example_sizes)
+        if not same or dtype_of(x) != dtype_held(example.dtype):
+            raise UnsupportedError(
+                f"it came out as {dtype_of(x)}{show(x.shape)}, not {example.dtype}{show(shape)}"
+            )
+        return self.contents.settled(x if x.shape == shape else self.g._reshape(tensor(self.g, x), shape))

@@ -1,0 +1,44 @@
+"""Which of PyTorch's operators are read, by name and overload. PyTorch decomposes the others into these."""
+
+from typing import Any
+
+import torch
+
+from .call import Converter
+from .casts import CASTS
+from .composites import COMPOSITES
+from .creation import CREATION
+from .gathers import GATHERS
+from .images import IMAGES
+from .layers import LAYERS
+from .movement import MOVEMENT
+from .ordering import ORDERING
+from .pointwise import POINTWISE
+from .products import PRODUCTS
+from .reductions import REDUCTIONS
+
+CONVERTERS: dict[str, Converter] = {
+    **CASTS,
+    **COMPOSITES,
+    **CREATION,
+    **GATHERS,
+    **IMAGES,
+    **LAYERS,
+    **MOVEMENT,
+    **ORDERING,
+    **POINTWISE,
+    **PRODUCTS,
+    **REDUCTIONS,
+}
+
+
+def converter_of(op: Any) -> Converter | None:
+    return CONVERTERS.get(op.__name__) if getattr(op, "namespace", "") in ("aten", "gradkiln") else None
+
+
+def decompositions() -> Any:
+    """PyTorch's own, less those of the operators that are read whole."""
+    table = torch.export.default_decompositions()
+    for op in [op for op in table if converter_of(op)]:
+        del table[op]
+    return table
