@@ -4,27 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ....ir.dtypes import is_half
 from ....ir.ops.base import with_size
 from ...arguments import as_axes
 from ...graph import Graph
 from ...tensor import Tensor
 from . import arithmetic, indexing, windows
 from .arithmetic import differ, floor
+from .dtypes import held_as
 from .integers import quotient, remainder
-from .refusals import UnsupportedError, refuse_unless
+from .refusals import refuse_unless
 from .values import vector_of
 
 Rule = Callable[..., Any]
-
-DTYPES = {"float32": "float32", "int32": "int32", "int64": "int32", "bool": "bool"}
-
-
-def held_as(dtype: Any) -> str:
-    if str(dtype) not in DTYPES:
-        advice = ": convert the model to float32" if is_half(str(dtype)) else ""
-        raise UnsupportedError(f"the dtype {dtype} is not supported{advice}")
-    return DTYPES[str(dtype)]
 
 
 def _ints(values: Any) -> Any:

@@ -10,10 +10,11 @@ from ....ir.support.reachable import reachable
 from ...graph import Graph
 from ...sizes import named
 from ...tensor import Tensor
+from ..common.dtypes import held_as
 from ..common.refusals import Refusals
 from ..common.values import Value, hides_only, tensor
-from .aten.call import dtype_held
-from .aten.reader import Reader, array_of, is_statistic, operands_of
+from .aten.call import array_of, dtype_name
+from .aten.reader import Reader, is_statistic, operands_of
 from .state import CHANGES_STATE
 from .storage import View, viewed, views_among
 from .trace import Trace, Traced
@@ -50,7 +51,7 @@ class _Importer:
             self.example_sizes |= {size: x.shape[axis] for axis, size in axes.items()}
             with self.refusals.noting("input", repr(name)):
                 shape = [axes.get(axis, size) for axis, size in enumerate(x.shape)]
-                self.inputs[name] = self.g.input(name, shape, dtype_held(x.dtype))
+                self.inputs[name] = self.g.input(name, shape, held_as(dtype_name(x.dtype)))
 
     def _declare_state(self) -> None:
         """A tensor with several names is one parameter, under the first."""
@@ -66,10 +67,12 @@ class _Importer:
             if x not in views:
                 with self.refusals.noting("weights", repr(name)):
                     array = array_of(x)
-                    fixed = name in buffers and (name not in saved or hides_only(array))
+                    is_double = x.dtype is torch.float64
+                    fixed = name in buffers and (name not in saved or hides_only(array) or is_double)
                     if fixed or array.dtype.kind != "f" or array.size == 0:
                         self.declared[x] = array
                     else:
+                        held_as(dtype_name(x.dtype))
                         self.declared[x] = self.g.parameter(name, array.shape, array, x.requires_grad)
         for x, view in views.items():
             if view.owner in self.declared:

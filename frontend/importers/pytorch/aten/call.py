@@ -10,14 +10,25 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from ....graph import Graph
 from ....sizes import Dim, Dims
 from ....tensor import Tensor
-from ...common.relax_operators import held_as
+from ...common.dtypes import held_as
 from ...common.relax_reader import through_relax
 from ...common.values import Value, tensor
 from .sizes import size_of
 
 
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_held(dtype: Any) -> str:
-    return held_as(str(dtype).removeprefix("torch."))
+    """A float64 gets this far only as a constant."""
+    return "float32" if dtype is torch.float64 else held_as(dtype_name(dtype))
+
+
+def array_of(x: Any) -> np.ndarray:
+    """Halves become float32 and small integers int64. A float64 stays one until a Graph needs it."""
+    held, x = dtype_held(x.dtype), x.detach().cpu()
+    return (x.to(getattr(torch, held.replace("int32", "int64"))) if x.element_size() < 4 else x).numpy()
 
 
 def arguments(node: Any) -> dict[str, Any]:

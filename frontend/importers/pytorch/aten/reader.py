@@ -15,7 +15,9 @@ from ....sizes import Dim, resolve
 from ...common.integers import watch
 from ...common.refusals import Refusals, UnsupportedError, refuse_unless
 from ...common.values import Contents, Value, dtype_of, tensor
-from .call import Call, arguments, dtype_held
+from .call import Call, arguments, array_of, dtype_held
+from .doubles import folded_in_float64
+from .halves import Halves
 from .nodes import in_full_precision, label_of, layers_of, line_of
 from .sizes import size_of
 from .table import converter_of
@@ -35,11 +37,6 @@ def _goes_on_to_batch_norm(node: Any) -> bool:
     return used and all(user.target is _BATCH_NORM for user in node.users)
 
 
-def array_of(x: Any) -> np.ndarray:
-    dtype_held(x.dtype)
-    return x.detach().cpu().numpy()
-
-
 class Reader:
     """Adds calls to `g`, and notes in `refusals` those that it cannot.
 
@@ -57,10 +54,12 @@ class Reader:
     ) -> None:
         self.g, self.refusals, self.contents = g, refusals, Contents(g)
         self.symbols, self.example_sizes, self.evaluating = symbols, example_sizes, evaluating
+        self.halves = Halves(self.contents)
 
     def read(self, module: Any, values: dict[Any, Value], wanted: Sequence[Any]) -> None:
         """Adds to `values`, which has those of an fx module's placeholders, all that `wanted` needs."""
         live = reachable(wanted, operands_of)
+        self.halves.begin(module, values)
         for node in (node for node in module.graph.nodes if node in live):
             with (
                 self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1]),
@@ -87,7 +86,10 @@ class Reader:
             # Only a concatenation can use it, so its shape does not matter.
             values[node] = np.zeros(0, dtype_held(example.dtype))
             return
-        converter = converter_of(node.target)
+        if (constant := folded_in_float64(node, values)) is not None:
+            values[node] = constant
+            return
+        converter, start = converter_of(node.target), len(self.g._nodes)
         refuse_unless(converter or node.target is operator.getitem, "Graph has no equivalent")
         if not all(each in values for each in node.all_input_nodes):
             return
@@ -102,11 +104,12 @@ class Reader:
             if isinstance(example, torch.Tensor):
                 dtype_held(example.dtype)
             args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
-            start = len(self.g._nodes)
             result = converter(Call(self.g, node, args, self.symbols, self.evaluating))
             wraps = getattr(example, "dtype", None) is torch.int32
             watch(self.g, self.g._nodes[start:], label_of(node), line_of(node), wraps)
-        values[node] = result if isinstance(result, tuple) else self._as_traced(result, example)
+        if not isinstance(result, tuple):
+            result = self.halves.result(node, self._as_traced(result, example), self.g._nodes[start:])
+        values[node] = result
 
     def _as_traced(self, x: Value, example: Any) -> Value:
         """Checks a result against PyTorch's, and takes over its way of writing named sizes."""
