@@ -9,6 +9,7 @@ from gradkiln.frontend import initializers
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.operators import (
     attention,
+    functions,
     images,
     leaves,
     losses,
@@ -26,6 +27,7 @@ GROUPS: dict[str, type] = {
     "Leaves": leaves.Leaves,
     "The graph": Graph,
     "Pointwise": pointwise.Pointwise,
+    "Functions of floats": functions.Functions,
     "Shape": shape.Shaping,
     "Reduce": reduce.Reduce,
     "Matmul": matmul.Matmul,

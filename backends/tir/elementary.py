@@ -27,6 +27,9 @@ _ERF_SMALL, _ERF_ONE = 0.9, 4.0
 # name: (function, from, to, degree)
 _CURVES: dict[str, tuple[Callable[[float], float], float, float, int]] = {
     "exp": (lambda r: (math.expm1(r) - r) / r**2, -0.347, 0.348, 4),
+    "expm1": (lambda r: (math.expm1(r) - r) / r**2, -0.7, 0.71, 6),
+    "atan": (lambda z: (math.atan(z**0.5) / z**0.5 - 1) / z, 0, 1, 9),
+    "sinh": (lambda z: (math.sinh(z**0.5) / z**0.5 - 1) / z, 0, 1, 3),
     "log": (lambda z: 2 * (math.atanh(z**0.5) / z**0.5 - 1) / z, 0, 0.0295, 3),
     "sin": (lambda z: (math.sin(z**0.5) / z**0.5 - 1) / z, 0, 0.62, 3),
     "cos": (lambda z: (math.cos(z**0.5) - 1) / z, 0, 0.62, 3),

@@ -179,6 +179,10 @@ class Math:
     def call(self, function: str, *args: Expr) -> Expr:
         return tirx.call_intrin("float32", f"tirx.{function}", *args)
 
+    def function(self, name: str, *args: Expr) -> Expr:
+        """One of the C library's rarer functions."""
+        return self.call(name, *args)
+
     def exp(self, x: Expr) -> Expr:
         return self.call("exp", x)
 

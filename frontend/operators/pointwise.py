@@ -9,11 +9,12 @@ import numpy as np
 from ...ir.dtypes import is_half
 from ...ir.ops.base import broadcast
 from ..arguments import INT_MAX, as_dtype, as_real, need
-from ..recorder import Recorder, operator
+from ..recorder import operator
 from ..tensor import Operand, Tensor
+from .functions import Functions
 
 
-class Pointwise(Recorder):
+class Pointwise(Functions):
     def _pair(self, op: str, a: Operand, b: Operand) -> Tensor:
         a, b = self._alike(a, b)
         need(a.dtype == b.dtype, "operands of one dtype (convert with g.cast)", a, b)

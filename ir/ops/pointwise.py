@@ -100,6 +100,26 @@ def _bce_gradient(b: Any, g: Any, y: Any, p: Any, target: Any) -> tuple[Any, Any
     return g * (p - target) / spread, g * (b.emit("bce", p, 1.0) - b.emit("bce", p, 0.0))
 
 
+def _function(name: str, reference: Callable[..., Any], slope: Callable[..., Any], flops: int = 40) -> Op:
+    """One that the C library has under this name. `slope(b, y, x)` is its derivative."""
+    return _op(
+        name,
+        None,
+        reference,
+        lambda m, x: m.function(name, x),
+        lambda b, g, y, x: (g * slope(b, y, x),),
+        flops=flops,
+    )
+
+
+def _atan2_gradient(b: Any, g: Any, y: Any, u: Any, v: Any) -> tuple[Any, Any]:
+    """Zero at the origin."""
+    squares = u * u + v * v
+    origin = b.emit("equal", squares, 0.0)
+    share = b.emit("where", origin, 0.0, g) / b.emit("where", origin, 1.0, squares)
+    return share * v, -(share * u)
+
+
 OPS = [
     _op("add", "add", np.add, lambda m, a, b: a + b, lambda b, g, *_: (g, g), takes=NUMBER),
     _op("sub", "subtract", np.subtract, lambda m, a, b: a - b, lambda b, g, *_: (g, -g), takes=NUMBER),
@@ -148,6 +168,27 @@ OPS = [
         flops=24,
     ),
     _op("tanh", "tanh", np.tanh, lambda m, x: m.tanh(x), lambda b, g, y, x: (g * (1 - y * y),), flops=20),
+    _function("expm1", np.expm1, lambda b, y, x: b.emit("exp", x), 24),
+    _function("sinh", np.sinh, lambda b, y, x: b.emit("cosh", x)),
+    _function("cosh", np.cosh, lambda b, y, x: b.emit("sinh", x)),
+    _function("asin", np.arcsin, lambda b, y, x: b.emit("rsqrt", (1 - x) * (x + 1))),
+    _function("acos", np.arccos, lambda b, y, x: -b.emit("rsqrt", (1 - x) * (x + 1))),
+    _function("asinh", np.arcsinh, lambda b, y, x: b.emit("rsqrt", x * x + 1)),
+    _function("acosh", np.arccosh, lambda b, y, x: b.emit("rsqrt", (x - 1) * (x + 1))),
+    _function("atanh", np.arctanh, lambda b, y, x: b.full(1.0) / ((1 - x) * (x + 1))),
+    _op("atan2", None, np.arctan2, lambda m, a, b: m.function("atan2", a, b), _atan2_gradient, flops=40),
+    _op("floor", None, np.floor, lambda m, x: m.call("floor", x), lambda *_: (None,)),
+    # Ties go to the even neighbour.
+    _op("round", None, np.rint, lambda m, x: m.call("rint", x), lambda *_: (None,)),
+    # Exact, with the dividend's sign.
+    _op(
+        "fmod",
+        None,
+        np.fmod,
+        lambda m, a, b: m.function("fmod", a, b),
+        lambda b, g, y, u, v: (g, -(g * b.emit("round", (u - y) / v))),
+        flops=120,
+    ),
     _op(
         "sigmoid",
         "sigmoid",

@@ -117,6 +117,26 @@ def _scatter_oracle(t, x, ids, updates):
     return x.index_add(1, ids.flatten() % x.shape[1], updates.flatten(1, 2))
 
 
+def _functions(r, a, b, c):
+    for name in ("expm1", "atan", "sinh", "cosh", "asinh", "sign", "floor", "ceil", "trunc"):
+        yield _same(name, r(b, c) * 2)
+    for name in ("log1p", "tan", "asin", "acos", "atanh"):
+        yield _same(name, r.between(-0.9, 0.9, b, c))
+    yield _same("acosh", r.between(1.2, 9, b, c))
+    yield _same("round", r.ids(-9, 9, b, c).astype("float32") / 2)
+    yield _same("atan2", r(b, 1), r(a, 1, c))
+    divisors = r.between(0.5, 2, c) * np.sign(r(c))
+    for name in ("fmod", "remainder"):
+        yield _same(name, r(b, c) * 5, divisors)
+    yield _case(
+        "floor_divide",
+        lambda g, x, y: g.floor_divide(x, y),
+        lambda t, x, y: t.div(x, y, rounding_mode="floor"),
+        r(b, c) * 5,
+        divisors,
+    )
+
+
 def _shape(r, a, b, c):
     yield _same("reshape", r(a, b, c), shape=(-1, a))
     yield _same("tile", r(b, c))._replace(
@@ -403,7 +423,7 @@ def _losses(r, a, b, c):
 
 GROUPS = {
     group.__name__[1:]: group
-    for group in (_pointwise, _shape, _reduce, _matmul, _norm, _attention, _images, _losses)
+    for group in (_pointwise, _functions, _shape, _reduce, _matmul, _norm, _attention, _images, _losses)
 }
 
 

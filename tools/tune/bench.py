@@ -23,7 +23,7 @@ TOLERANCE = 1e-4
 _DRAWN = 1_000_003
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log1p", "pow", "bce")
 _KEEP_SIGNS = ("sum", "add", "div", "reshape")
-_JUMPS = ("greater", "less", "equal", "sign")
+_JUMPS = ("greater", "less", "equal", "sign", "floor", "round", "fmod", "atan2")
 # A NaN in every float type, and no likely integer.
 _UNWRITTEN = 0x7FD57FD5
 _CHUNK = 2**16

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
-from ...tir.elementary import ElementaryMath
+from ...tir.rarer_functions import RarerMath
 from ...tir.writer import Expr, integer
 from .lanes import LaneWriter, element_of, intrinsic, lanes_of, like, matched
 
@@ -20,7 +20,7 @@ def _lanewise(constructor: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda _, *xs: constructor(*matched(*xs))
 
 
-class VectorMath(ElementaryMath):
+class VectorMath(RarerMath):
     mul, div, remainder = _lanewise(tirx.Mul), _lanewise(tirx.Div), _lanewise(tirx.Mod)
     less, equal, select = _lanewise(tirx.LT), _lanewise(tirx.EQ), _lanewise(tirx.Select)
     both, either = _lanewise(tirx.And), _lanewise(tirx.Or)

@@ -12,7 +12,7 @@ import tvm
 from tvm import tirx
 
 from ...gpu.launch import kernel_function
-from ...tir.elementary import ElementaryMath
+from ...tir.rarer_functions import RarerMath
 from ...tir.writer import Expr, Writer
 from .scalar import PREFIX, WgslMath, seal_bindings
 
@@ -21,7 +21,7 @@ _CALL = re.compile(rf"\b{PREFIX}(\w+)")
 _BODY = re.compile(r"  let x0 .*return\(.*?;\n", re.DOTALL)
 
 
-class _Body(ElementaryMath, WgslMath):
+class _Body(RarerMath, WgslMath):
     regroups = True
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
@@ -38,7 +38,7 @@ class _Body(ElementaryMath, WgslMath):
 @functools.cache
 def _definition(name: str) -> str:
     """TVM prints only kernels, so this is cut from one in which the parameters and `return` are calls."""
-    writer, parameters = Writer(), "ab" if name == "pow" else "a"
+    writer, parameters = Writer(), "ab" if name in ("pow", "atan2", "fmod") else "a"
     seal_bindings(writer)
     m, args = _Body(writer), [writer.let(tirx.call_extern("float32", f"GIVEN_{p}")) for p in parameters]
     y = getattr(m, name)(*args)

@@ -10,7 +10,7 @@ from ...tir.writer import Expr, Writer, dtype_of
 PREFIX = "gk_"
 
 _INFINITY, _SIGN = 0x7F800000, 0x80000000
-_BUILT_IN = {"fabs": "abs"} | {
+_BUILT_IN = {"fabs": "abs", "rint": "round"} | {
     name: name for name in ("sqrt", "exp2", "fma", "min", "round", "floor", "fract")
 }
 

@@ -91,6 +91,7 @@ def test_functions_are_within_three_ulp_over_all_floats(need):
         [anything[~np.isnan(anything)], *ordinary, np.arange(999) * np.pi / 2], dtype="float32"
     )
     ops = ("exp", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos")
+    ops += ("expm1", "sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh")
     every = case("functions", each_of(*ops), x)
     (results,) = execute("cpu", every, *load("cpu", [every])[every])
     for op, got, exact in zip(ops, results, run_kernel(every.launch[0], [x]), strict=True):

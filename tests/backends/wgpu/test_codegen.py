@@ -45,6 +45,8 @@ RANGES = {
     "sin": np.concatenate([signed(1e-30, 3e38), np.arange(5000, dtype="float32") * np.float32(np.pi / 2)]),
 }
 RANGES["cos"] = RANGES["sin"]
+for name in ("expm1", "sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh"):
+    RANGES[name] = np.concatenate([signed(1e-30, 3e38), signed(0.1, 100), NEAR_ONE, -NEAR_ONE])
 
 
 @pytest.mark.parametrize("op", RANGES)

@@ -16,6 +16,13 @@ def pointwise():
         yield case(op, one(op), spread, atol=0)
     yield case("sin-cos", each_of("sin", "cos"), np.append(4 * normal(67), np.float32([0, INF, NAN])))
     yield case("binary", each_of(*BINARY), SPECIAL[:, None], SPECIAL[None].copy(), atol=0)
+    rarer = each_of("expm1", "sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh")
+    yield case("rarer", rarer, spread, atol=0)
+    halves = np.concatenate([spread, np.float32([1.5, 2.5, -0.5, -3.5, 2**23 - 0.5, 3e30])])
+    yield case("rounding", each_of("floor", "round"), halves, rtol=0, atol=0)
+    yield case("atan2", one("atan2"), spread[:, None], spread[None].copy(), atol=0)
+    wide = np.concatenate([spread, np.geomspace(1e-25, 3e38, 90, dtype="float32")])
+    yield case("fmod", one("fmod"), wide[:, None], wide[None].copy(), rtol=0, atol=0)
     bases, powers = np.float32([0, 1, -1, 0.5, -2, 3, INF, NAN]), np.float32([0, 1, 2, 3, -1, -2, 0.5, NAN])
     yield case("pow", one("pow"), bases[:, None], powers[None], atol=0)
     whole = ["add", "sub", "mul", "maximum", "minimum", "greater", "less", "equal"]
