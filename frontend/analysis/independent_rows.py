@@ -7,11 +7,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ...ir.ops import OPS
 from ...ir.ops.axes import APART
 from ...ir.support.origins import place
 from ..graph import Graph
 from ..sizes import Dim, Dims, names_in
 from ..tensor import Tensor
+from .row_numbers import Span, counted_axis, span_of, unwrapped
 from .traversal import fates, operands, ordered
 
 
@@ -26,41 +28,110 @@ class Interaction(Exception):
     """Rows depend on each other, on their number or on their place."""
 
     def __init__(self, node: Tensor, doing: str = "mixes its rows") -> None:
-        super().__init__(f"{node._operator}{f' at {place(node._origin)}' if node._origin else ''} {doing}")
+        where = f" at {place(node._origin)}" if node._origin else ""
+        super().__init__(f"{node._operator or node._op}{where} {doing}")
+
+
+class _Walk:
+    """rows     of the nodes that keep rows apart: None for one that all rows share
+    mixing   of the others. It counts only if it reaches an output or a check
+    spans    the bounds of integers that keep rows apart
+    numbers  the integers that count rows
+    """
+
+    def __init__(self, batch: Dim, inputs: Mapping[Tensor, int]) -> None:
+        self.batch, self.inputs = batch, inputs
+        self.rows: dict[Tensor, Rows | None] = {}
+        self.mixing: dict[Tensor, Interaction] = {}
+        self.spans: dict[Tensor, Span | None] = {}
+        self.numbers: dict[Tensor, tuple[Rows, Span]] = {}
+
+    def visit(self, node: Tensor, args: Sequence[Tensor]) -> None:
+        if node._op == "write_state":
+            raise Interaction(node, "keeps state from run to run")
+        is_integer = node.dtype in ("int32", "int64")
+        if is_integer and (counted := self._counted(node, args)):
+            self.numbers[node] = counted
+        try:
+            self.rows[node] = self._own_rows(node, args) or self._rows(node, args)
+        except Interaction as interaction:
+            if node._op not in OPS and node not in self.numbers:
+                raise
+            self.mixing[node] = interaction.with_traceback(None)
+        if is_integer and node in self.rows:
+            self.spans[node] = span_of(node, args, [self.spans.get(arg) for arg in args], self.batch)
+
+    def _counted(self, node: Tensor, args: Sequence[Tensor]) -> tuple[Rows, Span] | None:
+        if (axis := counted_axis(node, self.batch)) is not None:
+            return Rows(axis), Span(0, 0, 1)
+        sources = args if (indices := unwrapped(node, args)) is None else [indices]
+        counter = next((arg for arg in sources if arg in self.numbers), None)
+        if counter is None:
+            return None
+        rows, span = self.numbers[counter]
+        spans = [span if arg is counter else self.spans.get(arg) for arg in args]
+        found = span_of(node, args, spans, self.batch)
+        if found is None or found.stride == 0:
+            return None
+        # The operands that unwrap an index have its rows.
+        given = [rows if arg is counter or node._op == "where" else self.rows[arg] for arg in args]
+        followed = _follow(node, args, given, self.batch)
+        return (followed, found) if followed and self._varies_only_by(node, followed) else None
+
+    def _own_rows(self, node: Tensor, args: Sequence[Tensor]) -> Rows | None:
+        """Those of a look-up in which each row finds only its own entries."""
+        if node._op != "take" or args[1] not in self.numbers:
+            return None
+        (table, ids), axis = args, node._attrs["axis"]
+        rows, span = self.numbers[ids]
+        matches = (
+            self.rows.get(table) == Rows(axis, span.stride) and table.shape[axis] == self.batch * span.stride
+        )
+        return Rows(axis + rows.axis, rows.run) if matches and span.stays_in_its_row() else None
+
+    def _rows(self, node: Tensor, args: Sequence[Tensor]) -> Rows | None:
+        for arg in args:
+            if arg in self.mixing:
+                raise self.mixing[arg]
+        names = names_in(self.batch)
+        if any(names & names_in(value) for key, value in node._attrs.items() if key != "shape"):
+            raise Interaction(node, "depends on that size")
+        varying, rows = self._varying(node), None
+        if node in self.inputs:
+            rows = Rows(self.inputs[node])
+        elif any(self.rows[arg] for arg in args):
+            rows = _follow(node, args, [self.rows[arg] for arg in args], self.batch)
+            if rows is None:
+                raise Interaction(node)
+        elif varying and node._op in ("full", "broadcast_to", "random"):
+            rows = Rows(varying[0], _divided(node.shape[varying[0]], self.batch))
+        elif node._op == "random":
+            raise Interaction(node, "draws numbers that the rows share")
+        if varying and not (rows and self._varies_only_by(node, rows)):
+            raise Interaction(node, "depends on that size or on the order of its rows")
+        return rows
+
+    def _varying(self, node: Tensor) -> list[int]:
+        return [axis for axis, size in enumerate(node.shape) if names_in(self.batch) & names_in(size)]
+
+    def _varies_only_by(self, node: Tensor, rows: Rows) -> bool:
+        return self._varying(node) in ([], [rows.axis]) and _holds_rows(node.shape, rows, self.batch)
 
 
 def batch_axes(
     graph: Graph, outputs: Sequence[Tensor], batch: Dim, inputs: Mapping[Tensor, int]
 ) -> list[int | None]:
     """Each output's batch axis, given those of the inputs. `batch` is a named size or a fixed one."""
-    names = names_in(batch)
-    found: dict[Tensor, Rows | None] = {}
+    walk = _Walk(batch, inputs)
     for node in ordered(graph, outputs, training=False):
-        args = operands(graph, node, training=False)
-        if node._op == "write_state":
-            raise Interaction(node, "keeps state from run to run")
-        if any(names & names_in(value) for key, value in node._attrs.items() if key != "shape"):
-            raise Interaction(node, "depends on that size")
-        varying = [axis for axis, size in enumerate(node.shape) if names & names_in(size)]
-        rows = None
-        if node in inputs:
-            rows = Rows(inputs[node])
-        elif any(found[arg] for arg in args):
-            rows = _follow(node, args, [found[arg] for arg in args], batch)
-            if rows is None:
-                raise Interaction(node)
-        elif varying and node._op in ("full", "broadcast_to", "random"):
-            rows = Rows(varying[0], _divided(node.shape[varying[0]], batch))
-        elif node._op == "random":
-            raise Interaction(node, "draws numbers that the rows share")
-        if varying and (rows is None or varying != [rows.axis] or not _holds_rows(node.shape, rows, batch)):
-            raise Interaction(node, "depends on that size or on the order of its rows")
-        found[node] = rows
+        walk.visit(node, operands(graph, node, training=False))
     for output in outputs:
-        rows = found[output]
+        if output in walk.mixing:
+            raise walk.mixing[output]
+        rows = walk.rows[output]
         if rows and output.shape[rows.axis] != batch * rows.run:
             raise Interaction(output, "interleaves its rows")
-    return [rows.axis if (rows := found[output]) else None for output in outputs]
+    return [rows.axis if (rows := walk.rows[output]) else None for output in outputs]
 
 
 def _divided(size: Dim, by: Dim) -> Dim | None:

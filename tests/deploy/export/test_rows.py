@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,16 @@ def weight(g, *shape):
 
 def statistics(g):
     return [g.parameter(name, [4], init=1.0, trainable=False) for name in ("mean", "var")]
+
+
+def looked_up(g, x, rows, columns, stride=96):
+    """From the flattened `x`, as the importers read `x[rows, columns]`."""
+    n, flat = x.shape[0], g.reshape(x, [-1])
+    return g.take(flat, g._positions(rows, n) * stride + g._positions(columns, 96))
+
+
+def largest(g, x):
+    return g.argmax(x[:, 0], -1)
 
 
 # Each takes [n, 4, 4, 6].
@@ -35,6 +47,9 @@ APART = {
     "taken and scattered": lambda g, x, n: g.scatter_add(x, [0, 0], g.take(x, [3, 1], 1), 1),
     "dropout": lambda g, x, n: g.softmax(g.dropout(x, 0.5), 1),
     "upsampled": lambda g, x, n: g.upsample_2x(x),
+    "its own entries": lambda g, x, n: looked_up(g, x, g._iota(n, 1), [5, -1, 0]),
+    "its own entries by value": lambda g, x, n: looked_up(g, x, g._iota(n)[:, None], largest(g, x) - 3),
+    "its own rows": lambda g, x, n: g.take(x, g._iota(n), 0),
 }
 MIXED = {
     "mean": lambda g, x, n: x - g.mean(x, 0),
@@ -58,6 +73,16 @@ MIXED = {
     "a weight for each": lambda g, x, n: x[:, 0, 0] + weight(g, 9, 6)[:n],
     "shared noise": lambda g, x, n: x + g.random_normal([6]),
     "gradient": lambda g, x, n: g.grad(g.mean(x * x), x),
+    "its number": lambda g, x, n: largest(g, x) + g._iota(n, 1),
+    "the entries of the row before": lambda g, x, n: looked_up(g, x, g._iota(n, 1) + -1, largest(g, x)),
+    "the first row's entries": lambda g, x, n: looked_up(g, x, g._iota(n, 1) * 0, largest(g, x)),
+    "entries at another stride": lambda g, x, n: looked_up(g, x, g._iota(n, 1), largest(g, x), 48),
+    "entries past its own": lambda g, x, n: g.take(x, g._iota(n, 1) * 96 + g._positions(largest(g, x), 97)),
+    "entries that another row chose": lambda g, x, n: looked_up(g, x, g._iota(n, 1), largest(g, x)[:, 0]),
+    "entries of a transpose": lambda g, x, n: looked_up(
+        g, g.reshape(g.transpose(x), [n, 96]), g._iota(n, 1), [0]
+    ),
+    "a weight by its number": lambda g, x, n: x[:, 0, 0] + g.embedding(g._iota(n), weight(g, 9, 6)),
 }
 
 
@@ -83,7 +108,7 @@ def test_rows_that_are_apart_give_the_same_in_pieces(name, rows):
 def test_rows_that_interact_are_found(name, rows):
     signature = Signature(graph_of(MIXED[name], rows), None)
     assert signature.batch is None
-    assert "test_rows.py:" in signature.interactions["batch"]
+    assert re.match(r"\w+ at test_rows.py:", signature.interactions["batch"])
 
 
 def test_a_value_that_is_broadcast_to_the_batch_keeps_rows_apart():

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+
+import gradkiln as gk
+from gradkiln.deploy.export.signature import Signature
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def batch(rows):
+    generator = torch.Generator().manual_seed(rows)
+    mask = (torch.arange(5) < torch.randint(1, 6, (rows, 1), generator=generator)).long()
+    return {"input_ids": torch.randint(2, 30, (rows, 5), generator=generator), "attention_mask": mask}
+
+
+def test_an_exported_bert_with_a_mask_serves_any_batch(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(intermediate_size=12, initializer_range=0.5, **SIZES)
+    model = transformers.BertForSequenceClassification(config).eval()
+    with gk.build_inference_session(gk.from_torch(model, batch(3)), device="cpu") as session:
+        gk.export(session, tmp_path / "bert.gkm", sizes={"batch": 4})
+    with gk.load(tmp_path / "bert.gkm") as module:
+        for rows in (1, 7):
+            (found,) = module.run({name: x.numpy() for name, x in batch(rows).items()})
+            np.testing.assert_allclose(found, model(**batch(rows)).logits.detach(), atol=1e-5)
+
+
+def test_a_decoder_that_picks_each_rows_last_token_has_a_batch():
+    config = transformers.GPT2Config(pad_token_id=0, bos_token_id=0, eos_token_id=0, **SIZES)
+    axes = {name: {0: "batch", 1: "seq"} for name in batch(3)}
+    g = gk.from_torch(transformers.GPT2ForSequenceClassification(config), batch(3), named_sizes=axes)
+    signature = Signature(g, None)
+    assert signature.batch == "batch", signature.interactions
