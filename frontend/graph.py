@@ -2,15 +2,15 @@
 
 import contextlib
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..ir.support.errors import GradientError, GraphError
-from ..ir.support.reachable import reachable
 from ..ir.types import Origin, TensorType
-from .analysis.traversal import operands
+from .analysis.traversal import needed_with_rules, operands
 from .arguments import need
 from .operators.attention import Attention
+from .operators.gradients import Gradients
 from .operators.images import Images
 from .operators.leaves import Leaves
 from .operators.losses import Losses
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     origin: Origin | None
 
 
-class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images, Losses):
+class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images, Losses, Gradients):
     """Each method checks its shapes and dtypes, and gives a Tensor. Nothing is computed until a build."""
 
     def __init__(self) -> None:
@@ -123,7 +123,7 @@ class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images,
         if old._op == "parameter" and old in self._successors:
             raise GraphError(f"{old!r} has adapters, so nothing can stand in for it")
         old, new = current(self._successors, old), current(self._successors, new)
-        kept = reachable([new], lambda node: operands(self, node))
+        kept = needed_with_rules(self, [new])
         users = [node for node in self._nodes if old in operands(self, node) and node not in kept]
         if any(node._op == "read_state" for node in users):
             raise GraphError(f"{old!r} is updated in place, so nothing can stand in for it")
@@ -146,3 +146,13 @@ class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images,
                 raise GradientError(f"grad needs float32 to differentiate by, but got {x._type}")
         gradients = [self._emit("grad", y, x) for x in targets]
         return gradients if several else gradients[0]
+
+    def custom_gradient(
+        self, forward: Callable[..., Any], backward: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """A function that computes `forward(*inputs)`, with [its own gradient](../guide/custom-gradients.md).
+
+        `backward(gradient, output, *inputs)` returns a gradient or None for each input. Where `forward`
+        returns a tuple, `gradient` and `output` are tuples too.
+        """
+        return self._differentiated_by(forward, backward)

@@ -8,10 +8,13 @@ factor             its operand: a weight whose product is written out as a sum, 
 by_mode            its first operand in training, and its second in evaluation
 random             31 random bits an element, from the generator numbered `stream`
 checked            its operand: ids that must lie in [low, high) or equal `ignore`
+asserted           its first operand; it is a fault, with the message `problem`, unless the second is true
 required           its operand, as long as the size `positive` is above zero
 rope_table         the cosines or signed sines of a rotary embedding
 read_state         the parameter `name` as the earlier write_state nodes left it
 write_state        its first operand; the second is the new value of the parameter `name`
+
+A gradient of the user's own is made of the markers `custom`, `joint`, `incoming` and `rule`.
 """
 
 import functools
@@ -122,6 +125,8 @@ class Recorder:
         self._successors: dict[Tensor, Tensor] = {}
         # Constants written as lists of Python ints, which serve as floats wherever floats are wanted.
         self._untyped: set[Tensor] = set()
+        # The `rule` of each `joint`. It reads the outputs, so it cannot be among their operands.
+        self._rules: dict[Tensor, Tensor] = {}
         self._streams = 0
         self._memo: dict[Any, Any] = {}
         self._operator = ""
@@ -206,6 +211,10 @@ class Recorder:
     def _required(self, x: Tensor, positive: Dim, problem: str) -> Tensor:
         """`x`, which lowering refuses at the named sizes for which `positive` is not."""
         return self._node("required", (x,), x._type, positive=positive, problem=problem)
+
+    def _asserted(self, x: Tensor, holds: Tensor, problem: str) -> Tensor:
+        """`x`, and a fault on the device unless the one bool `holds`."""
+        return self._node("asserted", (x, holds), x._type, problem=problem)
 
     def _reshape(self, x: Tensor, shape: Dims) -> Tensor:
         """For shapes of equal size by construction, which named sizes cannot always show."""

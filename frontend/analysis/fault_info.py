@@ -1,4 +1,4 @@
-"""The checks that a Graph makes of ids and integers, and the message of each fault code."""
+"""The checks that a Graph makes of ids, integers and values, and the message of each fault code."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,17 +7,28 @@ import numpy as np
 
 from ...ir.support.errors import InputError
 from ...ir.support.origins import describe
-from ..graph import Graph
+from ..graph import Graph, Source
 from ..recorder import range_problem
 from ..sizes import names_in, resolve
 from ..tensor import Tensor
-from .traversal import operands, ordered, remembered, source_of
+from .traversal import operands, ordered, ordered_with_rules, remembered, source_of
 
 
 @remembered
 def range_checks(graph: Graph) -> list[Tensor]:
     """The nodes that check ids. One's position here, plus 1, is its fault code."""
-    return [node for node in ordered(graph, graph._outputs) if node._op == "checked"]
+    return [node for node in ordered_with_rules(graph, graph._outputs) if node._op == "checked"]
+
+
+def asserted_by(node: Tensor) -> Source:
+    return Source(node._attrs["problem"], node._origin)
+
+
+@remembered
+def later_faults(graph: Graph) -> list[Source]:
+    """Their codes follow those of the ids. The highest wins, and the first check to fail is the cause."""
+    asserted = [asserted_by(node) for node in graph._nodes if node._op == "asserted"]
+    return graph._overflow_sources() + list(dict.fromkeys(asserted))[::-1]
 
 
 def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[str, int]) -> None:
@@ -37,7 +48,7 @@ def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[s
 def fault_message(graph: Graph, code: int) -> str:
     checks = range_checks(graph)
     if code > len(checks):
-        problem, origin = graph._overflow_sources()[code - len(checks) - 1]
+        problem, origin = later_faults(graph)[code - len(checks) - 1]
         return f"{problem}\n  {describe(origin)}"
     node = checks[code - 1]
     what, low, high = (node._attrs[key] for key in ("what", "low", "high"))
@@ -46,7 +57,7 @@ def fault_message(graph: Graph, code: int) -> str:
 
 
 def fault_count(graph: Graph) -> int:
-    return len(range_checks(graph)) + len(graph._overflow_sources())
+    return len(range_checks(graph)) + len(later_faults(graph))
 
 
 def id_ranges(

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..graph import Graph
 from ..sizes import names_in
-from .traversal import operands, ordered
+from .traversal import operands, ordered_with_rules
 
 
 def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
@@ -13,7 +13,7 @@ def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
 
     Without `marks`, so is which nodes stay in float32 or are checked. Stored records name a graph that way.
     """
-    nodes = ordered(graph, graph._outputs)
+    nodes = ordered_with_rules(graph, graph._outputs)
     number = {node: n for n, node in enumerate(nodes)}
     constants = [node for node in nodes if node._op in ("constant", "full")]
     parts: dict[str, Any] = {

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir.support.errors import GraphError
-from ...ir.support.reachable import reachable
 from ...ir.types import Origin
 from ..graph import Graph
 from ..sizes import names_in
 from ..tensor import Tensor
-from .traversal import operands, ordered, remembered
+from .traversal import lowered, ordered, remembered
 
 
 class UserTensor(NamedTuple):
@@ -55,7 +54,7 @@ def inputs_needed(graph: Graph, outputs: Sequence[int], training: bool) -> list[
 @remembered
 def _inputs_needed(graph: Graph, outputs: Sequence[int], training: bool) -> list[str]:
     roots = [output_tensors(graph)[index] for index in outputs]
-    live = reachable(roots, lambda node: operands(graph, node, training))
+    live = set(lowered(graph, roots, training))
     needed = {name for name, tensor in graph._inputs.items() if tensor in live}
     for size in sorted(set().union(*(names_in((node.shape, *node._attrs.values())) for node in live))):
         givers = [name for name, tensor in graph._inputs.items() if size in tensor.shape]

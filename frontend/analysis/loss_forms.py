@@ -18,7 +18,18 @@ from .traversal import operands, ordered
 Use = tuple[Tensor | None, int]
 
 # Each has the value of its first operand.
-_SAME = ("alias", "by_mode", "required", "reshape", "cast", "stop_gradient", "surrogate", "write_state")
+_SAME = (
+    "alias",
+    "by_mode",
+    "required",
+    "reshape",
+    "cast",
+    "stop_gradient",
+    "surrogate",
+    "write_state",
+    "asserted",
+    "custom",
+)
 _ADDING = ("neg", "sum", "transpose", "slice", "broadcast_to", "add", "sub", "concat")
 # A size that the small divisors of a quotient go into evenly.
 _LARGE = 720_720 * 2**10

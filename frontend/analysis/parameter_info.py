@@ -28,7 +28,11 @@ def reached(graph: Graph, loss: int) -> list[str]:
     def follow(node: Tensor) -> Iterable[Tensor]:
         if node._op == "stop_gradient":
             return ()
+        if node._op == "custom":
+            return operands(graph, node)[1:]
         args = operands(graph, node, True)
+        if node in graph._rules:
+            return (args[place] for place in graph._rules[node]._attrs["places"])
         return (
             x for x in (args[:1] if node._op in ("write_state", "grad") else args) if x.dtype == "float32"
         )

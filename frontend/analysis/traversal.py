@@ -14,15 +14,30 @@ _Result = TypeVar("_Result")
 
 
 # The Graph's own nodes that have the value of their first operand, or in that mode of the only one.
-_PASSING = ("alias", "by_mode", "checked", "required", "factor", "read_state", "write_state")
+_PASSING = ("alias", "by_mode", "checked", "required", "factor", "read_state", "write_state", "asserted")
 
 
 def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
-    """What the node reads in that mode, or in either."""
+    """What the node's value reads in that mode. With no mode, all of its operands."""
     args = graph._rewired.get(node, node._args)
     if node._op == "by_mode" and training is not None:
         return args[:1] if training else args[1:]
-    return args
+    return args[:1] if node._op == "custom" and training is not None else args
+
+
+def operands_with_joint(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
+    """Also the way that a custom gradient takes."""
+    return operands(graph, node, None if node._op == "custom" else training)
+
+
+def needed_with_rules(graph: Recorder, roots: Iterable[Tensor], training: bool | None = None) -> set[Tensor]:
+    """All that it takes to compute the roots and to differentiate them."""
+
+    def follow(node: Tensor) -> tuple[Tensor, ...]:
+        args = operands_with_joint(graph, node, training)
+        return (*args, graph._rules[node]) if node in graph._rules else args
+
+    return reachable(roots, follow)
 
 
 def fates(node: Tensor, args: Sequence[Tensor]) -> Fates:
@@ -35,11 +50,29 @@ def fates(node: Tensor, args: Sequence[Tensor]) -> Fates:
 
 def ordered(graph: Recorder, roots: Iterable[Tensor], training: bool | None = None) -> list[Tensor]:
     """The roots and all that they need: operands first, and otherwise in the order they were written."""
-    live = reachable(roots, lambda node: operands(graph, node, training))
+    follow = functools.partial(operands, graph, training=training)
+    return _in_order(reachable(roots, follow), follow)
+
+
+def ordered_with_rules(
+    graph: Recorder, roots: Iterable[Tensor], training: bool | None = None
+) -> list[Tensor]:
+    follow = functools.partial(operands_with_joint, graph, training=training)
+    return _in_order(needed_with_rules(graph, roots, training), follow)
+
+
+def lowered(graph: Recorder, roots: Sequence[Tensor], training: bool) -> list[Tensor]:
+    """With the custom gradients, unless nothing can apply them."""
+    nodes = ordered(graph, roots, training)
+    applies = graph._rules and (training or any(node._op == "grad" for node in nodes))
+    return ordered_with_rules(graph, roots, training) if applies else nodes
+
+
+def _in_order(live: Iterable[Tensor], follow: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
     pending = sorted(live, key=lambda node: -node._number)
     done: dict[Tensor, None] = {}
     while pending:
-        missing = [arg for arg in operands(graph, pending[-1], training) if arg not in done]
+        missing = [arg for arg in follow(pending[-1]) if arg not in done]
         if missing:
             pending += reversed(missing)
         else:
@@ -49,7 +82,7 @@ def ordered(graph: Recorder, roots: Iterable[Tensor], training: bool | None = No
 
 def source_of(graph: Recorder, node: Tensor) -> Tensor:
     """The earliest node that holds the same set of values."""
-    while node._op in ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient"):
+    while node._op in ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient", "custom"):
         node = operands(graph, node)[0]
     return node
 

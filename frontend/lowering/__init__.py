@@ -1,6 +1,6 @@
 """From a Graph to an IRModule, for one mode and one set of named sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from ...ir.state import slots
 from ...ir.state.ranks import LABELS
 from ...ir.support.errors import GradientError, ShapeError
 from ...ir.support.origins import describe
+from ...ir.support.reachable import reachable
 from ...ir.types import Constant, TensorType, show
 from ..analysis import fault_info, graph_info, size_info
 from ..analysis.loss_forms import Use
 from ..analysis.loss_terms import LossTerms
 from ..analysis.segments import OUTSIDE, segments
-from ..analysis.traversal import operands, ordered, source_of
+from ..analysis.traversal import lowered, operands, operands_with_joint, source_of
 from ..arguments import INT_MAX, INT_MIN
 from ..graph import Graph
 from ..operators.attention import rope_table
@@ -74,7 +75,7 @@ def lower(
         marked = [x for x in b.values if x.op == "term" and x.attrs["kind"] == LABELS]
         labels = labelled(b, marked) if marked else None
         results |= extend(b, {index: values[tensors[index]] for index in outputs}, labels)
-    return b.finish(results | lowering.written)
+    return b.finish(results | lowering.written | lowering.rules)
 
 
 class _Lowering:
@@ -82,28 +83,47 @@ class _Lowering:
         self.graph, self.sizes, self.training, self.terms = graph, sizes, training, terms
         self.b = Builder()
         self.written: dict[str, Value] = {}
+        self.rules: dict[str, Value] = {}
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
-        codes = {source: n for n, source in enumerate(graph._overflow_sources(), len(self.codes) + 1)}
+        codes = {source: n for n, source in enumerate(fault_info.later_faults(graph), len(self.codes) + 1)}
+        self.later_codes = codes
         self.overflows = Overflows(
             self.b, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
         )
 
     def run(self, roots: Sequence[Tensor], recompute: int | None = None) -> dict[Tensor, Value]:
-        nodes = ordered(self.graph, roots, self.training)
+        nodes = lowered(self.graph, roots, self.training)
+        live = set(nodes)
+        forward = reachable(roots, lambda node: self._operands(node, live))
         watched = {operands(self.graph, node)[1] for node in nodes if node._op == "grad"}
-        segment = segments(nodes, recompute) if recompute else dict.fromkeys(nodes, OUTSIDE)
+        segment = dict.fromkeys(nodes, OUTSIDE)
+        if recompute:
+            segment |= segments([node for node in nodes if node in forward], recompute)
         values: dict[Tensor, Value] = {}
+        # What a rule makes from the incoming gradients has no value yet that a check could read.
+        unknown: set[Tensor] = set()
+
+        def operand(node: Tensor, arg: Tensor) -> Value:
+            x = values[arg]
+            # A `grad` must name its target itself, or it would miss the target's other uses.
+            if node._op in ("grad", "incoming") or arg._op == "joint":
+                return x
+            if node not in forward:
+                return self.b.emit("saved", x) if arg in forward and x.args else x
+            return x if segment[arg] == segment[node] else self._leaving(x, segment[arg])
+
         for node in nodes:
             self.b.origin = node._origin
             type = size_info.tensor_type(node, self.sizes)
-            args = [
-                # A `grad` must name its target itself, or it would miss the target's other uses.
-                values[arg]
-                if segment[arg] == segment[node] or node._op == "grad"
-                else self._leaving(values[arg], segment[arg])
-                for arg in operands(self.graph, node, self.training)
-            ]
-            args = [self.marked(arg, (node, place)) for place, arg in enumerate(args)]
+            given = self._operands(node, live)
+            args = [self.marked(operand(node, arg), (node, place)) for place, arg in enumerate(given)]
+            if node._op == "incoming" or not unknown.isdisjoint(given):
+                unknown.add(node)
+            if node in unknown and node._op == "checked":
+                values[node] = args[0]
+                continue
+            if node._op == "write_state" and node not in forward:
+                raise GradientError(f"a custom gradient cannot write state\n  {describe(node._origin)}")
             try:
                 attrs = {key: resolve(value, self.sizes) for key, value in node._attrs.items()}
                 precise = node in self.graph._precise and node._op in OPS
@@ -114,7 +134,8 @@ class _Lowering:
                 )
             except ShapeError as error:
                 raise size_info.at_sizes(node, str(error), self.sizes) from None
-            self.overflows.follow(node, operands(self.graph, node, self.training), args, value)
+            if node not in unknown:
+                self.overflows.follow(node, given, args, value)
             if node in watched and node._op not in ("input", "parameter"):
                 value = self.b.emit("watch", value, number=len(values))
             for kind in self.terms.nodes.get(node, ()):
@@ -124,6 +145,10 @@ class _Lowering:
         return values | {
             root: self._leaving(values[root], segment[root]) for root in roots if segment[root] != OUTSIDE
         }
+
+    def _operands(self, node: Tensor, live: Container[Tensor]) -> tuple[Tensor, ...]:
+        given = operands_with_joint(self.graph, node, self.training)
+        return given[:1] if node._op == "custom" and given[1] not in live else given
 
     def marked(self, value: Value, use: Use) -> Value:
         b, kind = self.b, self.terms.uses.get(use)
@@ -176,6 +201,19 @@ class _Lowering:
             case "required":
                 if attrs["positive"] < 1:
                     raise ShapeError(f"{node._operator} {attrs['problem']}, but got {type}")
+            case "asserted":
+                code = self.later_codes[fault_info.asserted_by(node)]
+                self.report(b.emit("where", args[1], 0, b.full(code, dtype="int32")))
+            case "joint":
+                return b.emit("joint", *args or [b.full(0.0)], number=node._number)
+            case "incoming":
+                output = node._args[0]
+                return b.emit("incoming", *args, number=output._args[1]._number, **output._attrs)
+            case "rule":
+                number = args[0].attrs["number"]
+                self.rules[slots.rule(number)] = b.emit("rule", *args, number=number, **attrs)
+            case "custom" if len(args) == 1:
+                pass
             case "alias" | "by_mode" | "factor":
                 pass
             case _:

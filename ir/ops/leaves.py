@@ -24,6 +24,29 @@ def _marker(name: str, gradient: Callable[..., Any]) -> Op:
     return Op(name, Kind.MARKER, first, first, gradient, axes=elementwise, work=one_sweep)
 
 
+def _number_marker(name: str, gradient: Callable[..., Any]) -> Op:
+    """It only holds its operands together, and nothing reads its value."""
+    return Op(
+        name,
+        Kind.MARKER,
+        lambda *_, **__: TensorType(()),
+        _has_no_value,
+        gradient,
+        axes=mixed,
+        work=one_sweep,
+    )
+
+
+def _scaled_gradient(b: Any, g: Any, y: Any, loss: Any, scale: Any) -> tuple[Any, None]:
+    b.loss_scale = scale
+    return g * scale, None
+
+
+def _custom_gradient(b: Any, g: Any, y: Any, x: Any, joint: Any, place: int) -> tuple[None, Any]:
+    b.arrived[joint.attrs["number"], place] = g
+    return None, b.full(0.0)
+
+
 def _grad_axes(result: TensorType, y: TensorType, x: TensorType) -> Fates:
     return [*mixed(result, y), along(Role.MIXED, x, *range(len(x.shape)))]
 
@@ -58,4 +81,13 @@ OPS = [
     _marker("unrounded", lambda b, g, y, x: (g,)),
     # Its gradient goes to the second operand: the same value, written so that ties break as they should.
     _marker("surrogate", lambda b, g, *_: (None, g)),
+    # The loss, whose gradient starts from the second operand instead of 1.
+    _marker("scaled", _scaled_gradient),
+    # A user's gradient: see passes/training/custom_rules.py. Each output is a `custom` of its value and the
+    # `joint` of the inputs. The `rule` holds the inputs' gradients, made from `incoming` and `saved` values.
+    _marker("custom", _custom_gradient),
+    _number_marker("joint", lambda b, g, y, *inputs, number: b.by_rule(number, len(inputs))),
+    _number_marker("rule", lambda b, g, y, *operands, **_: (None,) * len(operands)),
+    _marker("incoming", lambda *_, **__: (None,)),
+    _marker("saved", lambda b, g, y, x: (g,)),
 ]

@@ -5,6 +5,7 @@ DRAWS = "draws"  # int32 scalar; a program that draws random numbers reads it an
 FAULT = "fault"  # int32 scalar; set to the code of an index that was found out of range
 FAULT_ELSEWHERE = 2**31 - 1  # the code of a fault that only another rank met
 OUTPUTS = "output:"  # how the names of outputs start
+RULES = "rule:"  # how the names of users' gradient rules start
 STATISTICS = "statistic:"  # how the names of accumulators start
 
 
@@ -19,6 +20,11 @@ def parameter(name: str) -> str:
 
 def gradient(name: str) -> str:
     return f"gradient:{name}"
+
+
+def rule(number: int) -> str:
+    """No memory: a result that keeps a user's gradient rule in the program until autodiff."""
+    return f"{RULES}{number}"
 
 
 def statistic(metric: int, term: int) -> str:

@@ -14,7 +14,7 @@ _NUMBER, _COUNTER = TensorType(()), TensorType((), "int32")
 def scaled_gradient(b: Builder, loss: Value, weights: Value) -> Value:
     """The backward pass runs scaled. What comes out of it, for clipping or for the user, does not."""
     scale = b.slot(SCALE, _NUMBER)
-    return b.emit("grad", loss * scale, weights) * (1 / scale)
+    return b.emit("grad", b.emit("scaled", loss, scale), weights) * (1 / scale)
 
 
 def less_skipped(b: Builder, updates: Value) -> Value:

@@ -8,10 +8,11 @@ from ...ir.dtypes import is_float
 from ...ir.ops import OPS, Kind
 from ...ir.ops.base import for_result
 from ...ir.program import Builder, IRModule, Program, Value, needed, read
+from ...ir.state import slots
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
 from ...ir.types import Origin, Shape, with_rank
-from ..precision.backward import BackwardCopier
+from .custom_rules import RuleCopier
 
 _Missing = dict[Origin | None, dict[str, None]]
 
@@ -23,8 +24,9 @@ def autodiff(ir_module: IRModule, context: object = None) -> IRModule:
         return ir_module
     if any(value.op == "grad" for value in program.values):
         program = _expand(program)
-    live = needed(program.results.values())
-    b = Copier(Program([value for value in program.values if value in live], program.results))
+    results = {slot: x for slot, x in program.results.items() if not slot.startswith(slots.RULES)}
+    live = needed(results.values())
+    b = Copier(Program([value for value in program.values if value in live], results))
     return b.finish(b.run(lambda value: b.copies[value.args[0]] if value.kind is Kind.MARKER else None))
 
 
@@ -34,7 +36,7 @@ def _expand(program: Program) -> Program:
     for value in program.values:
         if value.op == "grad":
             targets[value.args[0]].append(value.args[1])
-    b = BackwardCopier(program)
+    b = RuleCopier(program)
     copies = b.copies
     sweeps: dict[Value, dict[Value, Value]] = {}
     missing: _Missing = defaultdict(dict)
@@ -56,7 +58,7 @@ def _expand(program: Program) -> Program:
     return Program(b.values, results)
 
 
-def _sweep(b: BackwardCopier, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
+def _sweep(b: RuleCopier, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
     """The gradient of `y` with respect to each value that lies between it and a target."""
     active, live = set(targets), needed([y])
     # A call stands at its first result, which comes before the users of all of them.
@@ -66,6 +68,7 @@ def _sweep(b: BackwardCopier, y: Value, targets: set[Value], missing: _Missing) 
             active.add(value)
             path.setdefault(value.call, value)
     b.origin = y.origin
+    b.start_sweep()
     gradients = {y: b.full(1.0, y.shape)}
     for value in reversed(path.values()):
         b.origin, op, attrs = value.origin, OPS[value.op], for_result(value.attrs)

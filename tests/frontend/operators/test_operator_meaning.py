@@ -96,6 +96,7 @@ def test_the_cases_cover_every_method():
         "freeze",
         "replace",
         "grad",
+        "custom_gradient",
     }
     with_state = {"dropout", "kv_cache", "random_int", "random_normal", "random_uniform"}
     assert public - used == of_the_graph | with_state
