@@ -14,12 +14,13 @@ from .cpu.kernels import cumulative as cpu_cumulative
 from .cpu.kernels import pointwise as cpu_pointwise
 from .cpu.kernels import reduction as cpu_reduction
 from .cpu.kernels import scatter as cpu_scatter
+from .cpu.kernels import sorting as cpu_sorting
 from .cpu.kernels import thin
 from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
 from .cuda.kernels import matmul, matrix_vector
-from .gpu import attention, contraction, cumulative, pointwise, reduction, scatter
+from .gpu import attention, contraction, cumulative, pointwise, reduction, scatter, sorting
 
 
 class Template(Protocol):
@@ -57,7 +58,8 @@ TEMPLATES: dict[str | Kind, Row] = {
     ),
     Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention]}),
     Kind.SCATTER: Row(cpu_scatter, scatter),
-    **dict.fromkeys(CUMULATIVE, Row(cpu_cumulative, cumulative)),
+    **dict.fromkeys((*CUMULATIVE, "running", "recurrence"), Row(cpu_cumulative, cumulative)),
+    **dict.fromkeys(("sort", "merge", "search"), Row(cpu_sorting, sorting)),
 }
 
 

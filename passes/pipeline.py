@@ -28,6 +28,7 @@ from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
 from .shaping.split_images import split_images
 from .shaping.split_reductions import split_reductions
+from .shaping.split_sorts import split_sorts
 from .training.autodiff import autodiff
 from .training.batch_weight import batch_weight
 from .training.fault_guard import guard
@@ -80,6 +81,7 @@ PASSES = (
     Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
     Pass("fold_weights", fold_weights, Stage.DIFFERENTIATED, serves=lambda c: c.folded is not None),
     Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
+    Pass("split_sorts", split_sorts, Stage.DIFFERENTIATED),
     Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
     Pass("fuse", fuse, Stage.FUSED, instead=unfused),
     Pass("round_tf32", round_tf32, Stage.FUSED, serves=lambda c: c.precision.name == "tf32"),

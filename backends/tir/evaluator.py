@@ -192,10 +192,17 @@ class Evaluator:
         return self.math.literal(0, node.type.dtype) if result is None else result
 
     def _take(self, node: Node, at: list[Index], guard: Guard, axis: int) -> Expr:
+        after = axis + len(self._shape(node.args[1]))
+        return self._looked_up(node, at[:axis], at[axis:after], at[after:], guard)
+
+    def _gather(self, node: Node, at: list[Index], guard: Guard, axis: int) -> Expr:
+        return self._looked_up(node, at[:axis], at, at[axis + 1 :], guard)
+
+    def _looked_up(
+        self, node: Node, before: list[Index], of_id: list[Index], after: list[Index], guard: Guard
+    ) -> Expr:
         table, ids = node.args
-        after = axis + len(self._shape(ids))
-        position = flatten(at[axis:after], self._shape(ids))
-        size = self._shape(table)[axis]
+        position, size = flatten(of_id, self._shape(ids)), self._shape(table)[len(before)]
 
         def bounded() -> Index:
             """A wild index stays out of range but becomes small, so that testing it cannot overflow."""
@@ -203,7 +210,7 @@ class Evaluator:
             return Index.variable(self.writer.let(id), size + 2, -1)
 
         id, inside = within(self.writer.once((self, "id", ids, size, position, guard), bounded), size, guard)
-        return self.masked(table, flatten([*at[:axis], id, *at[after:]], self._shape(table)), inside)
+        return self.masked(table, flatten([*before, id, *after], self._shape(table)), inside)
 
     def _windows(
         self,

@@ -1,12 +1,34 @@
 """The operator table: every primitive that may appear in the IR."""
 
-from . import attention, collectives, contraction, leaves, movement, pointwise, recomputation, reduce
+from . import (
+    attention,
+    collectives,
+    contraction,
+    gather,
+    leaves,
+    movement,
+    ordering,
+    pointwise,
+    recomputation,
+    reduce,
+    running,
+)
 from .base import ANCHORS, Kind, Op
 
-OPS: dict[str, Op] = {
-    op.name: op
-    for group in (leaves, pointwise, movement, reduce, contraction, attention, recomputation, collectives)
-    for op in group.OPS
-}
+_GROUPS = (
+    leaves,
+    pointwise,
+    movement,
+    gather,
+    reduce,
+    running,
+    ordering,
+    contraction,
+    attention,
+    recomputation,
+    collectives,
+)
+
+OPS: dict[str, Op] = {op.name: op for group in _GROUPS for op in group.OPS}
 
 __all__ = ["ANCHORS", "OPS", "Kind", "Op"]

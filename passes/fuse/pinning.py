@@ -2,7 +2,8 @@
 
 A maximum is found again by comparing it with its operand, as its gradient and argmax do. Two evaluations of
 that operand may differ in the last bit, where a compiler makes one a fused multiply-add or sums in another
-order, and then no element equals the maximum.
+order, and then no element equals the maximum. For the same reason, all that reads what is sorted, or is the
+operand of a running maximum, loads it.
 
 A channels-last convolution loads its operands too, since it reads each element many times and in long runs.
 So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
@@ -48,7 +49,16 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
                 compared.add(arg)
             elif arg in unsteady or arg in halves:
                 reads.add((value, arg))
-    return reads
+    ranked = {value.args[0] for value in values if _ranks(value)}
+    for value in reversed(values):
+        if value in ranked and _repeats(value) and value not in halves:
+            ranked.update(_floats(value))
+    rounded = {x for x in ranked & (unsteady | halves) if x in halves or not _repeats(x)}
+    return reads | {(value, arg) for value in values for arg in _floats(value) if arg in rounded}
+
+
+def _ranks(value: Value) -> bool:
+    return value.op == "sort_key" or (value.op == "running" and value.attrs["reduction"] in EXTREMES)
 
 
 def _stored(user: Value, operand: Value) -> list[tuple[Value, Value]]:

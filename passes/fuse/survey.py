@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...ir.dtypes import is_half
 from ...ir.ops import ANCHORS, Kind
+from ...ir.ops.gather import LOOKUPS
 from ...ir.program import Program, Value
 from ...ir.types import Shape, with_rank
 from .pinning import pinned_reads
@@ -104,7 +105,7 @@ def _find_operands(found: Survey, value: Value, results: set[Value]) -> None:
         if len(behind) <= MAX_SCALAR and len(loads) <= MAX_SCALAR_LOADS:
             found.scalars[value], found.operands[value] = behind, list(loads)
             # A lookup is one load after another, which takes as long as much arithmetic.
-            is_long = len(behind) > SHORT_SCALAR or any(each.op == "take" for each in behind)
+            is_long = len(behind) > SHORT_SCALAR or any(each.op in LOOKUPS for each in behind)
             if (value in results and is_long) or value in found.pinned:
                 found.settled.add(value)
             return
@@ -117,7 +118,7 @@ def _index_map(value: Value, position: int) -> Hashable:
         return None
     if value.kind is Kind.POINTWISE or value.op == "broadcast_to":
         return None if arg.type.size == value.type.size else spread_map(arg.shape, value.shape)
-    if value.op == "take" and position == 0:
+    if value.op in LOOKUPS and position == 0:
         # Equal shapes do not make two gathers read the same elements.
         return value.op, value.args[1], value.attrs["axis"], arg.shape
     return value.op, position, tuple(sorted(value.attrs.items())), tuple(each.shape for each in value.args)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import OPS, Kind
+from ...ir.ops.gather import LOOKUPS
 from .tasks import Task
 
 MAX_MEMBERS = 8
@@ -39,7 +40,7 @@ def _bytes(kernel: Kernel) -> int:
     total = sum(type.nbytes for type in kernel.operands)
     for number, table in enumerate(kernel.nodes[: kernel.inputs]):
         users = [node for node in kernel.nodes if number in node.args]
-        if users and all(node.op == "take" and node.args[1] != number for node in users):
+        if users and all(node.op in LOOKUPS and node.args[1] != number for node in users):
             total -= max(0, table.type.nbytes - sum(node.type.nbytes for node in users))
     return total
 

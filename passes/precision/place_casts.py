@@ -2,6 +2,7 @@
 
 from ...ir.copier import Copier
 from ...ir.ops import Kind
+from ...ir.ops.gather import LOOKUPS
 from ...ir.program import IRModule, Program, Value, read
 from ...ir.state import slots
 from ...ir.state.precision import half_copy
@@ -42,7 +43,7 @@ def place_casts(ir_module: IRModule, context: PassContext) -> IRModule:
         elif value.kind is Kind.MOVEMENT and value.dtype == "float32":
             moved = [arg for arg in value.args if arg.dtype == "float32"]
             # Rounding all of an operand is wasteful where only a part of it is taken.
-            whole = value in wanted and (value.op not in ("slice", "take") or moved[0] in wanted)
+            whole = value in wanted and (value.op not in ("slice", *LOOKUPS) or moved[0] in wanted)
             if whole or all(arg in halves for arg in moved):
                 given = {arg: halves.get(arg) or narrowed(b, b.copies[arg], dtype) for arg in moved}
                 args = (given.get(arg) or b.copies[arg] for arg in value.args)

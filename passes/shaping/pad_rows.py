@@ -13,12 +13,12 @@ from ...ir.dtypes import is_half
 from ...ir.ops import OPS, Kind
 from ...ir.ops.axes import Fate, Role
 from ...ir.ops.base import with_size
+from ...ir.ops.running import identity
 from ...ir.program import IRModule, Program, Value, read
 from ...ir.support.reachable import reachable
 from ...ir.types import Shape, round_up
 from ..context import PassContext
 from ..cost import on_tensor_cores
-from .split_reductions import IDENTITY
 
 CHUNK = 8
 LINE = 64  # halves in a line of the cache, to which a long row is padded
@@ -136,7 +136,7 @@ class _Padder:
         if value.kind is Kind.REDUCE:
             (x,) = value.args
             summed = [axis for axis in self._padded_axes(x) if axis in value.attrs["axes"]]
-            return self._again(value, self._masked(x, summed, IDENTITY[x.dtype][value.op]))
+            return self._again(value, self._masked(x, summed, identity(value.op, x.dtype)))
         return self._again(value, *map(self._padded, value.args))
 
     def _again(self, value: Value, *args: Value) -> Value:

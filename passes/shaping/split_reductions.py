@@ -14,10 +14,12 @@ from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
 from ...ir.ops.base import with_size
 from ...ir.ops.reduce import CUMULATIVE
+from ...ir.ops.running import identity
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.types import Shape, TensorType, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
+from .split_scans import SCANS, fills, scanned_in_parts
 
 MANY_CORES = 8
 THREADS = 256  # in a block
@@ -38,10 +40,6 @@ SHORTEST_PART = 256
 LONG_PRODUCT = 2048  # a shorter one is shared out among the threads of a small tile instead
 
 PAIRWISE = {"sum": "add", "max": "maximum", "min": "minimum"}
-IDENTITY: dict[str, dict[str, float]] = {
-    "float32": {"sum": 0.0, "max": -math.inf, "min": math.inf},
-    "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
-}
 
 
 def split_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
@@ -59,7 +57,7 @@ def split_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
 def _parts(value: Value, spec: DeviceSpec) -> int:
     if value.kind is Kind.REDUCE:
         return _reduction_parts(value.args[0].shape, value.attrs["axes"], spec)
-    if value.op in CUMULATIVE:
+    if value.op in (*CUMULATIVE, *SCANS):
         return _reduction_parts(value.shape, (value.attrs["axis"],), spec)
     if value.op == "matmul":
         *batch, rows, columns = value.shape
@@ -174,6 +172,10 @@ def _contraction_parts(
 def _split(b: Builder, value: Value, parts: int, spec: DeviceSpec) -> Value:
     if value.op in CUMULATIVE:
         return _cumulative_in_parts(b, value, parts)
+    if value.op in SCANS:
+        operands = zip(value.args, fills(value), strict=True)
+        cut = [_cut(b, x, value.attrs["axis"], parts, fill) for x, fill in operands]
+        return _uncut(b, scanned_in_parts(b, value, cut), value)
     if value.kind is Kind.REDUCE:
         op, (partial, axes) = value.op, _partial_reduction(b, value, parts)
     elif value.op == "matmul":
@@ -208,7 +210,7 @@ def _partial_reduction(b: Builder, value: Value, parts: int) -> tuple[Value, Sha
         axis = inner.pop(0)
         outer.append(axis)
         if x.shape[axis] > parts:
-            x = _cut(b, x, axis, parts, IDENTITY[x.dtype][value.op])
+            x = _cut(b, x, axis, parts, identity(value.op, x.dtype))
             inner = [each + 1 for each in (axis, *inner)]
             break
         parts = ceil_div(parts, x.shape[axis])
@@ -218,10 +220,15 @@ def _partial_reduction(b: Builder, value: Value, parts: int) -> tuple[Value, Sha
 def _cumulative_in_parts(b: Builder, value: Value, parts: int) -> Value:
     """Each part starts from the total of those before it."""
     reduction, axis = CUMULATIVE[value.op], value.attrs["axis"]
-    x = _cut(b, value.args[0], axis, parts, IDENTITY[value.dtype][reduction])
+    x = _cut(b, value.args[0], axis, parts, identity(reduction, value.dtype))
     starts = b.emit(value.op, b.emit(reduction, x, axes=(axis + 1,)), **{**value.attrs, "exclusive": True})
     result = b.emit(PAIRWISE[reduction], starts, b.emit(value.op, x, **{**value.attrs, "axis": axis + 1}))
-    padded = b.reshape(result, with_size(value.shape, axis, x.shape[axis] * x.shape[axis + 1]))
+    return _uncut(b, result, value)
+
+
+def _uncut(b: Builder, x: Value, value: Value) -> Value:
+    axis = value.attrs["axis"]
+    padded = b.reshape(x, with_size(value.shape, axis, x.shape[axis] * x.shape[axis + 1]))
     return padded if padded.shape == value.shape else b.crop(padded, value.shape)
 
 

@@ -17,7 +17,7 @@ from gradkiln.passes.context import PassContext, disabled_passes
 
 from support.plans import BRANCHING, SERIAL, execute, plan_of
 
-NAMES = ["autodiff", "update", "rewrite", "split_reductions", "fuse"]
+NAMES = ["autodiff", "update", "rewrite", "split_sorts", "split_reductions", "fuse"]
 ADAMW = UpdateRule("adamw", weight_decay=True, ema=True)
 
 

@@ -6,12 +6,12 @@ from tvm import tirx
 
 from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
-from ....ir.ops.reduce import CUMULATIVE
 from ....ir.types import ceil_div
 from ...settings import nearest_first
 from ...tir.index import Guard, Index, within
+from ...tir.scans import State, scan_of
 from ...tir.views import Lines
-from ...tir.writer import Expr, integer
+from ...tir.writer import Array, integer
 from .axes import Axis
 from .frame import Frame, element_work, task_count, task_counts
 
@@ -39,62 +39,80 @@ class Settings:
 
 
 class _Sweep:
-    """What is carried from one vector of floats to the next is a float64."""
+    """What a sum of floats carries from one vector to the next is a float64."""
 
     def __init__(self, f: Frame) -> None:
         self.f, self.view, self.node = f, Lines(f.kernel), f.kernel.nodes[f.kernel.anchors[0]]
-        self.reverse, self.exclusive = self.node.attr["reverse"], self.node.attr["exclusive"]
-        self.reduction, self.dtype = CUMULATIVE[self.node.op], self.node.type.dtype
-        self.carried = "float64" if (self.reduction, self.dtype) == ("sum", "float32") else self.dtype
-        self.identity = f.w.wide(f.math.identity(self.reduction, self.dtype))
+        self.reverse, self.exclusive = (self.node.attr.get(flag) for flag in ("reverse", "exclusive"))
+        self.scan = scan = scan_of(f.kernel, f.e)
+        widens = (scan.reduction, scan.dtypes[0]) == ("sum", "float32")
+        self.carried = ("float64", *scan.dtypes[1:]) if widens else scan.dtypes
+        self.identity = tuple(map(f.w.wide, scan.identity()))
 
     def along(self, row: Index) -> None:
-        w, m, length = self.f.w, self.f.math, self.view.length
-        carry, count = w.array(1, f"{self.carried}x{w.lanes}"), ceil_div(length, w.lanes)
-        carry[0] = m.cast(self.identity, self.carried)
+        w, m, length, fold = self.f.w, self.f.math, self.view.length, self.scan.fold
+        carry, count = self._carries(1), ceil_div(length, w.lanes)
         with w.loop(count) as trip:
             step, guard = within(self._in_order(trip, count) * w.lanes + w.lane, length)
             position = row * length + step
-            running = w.wide(self.f.e.value(self.node.args[0], position, guard))
-            running = w.let(m.select(w.holds(guard), running, self.identity) if guard else running)
+            pairs = zip(self._element(position, guard), self.identity, strict=True)
+            running = tuple(w.let(m.select(w.holds(guard), *pair) if guard else pair[0]) for pair in pairs)
             for doubling in range((min(length, w.lanes) - 1).bit_length()):
-                running = self._combine(self._delayed(running, 1 << doubling), running)
+                running = fold(self._delayed(running, 1 << doubling), running)
             own = self._delayed(running, 1) if self.exclusive else running
             if count > 1:
-                own = self._combine(carry[0], m.cast(own, self.carried))
-                total = tirx.Shuffle([running], [integer(0 if self.reverse else w.lanes - 1)] * w.lanes)
-                carry[0] = self._combine(carry[0], m.cast(total, self.carried))
+                last = [integer(0 if self.reverse else w.lanes - 1)] * w.lanes
+                before, _ = self._carry_on(carry, Index(), tuple(tirx.Shuffle([x], last) for x in running))
+                own = fold(before, self._widened(own))
             self._finish(own, position, guard)
 
     def across(self, slab: Index, piece: Index, vectors: int) -> None:
-        w, m, view = self.f.w, self.f.math, self.view
-        carries = w.array(vectors, f"{self.carried}x{w.lanes}")
-        with w.loop(vectors) as n:
-            carries[n] = m.cast(self.identity, self.carried)
+        w, view, carries = self.f.w, self.view, self._carries(vectors)
         used = w.least(ceil_div(view.inner, w.lanes) - piece * vectors, vectors)
         with w.loop(view.length) as trip, w.loop(used) as n:
             vector = w.narrowed(piece * vectors + n, ceil_div(view.inner, w.lanes))
             column, guard = within(vector * w.lanes + w.lane, view.inner)
             position = (slab * view.length + self._in_order(trip, view.length)) * view.inner + column
-            term = w.wide(self.f.e.value(self.node.args[0], position, guard))
-            before = w.let(carries[n])
-            carries[n] = after = self._combine(before, m.cast(term, self.carried))
+            before, after = self._carry_on(carries, n, self._element(position, guard))
             self._finish(before if self.exclusive else after, position, guard)
 
     def _in_order(self, trip: Index, count: int) -> Index:
         return count - 1 - trip if self.reverse else trip
 
-    def _delayed(self, x: Expr, by: int) -> Expr:
+    def _element(self, position: Index, guard: Guard) -> State:
+        return tuple(map(self.f.w.wide, self.scan.element(position, guard)))
+
+    def _widened(self, state: State) -> State:
+        m = self.f.math
+        return tuple(m.let(m.cast(*pair)) for pair in zip(state, self.carried, strict=True))
+
+    def _carries(self, vectors: int) -> list[Array]:
+        w = self.f.w
+        arrays = [w.array(vectors, f"{dtype}x{w.lanes}") for dtype in self.carried]
+        with w.loop(vectors) as n:
+            for array, start in zip(arrays, self._widened(self.identity), strict=True):
+                array[n] = start
+        return arrays
+
+    def _carry_on(self, carries: list[Array], n: Index, state: State) -> tuple[State, State]:
+        """What was carried before and after `state` joined it."""
+        before = tuple(self.f.w.let(array[n]) for array in carries)
+        after = self.scan.fold(before, self._widened(state))
+        for array, part in zip(carries, after, strict=True):
+            array[n] = part
+        return before, after
+
+    def _delayed(self, state: State, by: int) -> State:
         """Each lane takes that which comes `by` steps before it, or the identity."""
         lanes = self.f.w.lanes
         sources = (n + by if self.reverse else n - by for n in range(lanes))
-        return tirx.Shuffle([x, self.identity], [integer(n if 0 <= n < lanes else lanes) for n in sources])
+        order = [integer(n if 0 <= n < lanes else lanes) for n in sources]
+        pairs = zip(state, self.identity, strict=True)
+        return tuple(self.f.w.let(tirx.Shuffle(list(pair), order)) for pair in pairs)
 
-    def _combine(self, earlier: Expr, later: Expr) -> Expr:
-        return self.f.math.let(self.f.math.combine(self.reduction, earlier, later))
-
-    def _finish(self, result: Expr, position: Index, guard: Guard) -> None:
-        self.f.e.hold({self.f.kernel.anchors[0]: self.f.math.cast(result, self.dtype)})
+    def _finish(self, state: State, position: Index, guard: Guard) -> None:
+        result = self.f.math.cast(self.scan.result(state), self.node.type.dtype)
+        self.f.e.hold({self.f.kernel.anchors[0]: result})
         self.f.finish(self.f.outputs, position, guard)
 
 

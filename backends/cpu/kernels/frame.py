@@ -11,7 +11,7 @@ from ....ir.support.errors import DeviceError
 from ....ir.types import ceil_div, round_up
 from ...tir.evaluator import Evaluator
 from ...tir.index import ALWAYS, Guard, Index
-from ...tir.writer import Expr
+from ...tir.writer import Array, Expr
 from ..binary import SCRATCH_BYTES
 from ..host import INSTRUCTION_SETS
 from .axes import Block, Choice, best_run
@@ -106,6 +106,11 @@ class Frame:
                 f"{SCRATCH_BYTES >> 20} MiB of scratch memory that a CPU thread has"
             )
         return Matrix(self._scratch, Index.of(start), row)
+
+    def integers(self, count: int) -> Array:
+        """The scratch memory as int32, for a template that takes no matrix."""
+        self._rows(1, count)
+        return self.w.view(self.parameters[2], count, "int32")
 
     def best_run(self, extent: int, body: Callable[[Index, Guard], object]) -> Choice:
         return best_run(self.w, self.shapes, extent, body)

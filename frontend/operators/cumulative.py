@@ -1,0 +1,51 @@
+"""Each result is of the elements up to it along one axis. `cumsum` is with the reductions."""
+
+from typing import TYPE_CHECKING
+
+from ...ir.ops.base import broadcast
+from ..arguments import as_axis, as_flag
+from ..recorder import Recorder, operator
+from ..tensor import Operand, Tensor
+
+if TYPE_CHECKING:
+    from ..graph import Graph
+
+
+class Cumulative(Recorder):
+    def _running(self, x: Tensor, axis: int, reduction: str, *restarts: Tensor) -> Tensor:
+        return self._emit("running", x, *restarts, axis=as_axis(axis, x), reduction=reduction)
+
+    def _records(self: "Graph", x: Operand, axis: int, reduction: str) -> list[Tensor]:
+        given = self._tensor(x)
+        x = self._countable(given)
+        best = self._running(x, axis, reduction)
+        places = self.where(self.equal(x, best) | ~self.equal(x, x), self._counter(x.shape, axis), 0)
+        return [self.cast(best, given.dtype), self._running(places, axis, "max")]
+
+    @operator
+    def cumprod(self: "Graph", x: Operand, axis: int) -> Tensor:
+        """Running products, with exact gradients at zeros. Zero times an infinity is zero."""
+        return self._running(self._countable(x), axis, "prod")
+
+    @operator
+    def cummax(self: "Graph", x: Operand, axis: int) -> list[Tensor]:
+        """Running maxima, and the latest position of each, which gets its gradient."""
+        return self._records(x, axis, "max")
+
+    @operator
+    def cummin(self: "Graph", x: Operand, axis: int) -> list[Tensor]:
+        """Running minima, and the latest position of each, which gets its gradient."""
+        return self._records(x, axis, "min")
+
+    @operator
+    def logcumsumexp(self, x: Operand, axis: int) -> Tensor:
+        """`log(cumsum(exp(x)))`, without overflow or underflow."""
+        return self._running(self._float(x), axis, "logsumexp")
+
+    @operator
+    def linear_recurrence(self, a: Operand, b: Operand, axis: int, reverse: bool = False) -> Tensor:
+        """Every `h` of `h = a * h + b`, from zero. They broadcast, and an `a` of zero starts afresh."""
+        a, b = self._float(a), self._float(b)
+        shape = broadcast("linear_recurrence", a.shape, b.shape)
+        a, b = self._broadcast(a, shape), self._broadcast(b, shape)
+        return self._emit("recurrence", a, b, axis=as_axis(axis, b), reverse=as_flag(reverse, "reverse"))
