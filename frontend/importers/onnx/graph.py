@@ -1,5 +1,6 @@
 """From an ONNX model to a Graph, node by node."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -7,18 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ....ir.support.errors import DataError
+from ....ir.support.errors import DataError, GradkilnError
 from ....ir.support.origins import printable
 from ...analysis.parameter_info import initial_value
 from ...graph import Graph
 from ...recorder import user_line
 from ...tensor import Tensor
 from ..common.integers import watch
-from ..common.refusals import Refusals, UnsupportedError, refuse_unless
-from ..common.values import Contents, Value, dtype_of, tensor
+from ..common.refusals import Refusals, refuse_unless
+from ..common.values import Contents, Value, is_empty, tensor
+from .branches import guarded, selected
 from .file import OnnxFile, nodes_within
 from .node import Node, dtype_numbered
 from .operators import CONVERTERS
+from .standard import Standard, misfit
 from .ties import Tied
 from .weights import STATISTICS, declare_weights, uses_of
 
@@ -29,7 +32,6 @@ MOST_NODES = 200_000
 _CONTRIBUTED = {("com.microsoft", "BiasGelu"), ("com.microsoft", "FastGelu")}
 # These only restate a shape, or concern dtypes, outputs and modes that are refused anyway.
 _IDLE_ATTRIBUTES = {"kernel_shape", "saturate", "round_mode", "stash_type", "storage_order", "seed"}
-_NUMBERS = {"float32": onnx.TensorProto.FLOAT, "int32": onnx.TensorProto.INT64, "bool": onnx.TensorProto.BOOL}
 
 Scope = MutableMapping[str, Value]
 
@@ -47,6 +49,7 @@ class _Context(NamedTuple):
     attributes: Mapping[str, Any]
     caller: Any = None
     within: tuple[str, ...] = ()
+    may_be_skipped: bool = False
 
 
 def _opset_of(owner: Any, default: int) -> int:
@@ -172,29 +175,48 @@ class _Importer:
         if function is not None:
             defaults = {each.name: each for each in function.attribute_proto}
             return self._call(proto, function, inputs, defaults | given, context)
-        if proto.op_type == "If":
-            chosen = self.contents.required(inputs[0], "condition").item()
-            return self._branch(given["then_branch" if chosen else "else_branch"].g, scope, context)
         schema = self._schema(proto, context.opset)
+        standard = Standard(schema, proto, given, inputs)
+        if schema:
+            standard.check()
+        if proto.op_type == "If":
+            return self._if(inputs[0], given["then_branch"].g, given["else_branch"].g, scope, context)
+        if schema and any(map(is_empty, inputs)) and (nothing := standard.empty_results()):
+            return nothing
         specified = schema.attributes.items() if schema else ()
         defaults = {name: each.default_value for name, each in specified if each.default_value.type}
         if proto.op_type in CONVERTERS:
             if proto.op_type == "BatchNormalization":
+                refuse_unless(
+                    not context.may_be_skipped, "it cannot be in a branch that is chosen at run time"
+                )
                 inputs[3:5] = [self._statistic(x, proto.output[0]) for x in inputs[3:5]]
-            attrs = {name: self._plain(each) for name, each in given.items()}
-            node = Node(self.contents, proto, context.opset, inputs, attrs, self.file.from_torch)
-            start = len(self.g._nodes)
-            results = CONVERTERS[proto.op_type](node)
-            label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
-            watch(self.g, self.g._nodes[start:], label, user_line())
+            results = self._directly(proto, inputs, given, defaults, context.opset)
             if results is not None:
-                for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
-                    usual = name in defaults and self._plain(defaults[name]) == attrs[name]
-                    refuse_unless(usual, f"the attribute {name}={attrs[name]!r} is not supported")
-                return [
-                    self.contents.settled(x) for x in (results if isinstance(results, tuple) else [results])
-                ]
-        return self._call(proto, _definition(schema, proto, given, inputs), inputs, defaults | given, context)
+                return results
+        return self._call(proto, standard.definition(), inputs, defaults | given, context)
+
+    def _directly(
+        self, proto: Any, inputs: list[Value], given: dict[str, Any], defaults: dict[str, Any], opset: int
+    ) -> list[Value] | None:
+        attrs = {name: self._plain(each) for name, each in given.items()}
+        node = Node(self.contents, proto, opset, inputs, attrs, self.file.from_torch)
+        start = len(self.g._nodes)
+        try:
+            results = CONVERTERS[proto.op_type](node)
+        except GradkilnError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # A file can hold any numbers, and Python rejects the senseless ones in its own terms.
+            raise misfit(inputs, attrs) from error
+        label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
+        watch(self.g, self.g._nodes[start:], label, user_line())
+        if results is None:
+            return None
+        for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
+            usual = name in defaults and self._plain(defaults[name]) == attrs[name]
+            refuse_unless(usual, f"the attribute {name}={attrs[name]!r} is not supported")
+        return [self.contents.settled(x) for x in (results if isinstance(results, tuple) else [results])]
 
     def _plain(self, attribute: Any) -> Any:
         if attribute.type != onnx.AttributeProto.TENSOR:
@@ -214,6 +236,21 @@ class _Importer:
             return x
         return self.g.parameter(f"{owner}.statistic_{len(self.g._parameters)}", x.shape, x, trainable=False)
 
+    def _if(
+        self, condition: Value, then: Any, otherwise: Any, scope: Scope, context: _Context
+    ) -> list[Value]:
+        """Unless the condition is known, both branches run and one's results are kept."""
+        refuse_unless(math.prod(condition.shape) == 1, "needs a condition of one element")
+        known = self.contents.of(condition)
+        if known is not None:
+            return self._branch(then if known.item() else otherwise, scope, context)
+        holds, context = self.g.reshape(condition, []), context._replace(may_be_skipped=True)
+        first = self._branch(then, guarded(self.contents, holds, then, scope), context)
+        second = self._branch(otherwise, guarded(self.contents, ~holds, otherwise, scope), context)
+        if any(isinstance(x, _Absent) for x in (*first, *second)):
+            return [_Absent() for _ in first]
+        return selected(self.g, holds, first, second)
+
     def _branch(self, branch: Any, outer: Scope, context: _Context) -> list[Value]:
         scope = ChainMap({each.name: self.file.array(each) for each in branch.initializer}, outer)
         self._run(_needed(branch), scope, context._replace(within=(*context.within, "If")))
@@ -227,36 +264,11 @@ class _Importer:
         caller = None if own else proto if outer.caller is None else outer.caller
         name = f"{proto.domain}.{proto.op_type}:{proto.overload}"
         refuse_unless(name not in outer.within, "it calls itself")
-        context = _Context(_opset_of(function, outer.opset), attributes, caller, (*outer.within, name))
+        opset, within = _opset_of(function, outer.opset), (*outer.within, name)
+        context = _Context(opset, attributes, caller, within, outer.may_be_skipped)
         self._run(function.node, scope, context)
         wanted = zip(proto.output, function.output, strict=False)
         return [self._value(scope, inner) if name else None for name, inner in wanted]
-
-
-def _definition(schema: Any, proto: Any, attributes: Mapping[str, Any], inputs: list[Value]) -> Any:
-    """The standard's definition of an operator in terms of simpler ones."""
-    if schema.has_function:
-        return schema.function_body
-    call = onnx.helper.make_node(proto.op_type, proto.input, proto.output)
-    for name, attribute in attributes.items():
-        call.attribute.append(attribute)
-        call.attribute[-1].name = name
-    types = [
-        onnx.TypeProto()
-        if x is None
-        else onnx.helper.make_tensor_type_proto(
-            _NUMBERS[dtype_of(x)], [size if isinstance(size, int) else str(size) for size in x.shape]
-        )
-        for x in inputs
-    ]
-    version = max(schema.context_dependent_function_opset_versions)
-    serialised = [each.SerializeToString() for each in types]
-    body = schema.get_context_dependent_function_with_opset_version(
-        version, call.SerializeToString(), serialised
-    )
-    if not body:
-        raise UnsupportedError("these operands and attributes are not supported")
-    return onnx.FunctionProto.FromString(body)
 
 
 def graph_of(file: OnnxFile, tied: Tied = None) -> Graph:

@@ -1,19 +1,15 @@
 """One ONNX node with its operands, as a converter sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from tvm.relax.frontend.onnx import onnx_frontend
 
 from ...tensor import Tensor
-from ..common.refusals import UnsupportedError
+from ..common.refusals import UnsupportedError, refuse_unless
 from ..common.relax_operators import held_as
-from ..common.relax_reader import through_relax
 from ..common.values import Contents, Value, tensor
-
-_TVMS_CONVERTERS = onnx_frontend._get_convert_map()
 
 
 def dtype_numbered(number: int) -> str:
@@ -36,12 +32,14 @@ class Attributes(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def pop(self, name: str, *default: Any) -> Any:
-        self.unread.discard(name)
-        return super().pop(name, *default)
-
     def text(self, name: str, default: str) -> str:
-        return self[name].decode() if name in self else default
+        return self[name].decode(errors="replace") if name in self else default
+
+    def choice(self, name: str, *allowed: str) -> str:
+        """The first is the default."""
+        chosen = self.text(name, allowed[0])
+        refuse_unless(chosen in allowed, f"the attribute {name}={chosen!r} is not supported")
+        return chosen
 
 
 class Node:
@@ -67,6 +65,9 @@ class Node:
             raise UnsupportedError(f"its input {position} is missing")
         return tensor(self.g, self.inputs[position])
 
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor(position) for position in range(len(self.inputs))]
+
     def optional(self, position: int) -> Tensor | None:
         return None if self.input(position) is None else self.tensor(position)
 
@@ -76,10 +77,19 @@ class Node:
             return self.contents.required(self.inputs[position], name).reshape(-1).tolist()
         return np.ravel(self.attrs[name]).tolist() if name in self.attrs else default
 
-    def by_tvm(self, op: str | None = None) -> Any:
-        convert = _TVMS_CONVERTERS[op or self.op].get_converter(self.opset)
+    def number(self, name: str, position: int) -> Any:
+        numbers = self.setting(name, position, [])
+        refuse_unless(len(numbers) == 1, f"needs its {name} to be one number, but got {len(numbers)}")
+        return numbers[0]
 
-        def build(builder: Any, operands: list[Any]) -> Any:
-            return convert(builder, onnx_frontend.onnx_input(operands), self.attrs, [{}, {}])
+    def as_axis(self, axis: int, rank: int | None = None) -> int:
+        """Counted from the start, by default among the axes of the first input."""
+        rank = len(self.inputs[0].shape) if rank is None else rank
+        refuse_unless(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
+        return axis % rank
 
-        return through_relax(self.g, self.inputs, build)
+    def axis(self, default: int) -> int:
+        return self.as_axis(self.attrs.get("axis", default))
+
+
+Converter = Callable[[Node], Any]

@@ -87,7 +87,7 @@ def test_damaged_bytes_give_only_our_errors(tmp_path):
 
 def test_a_sample_of_the_standards_own_tests(tmp_path):
     cases = sweep.node_tests()
-    # TVM's converters alone give wrong values for these.
+    # These are easy to get wrong.
     faults = (
         "layer_normalization_2d|isinf|maxpool_2d_same|convtranspose_output|dropout_default|split_.*uneven"
     )
@@ -225,7 +225,7 @@ def test_functions_and_branches_on_shapes(load):
         width = Shape<start=1>(x)
         wide = Greater(width, two)
         y = If(wide) <then_branch = a() => (float[] p) { p = mine.Slope<by=0.5>(x) },
-                      else_branch = b() => (float[] q) { q = Atan(x) }>
+                      else_branch = b() => (float[] q) { q = Det(x) }>
     }"""
     g = load(model_of(text, functions=function, two=np.array([2])))
     assert sweep.run(g, {"x": np.float32([[-2, 0, 3]])}, None)[0].tolist() == [[-1, 0, 3]]
@@ -234,22 +234,22 @@ def test_functions_and_branches_on_shapes(load):
 def test_all_that_is_unsupported_is_listed(load):
     text = """(float[2, 2] x, int64[1] shape, double[2] wide) =>
         (float[] d, float[] e, float[] f, float[] g) {
-        a = Atan(x)
-        b = Atan(a)
-        c = Det(b)
+        a = Det(x)
+        b = Det(a)
+        c = Unique(b)
         d = mine.Relu(c)
         e = Reshape(x, shape)
         f = Relu<leak=0.5>(x)
-        unused = Acos(x)
+        unused = NonZero(x)
         g = Cast<to=1>(wide)
     }"""
     with pytest.raises(gk.GraphError) as caught:
         load(model_of(text))
     assert str(caught.value).splitlines() == [
         "model.onnx cannot be imported:",
-        "  input: the dtype float64 is not supported (at 'wide')",
-        "  Atan: Graph has no equivalent (2 times, at 'a')",
-        "  Det: Graph has no equivalent (at 'c')",
+        "  input: the dtype float64 is not supported: convert it to float32 (at 'wide')",
+        "  Det: Graph has no equivalent (2 times, at 'a')",
+        "  Unique: Graph has no equivalent (at 'c')",
         "  mine.Relu: Graph has no equivalent (at 'd')",
         "  Reshape: needs its shape to be known before the graph runs, but it depends on 'shape' (at 'e')",
         "  Relu: the attribute leak=0.5 is not supported (at 'f')",

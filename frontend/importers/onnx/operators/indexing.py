@@ -1,0 +1,72 @@
+"""Gathers, scatters, and other choices by position."""
+
+import numpy as np
+
+from ....tensor import Tensor
+from ...common import indexing
+from ...common.refusals import refuse_unless
+from ...common.values import Value, is_empty
+from ..node import Converter, Node
+
+
+def _gather(n: Node) -> Value:
+    x, ids, axis = n.inputs[0], n.inputs[1], n.axis(0)
+    if isinstance(x, np.ndarray) and isinstance(ids, np.ndarray):
+        inside = np.all((ids >= -x.shape[axis]) & (ids < x.shape[axis]))
+        refuse_unless(inside, f"an index is out of range for an axis of {x.shape[axis]}")
+        return np.asarray(np.take(x, ids, axis))
+    x = n.tensor(0)
+    if isinstance(ids, np.ndarray) and ids.ndim == 0:
+        return x[(slice(None),) * axis + (int(ids),)]
+    return n.g.take(x, n.tensor(1), axis)
+
+
+def _coordinates(n: Node) -> list[Tensor]:
+    if n.op.endswith("ND"):
+        return indexing.last_axis_coordinates(n.g, n.tensor(1), n.attrs.get("batch_dims", 0))
+    return indexing.element_coordinates(n.g, n.tensor(1), n.axis(0))
+
+
+def _gather_at(n: Node) -> Tensor:
+    return indexing.gathered(n.g, n.tensor(0), _coordinates(n))
+
+
+def _scatter_at(n: Node) -> Value:
+    reduction = n.attrs.text("reduction", "none")
+    if is_empty(n.inputs[2]):
+        return n.inputs[0]
+    return indexing.scattered(n.g, n.tensor(0), _coordinates(n), n.tensor(2), reduction)
+
+
+def _one_hot(n: Node) -> Tensor:
+    g, depth, choices = n.g, int(n.number("depth", 1)), n.tensor(2)
+    ids = g.cast(n.tensor(0), "int32")
+    axis = n.as_axis(n.attrs.get("axis", -1), len(ids.shape) + 1)
+    ids = g.reshape(g.where(ids < 0, ids + depth, ids), (*ids.shape[:axis], 1, *ids.shape[axis:]))
+    classes = g._iota(depth, *(1,) * (len(ids.shape) - axis - 1))
+    return g.where(g.equal(ids, classes), choices[1], choices[0])
+
+
+def _trilu(n: Node) -> Tensor:
+    diagonal = 0 if n.input(1) is None else n.g.reshape(n.tensor(1), [])
+    return indexing.triangle(n.g, n.tensor(0), diagonal, bool(n.attrs.get("upper", 1)))
+
+
+def _reverse_sequence(n: Node) -> Tensor:
+    g, x = n.g, n.tensor(0)
+    batch, time = n.as_axis(n.attrs.get("batch_axis", 1)), n.as_axis(n.attrs.get("time_axis", 0))
+    refuse_unless(batch + time == 1, "needs the batch and the time on the first two axes")
+    lengths = g.reshape(n.tensor(1), (x.shape[0], 1) if batch == 0 else (1, x.shape[1]))
+    steps = indexing.along(g, x.shape[:2], time)
+    sources = g.where(steps < lengths, lengths - 1 - steps, steps)
+    return indexing.gathered(g, x, indexing.element_coordinates(g, sources, time))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gather": _gather,
+    **dict.fromkeys(("GatherElements", "GatherND"), _gather_at),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter_at),
+    "OneHot": _one_hot,
+    "Trilu": _trilu,
+    "ReverseSequence": _reverse_sequence,
+}
