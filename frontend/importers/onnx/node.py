@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from ...tensor import Tensor
+from ..common.dtypes import held_as
 from ..common.refusals import UnsupportedError, refuse_unless
-from ..common.relax_operators import held_as
 from ..common.values import Contents, Value, tensor
 
 
