@@ -31,6 +31,12 @@ class Signature:
         if not self.chosen or len(set(self.chosen)) < len(self.chosen):
             raise InputError(f"a module needs one output or more, each chosen once, but got {outputs!r}")
         self._outputs = [graph_info.output_tensors(graph)[index] for index in self.chosen]
+        for index, output in zip(self.chosen, self._outputs, strict=True):
+            if 0 in output.shape:
+                raise InputError(
+                    f"the output {names[index] or index!r} has no elements, which a module cannot give: "
+                    "choose the others (outputs= or --outputs)"
+                )
         self._inputs = {
             name: graph.inputs[name] for name in graph_info.inputs_needed(graph, self.chosen, False)
         }

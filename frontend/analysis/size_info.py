@@ -13,6 +13,9 @@ from ..tensor import Tensor
 
 
 def tensor_type(tensor: Tensor, sizes: Mapping[str, int]) -> TensorType:
+    """As it is held."""
+    if 0 in tensor.shape:
+        return TensorType((), tensor.dtype)
     try:
         shape = resolve(tensor.shape, sizes)
         check_extent(shape)

@@ -9,7 +9,7 @@ from ...ir.support.errors import GraphError
 from ...ir.types import TensorType, show
 from ..arguments import INT_MAX, as_array, as_dtype, as_flag, as_int, as_shape, need
 from ..recorder import Recorder, is_number, number_as, operator
-from ..sizes import Size, names_in
+from ..sizes import Dims, Size, names_in
 from ..tensor import Tensor
 
 
@@ -65,6 +65,12 @@ class Leaves(Recorder):
         """A number or a named size, as a tensor of shape []."""
         need(is_number(value), "a number", value)
         return self._full(value, as_dtype(dtype))
+
+    def _nothing(self, shape: Dims, dtype: str) -> Tensor:
+        """A tensor with no elements. It can only be an output, and is held as one zero that nobody reads."""
+        zero = self._full(0, dtype)
+        zero._type = TensorType(shape, dtype)
+        return zero
 
     @operator
     def random_uniform(self, shape: Any) -> Tensor:

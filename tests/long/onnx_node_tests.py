@@ -1,17 +1,20 @@
 """Runs the ONNX package's own node tests through `gk.load_onnx`, and counts what passes.
 
 python -m tests.long.onnx_node_tests                 # on the NumPy reference
-python -m tests.long.onnx_node_tests --device cpu    # compiled
+python -m tests.long.onnx_node_tests --device cpu    # compiled; --jobs 16 uses more cores
 """
 
 import argparse
 import ast
 import collections
 import copy
+import functools
+import itertools
 import re
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +23,16 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import parameter_info, size_info
+from gradkiln.frontend.analysis import graph_info, parameter_info, size_info
 from gradkiln.frontend.importers import load_onnx
 from gradkiln.frontend.importers.onnx.file import nodes_within
 from gradkiln.frontend.lowering import lower
+from gradkiln.frontend.sizes import resolve
 from gradkiln.ir import reference
 from gradkiln.ir.state import slots
 from gradkiln.passes.training.autodiff import autodiff
 
-# The operators that one Graph method computes, at least in their usual form, and those for constants
-# and shapes.
+# The common operators. The list is fixed, so that figures of different versions can be compared.
 EQUIVALENTS = """
     Abs Add ArgMax Attention AveragePool BatchNormalization Cast CastLike Clip Concat Constant ConstantOfShape
     Conv ConvTranspose Cos Div Dropout Equal Erf Exp Expand Flatten Gather Gelu Gemm GlobalAveragePool Greater
@@ -40,9 +43,11 @@ EQUIVALENTS = """
     Unsqueeze Upsample Where
 """.split()  # noqa: SIM905
 USUAL_ATOL = 1e-7
+HALF_STEPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 DTYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 
 
+@functools.cache
 def node_tests() -> list[Any]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -57,6 +62,11 @@ def has_equivalent(case: Any) -> bool:
 
 def as_array(value: Any) -> np.ndarray:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def widened(value: Any) -> np.ndarray:
+    array = as_array(value)
+    return array.astype("float32") if array.dtype.name in HALF_STEPS else array
 
 
 def load(model: Any, given: dict[str, Any], folder: str | Path) -> tuple[gk.Graph, list[str]]:
@@ -86,7 +96,11 @@ def run(g: gk.Graph, inputs: dict[str, np.ndarray], device: str | None) -> list[
     state: dict[str, Any] = {slots.SEED: 0, slots.DRAWS: 0, slots.FAULT: 0}
     state |= {slots.parameter(name): parameter_info.initial_value(g, name, 0) for name in g.parameters}
     written = reference.run(module, state | {slots.input(name): array for name, array in inputs.items()})
-    results = [written[slots.output(index)] for index in outputs]
+    shapes = [resolve(x.shape, sizes) for x in graph_info.output_tensors(g)]
+    results = [
+        np.resize(written[slots.output(index)], shape) if 0 in shape else written[slots.output(index)]
+        for index, shape in enumerate(shapes)
+    ]
     return [result.astype("float32") if result.dtype.kind == "f" else result for result in results]
 
 
@@ -104,17 +118,21 @@ def outcome(case: Any, folder: str | Path, device: str | None = None) -> tuple[s
     given = {declared.name: value for declared, value in zip(case.model.graph.input, inputs, strict=False)}
     try:
         g, fixed = load(case.model, given, folder)
-        results = run(g, {name: as_array(given[name]) for name in g.inputs}, device)
+        results = run(g, {name: widened(given[name]) for name in g.inputs}, device)
     except (gk.GraphError, gk.InputError) as error:
         return "refused", " ".join(str(error).split())
     if draws_at_random(case, given):
         return "random", ""
-    for result, wanted in zip(results, map(as_array, expected), strict=True):
+    for result, stored in zip(results, map(as_array, expected), strict=True):
+        wanted = widened(stored)
         kind = "f" if wanted.dtype.kind == "f" else "b" if wanted.dtype == bool else "i"
         if result.shape != wanted.shape or result.dtype.kind != kind:
             return "wrong", f"{result.dtype}{result.shape} for {wanted.dtype}{wanted.shape}"
         rtol, atol = (case.rtol, case.atol) if kind == "f" else (0, 0)
         if not np.allclose(result, wanted, rtol, atol, equal_nan=True):
+            step = HALF_STEPS.get(stored.dtype.name, 0) * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            if np.allclose(result, wanted, rtol, 4 * step, equal_nan=True):
+                return "rounded", f"computed in float32, and within four steps of the test's {stored.dtype}"
             if np.allclose(result, wanted, rtol, USUAL_ATOL, equal_nan=True):
                 return "rounded", f"within the usual atol of {USUAL_ATOL}, but not within this test's {atol}"
             return (
@@ -124,22 +142,34 @@ def outcome(case: Any, folder: str | Path, device: str | None = None) -> tuple[s
     return "passed with settings fixed" if fixed else "passed", ""
 
 
+def outcome_by_name(name: str, device: str | None) -> tuple[bool, str, str]:
+    case = next(case for case in node_tests() if case.name == name)
+    with tempfile.TemporaryDirectory() as folder:
+        return has_equivalent(case), *outcome(case, folder, device)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", help="compile for this device (default: the NumPy reference)")
     parser.add_argument("--only", default="", metavar="REGEX", help="the tests whose names match")
     parser.add_argument("--verbose", action="store_true", help="show every refusal")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the tests")
     arguments = parser.parse_args()
+    names = [case.name for case in node_tests() if re.search(arguments.only, case.name)]
     counts: dict[bool, collections.Counter[str]] = {True: collections.Counter(), False: collections.Counter()}
-    with tempfile.TemporaryDirectory() as folder:
-        for case in node_tests():
-            if re.search(arguments.only, case.name):
-                result, reason = outcome(case, folder, arguments.device)
-                counts[has_equivalent(case)][result] += 1
-                if result == "wrong" or (reason and (arguments.verbose or has_equivalent(case))):
-                    print(f"{result}: {case.name}: {reason}", flush=True)
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        outcomes = pool.map(outcome_by_name, names, itertools.repeat(arguments.device), chunksize=4)
+        for name, (counted, result, reason) in zip(names, outcomes, strict=True):
+            counts[counted][result] += 1
+            if result == "wrong" or (reason and (arguments.verbose or counted)):
+                print(f"{result}: {name}: {reason}", flush=True)
     print(f"onnx {onnx.__version__}, on {arguments.device or 'the NumPy reference'}")
-    for title, count in (("with an equivalent, in our dtypes", counts[True]), ("all others", counts[False])):
+    groups = {
+        "with an equivalent": counts[True],
+        "others": counts[False],
+        "all": counts[True] + counts[False],
+    }
+    for title, count in groups.items():
         passed = count["passed"] + count["passed with settings fixed"]
         print(
             f"{title}: {passed} of {count.total()} pass ({passed / max(count.total(), 1):.1%}): {dict(count)}"

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...backends.runtime import Memory, bind
 from ...frontend.analysis import fault_info, graph_info, size_info
+from ...frontend.sizes import resolve
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots, update_rule
 from ...ir.support.errors import InputError
@@ -219,8 +220,9 @@ class Engine:
             memory |= {slots.gradient(name): each for name, each in self.applied.items()}
         outputs = {}
         for index in entry.outputs:
-            type = size_info.tensor_type(self.output_tensors[index], sizes)
-            outputs[index] = DeviceArray(type, sized.memory(slots.output(index), type))
+            output = self.output_tensors[index]
+            held = sized.memory(slots.output(index), size_info.tensor_type(output, sizes))
+            outputs[index] = DeviceArray(TensorType(resolve(output.shape, sizes), output.dtype), held)
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
             self.gradients = self.gradients or self.state.allocate_gradients()

@@ -155,13 +155,13 @@ class Contents:
 
 
 def tensor(g: Graph, x: Value) -> Tensor:
+    if is_empty(x):
+        raise UnsupportedError("a tensor with no elements is not supported")
     if isinstance(x, Tensor):
         return x
     if isinstance(x, Size):
         return g.scalar(x, "int32")
     array = np.asarray(x)
-    if array.size == 0:
-        raise UnsupportedError("a tensor with no elements is not supported")
     if array.ndim == 0 and array == array:
         return g.scalar(array.item(), dtype_of(array))
     return g.constant(array)
@@ -174,7 +174,16 @@ def dtype_of(x: Value) -> str:
 
 
 def is_empty(x: Value) -> bool:
-    return isinstance(x, np.ndarray) and x.size == 0
+    return isinstance(x, np.ndarray | Tensor) and 0 in x.shape
+
+
+def nothing(g: Graph, shape: Sequence[Dim], dtype: str) -> Value:
+    """A value with no elements. An array cannot have named sizes."""
+    return g._nothing(tuple(shape), dtype) if names_in(tuple(shape)) else np.zeros(shape, _HELD_AS[dtype])
+
+
+def as_output(g: Graph, x: Value) -> Tensor:
+    return g._nothing(x.shape, dtype_of(x)) if is_empty(x) else tensor(g, x)
 
 
 def hides_only(array: np.ndarray) -> bool:

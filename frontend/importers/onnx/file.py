@@ -14,6 +14,7 @@ from ..common.refusals import first_line
 
 # Protocol Buffers cannot be longer, which is why large models keep their weights beside them.
 _LONGEST = 2**31
+HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 
 
 class OnnxFile(NamedTuple):
@@ -25,10 +26,11 @@ class OnnxFile(NamedTuple):
         return bool(self.model.producer_name == "pytorch")
 
     def array(self, stored: Any) -> np.ndarray:
+        """Halves are widened."""
         try:
-            if stored.data_location == onnx.TensorProto.EXTERNAL:
-                return self._external(stored)
-            return onnx.numpy_helper.to_array(stored)
+            external = stored.data_location == onnx.TensorProto.EXTERNAL
+            array = self._external(stored) if external else onnx.numpy_helper.to_array(stored)
+            return array.astype("float32") if stored.data_type in HALVES else array
         except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
             raise DataError(
                 f"the tensor {stored.name!r} of {self.path.name} cannot be read: {error}"

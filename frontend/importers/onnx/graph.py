@@ -16,7 +16,7 @@ from ...recorder import user_line
 from ...tensor import Tensor
 from ..common.integers import watch
 from ..common.refusals import Refusals, refuse_unless
-from ..common.values import Contents, Value, is_empty, tensor
+from ..common.values import Contents, Value, as_output, is_empty
 from .branches import guarded, selected
 from .file import OnnxFile, nodes_within
 from .node import Node, dtype_numbered
@@ -118,7 +118,7 @@ class _Importer:
             if not isinstance(value, _Absent):
                 with self.refusals.noting("output", repr(declared.name)):
                     refuse_unless(not isinstance(value, list), "only tensors are supported")
-                    outputs[declared.name] = tensor(self.g, value)
+                    outputs[declared.name] = as_output(self.g, value)
         self.refusals.raise_if_any(self.file.path.name)
         self.g.set_outputs(outputs)
         return self.g
@@ -181,7 +181,7 @@ class _Importer:
             standard.check()
         if proto.op_type == "If":
             return self._if(inputs[0], given["then_branch"].g, given["else_branch"].g, scope, context)
-        if schema and any(map(is_empty, inputs)) and (nothing := standard.empty_results()):
+        if schema and any(map(is_empty, inputs)) and (nothing := standard.empty_results(self.g)):
             return nothing
         specified = schema.attributes.items() if schema else ()
         defaults = {name: each.default_value for name, each in specified if each.default_value.type}

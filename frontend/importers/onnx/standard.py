@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 
 from ....ir.types import show
+from ...graph import Graph
 from ..common.refusals import UnsupportedError, refuse_unless
-from ..common.values import Value, dtype_of
+from ..common.values import Value, dtype_of, nothing
+from .node import dtype_numbered
 
 _NUMBERS = {"float32": onnx.TensorProto.FLOAT, "int32": onnx.TensorProto.INT64, "bool": onnx.TensorProto.BOOL}
 _LONGEST_SETTING = 64
@@ -63,19 +65,23 @@ class Standard:
         }
         return onnx.shape_inference.infer_node_outputs(self.schema, self._call(), types, settings)
 
-    def empty_results(self) -> list[np.ndarray] | None:
+    def empty_results(self, g: Graph) -> list[Value] | None:
         """Its results, if none of them has any elements."""
         try:
             types = self._result_types()
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return None
         results = []
+        sizes = {str(size): size for x in self.inputs for size in getattr(x, "shape", ())}
         for name in filter(None, self.proto.output):
             tensor = types.get(name, onnx.TypeProto()).tensor_type
-            shape = [size.dim_value if size.HasField("dim_value") else None for size in tensor.shape.dim]
+            shape = [
+                size.dim_value if size.HasField("dim_value") else sizes.get(size.dim_param)
+                for size in tensor.shape.dim
+            ]
             if 0 not in shape or None in shape:
                 return None
-            results.append(np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)))
+            results.append(nothing(g, shape, dtype_numbered(tensor.elem_type)))
         return results
 
     def definition(self) -> Any:

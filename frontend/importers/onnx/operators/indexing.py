@@ -4,6 +4,7 @@ import numpy as np
 
 from ....tensor import Tensor
 from ...common import indexing
+from ...common.integers import remainder
 from ...common.refusals import refuse_unless
 from ...common.values import Value, is_empty
 from ..node import Converter, Node
@@ -62,10 +63,26 @@ def _reverse_sequence(n: Node) -> Tensor:
     return indexing.gathered(g, x, indexing.element_coordinates(g, sources, time))
 
 
+def _tensor_scatter(n: Node) -> Tensor:
+    """Each place of the cache picks the update that lands on it, if one does."""
+    g, cache, update, axis = n.g, n.tensor(0), n.tensor(1), n.axis(-2)
+    size, count = cache.shape[axis], update.shape[axis]
+    starts = g.scalar(0, "int32") if n.input(2) is None else n.tensor(2)
+    circular = n.attrs.choice("mode", "linear", "circular") == "circular"
+    starts = starts if circular else g._ids(starts, "write index", 0, size - count + 1)
+    sources = indexing.along(g, cache.shape, axis) - g.reshape(starts, (-1, *(1 for _ in cache.shape[1:])))
+    if circular:
+        sources = remainder(g, sources, g.scalar(size, "int32"), floor=True)
+    nearest = g.broadcast_to(g.clip(sources, 0, count - 1), cache.shape)
+    picked = indexing.gathered(g, update, indexing.element_coordinates(g, nearest, axis))
+    return g.where((sources > -1) & (sources < count), picked, cache)
+
+
 CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
     **dict.fromkeys(("GatherElements", "GatherND"), _gather_at),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter_at),
+    "TensorScatter": _tensor_scatter,
     "OneHot": _one_hot,
     "Trilu": _trilu,
     "ReverseSequence": _reverse_sequence,

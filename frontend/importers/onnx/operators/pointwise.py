@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ....graph import Graph
 from ....tensor import Tensor
 from ...common import arithmetic
 from ...common.integers import quotient, remainder
 from ...common.values import Value, dtype_of
+from ..file import HALVES
 from ..node import Converter, Node, dtype_numbered
 
 _MOST_FOLDED = 64
@@ -48,7 +50,10 @@ def _divided(g: Graph, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _mod(n: Node) -> Tensor:
-    return remainder(n.g, n.tensor(0), n.tensor(1), floor=not n.attrs.get("fmod"))
+    (a, b), floor = n.tensors(), not n.attrs.get("fmod")
+    if a.dtype == "float32":
+        return n.g.remainder(a, b) if floor else n.g.fmod(a, b)
+    return remainder(n.g, a, b, floor)
 
 
 def _extreme(pair: Callable[..., Tensor], among: Callable[..., Tensor]) -> Converter:
@@ -65,6 +70,17 @@ def _extreme(pair: Callable[..., Tensor], among: Callable[..., Tensor]) -> Conve
 
 def _cast(n: Node, dtype: str) -> Value:
     return n.inputs[0] if dtype_of(n.inputs[0]) == dtype else n.g.cast(n.tensor(0), dtype)
+
+
+def _cast_to(n: Node) -> Value:
+    """A cast to a half rounds to it. The result is held as float32."""
+    x, target = n.inputs[0], n.attrs["to"]
+    if target not in HALVES:
+        return _cast(n, dtype_numbered(target))
+    if isinstance(x, Tensor):
+        return n.g.cast(x, HALVES[target])
+    with np.errstate(over="ignore"):
+        return x.astype(onnx.helper.tensor_dtype_to_np_dtype(target)).astype("float32")
 
 
 def _clip(n: Node) -> Tensor:
@@ -100,25 +116,19 @@ def _biased(n: Node) -> Tensor:
     return n.tensor(0) if n.input(1) is None else n.tensor(0) + n.tensor(1)
 
 
-_SAME_NAME = (
-    "Abs Add Cos Equal Erf Exp Greater Less Log Mul Neg Relu Sigmoid Sin Softplus Sqrt Sub Tanh Where"
-)
+_SAME_NAME = """
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater Less Log Log1p
+    Mul Neg Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh Where
+"""
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(Graph, op.lower()) for op in _SAME_NAME.split()},
+    "Relu": lambda g, x: g.relu(x) if x.dtype == "float32" else g.maximum(x, 0),
     "Div": _divided,
     "Reciprocal": Graph.recip,
     "Sum": lambda g, *parts: functools.reduce(g.add, parts),
     "Mean": lambda g, *parts: functools.reduce(g.add, parts) / len(parts),
     "Pow": arithmetic.power,
     "Sign": arithmetic.sign,
-    "Floor": arithmetic.floor,
-    "Ceil": lambda g, x: -arithmetic.floor(g, -x),
-    "Round": arithmetic.nearest,
-    "Tan": lambda g, x: g.sin(x) / g.cos(x),
-    "Cosh": arithmetic.cosh,
-    "Sinh": arithmetic.sinh,
-    "Log1p": lambda g, x: g._emit("log1p", x),
-    "Expm1": arithmetic.expm1,
     "LessOrEqual": Graph._less_equal,
     "GreaterOrEqual": Graph._greater_equal,
     "IsNaN": lambda g, x: arithmetic.differ(g, x, x),
@@ -135,7 +145,7 @@ CONVERTERS: dict[str, Converter] = {
     "Mod": _mod,
     "Max": _extreme(Graph.maximum, Graph.max),
     "Min": _extreme(Graph.minimum, Graph.min),
-    "Cast": lambda n: _cast(n, dtype_numbered(n.attrs["to"])),
+    "Cast": _cast_to,
     "CastLike": lambda n: _cast(n, dtype_of(n.inputs[1])),
     "Clip": _clip,
     "IsInf": _is_inf,

@@ -70,7 +70,7 @@ def _log_softmax(g: Graph, x: Tensor, axis: int) -> Tensor:
     largest = g.equal(shifted, 0.0)
     others = g.sum(g.where(largest, 0.0, g.exp(shifted)), axis, True)
     ties = g.sum(g.cast(largest, "float32"), axis, True) - 1.0
-    return g._emit("surrogate", shifted - g._emit("log1p", others + ties), g.log_softmax(x, axis))
+    return g._emit("surrogate", shifted - g.log1p(others + ties), g.log_softmax(x, axis))
 
 
 def _hardmax(g: Graph, x: Tensor, axis: int) -> Tensor:

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .....ir.ops.base import broadcast
+from .....ir.ops.base import broadcast, with_size
 from .....ir.types import show
 from ....sizes import Dim, names_in
 from ....tensor import Tensor
 from ...common import indexing
 from ...common.refusals import refuse_unless
-from ...common.values import Value, dtype_of, is_empty
+from ...common.values import Value, dtype_of, is_empty, nothing
 from ..node import Converter, Node
 
 
 def _reshaped(n: Node, shape: Sequence[Dim]) -> Value:
     x = n.inputs[0]
+    if is_empty(x) and 0 in shape:
+        return nothing(n.g, shape, dtype_of(x))
     if isinstance(x, np.ndarray) and not names_in(tuple(shape)):
         return x.reshape(shape)
     return n.g.reshape(n.tensor(0), shape)
@@ -66,6 +68,14 @@ def _depth_to_space(n: Node) -> Tensor:
     return g.reshape(blocks, (batch, -1, height * side, width * side))
 
 
+def _sliced(n: Node, x: Value, axis: int, *span: Any) -> Value:
+    if not names_in((x.shape[axis], *span)):
+        count = len(range(x.shape[axis])[slice(*span)])
+        if count == 0 or is_empty(x):
+            return nothing(n.g, with_size(x.shape, axis, count), dtype_of(x))
+    return indexing.sliced(n.g, x, axis, *span)
+
+
 def _slice(n: Node) -> Value:
     x, starts, stops = n.inputs[0], n.setting("starts", 1), n.setting("ends", 2)
     axes, steps = n.setting("axes", 3, range(len(starts))), n.setting("steps", 4, [1] * len(starts))
@@ -77,13 +87,13 @@ def _slice(n: Node) -> Value:
         size = x.shape[axis]
         # Going backwards, ONNX moves a start before the beginning up to it, where Python gives nothing.
         start = max(start, -size) if not names_in((start, size)) else start
-        x = indexing.sliced(n.g, x, axis, start, stop, step)
+        x = _sliced(n, x, axis, start, stop, step)
     return x
 
 
 def _parts(n: Node, axis: int, lengths: list[Any]) -> list[Value]:
     cuts = [0, *itertools.accumulate(lengths[:-1]), None]
-    return [indexing.sliced(n.g, n.inputs[0], axis, *span, 1) for span in itertools.pairwise(cuts)]
+    return [_sliced(n, n.inputs[0], axis, *span, 1) for span in itertools.pairwise(cuts)]
 
 
 def _split(n: Node) -> tuple[Value, ...]:

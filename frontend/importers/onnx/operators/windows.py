@@ -5,15 +5,19 @@ from typing import Any
 
 from ....sizes import Size
 from ....tensor import Tensor
-from ...common import arithmetic, windows
+from ...common import arithmetic, indexing, windows
 from ...common.refusals import refuse_unless
 from ..node import Converter, Node
+
+
+def _image_rank(n: Node) -> int:
+    return n.inputs[1].shape[0] if n.op == "Col2Im" else len(n.inputs[0].shape) - 2
 
 
 def _steps(n: Node, kernel: Any) -> list[windows.Window]:
     """Its windows, with no padding yet."""
     strides, dilations = (n.attrs.get(name, [1] * len(kernel)) for name in ("strides", "dilations"))
-    axes = len(n.inputs[0].shape) - 2
+    axes = _image_rank(n)
     fits = (
         len(kernel) == len(strides) == len(dilations) == axes > 0 and min(*kernel, *strides, *dilations) > 0
     )
@@ -33,7 +37,7 @@ def _padded_steps(n: Node, kernel: Any, pads: list[int]) -> list[windows.Window]
 
 
 def _pads(n: Node) -> list[int]:
-    return list(n.attrs.get("pads", [0] * 2 * len(n.inputs[0].shape[2:])))
+    return list(n.attrs.get("pads", [0] * 2 * _image_rank(n)))
 
 
 def _auto_pad(n: Node) -> str:
@@ -125,6 +129,36 @@ def _max_pool(n: Node) -> tuple[Tensor, ...]:
     return (largest, _places_of_largest(n)) if any(n.outputs[1:]) else (largest,)
 
 
+def _max_unpool(n: Node) -> Tensor:
+    """The positions are those in the smallest input that the pool could have had."""
+    g, x = n.g, n.tensor(0)
+    axes = zip(_padded_steps(n, n.attrs["kernel_shape"], _pads(n)), x.shape[2:], strict=True)
+    shape = (*x.shape[:2], *((size - 1) * s.stride + s.size - s.before - s.after for s, size in axes))
+    zeros = g.broadcast_to(0.0, [math.prod(shape)])
+    result = g.reshape(indexing.scattered(g, zeros, [n.tensor(1)], x, "none"), shape)
+    wanted = n.setting("output_shape", 2, shape)
+    return g.pad(result, [(0, size - least) for size, least in zip(wanted, shape, strict=True)])
+
+
+def _col2im(n: Node) -> Tensor:
+    g, x, image, block = n.g, n.tensor(0), n.setting("image_shape", 1), n.setting("block_shape", 2)
+    steps = _padded_steps(n, block, _pads(n))
+    sizes = [size + s.before + s.after for size, s in zip(image, steps, strict=True)]
+    places = g.scalar(0, "int32")
+    for axis, (size, s) in enumerate(zip(sizes, steps, strict=True)):
+        later = (1,) * (len(steps) - axis - 1)
+        starts = g._iota((size - s.reach) // s.stride + 1, *later) * s.stride
+        places = places * size + starts + g._iota(s.size, *later, *(1 for _ in steps)) * s.dilation
+    count = math.prod(places.shape[len(steps) :])
+    refuse_unless(x.shape[2:] == (count,), f"needs [batch, channels * block, {count}], but got {x._type}")
+    columns = g.reshape(x, (x.shape[0], -1, *places.shape))
+    lead = columns.shape[:2]
+    whole = g.reshape(
+        g.scatter_add(g.broadcast_to(0.0, (*lead, math.prod(sizes))), places, columns, 2), (*lead, *sizes)
+    )
+    return whole[(..., *(slice(s.before, s.before + size) for size, s in zip(image, steps, strict=True)))]
+
+
 def _lp_pool(n: Node) -> Tensor:
     g, order, steps = n.g, n.attrs.get("p", 2), _grown_to_fit(n)
     means = windows.pool(g, g.abs(n.tensor(0)) ** order, steps, False, False, True)
@@ -145,6 +179,8 @@ CONVERTERS: dict[str, Converter] = {
     "ConvTranspose": _conv_transpose,
     "AveragePool": _average_pool,
     "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
+    "Col2Im": _col2im,
     "LpPool": _lp_pool,
     "GlobalAveragePool": lambda n: n.g.mean(n.tensor(0), _image_axes(n), True),
     "GlobalMaxPool": lambda n: n.g.max(n.tensor(0), _image_axes(n), True),
