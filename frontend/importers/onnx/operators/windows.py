@@ -130,14 +130,12 @@ def _max_pool(n: Node) -> tuple[Tensor, ...]:
 
 
 def _max_unpool(n: Node) -> Tensor:
-    """The positions are those in the smallest input that the pool could have had."""
     g, x = n.g, n.tensor(0)
     axes = zip(_padded_steps(n, n.attrs["kernel_shape"], _pads(n)), x.shape[2:], strict=True)
     shape = (*x.shape[:2], *((size - 1) * s.stride + s.size - s.before - s.after for s, size in axes))
+    shape = n.setting("output_shape", 2, shape)
     zeros = g.broadcast_to(0.0, [math.prod(shape)])
-    result = g.reshape(indexing.scattered(g, zeros, [n.tensor(1)], x, "none"), shape)
-    wanted = n.setting("output_shape", 2, shape)
-    return g.pad(result, [(0, size - least) for size, least in zip(wanted, shape, strict=True)])
+    return g.reshape(indexing.scattered(g, zeros, [n.tensor(1)], x, "none"), shape)
 
 
 def _col2im(n: Node) -> Tensor:
