@@ -15,38 +15,14 @@ from support.mutations import of_bytes, refusals
 from support.operators import assert_close, run_slots
 
 onnx = pytest.importorskip("onnx")
-reference = pytest.importorskip("onnx.reference")
 
 from long import onnx_node_tests as sweep
-
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RNG.normal(size=shape).astype("float32")
-
-
-def model_of(text, opset=21, producer="", functions="", **weights):
-    imports = f'"": {opset}, "mine": 1'
-    header = f'<ir_version: 10, opset_import: [{imports}], producer_name: "{producer}">'
-    model = onnx.parser.parse_model(f"{header} model {text} {functions}")
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
-    return model
+from support.onnx_models import RNG, assert_as_defined, model_of, normal, saved_and_loaded
 
 
 @pytest.fixture
 def load(tmp_path):
-    def saved_and_loaded(model):
-        (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
-        return gk.load_onnx(tmp_path / "model.onnx")
-
-    return saved_and_loaded
-
-
-def assert_as_defined(g, model, **inputs):
-    expected = reference.ReferenceEvaluator(model).run(None, inputs)
-    for number, pair in enumerate(zip(sweep.run(g, inputs, None), expected, strict=True)):
-        assert_close(*pair, 1e-5, f"output {number}")
+    return lambda model: saved_and_loaded(model, tmp_path)
 
 
 def classifier():

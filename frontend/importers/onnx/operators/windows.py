@@ -31,8 +31,8 @@ def _halved(totals: list[int], more_after: bool) -> list[int]:
 
 
 def _padded_steps(n: Node, kernel: Any, pads: list[int]) -> list[windows.Window]:
-    refuse_unless(len(pads) == 2 * len(kernel), f"needs two pads for each axis of the image, but got {pads}")
     steps = enumerate(_steps(n, kernel))
+    refuse_unless(len(pads) == 2 * len(kernel), f"needs two pads for each axis of the image, but got {pads}")
     return [step._replace(before=pads[axis], after=pads[len(kernel) + axis]) for axis, step in steps]
 
 
