@@ -10,6 +10,7 @@ from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.operators import (
     attention,
     functions,
+    grids,
     images,
     leaves,
     losses,
@@ -17,7 +18,10 @@ from gradkiln.frontend.operators import (
     norm,
     pointwise,
     reduce,
+    resizing,
     shape,
+    views,
+    volumes,
 )
 from gradkiln.ir.ops import OPS, Kind
 
@@ -29,11 +33,15 @@ GROUPS: dict[str, type] = {
     "Pointwise": pointwise.Pointwise,
     "Functions of floats": functions.Functions,
     "Shape": shape.Shaping,
+    "Windows and diagonals": views.Views,
     "Reduce": reduce.Reduce,
     "Matmul": matmul.Matmul,
     "Norm": norm.Norm,
     "Attention": attention.Attention,
     "Images": images.Images,
+    "Volumes": volumes.Volumes,
+    "Resizing": resizing.Resizing,
+    "Grids": grids.Grids,
     "Losses": losses.Losses,
 }
 

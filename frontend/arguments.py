@@ -80,10 +80,15 @@ def as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def as_pair(value: Any, name: str, least: int) -> Shape:
+def as_ints(value: Any, name: str, count: int, least: int) -> Shape:
+    """One for each of two or three axes."""
     values = as_list(value)
-    need(len(values) in (1, 2), f"{name} to be an int or a pair", value)
-    return tuple(as_int(each, name, least) for each in (values[0], values[-1]))
+    need(len(values) in (1, count), f"{name} to be an int or a {'pair' if count == 2 else 'triple'}", value)
+    return tuple(as_int(each, name, least) for each in values) * (count // len(values))
+
+
+def as_pair(value: Any, name: str, least: int) -> Shape:
+    return as_ints(value, name, 2, least)
 
 
 def as_axis(value: Any, x: Tensor) -> int:

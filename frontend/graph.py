@@ -11,6 +11,7 @@ from .analysis.traversal import needed_with_rules, operands
 from .arguments import need
 from .operators.attention import Attention
 from .operators.gradients import Gradients
+from .operators.grids import Grids
 from .operators.images import Images
 from .operators.leaves import Leaves
 from .operators.losses import Losses
@@ -18,7 +19,10 @@ from .operators.matmul import Matmul
 from .operators.norm import Norm
 from .operators.pointwise import Pointwise
 from .operators.reduce import Reduce
+from .operators.resizing import Resizing
 from .operators.shape import Shaping
+from .operators.views import Views
+from .operators.volumes import Volumes
 from .recorder import current, operator
 from .tensor import Tensor
 
@@ -30,7 +34,22 @@ class Source(NamedTuple):
     origin: Origin | None
 
 
-class Graph(Leaves, Pointwise, Shaping, Reduce, Matmul, Norm, Attention, Images, Losses, Gradients):
+class Graph(
+    Leaves,
+    Pointwise,
+    Shaping,
+    Views,
+    Reduce,
+    Matmul,
+    Norm,
+    Attention,
+    Images,
+    Volumes,
+    Resizing,
+    Grids,
+    Losses,
+    Gradients,
+):
     """Each method checks its shapes and dtypes, and gives a Tensor. Nothing is computed until a build."""
 
     def __init__(self) -> None:

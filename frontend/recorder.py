@@ -11,6 +11,7 @@ checked            its operand: ids that must lie in [low, high) or equal `ignor
 asserted           its first operand; it is a fault, with the message `problem`, unless the second is true
 required           its operand, as long as the size `positive` is above zero
 rope_table         the cosines or signed sines of a rotary embedding
+resampling_table   the positions or the weights with which an axis is resized
 read_state         the parameter `name` as the earlier write_state nodes left it
 write_state        its first operand; the second is the new value of the parameter `name`
 

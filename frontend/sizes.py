@@ -1,5 +1,6 @@
 """Named sizes: integer polynomials over names, which stand in for ints until the sizes are known."""
 
+import math
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,11 +20,18 @@ class _Quotient(NamedTuple):
     divisor: Dim
 
 
-_Product = tuple[str | _Quotient, ...]
+class _Smaller(NamedTuple):
+    """The smaller of two sizes, where the names decide which that is. As a tuple it equals no quotient."""
+
+    sizes: tuple[Dim, Dim]
+
+
+_Factor = str | _Quotient | _Smaller
+_Product = tuple[_Factor, ...]
 _Terms = dict[_Product, int]
 
 
-def _product(factors: Iterable[str | _Quotient]) -> _Product:
+def _product(factors: Iterable[_Factor]) -> _Product:
     return tuple(sorted(factors, key=repr))
 
 
@@ -126,10 +134,16 @@ class Size:
         parts = []
         for product, factor in self._terms.items():
             words = [str(abs(factor))] if abs(factor) != 1 or not product else []
-            words += [f if isinstance(f, str) else f"({_term(f[0])} // {_term(f[1])})" for f in product]
+            words += map(_shown, product)
             parts.append(("- " if factor < 0 else "+ ") + "*".join(words))
         text = " ".join(parts)
         return text[2:] if text[0] == "+" else "-" + text[2:]
+
+
+def _shown(factor: _Factor) -> str:
+    if isinstance(factor, _Smaller):
+        return f"min{factor.sizes}"
+    return factor if isinstance(factor, str) else f"({_term(factor.dividend)} // {_term(factor.divisor)})"
 
 
 def _term(size: Dim) -> str:
@@ -162,6 +176,34 @@ def is_negative(size: Dim) -> bool:
     return size != 0 and all(factor < 0 for factor in terms_of(size).values())
 
 
+def _grows(size: Dim) -> bool:
+    """Whether it never falls as a name's value rises."""
+
+    def rises(factor: _Factor) -> bool:
+        if isinstance(factor, _Quotient):
+            return isinstance(factor.divisor, int) and factor.divisor > 0 and least(factor.dividend) >= 0
+        return isinstance(factor, str) or min(map(least, factor.sizes)) >= 0
+
+    return all(scale > 0 and all(map(rises, product)) for product, scale in terms_of(size).items() if product)
+
+
+def least(size: Dim) -> float:
+    """A bound that the size is never below, given that each name stands for at least 1."""
+    return resolve(size, dict.fromkeys(names_in(size), 1)) if _grows(size) else -math.inf
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    for low, high in ((a, b), (b, a)):
+        if least(high - low) >= 0:
+            return low
+    first, second = sorted((a, b), key=repr)
+    return Size({(_Smaller((first, second)),): 1})
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a + b - smaller(a, b)
+
+
 def names_in(value: Any) -> set[str]:
     """The names in a size or a tuple of sizes. Any other value has none."""
     if isinstance(value, tuple):
@@ -186,6 +228,8 @@ def resolve(value: Any, sizes: Mapping[str, int]) -> Any:
                 if divisor == 0:
                     raise ShapeError(f"the size {factor.divisor} is zero")
                 term *= dividend // divisor
+            elif isinstance(factor, _Smaller):
+                term *= min(resolve(factor.sizes, sizes))
             elif factor in sizes:
                 term *= int(sizes[factor])
             else:

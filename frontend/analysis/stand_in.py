@@ -17,6 +17,7 @@ from ...ir.support.origins import describe
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..recorder import range_problem
+from ..resampling import resampling_table
 from ..sizes import names_in, resolve
 from ..tensor import Tensor
 from . import size_info
@@ -102,6 +103,8 @@ class StandIn:
                 raise ShapeError(f"{node._operator} cannot give the shape {attrs['shape']}")
             case "rope_table":
                 return rope_table(**attrs)
+            case "resampling_table":
+                return resampling_table(**attrs)
             case "checked":
                 if problem := range_problem(args[0], **attrs):
                     raise InputError(problem)

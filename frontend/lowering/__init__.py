@@ -24,6 +24,7 @@ from ..arguments import INT_MAX, INT_MIN
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..recorder import known_values, range_problem
+from ..resampling import resampling_table
 from ..sizes import resolve
 from ..tensor import Tensor
 from .overflow import Overflows
@@ -189,6 +190,8 @@ class _Lowering:
                 return self._random(type, attrs["stream"])
             case "rope_table":
                 return b.emit("constant", data=Constant(rope_table(**attrs)))
+            case "resampling_table":
+                return b.emit("constant", data=Constant(resampling_table(**attrs)))
             case "read_state":
                 return self.written.get(slots.parameter(attrs["name"]), args[0])
             case "reshape" if args[0].shape == type.shape:

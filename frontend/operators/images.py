@@ -4,7 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ...ir.ops import OPS
-from ...ir.types import TensorType
+from ...ir.types import Shape, TensorType
 from ..arguments import as_int, as_pair, need
 from ..recorder import Recorder, operator
 from ..sizes import Size
@@ -93,17 +93,21 @@ class Images(Recorder):
         need(not _is_empty(type.shape), f"a padded input that holds a window of {window}", x)
         return self._node("windows", (x,), type, **attrs)
 
+    def _first_largest(self: "Graph", windows: Tensor, axes: Shape) -> Tensor:
+        """Over the last axes."""
+        # Kernels move floats in vectors, and can keep small whole numbers as halves.
+        taps = math.prod(windows.shape[axes[0] :])
+        dtype = "float32" if isinstance(taps, int) and taps <= 2**24 else "int32"
+        chosen = self.where(self.equal(*self._first_max(windows, axes, dtype)), windows, 0.0)
+        largest = self._emit("surrogate", self.max(windows, axes, True), self.sum(chosen, axes, True))
+        return self._reshape(largest, windows.shape[: axes[0]])
+
     @operator
     def max_pool_2d(
         self: "Graph", x: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0
     ) -> Tensor:
         """The largest of each window; `stride` is the window by default. The first gets the gradient."""
-        windows = self._windows(x, kernel_size, stride, padding, -math.inf)
-        # Kernels move floats in vectors, and can keep small whole numbers as halves.
-        dtype = "float32" if math.prod(windows.shape[4:]) <= 2**24 else "int32"
-        chosen = self.where(self.equal(*self._first_max(windows, (4, 5), dtype)), windows, 0.0)
-        largest = self._emit("surrogate", self.max(windows, (4, 5), True), self.sum(chosen, (4, 5), True))
-        return self._reshape(largest, windows.shape[:4])
+        return self._first_largest(self._windows(x, kernel_size, stride, padding, -math.inf), (4, 5))
 
     @operator
     def avg_pool_2d(

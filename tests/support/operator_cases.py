@@ -381,6 +381,52 @@ def _images(r, a, b, c):
     )
 
 
+def _views(r, a, b, c):
+    for size, step in ((3, 2), (2, 3), (c + 2, 1)):
+        yield _case(
+            f"unfold {size} {step}",
+            lambda g, x, how=(1, size, step): g.unfold(x, *how),
+            lambda t, x, how=(1, size, step): x.unfold(*how),
+            r(a, c + 2, b),
+        )
+    yield _case(
+        "unfold ids", lambda g, x: g.unfold(x, -1, 2), lambda t, x: x.unfold(-1, 2, 1), r.ids(0, 9, b, c + 1)
+    )
+    yield _case(
+        "diagonal", lambda g, x: g.diagonal(x, -1, 2, 0), lambda t, x: x.diagonal(-1, 2, 0), r(b, a, c + 1)
+    )
+    yield _case(
+        "diag_embed", lambda g, x: g.diag_embed(x, 2, 2, 0), lambda t, x: x.diag_embed(2, 2, 0), r(a, b)
+    )
+
+
+def _volumes(r, a, b, c):
+    options = {"stride": (2, 1, 2), "padding": (2, 0, 1), "dilation": (2, 1, 1), "groups": 2}
+    yield _same("conv3d", r(a, 4, b, 3, c), r(6, 2, 3, 2, 3), **options)
+    yield _same("conv_transpose3d", r(a, 4, b, 3, c), r(4, 3, 3, 2, 3), output_padding=(1, 0, 1), **options)
+    options = {"kernel_size": (3, 2, 2), "stride": (2, 2, 1), "padding": (1, 0, 1)}
+    yield _same("max_pool_3d", r.tied(a, 2, b, 4, c) - 3, theirs="max_pool3d", **options)
+    yield _same("avg_pool_3d", r(a, 2, b + 2, 4, c + 1), theirs="avg_pool3d", **options)
+
+
+def _resizing(r, a, b, c):
+    yield _same("interpolate", r(a, 2, b, c), size=(4, 2 * c), mode="nearest-exact")
+    yield _same("interpolate", r(a, 2, 2, b, c), size=(3, 4, 5), mode="trilinear", align_corners=True)
+    yield _same("interpolate", r(a, 2, b, c), size=(11, 4), mode="bicubic", antialias=True)
+    for kind, draw in (("avg", r), ("max", r.tied)):
+        yield _case(
+            f"adaptive_{kind}_pool",
+            lambda g, x, kind=kind: getattr(g, f"adaptive_{kind}_pool")(x, (3, 4)),
+            lambda t, x, kind=kind: getattr(fn(t), f"adaptive_{kind}_pool2d")(x, (3, 4)),
+            draw(a, 2, b, c),
+        )
+    for mode, padding, corners in (("bilinear", "border", True), ("bicubic", "reflection", False)):
+        options = {"mode": mode, "padding_mode": padding, "align_corners": corners}
+        yield _same("grid_sample", r(a, 3, b, c), r(a, 2, b, 2), **options)
+    yield _same("grid_sample", r(a, 4, 2, b, c), r(a, b, 2, 3, 3) * 0.7, align_corners=False)
+    yield _same("affine_grid", r(a, 2, 3), size=(a, 1, b, c), align_corners=False)
+
+
 def _losses(r, a, b, c):
     def entropy(name, logits, labels, weight=None, **options):
         def theirs(t, logits, labels):
@@ -423,7 +469,20 @@ def _losses(r, a, b, c):
 
 GROUPS = {
     group.__name__[1:]: group
-    for group in (_pointwise, _functions, _shape, _reduce, _matmul, _norm, _attention, _images, _losses)
+    for group in (
+        _pointwise,
+        _functions,
+        _shape,
+        _views,
+        _reduce,
+        _matmul,
+        _norm,
+        _attention,
+        _images,
+        _volumes,
+        _resizing,
+        _losses,
+    )
 }
 
 

@@ -1,15 +1,11 @@
 """Convolution and pooling with any padding. The usual cases are one of Graph's own operators."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from ....ir.ops.base import with_size
 from ...graph import Graph
-from ...sizes import Dim, Size, names_in
+from ...sizes import Dim, Size
 from ...tensor import Tensor
 from .indexing import padded
 from .refusals import refuse_unless
@@ -34,53 +30,53 @@ _UNPADDED = [(0, 0), (0, 0)]
 
 
 def _planar(x: Tensor) -> Tensor:
-    refuse_unless(len(x.shape) in (3, 4), "a convolution over more than two axes is not supported")
-    return x if len(x.shape) == 4 else x[:, :, None]
+    return x[:, :, None] if len(x.shape) == 3 else x
 
 
 def _fields(windows: Sequence[Window]) -> list[tuple[int, ...]]:
-    return list(zip(*[_POINT, *windows][-2:], strict=True))
+    refuse_unless(1 <= len(windows) <= 3, f"a convolution over {len(windows)} axes is not supported")
+    return list(zip(*([_POINT, *windows] if len(windows) == 1 else windows), strict=True))
 
 
 def convolution(g: Graph, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     image, weights = _planar(x), _planar(w)
     _, stride, dilation, before, after = _fields(windows)
     if before != after:
-        image, before = g.pad(image, [*_UNPADDED, *zip(before, after, strict=True)]), (0, 0)
-    result = g.conv2d(image, weights, stride, before, dilation, groups)
-    return result if len(windows) == 2 else result[:, :, 0]
+        image, before = g.pad(image, [*_UNPADDED, *zip(before, after, strict=True)]), (0,)
+    result = (g.conv3d if len(windows) == 3 else g.conv2d)(image, weights, stride, before, dilation, groups)
+    return result[:, :, 0] if len(windows) == 1 else result
 
 
 def transposed_convolution(
     g: Graph, x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, extra: Sequence[int]
 ) -> Tensor:
-    image, weights, extra = _planar(x), _planar(w), [0, *extra][-2:]
     _, stride, dilation, before, after = _fields(windows)
+    image, weights, extra = _planar(x), _planar(w), [0, *extra][-len(stride) :]
+    transposed = g.conv_transpose3d if len(windows) == 3 else g.conv_transpose2d
     if before == after and min(before) >= 0:
-        result = g.conv_transpose2d(image, weights, stride, before, extra, groups, dilation)
+        result = transposed(image, weights, stride, before, extra, groups, dilation)
     else:
-        whole = g.conv_transpose2d(image, weights, stride, 0, extra, groups, dilation)
+        whole = transposed(image, weights, stride, 0, extra, groups, dilation)
         result = padded(
             g, whole, _UNPADDED + [(-a, -b) for a, b in zip(before, after, strict=True)], "constant"
         )
-    return result if len(windows) == 2 else result[:, :, 0]
+    return result[:, :, 0] if len(windows) == 1 else result
 
 
 def overhang(window: Window, size: Dim) -> int:
     """The further padding with which the count of windows rounds up. None may start beyond the input."""
-    if window.stride == 1:
-        return 0
-    refuse_unless(not isinstance(size, Size), "ceil_mode along a named size is not supported")
+    if isinstance(size, Size):
+        return max(min(window.stride, window.reach - window.after) - 1, 0)
     room = size + window.before + window.after - window.reach
     last = -(-room // window.stride) * window.stride
     return max(last - room, 0) if last < size + window.before else 0
 
 
-def _first_largest(g: Graph, taps: Sequence[Tensor]) -> Tensor:
-    best = taps[0]
-    for tap in taps[1:]:
-        best = g._emit("surrogate", g.maximum(best, tap), g.where(tap > best, tap, best))
-    return best
+def _unfolded(g: Graph, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Of an input that is padded already, as [batch, channels, *counts, *window]."""
+    for axis, window in enumerate(windows, 2):
+        x = g._unfolded(x, axis, window.size, window.stride, window.dilation)
+    return x
 
 
 def _pooled(g: Graph, x: Tensor, windows: Sequence[Window], largest: bool) -> Tensor:
@@ -89,12 +85,8 @@ def _pooled(g: Graph, x: Tensor, windows: Sequence[Window], largest: bool) -> Te
         size, stride, *_ = _fields(windows)
         result = (g.max_pool_2d if largest else g.avg_pool_2d)(_planar(x), size, stride)
         return result if len(windows) == 2 else result[:, :, 0]
-    # From the last axis, so that a tie goes to the first in row-major order.
-    for axis, window in reversed(list(enumerate(windows, 2))):
-        starts = range(0, window.reach, window.dilation)
-        taps = [g.slice(x, axis, at, at + 1 - window.reach or None, window.stride) for at in starts]
-        x = _first_largest(g, taps) if largest else functools.reduce(g.add, taps) / len(taps)
-    return x
+    taps = tuple(range(len(x.shape), len(x.shape) + len(windows)))
+    return (g._first_largest if largest else g.mean)(_unfolded(g, x, windows), taps)
 
 
 def pool(
@@ -118,17 +110,47 @@ def pool(
     return over(x, 0.0) / over(g.broadcast_to(1.0, (1, 1, *x.shape[2:])), float(counts_padding))
 
 
-def adaptive_mean(g: Graph, x: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Pools the last axes down to `sizes`, with PyTorch's windows."""
-    for axis, count in enumerate(sizes, len(x.shape) - len(sizes)):
-        size = x.shape[axis]
-        if count == 1:
-            x = g.mean(x, axis, True)
-        elif size % count == 0:
-            x = g.mean(g.reshape(x, with_size(x.shape, axis, count, size // count)), axis + 1)
-        else:
-            refuse_unless(not names_in((size, count)), "adaptive pooling of a named size is not supported")
-            starts, stops = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
-            means = [g.mean(g.slice(x, axis, *span), axis, True) for span in zip(starts, stops, strict=True)]
-            x = g.concat(means, axis)
-    return x
+def _places_of_largest(g: Graph, x: Tensor, windows_of: Callable[[Tensor, float], Tensor]) -> Tensor:
+    """The first of a tie, or the last NaN. `windows_of` takes a tensor and what to pad it with."""
+    windows = windows_of(g.stop_gradient(x), -math.inf)
+    places = windows_of(g._iota(1, 1, *x.shape[2:]), -1)
+    taps = tuple(range(len(x.shape), len(windows.shape)))
+    found = g.equal(windows, g.max(windows, taps, True)) & (places > -1)
+    first = g.min(g.where(found, places, math.prod(x.shape[2:]) - 1), taps)
+    last_nan = g.max(g.where(g.equal(windows, windows), -1, places), taps)
+    return g.where(last_nan < 0, first, last_nan)
+
+
+def pool_places(g: Graph, x: Tensor, windows: Sequence[Window], rounds_up: bool) -> Tensor:
+    """Where each maximum of `pool` lies in its own channel, counted in row-major order."""
+    axes = zip(windows, x.shape[2:], strict=True)
+    pads = _UNPADDED + [(w.before, w.after + (overhang(w, size) if rounds_up else 0)) for w, size in axes]
+    return _places_of_largest(g, x, lambda each, fill: _unfolded(g, g.pad(each, pads, fill), windows))
+
+
+def adaptive_places(g: Graph, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """The same for `g.adaptive_max_pool`."""
+    return _places_of_largest(g, x, lambda each, fill: g._all_bins(each, sizes, fill))
+
+
+def columns(g: Graph, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Each window of [batch, channels, *axes] as a column of [batch, channels * window, count]."""
+    rank = len(x.shape)
+    x = _unfolded(g, g.pad(x, _UNPADDED + [(w.before, w.after) for w in windows]), windows)
+    height, count = x.shape[1] * math.prod(x.shape[rank:]), math.prod(x.shape[2:rank])
+    return g._reshape(
+        g.transpose(x, [0, 1, *range(rank, len(x.shape)), *range(2, rank)]), (x.shape[0], height, count)
+    )
+
+
+def from_columns(g: Graph, x: Tensor, windows: Sequence[Window], sizes: Sequence[Dim]) -> Tensor:
+    """The transpose of `columns`, to axes of these sizes."""
+    rank, taps = len(windows), [window.size for window in windows]
+    counts = [(n + w.before + w.after - w.reach) // w.stride + 1 for w, n in zip(windows, sizes, strict=True)]
+    x = g.reshape(x, (x.shape[0], x.shape[1] // math.prod(taps), *taps, *counts))
+    x = g.transpose(x, [0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)])
+    for axis, window in reversed(list(enumerate(windows, 2))):
+        x = g._folded(x, axis, window.stride, window.dilation)
+    # The last window may end short of the input, by less than a stride.
+    x = g.pad(x, _UNPADDED + [(0, window.stride - 1) for window in windows])
+    return x[(..., *(slice(w.before, w.before + n) for w, n in zip(windows, sizes, strict=True)))]

@@ -52,7 +52,7 @@ class Call:
     def __init__(
         self, g: Graph, node: Any, args: dict[str, Any], symbols: Mapping[Any, Dim], evaluating: bool
     ) -> None:
-        self.g, self.target, self.args, self.evaluating = g, node.target, args, evaluating
+        self.g, self.node, self.target, self.args, self.evaluating = g, node, node.target, args, evaluating
         self._example, self._symbols = node.meta.get("val"), symbols
 
     def __getitem__(self, name: str) -> Any:
@@ -71,10 +71,13 @@ class Call:
     def optional(self, name: str, dtype: str | None = None) -> Tensor | None:
         return None if self.args[name] is None else self.tensor(name, dtype)
 
+    def size(self, value: Any) -> Dim:
+        return size_of(value, self._symbols)
+
     @property
     def shape(self) -> Dims:
         """The result's, according to PyTorch."""
-        return tuple(size_of(size, self._symbols) for size in self._example.shape)
+        return tuple(map(self.size, self._example.shape))
 
     @property
     def dtype(self) -> str:

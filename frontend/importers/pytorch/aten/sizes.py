@@ -11,9 +11,8 @@ import sympy
 import torch
 
 from ....arguments import INT_MAX
-from ....sizes import Dim, Size, named
+from ....sizes import Dim, Size, larger, least, named, smaller
 from ...common.refusals import UnsupportedError, refuse_unless
-from ...common.values import least
 
 _OPERATORS = {
     "Add": operator.add,
@@ -22,6 +21,8 @@ _OPERATORS = {
     "CleanDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
+    "Min": smaller,
+    "Max": larger,
 }
 # Each is positive exactly where the relation holds.
 _MARGINS = {
@@ -47,6 +48,12 @@ def size_of(value: Any, symbols: Mapping[Any, Dim]) -> Dim:
         return functools.reduce(_OPERATORS[kind], (size_of(arg, symbols) for arg in expr.args))
     if kind == "Pow" and expr.exp.is_Integer and expr.exp > 0:
         return math.prod([size_of(expr.base, symbols)] * int(expr.exp))
+    if kind in ("TruncToInt", "FloorToInt"):
+        factor, scaled = expr.args[0].as_coeff_Mul()
+        above, below = float(factor).as_integer_ratio()
+        # With any other factor, how float64 rounds the product decides the size.
+        if type(scaled).__name__ == "ToFloat" and above > 0 and above * below <= 2**20:
+            return size_of(scaled.args[0], symbols) * above // below
     if expr.is_Symbol:
         raise UnsupportedError("a size that depends on a tensor's values is not supported")
     raise UnsupportedError(f"the size {_worded(expr, symbols)} is not supported")

@@ -16,6 +16,7 @@ from .ordering import ORDERING
 from .pointwise import POINTWISE
 from .products import PRODUCTS
 from .reductions import REDUCTIONS
+from .views import VIEWS
 
 CONVERTERS: dict[str, Converter] = {
     **CASTS,
@@ -29,6 +30,7 @@ CONVERTERS: dict[str, Converter] = {
     **POINTWISE,
     **PRODUCTS,
     **REDUCTIONS,
+    **VIEWS,
 }
 
 
