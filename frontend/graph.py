@@ -10,13 +10,17 @@ from ..ir.types import Origin, TensorType
 from .analysis.traversal import needed_with_rules, operands
 from .arguments import need
 from .operators.attention import Attention
+from .operators.cumulative import Cumulative
+from .operators.einsum import Einsum
 from .operators.gradients import Gradients
 from .operators.grids import Grids
 from .operators.images import Images
+from .operators.indexing import Indexing
 from .operators.leaves import Leaves
 from .operators.losses import Losses
 from .operators.matmul import Matmul
 from .operators.norm import Norm
+from .operators.ordering import Ordering
 from .operators.pointwise import Pointwise
 from .operators.reduce import Reduce
 from .operators.resizing import Resizing
@@ -40,7 +44,11 @@ class Graph(
     Shaping,
     Views,
     Reduce,
+    Cumulative,
+    Ordering,
+    Indexing,
     Matmul,
+    Einsum,
     Norm,
     Attention,
     Images,

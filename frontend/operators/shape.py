@@ -71,6 +71,16 @@ class Shaping(Recorder):
         return parts[0] if len(parts) == 1 else self._emit("concat", *parts, axis=axis)
 
     @operator
+    def stack(self, tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+        """Joins tensors of one shape along a new axis."""
+        need(isinstance(tensors, list | tuple) and len(tensors) > 0, "a list of tensors", tensors)
+        parts = self._alike(*tensors)
+        need(len({part._type for part in parts}) == 1, "tensors of one shape and dtype", *parts)
+        shape = parts[0].shape
+        axis = as_axis(axis, self._reshape(parts[0], (*shape, 1)))
+        return self.concat([self._reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+    @operator
     def split(self: "Graph", x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
         """A list of `sections` equal parts, or of the parts between the positions in a list."""
         x = self._tensor(x)

@@ -37,7 +37,9 @@ class Call(NamedTuple):
 
 @functools.cache
 def calls(name):
-    """Those of the operator cases and their gradients, and the forms that passes give a convolution."""
+    """Those of the operator cases and their gradients, and those that passes make."""
+    if name == "merge":
+        return [Call(OPS[name], [TensorType((3, 2, 5), "int32")] * 2, {"count": 7})]
     found = {repr(v.attrs) + repr(v.args): v for v in _values() if v.op == name}
     plain = [Call(OPS[name], [x.type for x in v.args], v.attrs) for v in found.values()]
     if not name.startswith("conv2d"):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from support import ordering_cases
+
 SIZES = {"one": (1, 1, 1), "odd": (3, 9, 15), "prime": (2, 7, 37)}
 
 
@@ -484,6 +486,13 @@ GROUPS = {
         _losses,
     )
 }
+
+
+def _as_cases(group):
+    return lambda *sizes: (_case(*each) for each in group(*sizes))
+
+
+GROUPS |= {group.__name__: _as_cases(group) for group in ordering_cases.GROUPS}
 
 
 @functools.cache

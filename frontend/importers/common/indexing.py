@@ -1,7 +1,7 @@
 """Slices, pads, gathers and scatters as other frameworks have them, in terms of Graph's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,16 +11,10 @@ from ...graph import Graph
 from ...recorder import operator
 from ...sizes import Dim, Size, is_negative, names_in
 from ...tensor import Tensor
-from .arithmetic import product
-from .last_writes import last_writes
 from .refusals import refuse_unless
 from .values import Value, dtype_of, is_empty, tensor
 
-_COMBINATIONS: dict[str, tuple[Callable[..., Tensor], float]] = {
-    "max": (Graph.max, -math.inf),
-    "min": (Graph.min, math.inf),
-    "mul": (product, 1.0),
-}
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "mean": "mean", "max": "amax", "min": "amin"}
 
 
 def sliced(g: Graph, x: Value, axis: int, start: Dim, stop: Dim, step: int) -> Value:
@@ -109,68 +103,19 @@ def along(g: Graph, shape: Sequence[Dim], axis: int) -> Tensor:
 
 
 @operator
-def _indexing(g: Graph, indices: Tensor, size: Dim) -> Tensor:
-    return g._positions(indices, size)
-
-
-def _rows(g: Graph, x: Tensor, coordinates: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """`x` with its first axes merged into one, and the rows of that at the coordinates on those axes."""
-    rows = _indexing(g, coordinates[0], x.shape[0])
-    for size, each in zip(x.shape[1:], coordinates[1:], strict=False):
-        rows = rows * size + _indexing(g, each, size)
-    count = len(coordinates)
-    return g.reshape(x, (math.prod(x.shape[:count]), *x.shape[count:])), rows
+def _indexing(g: Graph, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    return g._emit("take", *g._rows_at(x, coordinates), axis=0)
 
 
 def gathered(g: Graph, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     """`x[*coordinates]` as in NumPy."""
-    return g._emit("take", *_rows(g, x, coordinates), axis=0)
-
-
-def _counting_axes(coordinates: Sequence[Tensor], rows: Tensor) -> list[int]:
-    """The axes of `rows` along which one of the coordinates just counts."""
-    counters = (each.shape for each in coordinates if each._op == "iota")
-    return [
-        len(rows.shape) - len(shape) + n for shape in counters for n, size in enumerate(shape) if size != 1
-    ]
-
-
-def _writes_to_each(g: Graph, flat: Tensor, rows: Tensor) -> Tensor:
-    return g.scatter_add(g.broadcast_to(0.0, (flat.shape[0], *(1 for _ in flat.shape[1:]))), rows, 1.0)
-
-
-def _replaced(g: Graph, flat: Tensor, rows: Tensor, updates: Tensor, apart: Sequence[int]) -> Tensor:
-    """The last write to a row stays, but every write gets its gradient, as in PyTorch."""
-    written = _writes_to_each(g, flat, rows) > 0.0
-    cleared = g.where(written, 0.0, flat)
-    if updates._type.size == 1:
-        result = g.where(written, g.reshape(updates, []), flat)
-    else:
-        last = last_writes(g, rows, flat.shape[0], apart)
-        last = g.reshape(last, last.shape + (1,) * (len(flat.shape) - 1))
-        result = g.scatter_add(cleared, rows, g.where(last, updates, 0.0))
-    return g._emit("surrogate", result, g.scatter_add(cleared, rows, updates))
+    return _indexing(g, x, coordinates)
 
 
 def scattered(g: Graph, x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
     """`x` with `x[*coordinates]` replaced or combined."""
-    refuse_unless(x.dtype == "float32", f"a scatter into {x.dtype} is not supported")
-    flat, rows = _rows(g, x, coordinates)
-    rest, ones = flat.shape[1:], (1,) * (len(flat.shape) - 1)
-    if reduction == "add":
-        result = g.scatter_add(flat, rows, updates)
-    elif reduction == "none":
-        result = _replaced(g, flat, rows, updates, _counting_axes(coordinates, rows))
-    elif reduction == "mean":
-        result = g.scatter_add(flat, rows, updates) / (_writes_to_each(g, flat, rows) + 1.0)
-    else:
-        refuse_unless(reduction in _COMBINATIONS, f"the reduction {reduction!r} is not supported")
-        # Graph scatters only sums, so every row looks at every update.
-        combine, neutral = _COMBINATIONS[reduction]
-        offers = g.reshape(g.broadcast_to(updates, rows.shape + rest), (-1, 1, *rest))
-        aimed = g.equal(g.reshape(rows, (-1, 1, *ones)), along(g, flat.shape, 0))
-        result = combine(g, g.concat([flat[None], g.where(aimed, offers, neutral)]), [0], False)
-    return g.reshape(result, x.shape)
+    refuse_unless(reduction in _REDUCTIONS, f"the reduction {reduction!r} is not supported")
+    return g.index_put(x, coordinates, updates, _REDUCTIONS[reduction])
 
 
 def element_coordinates(g: Graph, indices: Tensor, axis: int) -> list[Tensor]:

@@ -108,7 +108,8 @@ def test_only_attentions_backward_and_operators_with_no_floats_lack_a_rule():
     attention = {"attention_dq", "attention_dkv"}
     collectives = {"all_reduce", "reduce_scatter", "all_gather"}
     without = {name for name, op in OPS.items() if op.gradient is None}
-    assert without == leaves | not_float | attention | collectives
+    ordering = {"sort_key", "sort", "merge", "search"}
+    assert without == leaves | not_float | ordering | attention | collectives
 
 
 def test_no_comparison_holds_for_a_nan():
