@@ -64,7 +64,7 @@ def _infer_search(rows: TensorType, keys: TensorType, right: bool) -> TensorType
 def _search(rows: np.ndarray, keys: np.ndarray, right: bool) -> np.ndarray:
     rows = rows.reshape(-1, rows.shape[-1])
     pairs = zip(rows, keys.reshape(len(rows), -1), strict=True)
-    found = [np.searchsorted(row, own, "right" if right else "left") for row, own in pairs]
+    found = [np.searchsorted(np.sort(row), own, "right" if right else "left") for row, own in pairs]
     return np.reshape(found, keys.shape)
 
 
