@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .aten.nodes import FULL_PRECISION, in_full_precision
+from .writes import written_by
 
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -53,7 +54,7 @@ def has_halves(program: Any) -> bool:
 def mark_full_precision(program: Any) -> None:
     """Decomposition keeps the marks of a graph's own calls but not of a block's, so blocks are opened.
 
-    Results of `no_grad` must have been marked by now.
+    So is a `no_grad` that writes nothing. Its results must have been marked by now.
     """
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         _open_blocks(program.graph_module)
@@ -63,10 +64,11 @@ def _open_blocks(module: Any) -> None:
     for node in [node for node in module.graph.nodes if node.target in _BODY]:
         body = getattr(module, node.args[_BODY[node.target]].target)
         _open_blocks(body)
+        matters = node.target is _AUTOCAST or any(map(written_by, body.graph.nodes))
         if node.target is _AUTOCAST and not node.args[2]:
             for inner in body.graph.nodes:
                 inner.meta["custom"] = {**inner.meta.get("custom", {}), FULL_PRECISION: True}
-        elif not any(map(in_full_precision, body.graph.nodes)):
+        elif matters and not any(map(in_full_precision, body.graph.nodes)):
             continue
         _inline(module, node, body)
     module.recompile()

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
+from .aten.decomposition import decompose
 from .aten.sizes import conditions
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
@@ -30,6 +31,7 @@ from .state import (
     tracing,
 )
 from .storage import shared_statistics
+from .writes import writes_are_private
 
 log = logging.getLogger("gradkiln.import")
 
@@ -184,11 +186,23 @@ def _with_ones_checked(
     return program._replace(conditions=needs)
 
 
+def _in_core_operators(exported: Any) -> Any:
+    """Call by call where that can be done, which is several times as quick as tracing the whole again."""
+    if writes_are_private(exported.graph_module):
+        try:
+            decompose(exported.graph_module)
+        except Exception as error:
+            log.info("a call cannot be decomposed on its own: %s", first_line(error))
+        else:
+            return exported
+    return exported.run_decompositions(decompositions())
+
+
 def _decomposed(program: Traced) -> Traced:
     """Into PyTorch's core operators, and those that are read whole."""
     weights = prepare(program.exported)
     mark_full_precision(program.exported)
-    core = program.exported.run_decompositions(decompositions())
+    core = _in_core_operators(program.exported)
     assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
     return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
 

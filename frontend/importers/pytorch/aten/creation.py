@@ -25,6 +25,7 @@ CREATION: dict[str, Converter] = {
         "default",
         "m",
     ),
+    "fill.Scalar": _filled("value"),
     "scalar_tensor.default": _filled("s"),
     **each("empty_strided empty_permuted", _filled(None)),
     "empty.memory_format": _filled(None),

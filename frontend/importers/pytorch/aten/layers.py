@@ -8,7 +8,7 @@ from .call import Call, Converter
 
 def _batch_norm(c: Call) -> tuple[Tensor]:
     g, x, affine = c.g, c.x, (c.optional("weight"), c.optional("bias"))
-    if "running_mean" not in c.args:
+    if c.args.get("running_mean") is None:
         return (g.batch_norm(x, *affine, eps=c["eps"]),)
     mean, variance = c.tensor("running_mean"), c.tensor("running_var")
     if c.args.get("training"):
@@ -25,6 +25,22 @@ def _trailing_norm(c: Call) -> Tensor:
     rows = x if any(each is not None for each in options.values()) else g.reshape(x, (*x.shape[:-rank], -1))
     norm = g.layer_norm if "bias" in c.args else g.rms_norm
     return g.reshape(norm(rows, **options, eps=2.0**-23 if c["eps"] is None else c["eps"]), x.shape)
+
+
+def _with_moments(c: Call, result: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """Also the mean and the inverse deviation of each of the `rows`. Neither has a gradient."""
+    g, rows = c.g, c.g.stop_gradient(rows)
+    return result, g.mean(rows, -1), g.rsqrt(g.var(rows, -1) + c["eps"])
+
+
+def _native_layer_norm(c: Call) -> tuple[Tensor, ...]:
+    rank = len(c["normalized_shape"])
+    rows = c.g.reshape(c.x, (*c.x.shape[:-rank], *(1,) * rank, -1))
+    return _with_moments(c, _trailing_norm(c), rows)
+
+
+def _group_norm(c: Call, groups: int) -> Tensor:
+    return c.g.group_norm(c.x, groups, c.optional("weight"), c.optional("bias"), c["eps"])
 
 
 def _dropout(c: Call) -> Tensor:
@@ -61,9 +77,12 @@ LAYERS: dict[str, Converter] = {
     "_native_batch_norm_legit.no_stats": _batch_norm,
     "layer_norm.default": _trailing_norm,
     "rms_norm.default": _trailing_norm,
-    "group_norm.default": lambda c: c.g.group_norm(
-        c.x, c["num_groups"], c.optional("weight"), c.optional("bias"), c["eps"]
+    "group_norm.default": lambda c: _group_norm(c, c["num_groups"]),
+    "native_layer_norm.default": _native_layer_norm,
+    "native_group_norm.default": lambda c: _with_moments(
+        c, _group_norm(c, c["group"]), c.g.reshape(c.x, (c["N"], c["group"], -1))
     ),
+    "batch_norm.default": lambda c: _batch_norm(c)[0],
     "drop.default": _dropout,
     "native_dropout.default": lambda c: (_dropout(c),),
     "scaled_dot_product_attention.default": _attention,

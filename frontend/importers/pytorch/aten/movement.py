@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .....ir.ops.base import with_size
 from ....arguments import as_axis
 from ....sizes import is_negative, names_in
 from ....tensor import Tensor
@@ -54,6 +55,34 @@ def _pad(c: Call) -> Tensor:
     return indexing.padded(c.g, c.x, pairs, mode, c["value"] or 0, crops_first=mode == "wrap")
 
 
+def _padded_from_inside(mode: str) -> Converter:
+    def convert(c: Call) -> Tensor:
+        c.args |= {"pad": c["padding"], "mode": mode, "value": None}
+        return _pad(c)
+
+    return convert
+
+
+def _select_scatter(c: Call) -> Tensor:
+    g, x, axis = c.g, c.x, as_axis(c["dim"], c.x)
+    index = c["index"] + x.shape[axis] if is_negative(c["index"]) else c["index"]
+    source = g._reshape(c.tensor("src", c.dtype), with_size(x.shape, axis, 1))
+    return g.where(g.equal(indexing.along(g, x.shape, axis), index), source, x)
+
+
+def _swapped(c: Call) -> Tensor:
+    order = list(range(len(c.shape)))
+    if order:
+        order[c["dim0"]], order[c["dim1"]] = order[c["dim1"]], order[c["dim0"]]
+    return c.g.transpose(c.x, order)
+
+
+def _flipped(c: Call) -> Tensor:
+    rank = len(c.shape)
+    axes = {axis % max(rank, 1) for axis in c["dims"]}
+    return c.x[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(rank))]
+
+
 def _joined(c: Call) -> Value:
     parts = [c.g.cast(tensor(c.g, x), c.dtype) for x in c["tensors"] if not is_empty(x)]
     return c.g.concat(parts, c["dim"])
@@ -64,8 +93,15 @@ def _reshaped(c: Call) -> Value:
 
 
 MOVEMENT: dict[str, Converter] = {
-    **each("flip permute tril triu", Call.by_tvm),
-    **each("view unsqueeze", _reshaped),
+    "permute.default": lambda c: c.g.transpose(c.x, c["dims"]),
+    "transpose.int": _swapped,
+    "flip.default": _flipped,
+    "tril.default": lambda c: indexing.triangle(c.g, c.x, c["diagonal"], upper=False),
+    "triu.default": lambda c: indexing.triangle(c.g, c.x, c["diagonal"], upper=True),
+    "select_scatter.default": _select_scatter,
+    **{f"reflection_pad{rank}d.default": _padded_from_inside("reflect") for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d.default": _padded_from_inside("replicate") for rank in (1, 2, 3)},
+    **each("view reshape unsqueeze", _reshaped),
     **each("squeeze", _reshaped, "dim", "dims"),
     "repeat.default": lambda c: c.g.tile(c.x, c["repeats"]),
     "cat.default": _joined,

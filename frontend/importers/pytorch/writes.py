@@ -1,0 +1,65 @@
+"""Whether a trace's writes are seen only through their results, so that each can make a new tensor.
+
+Any other must be traced again as a whole, for PyTorch to follow each write through its target's views.
+"""
+
+from typing import Any
+
+import torch
+
+from .aten.call import arguments
+from .aten.decomposition import tensors_of
+
+aten = torch.ops.aten
+
+
+def _memory(node: Any) -> set[int]:
+    return {x.untyped_storage()._cdata for x in tensors_of(node) if x.layout is torch.strided}
+
+
+def written_by(node: Any) -> list[int]:
+    """Positions among its arguments."""
+    listed = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+    return [n for n, each in enumerate(listed) if each.alias_info and each.alias_info.is_write]
+
+
+def _counts_batches(node: Any) -> bool:
+    """Batch norm's count, where nothing reads it."""
+    if node.target is not aten.add_.Tensor or not node.args[0].name.endswith("num_batches_tracked"):
+        return False
+    return node.args[0].op == "placeholder" and all(
+        user.target is aten.add_.Tensor and not user.users for user in node.args[0].users
+    )
+
+
+def _trains_norm(node: Any) -> bool:
+    return node.target is aten.batch_norm.default and arguments(node)["training"]
+
+
+def _keeps_statistics_to_itself(node: Any) -> bool:
+    """Of a batch norm in training, whose running statistics Graph's own operator updates."""
+    statistics = filter(None, map(arguments(node).get, ("running_mean", "running_var")))
+    return all(
+        x.op == "placeholder" and all(_trains_norm(user) and user.users for user in x.users)
+        for x in statistics
+    )
+
+
+def writes_are_private(module: Any) -> bool:
+    """Not if it has a block, whose writes are not looked into."""
+    if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in module.graph.nodes):
+        return False
+    order = {node: n for n, node in enumerate(module.graph.nodes)}
+    # For each piece of memory, the last call that reads a tensor that lies in it so far.
+    last_reads: dict[int, int] = {}
+    for node, now in order.items():
+        if written := [] if _counts_batches(node) else written_by(node):
+            target = node.args[0] if written == [0] else None
+            if not isinstance(target, torch.fx.Node) or any(last_reads[x] > now for x in _memory(target)):
+                return False
+        elif _trains_norm(node) and not _keeps_statistics_to_itself(node):
+            return False
+        last = len(order) if node.op == "placeholder" else max(map(order.__getitem__, node.users), default=0)
+        for memory in _memory(node):
+            last_reads[memory] = max(last_reads.get(memory, 0), last)
+    return True
