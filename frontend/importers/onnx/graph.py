@@ -16,11 +16,12 @@ from ...recorder import user_line
 from ...tensor import Tensor
 from ..common.integers import watch
 from ..common.refusals import Refusals, refuse_unless
-from ..common.values import Contents, Value, as_output, is_empty
+from ..common.values import Value, as_output, is_empty
 from .branches import guarded, selected
 from .file import OnnxFile, nodes_within
 from .node import Node, dtype_numbered
 from .operators import CONVERTERS
+from .settings import Settings
 from .standard import Standard, misfit
 from .ties import Tied
 from .weights import STATISTICS, declare_weights, uses_of
@@ -85,7 +86,7 @@ def _input_shape(declared: Any) -> list[int | str]:
 class _Importer:
     def __init__(self, file: OnnxFile) -> None:
         self.file, self.g, self.refusals = file, Graph(), Refusals()
-        self.contents = Contents(self.g)
+        self.contents = Settings(self.g)
         self.functions = {(each.domain, each.name, each.overload): each for each in file.model.functions}
         self.converted = 0
         self.statistics = {name for name, uses in uses_of(file.model.graph).items() if uses <= STATISTICS}
@@ -216,7 +217,8 @@ class _Importer:
         for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
             usual = name in defaults and self._plain(defaults[name]) == attrs[name]
             refuse_unless(usual, f"the attribute {name}={attrs[name]!r} is not supported")
-        return [self.contents.settled(x) for x in (results if isinstance(results, tuple) else [results])]
+        made = results if isinstance(results, tuple) else [results]
+        return self.contents.checked([self.contents.settled(x) for x in made])
 
     def _plain(self, attribute: Any) -> Any:
         if attribute.type != onnx.AttributeProto.TENSOR:

@@ -9,7 +9,8 @@ import onnx
 from ...tensor import Tensor
 from ..common.dtypes import held_as
 from ..common.refusals import UnsupportedError, refuse_unless
-from ..common.values import Contents, Value, tensor
+from ..common.values import Value, tensor
+from .settings import Settings
 
 
 def dtype_numbered(number: int) -> str:
@@ -45,7 +46,7 @@ class Attributes(dict[str, Any]):
 class Node:
     def __init__(
         self,
-        contents: Contents,
+        contents: Settings,
         proto: Any,
         opset: int,
         inputs: Sequence[Value],

@@ -74,6 +74,21 @@ def test_the_largest_int64_serves_as_a_bound(load):
     assert_as_defined(load(model), model, x=normal(2, 3, 5, 4))
 
 
+def test_a_centre_crop_under_named_sizes(load):
+    call = """size = Shape<start=1>(x) spare = Sub(size, four) start = Div(spare, two) stop = Add(start, four)
+        y = Slice(x, start, stop, one)"""
+    model = one_call(call, "2, width", four=[4], two=[2], one=[1])
+    g = load(model)
+    for width in 4, 7, 10:
+        assert_as_defined(g, model, x=normal(2, width))
+    with pytest.raises(gk.ShapeError, match="width=3"):
+        sweep.run(g, {"x": normal(2, 3)}, None)
+    model = one_call("y = CenterCropPad(x, shape)", "height, width", shape=[4, 5])
+    g = load(model)
+    for shape in (1, 8), (7, 2), (4, 6):
+        assert_as_defined(g, model, x=normal(*shape))
+
+
 def test_a_branch_on_a_value_passes_no_nan_from_the_other_side(load):
     text = """(bool c) => (float[] y) {
         y = If(c) <then_branch = a() => (float[] p) { p = Sqrt(w) },

@@ -45,15 +45,22 @@ def _plain(function: Callable[..., Tensor]) -> Converter:
     return convert
 
 
-def _divided(g: Graph, a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.dtype == "float32" else quotient(g, a, b)
+def _div(n: Node) -> Tensor:
+    a, b = n.tensors()
+    if a.dtype == "float32":
+        return a / b
+    result = quotient(n.g, a, b)
+    n.contents.note_division(result, a, b, np.floor_divide, rounds_down=False)
+    return result
 
 
 def _mod(n: Node) -> Tensor:
     (a, b), floor = n.tensors(), not n.attrs.get("fmod")
     if a.dtype == "float32":
         return n.g.remainder(a, b) if floor else n.g.fmod(a, b)
-    return remainder(n.g, a, b, floor)
+    result = remainder(n.g, a, b, floor)
+    n.contents.note_division(result, a, b, np.remainder, floor)
+    return result
 
 
 def _extreme(pair: Callable[..., Tensor], among: Callable[..., Tensor]) -> Converter:
@@ -123,7 +130,6 @@ _SAME_NAME = """
 _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(Graph, op.lower()) for op in _SAME_NAME.split()},
     "Relu": lambda g, x: g.relu(x) if x.dtype == "float32" else g.maximum(x, 0),
-    "Div": _divided,
     "Reciprocal": Graph.recip,
     "Sum": lambda g, *parts: functools.reduce(g.add, parts),
     "Mean": lambda g, *parts: functools.reduce(g.add, parts) / len(parts),
@@ -142,6 +148,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
 
 CONVERTERS: dict[str, Converter] = {
     **{op: _plain(function) for op, function in _PLAIN.items()},
+    "Div": _div,
     "Mod": _mod,
     "Max": _extreme(Graph.maximum, Graph.max),
     "Min": _extreme(Graph.minimum, Graph.min),

@@ -46,7 +46,21 @@ def _resize(n: Node) -> Tensor:
     return x
 
 
+def _grid_sample(n: Node) -> Tensor:
+    mode = n.attrs.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
+    return n.g.grid_sample(
+        *n.tensors(),
+        {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode),
+        n.attrs.choice("padding_mode", "zeros", "border", "reflection"),
+        bool(n.attrs.get("align_corners")),
+    )
+
+
 CONVERTERS: dict[str, Converter] = {
     "Resize": _resize,
     "Upsample": _resize,
+    "GridSample": _grid_sample,
+    "AffineGrid": lambda n: n.g.affine_grid(
+        n.tensor(0), n.setting("size", 1), bool(n.attrs.get("align_corners"))
+    ),
 }

@@ -12,6 +12,7 @@ from .....ir.types import show
 from ....sizes import Dim, names_in
 from ....tensor import Tensor
 from ...common import indexing
+from ...common.integers import quotient
 from ...common.refusals import refuse_unless
 from ...common.values import Value, dtype_of, is_empty, nothing
 from ..node import Converter, Node
@@ -137,6 +138,19 @@ def _pad(n: Node) -> Value:
     return indexing.padded(n.g, n.tensor(0), every, mode, value)
 
 
+def _center_crop_pad(n: Node) -> Tensor | None:
+    """Under a named size, whether an axis is cropped or padded is not known yet."""
+    g, x, wanted = n.g, n.tensor(0), n.setting("shape", 1)
+    if not names_in((*x.shape, *wanted)):
+        return None
+    for axis, count in zip(map(n.as_axis, n.attrs.get("axes", range(len(x.shape)))), wanted, strict=True):
+        if count != (size := x.shape[axis]):
+            places = g._iota(count) + quotient(g, g.scalar(size - count, "int32"), g.scalar(2, "int32"))
+            inside = g.reshape((places > -1) & (places < size), (count, *(1 for _ in x.shape[axis + 1 :])))
+            x = g.where(inside, g._emit("take", x, g.clip(places, 0, size - 1), axis=axis), 0)
+    return x
+
+
 def _spread(n: Node, shape: Sequence[Dim]) -> Value:
     return indexing.filled(n.g, shape, n.inputs[0])
 
@@ -161,6 +175,7 @@ CONVERTERS: dict[str, Converter] = {
     "Split": _split,
     "SplitToSequence": _split_to_sequence,
     "SequenceAt": _sequence_at,
+    "CenterCropPad": _center_crop_pad,
     "Pad": _pad,
     "Expand": lambda n: _spread(n, broadcast("Expand", n.inputs[0].shape, tuple(n.setting("shape", 1)))),
     "Tile": _tile,

@@ -106,21 +106,11 @@ def _average_pool(n: Node) -> Tensor:
 def _places_of_largest(n: Node) -> Tensor:
     """Where the first largest of each window lies in the flattened input."""
     g, x = n.g, n.tensor(0)
-    places = g._iota(*x.shape)
+    places, image = windows.pool_places(g, x, *_pool_windows(n)), x.shape[2:]
     if n.attrs.get("storage_order"):
-        order = (0, 1, *range(len(x.shape) - 1, 1, -1))
-        places = g.transpose(g._iota(*(x.shape[axis] for axis in order)), order)
-    for axis, window in reversed(list(enumerate(_grown_to_fit(n), 2))):
-        pads = [(window.before, window.after) if each == axis else (0, 0) for each in range(len(x.shape))]
-        whole = g.pad(x, pads, -math.inf), g.pad(places, pads, -1)
-        (x, places), *others = (
-            [g.slice(each, axis, at, at + 1 - window.reach or None, window.stride) for each in whole]
-            for at in range(0, window.reach, window.dilation)
-        )
-        for value, place in others:
-            wins = (value > x) | (places < 0) | (g.equal(x, x) & ~g.equal(value, value))
-            x, places = g.where(wins, value, x), g.where(wins, place, places)
-    return places
+        by_columns = g.reshape(g.transpose(g._iota(*image[::-1])), -1)
+        places = g._emit("take", by_columns, places, axis=0)
+    return places + g._iota(*x.shape[:2], *(1 for _ in image)) * math.prod(image)
 
 
 def _max_pool(n: Node) -> tuple[Tensor, ...]:
@@ -139,22 +129,8 @@ def _max_unpool(n: Node) -> Tensor:
 
 
 def _col2im(n: Node) -> Tensor:
-    g, x, image, block = n.g, n.tensor(0), n.setting("image_shape", 1), n.setting("block_shape", 2)
-    steps = _padded_steps(n, block, _pads(n))
-    sizes = [size + s.before + s.after for size, s in zip(image, steps, strict=True)]
-    places = g.scalar(0, "int32")
-    for axis, (size, s) in enumerate(zip(sizes, steps, strict=True)):
-        later = (1,) * (len(steps) - axis - 1)
-        starts = g._iota((size - s.reach) // s.stride + 1, *later) * s.stride
-        places = places * size + starts + g._iota(s.size, *later, *(1 for _ in steps)) * s.dilation
-    count = math.prod(places.shape[len(steps) :])
-    refuse_unless(x.shape[2:] == (count,), f"needs [batch, channels * block, {count}], but got {x._type}")
-    columns = g.reshape(x, (x.shape[0], -1, *places.shape))
-    lead = columns.shape[:2]
-    whole = g.reshape(
-        g.scatter_add(g.broadcast_to(0.0, (*lead, math.prod(sizes))), places, columns, 2), (*lead, *sizes)
-    )
-    return whole[(..., *(slice(s.before, s.before + size) for size, s in zip(image, steps, strict=True)))]
+    steps = _padded_steps(n, n.setting("block_shape", 2), _pads(n))
+    return windows.from_columns(n.g, n.tensor(0), steps, n.setting("image_shape", 1))
 
 
 def _lp_pool(n: Node) -> Tensor:
