@@ -7,8 +7,12 @@ import torch
 from .call import Converter
 from .casts import CASTS
 from .composites import COMPOSITES
+from .contractions import CONTRACTIONS
 from .creation import CREATION
+from .distances import DISTANCES
+from .float_parts import FLOAT_PARTS
 from .gathers import GATHERS
+from .histograms import HISTOGRAMS
 from .images import IMAGES
 from .layers import LAYERS
 from .movement import MOVEMENT
@@ -16,13 +20,19 @@ from .ordering import ORDERING
 from .pointwise import POINTWISE
 from .products import PRODUCTS
 from .reductions import REDUCTIONS
+from .solvers import SOLVERS
+from .special import SPECIAL
 from .views import VIEWS
 
 CONVERTERS: dict[str, Converter] = {
     **CASTS,
     **COMPOSITES,
+    **CONTRACTIONS,
     **CREATION,
+    **DISTANCES,
+    **FLOAT_PARTS,
     **GATHERS,
+    **HISTOGRAMS,
     **IMAGES,
     **LAYERS,
     **MOVEMENT,
@@ -30,6 +40,8 @@ CONVERTERS: dict[str, Converter] = {
     **POINTWISE,
     **PRODUCTS,
     **REDUCTIONS,
+    **SOLVERS,
+    **SPECIAL,
     **VIEWS,
 }
 
