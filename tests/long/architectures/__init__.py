@@ -1,0 +1,1 @@
+"""Whole architectures from other libraries, imported and compared with PyTorch."""
