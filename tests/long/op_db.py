@@ -87,11 +87,14 @@ def _run(
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """The outputs after the first, and that one's gradients."""
     others = range(1, len(g.outputs))
-    if options.quick:
+    if options.device == "reference":
         from support.operators import run_slots
 
         written = run_slots(g, inputs, wrt=trained)
-        return [written[slots.output(n)] for n in others], {x: written[slots.gradient(x)] for x in trained}
+        shapes = [x.shape for x in graph_info.output_tensors(g)]
+        # An output with no elements is held as one zero.
+        results = [np.broadcast_to(written[slots.output(n)], shapes[n]) for n in others]
+        return results, {x: written[slots.gradient(x)] for x in trained}
     if not trained:
         with gk.build_inference_session(g, device=options.device) as session:
             return session.run(inputs)[1:], {}
@@ -175,7 +178,7 @@ def check(name: str, options: Any) -> tuple[str, str, int, str]:
 
 
 def _prepare() -> None:
-    # The quick mode shares the suite's support.
+    # The reference and the quick mode come from the suite's support.
     sys.path.insert(0, str(Path(__file__).parents[1]))
     operators()
     torch.set_num_threads(1)
@@ -196,16 +199,17 @@ def _checked(names: list[str], options: Any) -> Iterator[tuple[str, str, int, st
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", help="compile for this device (default: the best one)")
+    parser.add_argument("--device", help="a device, or `reference` for NumPy (default: the best device)")
     parser.add_argument("--quick", action="store_true", help="trace with make_fx, and run on the reference")
     parser.add_argument("--only", default="", metavar="REGEX", help="the operators whose names match")
     parser.add_argument("--operators", type=int, metavar="N", help="a seeded choice of N operators")
     parser.add_argument("--samples", type=int, metavar="N", help="a seeded choice of N samples of each")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="the number of processes")
     options = parser.parse_args()
+    options.device = "reference" if options.quick else options.device
     _prepare()
     names = [name for name in operators() if re.search(options.only, name)]
-    names = sorted(names, key=lambda name: random.Random(name).random())[: options.operators]
+    names = sorted(names, key=lambda name: random.Random(f"order {name}").random())[: options.operators]
     lists, samples = collections.defaultdict(list), 0
     for name, outcome, count, line in _checked(names, options):
         print(f"{outcome:8}{name}: {line}".rstrip(), flush=True)
@@ -217,7 +221,7 @@ def main() -> int:
         print(f"\n{outcome}: {' '.join(sorted(lists[outcome])) or 'none'}")
     total = sum(map(len, lists.values()))
     share, counts = len(lists["right"]) / max(total, 1), (f"{len(lists[x])} {x}" for x in OUTCOMES)
-    where = "the NumPy reference" if options.quick else options.device or "the default device"
+    where = options.device or "the default device"
     print(f"\nPyTorch {torch.__version__}, on {where}: {samples} samples of {total} operators")
     print(f"{', '.join(counts)}: {share:.1%} are right on every sample")
     # The share means little in a small choice.
