@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..frontend.analysis import graph_info
+from ..ir.dtypes import is_integer
 from ..ir.support.files import as_path
 from ..train.distributed import job
 from ..train.distributed.relaunch import own_device
@@ -88,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     labels = arguments.label_input
     graph = load_for_training(arguments.model, bool(arguments.metric), labels)
     inputs = graph_info.inputs_needed(graph, range(len(graph_info.output_tensors(graph))), True)
-    integers = [name for name in inputs if graph.inputs[name].dtype == "int32"]
+    integers = [name for name in inputs if is_integer(graph.inputs[name].dtype)]
     train, valid = load_data(arguments.data, inputs, labels, arguments.data_input, integers)
     learner = Learner.from_config(
         graph,

@@ -36,6 +36,8 @@ class Source(NamedTuple):
 
     problem: str
     origin: Origin | None
+    # Those of the operator's integer result.
+    bits: int = 32
 
 
 class Graph(
@@ -64,7 +66,7 @@ class Graph(
         super().__init__()
         self._in_full_precision = False
         self._precise: set[Tensor] = set()
-        # Integer arithmetic that an imported model does in 64 bits, and so must not wrap, and its divisors.
+        # Integer arithmetic that an imported model does in 64 bits, its casts of floats, and its divisors.
         self._must_fit: dict[Tensor, Source] = {}
 
     def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:

@@ -28,6 +28,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ..ir.dtypes import is_integer
 from ..ir.ops import OPS
 from ..ir.support.errors import GradkilnError, GraphError, ShapeError
 from ..ir.support.origins import describe
@@ -182,6 +183,8 @@ class Recorder:
         if is_number(x):
             return self._full(x, dtype or "float32")
         x = self._own(x) if isinstance(x, Tensor) else self._constant(x)
+        if x.dtype != "int32" and is_integer(x.dtype):
+            return self._emit("as_integer", x)
         return self._emit("cast", x, dtype=dtype) if dtype == "float32" and x in self._untyped else x
 
     def _float(self, x: Operand) -> Tensor:

@@ -46,10 +46,15 @@ def _to_tf32(x: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(x), np.float32("nan"), nearest.view("float32"))
 
 
+SMALL_INTEGERS = ("int8", "uint8", "int16", "uint16")
+
 DTYPES = {
     "float32": DType(32, np.dtype("<f4"), "float32", 23),
     "int32": DType(32, np.dtype("<i4"), "int32"),
     "bool": DType(1, np.dtype("<i4"), "bool"),
+    # Only the inputs, outputs and constants of an imported model have these. Kernels see int32 words.
+    **{name: DType(np.iinfo(name).bits, np.dtype("<i4"), name) for name in SMALL_INTEGERS},
+    "int64": DType(64, np.dtype("<i8"), "int64"),
     "bfloat16": DType(
         16, np.dtype("<u2"), "float32", 7, _to_bfloat16, lambda x: (x.astype("uint32") << 16).view("float32")
     ),
@@ -68,6 +73,15 @@ DTYPES = {
 
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].fraction > 0
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype in ("int32", "int64", *SMALL_INTEGERS)
+
+
+def is_padded(dtype: str) -> bool:
+    """Whether an element takes a word of memory, where an array has it in less."""
+    return dtype in ("bool", *SMALL_INTEGERS)
 
 
 def is_half(dtype: str) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dtypes import DTYPES
+from .dtypes import DTYPES, is_integer
 
 Shape = tuple[int, ...]
 
@@ -27,6 +27,13 @@ class TensorType(NamedTuple):
     def nbytes(self) -> int:
         """In whole words, which is how devices bind and copy memory."""
         return round_up(self.size * DTYPES[self.dtype].storage.itemsize, 4)
+
+    @property
+    def in_words(self) -> "TensorType":
+        """Its memory as kernels see it: an int64 is two words, the low one first."""
+        if not is_integer(self.dtype):
+            return self
+        return TensorType((*self.shape, 2) if self.dtype == "int64" else self.shape, "int32")
 
     def __str__(self) -> str:
         return f"{self.dtype}{show(self.shape)}"
@@ -54,6 +61,11 @@ class Constant:
 
     def __repr__(self) -> str:
         return f"Constant({self.type}, {self.digest})"
+
+
+def in_words(array: np.ndarray) -> np.ndarray:
+    """An int64 array as `TensorType.in_words` has it."""
+    return np.ascontiguousarray(array, "<i8").view("<i4").reshape(*array.shape, 2)
 
 
 def show(shape: Sequence[int | str]) -> str:

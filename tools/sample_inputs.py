@@ -7,6 +7,7 @@ import numpy as np
 
 from ..frontend.analysis import fault_info, size_info
 from ..frontend.graph import Graph
+from ..ir.dtypes import DTYPES, is_integer
 from ..ir.support.errors import InputError
 from ..ir.types import TensorType
 from ..train.build.compiler import Entry
@@ -61,8 +62,10 @@ def random_inputs(
                 # Inside (0, 1), where logarithms and probabilities are at home.
                 arrays[name] = np.asarray(random.uniform(0.02, 0.98, type.shape), "float32")
             else:
-                count = _id_count(graph, name, sizes) if type.dtype == "int32" else 2
-                arrays[name] = random.integers(count, size=type.shape, dtype="int32")
+                count = 2
+                if is_integer(type.dtype):
+                    count = min(_id_count(graph, name, sizes), np.iinfo(type.dtype).max + 1)
+                arrays[name] = random.integers(count, size=type.shape, dtype=DTYPES[type.dtype].storage)
     return arrays
 
 

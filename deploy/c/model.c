@@ -12,7 +12,8 @@
 typedef struct { int64_t block, offset; } Place;
 typedef struct { Place place; int64_t from, bytes; } Constant;
 typedef struct { int64_t kernel, blocks, first_operand; } Dispatch;
-typedef struct { int64_t outer, inner; int batched; } Extent;  /* outer x rows x inner elements */
+/* outer x rows x inner elements, of `bytes` each in the caller's array and of a word or more in a plan. */
+typedef struct { int64_t outer, inner; int batched, bytes, is_signed; } Extent;
 typedef struct { int64_t input, low, high; int ignores; int64_t ignore; } IdRange;
 typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
 typedef struct {
@@ -277,6 +278,25 @@ static int64_t elements(int port, const int64_t *sizes) {
   return extent.outer * extent.inner * (extent.batched ? rows_of(sizes) : 1);
 }
 
+/* An integer of a word or less. */
+static int32_t element(const Extent *extent, const void *array, int64_t n) {
+  if (extent->bytes == 1) return extent->is_signed ? ((const int8_t *)array)[n] : ((const uint8_t *)array)[n];
+  if (extent->bytes == 2) return extent->is_signed ? ((const int16_t *)array)[n] : ((const uint16_t *)array)[n];
+  return ((const int32_t *)array)[n];
+}
+
+static void copy_in(const Extent *extent, void *ours, const char *theirs, int64_t count) {
+  if (extent->bytes >= 4) memcpy(ours, theirs, count * extent->bytes);
+  else for (int64_t n = 0; n < count; n++) ((int32_t *)ours)[n] = element(extent, theirs, n);
+}
+
+static void copy_out(const Extent *extent, void *theirs, const void *ours, int64_t count) {
+  const int32_t *words = ours;
+  if (extent->bytes >= 4) memcpy(theirs, ours, count * extent->bytes);
+  else if (extent->bytes == 2) for (int64_t n = 0; n < count; n++) ((uint16_t *)theirs)[n] = (uint16_t)words[n];
+  else for (int64_t n = 0; n < count; n++) ((uint8_t *)theirs)[n] = (uint8_t)words[n];
+}
+
 /* Runs rows `start` on, of `rows`. Padding repeats the last one. */
 static Status run_piece(Model *model, int number, int64_t start, int64_t rows,
                         const void *const *inputs, void *const *outputs) {
@@ -286,17 +306,18 @@ static Status run_piece(Model *model, int number, int64_t start, int64_t rows,
   for (int port = 0; port < INPUTS + OUTPUTS; port++) {
     if (port == INPUTS) TRY(launch(model->device, recording));
     Extent extent = plan->ports[port];
-    int64_t row = 4 * extent.inner, size = extent.batched ? rows_of(plan->sizes) : 1;
+    int64_t row = (extent.bytes < 4 ? 4 : extent.bytes) * extent.inner;
+    int64_t size = extent.batched ? rows_of(plan->sizes) : 1;
     int64_t first = extent.batched ? start : 0, all = extent.batched ? rows : 1;
     int64_t real = all - first < size ? all - first : size;
     for (int64_t outer = 0; outer < extent.outer; outer++) {
       char *ours = host_side(recording, port) + outer * size * row;
-      int64_t theirs = (outer * all + first) * row;
+      int64_t theirs = (outer * all + first) * extent.inner * extent.bytes;
       if (port >= INPUTS) {
-        memcpy((char *)outputs[port - INPUTS] + theirs, ours, real * row);
+        copy_out(&extent, (char *)outputs[port - INPUTS] + theirs, ours, real * extent.inner);
         continue;
       }
-      memcpy(ours, (const char *)inputs[port] + theirs, real * row);
+      copy_in(&extent, ours, (const char *)inputs[port] + theirs, real * extent.inner);
       for (int64_t n = real; n < size; n++) memcpy(ours + n * row, ours + (real - 1) * row, row);
     }
   }
@@ -324,10 +345,11 @@ Status PUBLIC(run)(Model *model, const int64_t *sizes, const void *const *inputs
   int last = last_plan(sizes);
   if (last == VARIANTS) return CONSTANT(SIZES_NOT_BUILT);
   for (const IdRange *range = plans[last].ids; range < plans[last].ids + plans[last].id_count; range++) {
-    const int32_t *ids = inputs[range->input];
-    for (int64_t n = elements(range->input, sizes); n--;)
-      if ((ids[n] < range->low || ids[n] >= range->high) && !(range->ignores && ids[n] == range->ignore))
+    for (int64_t n = elements(range->input, sizes); n--;) {
+      int32_t id = element(&plans[last].ports[range->input], inputs[range->input], n);
+      if ((id < range->low || id >= range->high) && !(range->ignores && id == range->ignore))
         return CONSTANT(OUT_OF_RANGE);
+    }
   }
   TRY(take_turn(model));
   Status status = enter(model->device);

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...ir.dtypes import DTYPES
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.types import Shape
 from ...train.checkpoint.tensor_file import bytes_of
-from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, port_slots, slot, slots_used
+from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, slot, slots_used
 from ..module.manifest import MOST_MAP_AXES
 from ..module.routes import RUN_COST
 from .header import literal
@@ -76,7 +77,9 @@ class Tables:
             ]
             ids = [(r.input, r.low, r.high, int(r.ignore is not None), r.ignore or 0) for r in variant.ids]
             plans.append(
-                self._plan(n, variant.plan, port_slots(variant), variant.sizes.values(), extents, ids)
+                self._plan(
+                    n, variant.plan, contents.port_slots(variant), variant.sizes.values(), extents, ids
+                )
             )
         plans.append(self._plan(len(variants), contents.folding, {}, [], [], []))
         self.array("Plan", "plans", plans)
@@ -148,6 +151,8 @@ def _initializer(row: Any) -> str:
 
 
 def _extent(port: Port, shape: Shape, rows: int) -> tuple[int, ...]:
+    size = DTYPES[port.dtype].storage.itemsize if port.dtype == "bool" else DTYPES[port.dtype].bits // 8
+    element = size, int(not port.dtype.startswith("u"))
     if port.batch_axis is None:
-        return 1, math.prod(shape), 0
-    return math.prod(shape[: port.batch_axis]), math.prod(shape[port.batch_axis :]) // rows, 1
+        return 1, math.prod(shape), 0, *element
+    return math.prod(shape[: port.batch_axis]), math.prod(shape[port.batch_axis :]) // rows, 1, *element

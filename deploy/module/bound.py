@@ -9,7 +9,7 @@ import numpy as np
 from ...backends.cpu.runtime.device import CpuDevice, Recording
 from ...backends.runtime import Device, Memory, bind
 from ...ir.dtypes import DTYPES
-from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, port_slots, slot, slots_used
+from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, slot, slots_used
 
 # A smaller input is copied in less time than Python takes to find its address.
 _LEAST_IN_PLACE_BYTES = 8192
@@ -24,7 +24,7 @@ class BoundPlan:
         self, device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]
     ) -> None:
         variant = contents.variants[number]
-        memory = {**lasting, **{name: device.allocate(n) for name, n in port_slots(variant).items()}}
+        memory = {**lasting, **{name: device.allocate(n) for name, n in contents.port_slots(variant).items()}}
         self.inputs = [memory[slot(INPUT, n)] for n in range(len(variant.inputs))]
         self.outputs = [memory[slot(OUTPUT, n)] for n in range(len(variant.outputs))]
         self.calls, self.may_fault = bind(device, variant.plan, memory), FAULT in slots_used(variant.plan)
@@ -41,7 +41,7 @@ class BoundPlan:
             self.outputs, self._contents.outputs, self._variant.outputs, strict=True
         ):
             words: np.ndarray = np.ndarray(shape, DTYPES[port.dtype].storage, self._device.read(memory))
-            results.append(words.astype(bool) if port.dtype == "bool" else words)
+            results.append(words.astype(port.dtype, copy=False))
         return results
 
 

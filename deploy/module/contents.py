@@ -112,6 +112,15 @@ class Contents:
             **{slot(FOLDED, n): nbytes for n, nbytes in enumerate(self.folded)},
         }
 
+    def port_slots(self, variant: Variant) -> dict[str, int]:
+        """The bytes of a variant's inputs and outputs."""
+        sides = (INPUT, self.inputs, variant.inputs), (OUTPUT, self.outputs, variant.outputs)
+        return {
+            slot(kind, n): TensorType(shape, port.dtype).nbytes
+            for kind, ports, shapes in sides
+            for n, (port, shape) in enumerate(zip(ports, shapes, strict=True))
+        }
+
 
 Arrays = list[np.ndarray]
 # By name, in the order of the weights. Each may be read only when it is asked for.
@@ -120,14 +129,6 @@ Values = Mapping[str, np.ndarray]
 
 def values_of(weights: Iterable[Weight], read: Callable[[str], np.ndarray]) -> Values:
     return Tensors({weight.name: Outline(weight.shape, "float32") for weight in weights}, read)
-
-
-def port_slots(variant: Variant) -> dict[str, int]:
-    """The bytes of a variant's inputs and outputs. An element of any of their dtypes takes a word."""
-    sides = (INPUT, variant.inputs), (OUTPUT, variant.outputs)
-    return {
-        slot(kind, n): TensorType(shape).nbytes for kind, shapes in sides for n, shape in enumerate(shapes)
-    }
 
 
 def slots_used(plan: ExecutionPlan) -> set[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...backends.cuda.runtime.device import CudaDevice, Rows
 from ...backends.runtime import Memory
-from ...ir.dtypes import DTYPES
+from ...ir.dtypes import DTYPES, is_padded
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.types import Shape
@@ -19,7 +19,6 @@ from .routes import Route
 
 # Kernels move at most so many bytes at once.
 _ALIGNMENT = 16
-_WORD = 4
 
 Input = np.ndarray | dlpack.Borrowed
 
@@ -82,8 +81,8 @@ class TensorRunner:
             )
         if not tensor.dense:
             raise InputError(f"{what} is a CUDA tensor that is not row-major: make it contiguous first")
-        if port.dtype == "bool" and all(tensor.shape):
-            return self.read(tensor).astype(DTYPES["bool"].storage)
+        if is_padded(port.dtype) and all(tensor.shape):
+            return self.read(tensor).astype(DTYPES[port.dtype].storage)
         return tensor
 
     def read(self, tensor: Input) -> np.ndarray:
@@ -96,7 +95,7 @@ class TensorRunner:
         """Returns when the device has finished, so that the caller may change or free the inputs."""
         contents, device = self._contents, self._device
         uploads = [each for each in inputs if isinstance(each, np.ndarray)]
-        sizes = [_WORD * math.prod(shape) for shape in route.outputs]
+        sizes = list(map(_bytes, contents.outputs, route.outputs))
         memories = self._pool.take(sizes + [array.nbytes for array in uploads])
         outputs, uploaded = memories[: len(sizes)], memories[len(sizes) :]
         for memory, array in zip(uploaded, uploads, strict=True):
@@ -144,15 +143,19 @@ class TensorRunner:
             copy(*fetch)
 
     def _finished(self, port: Port, memory: Memory, shape: Shape) -> CudaArray:
-        if port.dtype == "bool":
-            # Kernels store a bool as a word, and DLPack has it as a byte.
-            self._device.write(memory, self._device.read(memory).view(DTYPES["bool"].storage).astype(bool))
+        if is_padded(port.dtype):
+            words = self._device.read(memory).view(DTYPES[port.dtype].storage)
+            self._device.write(memory, words.astype(port.dtype))
             self._device.wait()
         return self._pool.array(memory, shape, port.dtype)
+
+
+def _bytes(port: Port, shape: Shape) -> int:
+    return DTYPES[port.dtype].storage.itemsize * math.prod(shape)
 
 
 def _span(port: Port, shape: Shape, address: int, rows: int) -> _Span:
     axis = port.batch_axis
     if axis is None:
-        return _Span(address, 1, 1, _WORD * math.prod(shape), False)
-    return _Span(address, math.prod(shape[:axis]), rows, _WORD * math.prod(shape[axis:]) // rows, True)
+        return _Span(address, 1, 1, _bytes(port, shape), False)
+    return _Span(address, math.prod(shape[:axis]), rows, _bytes(port, shape[axis:]) // rows, True)

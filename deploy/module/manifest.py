@@ -13,7 +13,7 @@ from typing import Any
 from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import Buffer, ExecutionPlan, TensorMap
 from ...ir.plan_codec import decode_plan, encode_plan
-from .contents import Contents, IdRange, Port, Target, Variant, Weight, port_slots
+from .contents import Contents, IdRange, Port, Target, Variant, Weight
 
 FORMAT = "gradkiln-module"
 VERSION = 2
@@ -27,7 +27,7 @@ _COUNT, _POSITIVE, _WORD = range(2**48), range(1, 2**31), range(-(2**31), 2**31)
 # A dict is a record, a list is a list of its one element, and a tuple gives alternatives.
 _PORT = {
     "name": (str, None),
-    "dtype": re.compile("float32|int32|bool"),
+    "dtype": re.compile("float32|int32|bool|int64|u?int8|u?int16"),
     "shape": [(_POSITIVE, str)],
     "batch_axis": (_COUNT, None),
 }
@@ -228,7 +228,7 @@ def _check(contents: Contents) -> None:
             for port, shape in zip(ports, given, strict=True):
                 _check_port(port, shape, rows)
         _require(all(each.input < len(contents.inputs) for each in variant.ids), "ids belong to no input")
-        _check_plan(variant.plan, lasting | port_slots(variant))
+        _check_plan(variant.plan, lasting | contents.port_slots(variant))
 
 
 def _check_port(port: Port, shape: tuple[int, ...], rows: int | None) -> None:

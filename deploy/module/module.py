@@ -10,7 +10,7 @@ import numpy as np
 
 from ...backends.runtime import Device, bind
 from ...frontend.recorder import range_problem
-from ...ir.dtypes import DTYPES
+from ...ir.dtypes import DTYPES, is_padded
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
@@ -63,8 +63,8 @@ class Module:
     def __init__(self, contents: Contents, weights: Mapping[str, np.ndarray], device: Device) -> None:
         self._contents, self._device, self._lock = contents, device, _lock_of(device)
         self._names = [str(port.name) for port in contents.inputs]
-        # The dtype in which an array needs no conversion. A bool is stored as a word, so it has none.
-        plain = (None if port.dtype == "bool" else DTYPES[port.dtype].storage for port in contents.inputs)
+        # The dtype in which an array needs no conversion. Those that are padded to a word have none.
+        plain = (None if is_padded(port.dtype) else DTYPES[port.dtype].storage for port in contents.inputs)
         self._ports = list(zip(self._names, contents.inputs, plain, strict=True))
         self._is_cuda = contents.target.backend == "cuda"
         self._tensors: TensorRunner | None = None

@@ -3,18 +3,28 @@
 import hashlib
 from typing import Any
 
+from ...ir.ops.widths import WIDTH_MARKERS
 from ..graph import Graph
 from ..sizes import names_in
+from ..tensor import Tensor
 from .traversal import operands, ordered_with_rules
 
 
 def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
     """Digests of all that shapes the compiled code. Parameter values and source lines are left out.
 
-    Without `marks`, so is which nodes stay in float32 or are checked. Stored records name a graph that way.
+    Without `marks`, so is which nodes stay in float32, are checked or have another width. Stored records
+    name a graph that way.
     """
-    nodes = ordered_with_rules(graph, graph._outputs)
-    number = {node: n for n, node in enumerate(nodes)}
+    nodes: list[Tensor] = []
+    number: dict[Tensor, int] = {}
+    for node in ordered_with_rules(graph, graph._outputs):
+        # The steps of a division already tell that it is one.
+        if node._op in (("divided",) if marks else WIDTH_MARKERS):
+            number[node] = number[operands(graph, node)[0]]
+        else:
+            number[node] = len(nodes)
+            nodes.append(node)
     constants = [node for node in nodes if node._op in ("constant", "full")]
     parts: dict[str, Any] = {
         "operators": [(node._op, [number[arg] for arg in operands(graph, node)]) for node in nodes],
@@ -32,5 +42,6 @@ def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
         parts["dtypes"] = (
             parts["dtypes"],
             [(number.get(x), order[each]) for x, each in graph._must_fit.items()],
+            *(number.get(x) for x, each in graph._must_fit.items() if x._op == "cast" and each.bits == 32),
         )
     return {name: hashlib.sha256(repr(part).encode()).hexdigest() for name, part in parts.items()}

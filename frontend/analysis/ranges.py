@@ -1,18 +1,27 @@
-"""Range analysis: bounds that hold for every element of a value, whatever the inputs and weights are."""
+"""Range analysis: bounds that hold for every element of a tensor, whatever the inputs and weights are."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.ops import Kind
-from ...ir.program import Value
-from ..arguments import INT_MAX, INT_MIN
+import numpy as np
+
+from ...ir.dtypes import is_integer
+from ...ir.ops import OPS, Kind
+from ..graph import Graph
+from ..sizes import resolve
+from ..tensor import Tensor
+from .traversal import operands
 
 # Far more than one float32 operation can be off by on any device.
 _ROUNDING = 2.0**-16
 # Floats are followed only while they are nowhere near overflow.
 _LARGEST = 2.0**64
+
+# These have the value of their first operand, or in one mode of the only one.
+SAME_VALUE = ("alias", "by_mode", "required", "stop_gradient", "surrogate")
+KEEPS_VALUE = (*SAME_VALUE, "asserted")
 
 
 class Range(NamedTuple):
@@ -27,8 +36,25 @@ class Range(NamedTuple):
     def holds(self, number: float) -> bool:
         return self.low <= number <= self.high
 
+    @property
+    def least_size(self) -> int:
+        return int(max(self.low, -self.high, 0))
 
-INT32, _BOOL, _ANY = Range(INT_MIN, INT_MAX), Range(0, 1), Range(-math.inf, math.inf)
+    @property
+    def largest_size(self) -> int:
+        return int(max(-self.low, self.high))
+
+    @property
+    def bits(self) -> int:
+        """How many an integer in it needs, besides the sign."""
+        return max(~int(self.low), int(self.high), 0).bit_length()
+
+
+def range_of(dtype: str) -> Range:
+    return Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+INT32, INT64, _BOOL, _ANY = range_of("int32"), range_of("int64"), Range(0, 1), Range(-math.inf, math.inf)
 _ZERO = Range(0, 0)
 
 
@@ -50,6 +76,38 @@ def _equal(a: Range, b: Range) -> Range:
     return Range(a.low == a.high == b.low == b.high, a.low <= b.high and b.low <= a.high)
 
 
+def _any_bits(a: Range, b: Range) -> Range:
+    limit = 2 ** _hull(a, b).bits
+    return Range(0 if min(a.low, b.low) >= 0 else -limit, limit - 1)
+
+
+def _common_bits(a: Range, b: Range) -> Range:
+    masks = [each.high for each in (a, b) if each.low >= 0]
+    return Range(0, min(masks)) if masks else _any_bits(a, b)
+
+
+def _shifted(shift: Callable[[int, int], int]) -> Callable[..., Range]:
+    def rule(x: Range, count: Range) -> Range:
+        counts = Range(min(max(count.low, 0), 64), min(count.high, 64) if count.low >= 0 else 64)
+        return _corners(lambda x, count: shift(int(x), int(count)))(x, counts)
+
+    return rule
+
+
+def _divided(a: Range, b: Range, rest: bool, floor: bool) -> Range:
+    """A divisor of zero counts as one."""
+    if rest and floor:
+        return Range(min(b.low + 1, 0), max(b.high - 1, 0))
+    if rest:
+        most = max(b.largest_size - 1, 0)
+        return Range(max(min(a.low, 0), -most), min(max(a.high, 0), most))
+    divide = (lambda a, b: a // b) if floor else lambda a, b: abs(a) // abs(b) * (1 if a * b > 0 else -1)
+    sides = [Range(max(b.low, 1), max(b.high, 1))] * (b.high >= 0) + [Range(b.low, min(b.high, -1))] * (
+        b.low < 0
+    )
+    return _hull(*(_corners(divide)(a, side) for side in sides))
+
+
 _POINTWISE: dict[str, Callable[..., Range]] = {
     "add": _corners(lambda a, b: a + b),
     "sub": _corners(lambda a, b: a - b),
@@ -66,70 +124,110 @@ _POINTWISE: dict[str, Callable[..., Range]] = {
     "not": _corners(lambda x: 1 - x),
     **dict.fromkeys(("maximum", "or"), _corners(max)),
     **dict.fromkeys(("minimum", "and"), _corners(min)),
+    "bit_and": _common_bits,
+    **dict.fromkeys(("bit_or", "bit_xor"), _any_bits),
+    "shift_left": _shifted(lambda x, count: x << count),
+    "shift_right": _shifted(lambda x, count: x >> count),
+}
+_MOVES = ("max", "min", "reshape", "transpose", "broadcast_to", "slice", "concat", "as_integer", "as_output")
+# The operators whose result can have 64 bits.
+_GIVE_LONG = {
+    *(_POINTWISE.keys() - {"quotient", "remainder"}),
+    *_MOVES,
+    *KEEPS_VALUE,
+    *("where", "take", "gather", "place", "windows", "sum", "cumsum", "cast", "divided"),
 }
 
 
 class Ranges:
-    """Of the values in a Builder's list, which may grow between questions."""
+    """Of a graph's nodes at some named sizes. It follows them, operands first."""
 
-    def __init__(self, values: Sequence[Value]) -> None:
-        self._values = values
-        self._held: dict[Value, Range] = {}
+    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
+        self._graph, self._sizes = graph, sizes
+        self.held: dict[Tensor, Range] = {}
 
-    def of(self, value: Value) -> Range:
-        """What the device holds. An integer that may have wrapped can be anything."""
-        for new in self._values[len(self._held) :]:
-            self._held[new] = _as_held(self._exact(new), new.dtype)
-        return self._held[value]
+    def follow(self, node: Tensor, args: Sequence[Tensor]) -> Range:
+        """Gives what its operator would on integers of any width. One that may wrap is held as anything."""
+        exact = self._exact(node, args)
+        if not is_integer(node.dtype):
+            self.held[node] = _as_held(exact, node.dtype)
+            return exact
+        source = self._graph._must_fit.get(node)
+        is_long = node._op in _GIVE_LONG and ((source and source.bits == 64) or any(map(self.is_long, args)))
+        whole = INT64 if is_long else range_of(node.dtype)
+        self.held[node] = exact if exact.within(whole) else whole
+        if node._op == "checked":
+            self._narrow(node)
+        return exact
 
-    def exact(self, value: Value) -> Range:
-        """What its operator would give on integers of any width."""
-        self.of(value)
-        return self._exact(value)
+    def follow_blindly(self, node: Tensor) -> None:
+        self.held[node] = INT32 if is_integer(node.dtype) else _as_held(_ANY, node.dtype)
 
-    def narrow(self, value: Value, to: Range) -> None:
-        """For a value that is checked to lie there."""
-        known = self.of(value)
-        low, high = max(known.low, to.low), min(known.high, to.high)
-        self._held[value] = Range(low, high) if low <= high else known
+    def is_long(self, node: Tensor) -> bool:
+        """Whether it is an integer that may need more than 32 bits."""
+        return is_integer(node.dtype) and not self.held[node].within(INT32)
 
-    def _exact(self, value: Value) -> Range:
-        op, attrs, operands = value.op, value.attrs, [self._held[arg] for arg in value.args]
+    def _narrow(self, checked: Tensor) -> None:
+        """The run fails anyway unless the ids are within their bounds."""
+        low, high, ignore = (resolve(checked._attrs[key], self._sizes) for key in ("low", "high", "ignore"))
+        allowed, node = (low, high - 1) if ignore is None else (low, high - 1, ignore), checked
+        while True:
+            known = self.held[node]
+            low, high = max(known.low, min(allowed)), min(known.high, max(allowed))
+            self.held[node] = Range(low, high) if low <= high else known
+            if node._op not in ("checked", "alias"):
+                return
+            node = operands(self._graph, node)[0]
+
+    def _count(self, x: Tensor, axes: Sequence[int]) -> int:
+        return math.prod(resolve(x.shape[axis], self._sizes) for axis in axes)
+
+    def _exact(self, node: Tensor, args: Sequence[Tensor]) -> Range:
+        op, attrs, given = node._op, node._attrs, [self.held[arg] for arg in args]
         if op == "where":
-            condition, first, second = operands
+            condition, first, second = given
             return first if condition.low else _hull(first, second) if condition.high else second
-        if op == "take":
-            return _hull(operands[0], _ZERO)
-        if _ANY in operands or op == "grad":
+        if op in ("take", "gather"):
+            return _hull(given[0], _ZERO)
+        if _ANY in given or op in ("grad", "incoming", "joint"):
             return _ANY
         match op:
             case "full":
-                return Range(attrs["value"], attrs["value"])
+                return Range(*[resolve(attrs["value"], self._sizes)] * 2)
             case "constant":
                 return Range(attrs["data"].array.min().item(), attrs["data"].array.max().item())
             case "iota":
-                return Range(0, value.type.size - 1)
-            case "cast" if value.dtype == "int32":
-                return Range(*map(math.trunc, operands[0]))
-            case "cast" if value.dtype == "float32":
-                return operands[0]
-            case "sum" if value.dtype == "int32":
-                return Range(*(end * (value.args[0].type.size // value.type.size) for end in operands[0]))
-            case "cumsum" if value.dtype == "int32":
-                return _hull(_ZERO, Range(*(end * value.shape[attrs["axis"]] for end in operands[0])))
-            case "max" | "min" | "reshape" | "transpose" | "broadcast_to" | "slice" | "concat":
-                return _hull(*operands)
+                return Range(0, self._count(node, range(len(node.shape))) - 1)
+            case "cast" if node.dtype == "int32":
+                return Range(*map(math.trunc, given[0]))
+            case "cast" if node.dtype == "float32":
+                return given[0]
+            case "sum" if node.dtype == "int32":
+                return Range(*(end * self._count(args[0], attrs["axes"]) for end in given[0]))
+            case "cumsum" if node.dtype == "int32":
+                return _hull(_ZERO, Range(*(end * self._count(node, [attrs["axis"]]) for end in given[0])))
             case "place" | "windows":
-                return _hull(Range(attrs["fill"], attrs["fill"]), operands[0])
-        if value.kind is Kind.MARKER:
-            return operands[0]
-        return _POINTWISE[op](*operands) if op in _POINTWISE else _ANY
+                return _hull(Range(attrs["fill"], attrs["fill"]), given[0])
+            case "wrapped":
+                return given[0] if given[0].within(range_of(attrs["dtype"])) else range_of(attrs["dtype"])
+            case "divided":
+                exact = _divided(given[1], given[2], **attrs)
+                # In 32 bits the one quotient that does not fit is computed apart, as a negation.
+                return (
+                    exact
+                    if any(map(self.is_long, args[1:]))
+                    else Range(exact.low, min(exact.high, INT32.high))
+                )
+        if op in _MOVES or op == "by_mode":
+            return _hull(*given)
+        if op in (*KEEPS_VALUE, "checked") or (op in OPS and OPS[op].kind is Kind.MARKER):
+            return given[0]
+        return _POINTWISE[op](*given) if op in _POINTWISE else _ANY
 
 
 def _as_held(exact: Range, dtype: str) -> Range:
-    if dtype in ("int32", "bool"):
-        whole = INT32 if dtype == "int32" else _BOOL
-        return exact if exact.within(whole) else whole
+    if dtype == "bool":
+        return exact if exact.within(_BOOL) else _BOOL
     if not exact.within(Range(-_LARGEST, _LARGEST)):
         return _ANY
     slack = max(-exact.low, exact.high, 1 / _LARGEST) * _ROUNDING

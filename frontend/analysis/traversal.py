@@ -82,7 +82,8 @@ def _in_order(live: Iterable[Tensor], follow: Callable[[Tensor], Sequence[Tensor
 
 def source_of(graph: Recorder, node: Tensor) -> Tensor:
     """The earliest node that holds the same set of values."""
-    while node._op in ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient", "custom"):
+    same = ("alias", "reshape", "transpose", "broadcast_to", "stop_gradient", "custom")
+    while node._op in same or (node._op == "as_integer" and node._args[0].dtype != "int64"):
         node = operands(graph, node)[0]
     return node
 

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...ir.support.errors import GradkilnError
@@ -49,18 +49,23 @@ def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] |
 
 
 def from_torch(
-    module: Any, example_inputs: Any, *, named_sizes: Mapping[str, Mapping[int, str]] | None = None
+    module: Any,
+    example_inputs: Any,
+    *,
+    named_sizes: Mapping[str, Mapping[int, str]] | None = None,
+    int64_inputs: Collection[str] = (),
 ) -> Graph:
     """A `torch.nn.Module`, traced on a tensor, a tuple of arguments or a dict of keyword arguments.
 
     `named_sizes` says which axes may vary, as `{"input_ids": {0: "batch", 1: "seq"}}`. By default the
-    first axis is "batch", if the module allows any size there.
+    first axis is "batch", if the module allows any size there. `int64_inputs` names inputs whose values may
+    need more than 32 bits, besides those whose examples do.
     """
     _import_extra("torch")
     from .pytorch.graph import graph_of
     from .pytorch.saved import note_saved_names
     from .pytorch.trace import trace
 
-    g = graph_of(trace(module, example_inputs, named_sizes))
+    g = graph_of(trace(module, example_inputs, named_sizes), int64_inputs)
     note_saved_names(g, module)
     return g

@@ -1,5 +1,6 @@
 """From a Graph to an IRModule, for one mode and one set of named sizes."""
 
+import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ...ir.state.ranks import LABELS
 from ...ir.support.errors import GradientError, ShapeError
 from ...ir.support.origins import describe
 from ...ir.support.reachable import reachable
-from ...ir.types import Constant, TensorType, show
+from ...ir.types import Constant, TensorType, in_words, show
 from ..analysis import fault_info, graph_info, size_info
 from ..analysis.loss_forms import Use
 from ..analysis.loss_terms import LossTerms
@@ -27,7 +28,7 @@ from ..recorder import known_values, range_problem
 from ..resampling import resampling_table
 from ..sizes import resolve
 from ..tensor import Tensor
-from .overflow import Overflows
+from .integers import Integers
 
 _COUNTER = TensorType((), "int32")
 
@@ -40,7 +41,7 @@ def lower(
     outputs: Sequence[int],
     loss: int | None = None,
     wrt: Sequence[str] = (),
-    extend: Callable[[Builder, dict[int, Value], Value | None], dict[str, Value]] | None = None,
+    extend: Callable[[Builder, Callable[[int], Value], Value | None], dict[str, Value]] | None = None,
     recompute: int | None = None,
     terms: LossTerms | None = None,
     among_ranks: bool = False,
@@ -49,7 +50,7 @@ def lower(
 
     Its results also hold new running statistics and caches, the draw counter and the fault code, where the
     graph has them. It may hold markers even with no `wrt`, so autodiff must run on it. `extend` makes
-    further results from the values of the outputs, and one that is zero if the batch has no labels.
+    further results from the value of any output, and one that is zero if the batch has no labels.
     `terms` are the marks on the loss. `recompute` marks the edges of segments of so many layers.
     """
     tensors = graph_info.output_tensors(graph)
@@ -75,7 +76,7 @@ def lower(
     if extend:
         marked = [x for x in b.values if x.op == "term" and x.attrs["kind"] == LABELS]
         labels = labelled(b, marked) if marked else None
-        results |= extend(b, {index: values[tensors[index]] for index in outputs}, labels)
+        results |= extend(b, lambda index: lowering.integers.for_metrics(tensors[index], values), labels)
     return b.finish(results | lowering.written | lowering.rules)
 
 
@@ -88,8 +89,8 @@ class _Lowering:
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
         codes = {source: n for n, source in enumerate(fault_info.later_faults(graph), len(self.codes) + 1)}
         self.later_codes = codes
-        self.overflows = Overflows(
-            self.b, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
+        self.integers = Integers(
+            self.b, graph, sizes, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
         )
 
     def run(self, roots: Sequence[Tensor], recompute: int | None = None) -> dict[Tensor, Value]:
@@ -122,27 +123,23 @@ class _Lowering:
                 unknown.add(node)
             if node in unknown and node._op == "checked":
                 values[node] = args[0]
+                self.integers.pass_over(node)
                 continue
             if node._op == "write_state" and node not in forward:
                 raise GradientError(f"a custom gradient cannot write state\n  {describe(node._origin)}")
             try:
                 attrs = {key: resolve(value, self.sizes) for key, value in node._attrs.items()}
                 precise = node in self.graph._precise and node._op in OPS
-                value = (
-                    self._precise(node, type, args, attrs)
-                    if precise
-                    else self._value(node, type, args, attrs)
-                )
+                plain = functools.partial(self._precise if precise else self._value, node, type, attrs=attrs)
+                value = self.integers.lowered(node, given, args, attrs, plain, may_fault=node not in unknown)
             except ShapeError as error:
                 raise size_info.at_sizes(node, str(error), self.sizes) from None
-            if node not in unknown:
-                self.overflows.follow(node, given, args, value)
             if node in watched and node._op not in ("input", "parameter"):
                 value = self.b.emit("watch", value, number=len(values))
             for kind in self.terms.nodes.get(node, ()):
                 value = self.b.emit("term", value, kind=kind)
             values[node] = value
-        self.overflows.use(roots)
+        self.integers.finish(roots, values)
         return values | {
             root: self._leaving(values[root], segment[root]) for root in roots if segment[root] != OUTSIDE
         }
@@ -179,7 +176,9 @@ class _Lowering:
         b = self.b
         match node._op:
             case "input":
-                return b.slot(slots.input(attrs["name"]), type)
+                return b.slot(slots.input(attrs["name"]), type.in_words)
+            case "constant" if type.dtype == "int64":
+                return b.emit("constant", data=Constant(in_words(attrs["data"].array)))
             case "parameter":
                 return b.slot(slots.parameter(attrs["name"]), type)
             case "full":
@@ -200,7 +199,6 @@ class _Lowering:
                 self.written[slots.parameter(attrs["name"])] = args[1]
             case "checked":
                 self._check_ids(node, args[0], attrs)
-                self.overflows.checked(args[0], attrs["low"], attrs["high"], attrs["ignore"])
             case "required":
                 if attrs["positive"] < 1:
                     raise ShapeError(f"{node._operator} {attrs['problem']}, but got {type}")

@@ -12,12 +12,16 @@ from . import (
     recomputation,
     reduce,
     running,
+    widths,
+    words,
 )
 from .base import ANCHORS, Kind, Op
 
 _GROUPS = (
     leaves,
     pointwise,
+    words,
+    widths,
     movement,
     gather,
     reduce,

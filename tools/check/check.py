@@ -13,7 +13,7 @@ from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
 from ...ir.support.imports import import_compiler
 from ...ir.support.origins import describe
-from ...ir.types import Origin
+from ...ir.types import Origin, in_words
 from ...train.build import options
 from ...train.build.compiler import BACKWARD, RUN
 from ...train.build.sessions import TrainingOptions, build_engine
@@ -99,7 +99,7 @@ def check(
         set_missing_parameters(session, random)
         entry = entry_for(engine, kind, given)
         engine.half_copies.refresh()
-        start = {slots.input(name): array for name, array in given.items()}
+        start = {slots.input(name): in_words(x) if x.dtype == "int64" else x for name, x in given.items()}
         start |= {slot: engine.state.read(slot) for slot in engine.state.memory}
         comparison = Comparison(engine, entry, start, tolerance)
         report = CheckReport(engine.compiler.report.device, *comparison.run())

@@ -11,6 +11,7 @@ from ...frontend.analysis import size_info
 from ...frontend.analysis.special_values import inputs_of, special_values
 from ...frontend.analysis.stand_in import StandIn
 from ...frontend.sizes import name_of
+from ...ir.dtypes import is_integer
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError
 from ..build.options import is_loss
 from ..engine.arrays import from_bytes, listed
@@ -72,7 +73,8 @@ class Search:
         if name not in self._inputs or not self._has_loss:
             usual = IGNORED_LABEL if name == "labels" and array.dtype.kind in "iu" else 0
             return [self._targets.get(name, usual)]
-        usual_ones = {"bool": [0, 1], "int32": [0, IGNORED_LABEL]}.get(self._inputs[name].dtype, [0])
+        signed = {dtype: [0, IGNORED_LABEL] for dtype in ("int8", "int16", "int32", "int64")}
+        usual_ones = {"bool": [0, 1], **signed}.get(self._inputs[name].dtype, [0])
         metered = [self._targets[name]] if name in self._targets and array.dtype.kind in "iu" else []
         if name == "labels" and array.dtype.kind in "iu":
             metered.append(IGNORED_LABEL)
@@ -159,7 +161,7 @@ class Search:
                 batch[name] = np.where(batch[name] == ignored, int(ignored == 0), batch[name])
         shapes = {name: self._inputs[name].shape for name in batch}
         # Whole numbers that are not padded may be lengths or positions, which a cut would make wrong.
-        has_places = any(self._inputs[name].dtype == "int32" for name in batch.keys() - self._axes.keys())
+        has_places = any(is_integer(self._inputs[name].dtype) for name in batch.keys() - self._axes.keys())
         firsts = {name_of(shape[0]) for shape in shapes.values() if shape}
         sizes = self._sizes(batch)
         for size in sorted(sizes, key=lambda each: each not in firsts):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...frontend.analysis import fault_info, size_info
+from ...ir.dtypes import is_integer
 from ...ir.support.errors import DataError, InputError
 from ...ir.types import Shape, TensorType, ceil_div, show
 from ..build.compiler import STEP
@@ -155,7 +156,7 @@ class ArraySource:
             array, piece = self._arrays[name], max(1, _CHECK_ELEMENTS // type.size)
             for start in range(0, len(array), piece):
                 check_values(array[start : start + piece], type.dtype, f"input {name!r}")
-                for entry in entries if type.dtype == "int32" else ():
+                for entry in entries if is_integer(type.dtype) else ():
                     fault_info.check_ids(engine.graph, name, array[start : start + piece], dict(entry.sizes))
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Checking users' arrays and numbers, and turning arrays into the bytes that a device stores."""
 
 import difflib
+import functools
 import math
 import numbers
 import sys
@@ -15,8 +16,8 @@ from ...ir.support.dlpack import from_dlpack
 from ...ir.support.errors import InputError
 from ...ir.types import Shape, TensorType, show
 
-_INT32 = np.iinfo("int32")
 _NAMES_SHOWN = 40
+_FOR_LONG_INPUTS = ". An imported model takes 64 bits in the inputs that `int64_inputs=` names"
 
 
 def as_array(value: Any, what: str) -> np.ndarray:
@@ -43,10 +44,17 @@ def check_values(array: np.ndarray, dtype: str, what: str) -> None:
             raise InputError(f"{what} is bool, but the array holds values other than 0 and 1")
     elif array.dtype.kind == "f":
         raise InputError(f"{what} takes integers, but got {array.dtype.name}")
-    elif not np.can_cast(array.dtype, "int32"):
+    elif not np.can_cast(array.dtype, dtype):
+        limits = _limits(dtype)
         for value in (int(array.min()), int(array.max())):
-            if not _INT32.min <= value <= _INT32.max:
-                raise InputError(f"{what} holds {value}, which does not fit in int32")
+            if not limits[0] <= value <= limits[1]:
+                advice = _FOR_LONG_INPUTS if dtype == "int32" and what.startswith("input") else ""
+                raise InputError(f"{what} holds {value}, which does not fit in {dtype}{advice}")
+
+
+@functools.cache
+def _limits(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def check_shape(array: np.ndarray, shape: Shape, what: str) -> None:

@@ -30,7 +30,7 @@ def _data(name: str) -> str:
 
 def rows_that_fit(engine: Engine, samples: Mapping[str, TensorType], share_of_free: float) -> int:
     """How many samples a Feed can hold in the given share of the device's free memory."""
-    widest = max(type.size for type in samples.values())
+    widest = max(type.in_words.size for type in samples.values())
     in_one_buffer = min(MAX_ELEMENTS, engine.device.spec.max_buffer_bytes // 4) // widest
     row_bytes = 4 + sum(type.nbytes for type in samples.values())
     return min(in_one_buffer, int(engine.device.free_bytes() * share_of_free) // row_bytes)
@@ -42,7 +42,8 @@ class Feed:
     def __init__(self, engine: Engine, samples: Mapping[str, TensorType], rows: int, batch: int) -> None:
         self.samples, self.rows, self.batch = dict(samples), rows, batch
         self._types = {
-            _data(name): TensorType((rows, type.size), type.dtype) for name, type in samples.items()
+            _data(name): TensorType((rows, type.in_words.size), type.in_words.dtype)
+            for name, type in samples.items()
         }
         self._types |= {ORDER: TensorType((rows,), "int32"), BASE: TensorType((), "int32")}
         self._device = engine.device
@@ -115,8 +116,9 @@ class Feed:
         slot = {name: b.slot(name, type) for name, type in self._types.items()}
         first = (b.slot(update_rule.STEP, TensorType((), "int32")) - slot[BASE]) * self.batch
         results = {}
-        for name, type in fed.items():
-            positions = first + b.emit("iota", shape=(batches * type.size // self.samples[name].size,))
+        for name, given in fed.items():
+            type = given.in_words
+            positions = first + b.emit("iota", shape=(batches * given.size // self.samples[name].size,))
             rows = b.emit("take", slot[ORDER], positions, axis=0)
             taken = b.reshape(b.emit("take", slot[_data(name)], rows, axis=0), (batches, type.size))
             if batches > 1 and self._stride(type) > type.nbytes:

@@ -10,6 +10,7 @@ from ...backends.runtime import Device, Memory
 from ...frontend.analysis import fault_info, size_info
 from ...frontend.graph import Graph
 from ...frontend.sizes import names_in
+from ...ir.dtypes import is_integer
 from ...ir.state import slots
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
@@ -57,9 +58,10 @@ class InputChecker:
         for name, array in given.items():
             type = self.fixed.get(name) or size_info.tensor_type(self._inputs[name], sizes)
             words = stored(array, type, f"input {name!r}").reshape(type.shape)
-            if type.dtype == "int32":
+            may_be_ids = is_integer(type.dtype)
+            if may_be_ids:
                 fault_info.check_ids(self._graph, name, words, sizes)
-            checked[name] = CheckedInput(type, words, type.dtype == "int32" and not self._sizes_own(name))
+            checked[name] = CheckedInput(type, words, may_be_ids and not self._sizes_own(name))
         return checked
 
     def _sizes_own(self, name: str) -> bool:

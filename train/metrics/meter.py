@@ -128,15 +128,18 @@ class Meter:
         self._started = self._delivered = 0.0
 
     def extend(
-        self, b: Any, outputs: Mapping[int, Any], labelled: Any, sizes: Mapping[str, int]
+        self, b: Any, outputs: Callable[[int], Any], labelled: Any, sizes: Mapping[str, int]
     ) -> dict[str, Any]:
         """The results that add a batch's terms to the accumulators."""
 
         def output(chosen: int | str | None) -> Any:
-            return outputs[self._loss if chosen is None else output_index(self._names, chosen)]
+            return outputs(self._loss if chosen is None else output_index(self._names, chosen))
 
         def input(name: str) -> Any:
-            return b.slot(slots.input(name), size_info.tensor_type(self._graph.inputs[name], sizes))
+            type = size_info.tensor_type(self._graph.inputs[name], sizes)
+            if type.dtype == "int64":
+                raise InputError(f"a metric cannot read the input {name!r}, which has 64 bits")
+            return b.slot(slots.input(name), type.in_words)
 
         context, results = Context(b, labelled, output, input), {}
         for number, metric in enumerate(self._compiled):

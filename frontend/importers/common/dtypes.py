@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from ....ir.dtypes import SMALL_INTEGERS
 from .refusals import UnsupportedError
 
 _HELD_AS = {
     **dict.fromkeys(("float32", "float16", "bfloat16"), "float32"),
-    **dict.fromkeys(("int32", "int64"), "int32"),
+    **dict.fromkeys(("int32", "int64", *SMALL_INTEGERS), "int32"),
     "bool": "bool",
 }
 

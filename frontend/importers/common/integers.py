@@ -1,35 +1,55 @@
 """Integer arithmetic as other frameworks have it, and which of it must be watched on the device.
 
-Their integers have 64 bits, and Graph's 32.
+Their integers have 64 bits, and Graph's 32. Lowering gives the others to the nodes that `watch` marks.
 """
 
 from collections.abc import Sequence
 
+from ....ir.ops import OPS, Kind
 from ....ir.types import Origin
 from ...arguments import INT_MIN
 from ...graph import Graph, Source
 from ...recorder import known_values, operator
 from ...tensor import Tensor
 from .refusals import refuse_unless
+from .widths import TOO_LONG, may_be_long
 
 # Operators whose result always fits, whatever their inner steps seem to risk.
 _ALWAYS_FIT = ("whole_quotient", "whole_remainder", "truncated")
+_GROW = ("add", "sub", "mul", "neg", "abs", "sum", "cumsum", "shift_left")
 
 
 def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, wraps: bool = False) -> None:
-    """`nodes` were made of one operator. `wraps` says that it has only 32 bits in the model too."""
-
-    def grows(node: Tensor) -> bool:
-        if node._op == "cast":
-            return node._args[0].dtype == "float32"
-        return node._op in ("add", "sub", "mul", "neg", "abs", "sum", "cumsum") and not wraps
+    """`nodes` were made of one operator. `wraps` says that it has at most 32 bits in the model too."""
 
     for x in nodes:
         if x._operator == "nonzero_divisor":
             g._must_fit[x] = Source(f"{label} divides an integer by zero", origin)
-        elif x.dtype == "int32" and grows(x) and x._operator not in _ALWAYS_FIT:
-            problem = f"a result of {label} does not fit in the 32 bits that integers are computed in"
-            g._must_fit[x] = Source(problem, origin)
+        elif x._operator in _ALWAYS_FIT:
+            continue
+        elif x._op == "cast" and x.dtype == "int32" and x._args[0].dtype == "float32":
+            reach = "32 bits" if wraps else "64 bits, or in the 32 of what reads it"
+            problem = f"{label} casts a float that is NaN or does not fit in {reach}"
+            g._must_fit[x] = Source(problem, origin, 32 if wraps else 64)
+        elif x._op in _GROW and x.dtype == "int32" and not wraps:
+            g._must_fit[x] = Source(f"a result of {label} {TOO_LONG}", origin, 64)
+        elif _has_no_long_form(x) and any(may_be_long(g, arg) for arg in x._args):
+            g._must_fit[x] = Source(f"{label} takes only integers that fit in 32 bits", origin)
+
+
+def _has_no_long_form(x: Tensor) -> bool:
+    return x._op == "sort_key" or (x._op in OPS and OPS[x._op].kind is Kind.OTHER and x._op not in _GROW)
+
+
+def bitwise(g: Graph, name: str, a: Tensor, b: Tensor) -> Tensor:
+    """`name` is "and", "or" or "xor", of bools or integers, or "left" or "right" for a shift."""
+    if a.dtype == "bool":
+        return a & b if name == "and" else a | b if name == "or" else ~g.equal(a, b)
+    return g._emit(f"shift_{name}" if name in ("left", "right") else f"bit_{name}", a, b)
+
+
+def inverted(g: Graph, x: Tensor) -> Tensor:
+    return ~x if x.dtype == "bool" else bitwise(g, "xor", x, g.scalar(-1, "int32"))
 
 
 @operator
@@ -74,6 +94,12 @@ def _whole_quotient(g: Graph, a: Tensor, b: Tensor, floor: bool) -> Tensor:
     return whole - g.cast(_stops_short(g, _whole_remainder(g, a, b, False), b), "int32") if floor else whole
 
 
+def _divided(g: Graph, a: Tensor, b: Tensor, rest: bool, floor: bool) -> Tensor:
+    b = _checked(g, b)
+    in_32_bits = (_whole_remainder if rest else _whole_quotient)(g, a, b, floor)
+    return g._emit("divided", in_32_bits, a, b, rest=rest, floor=floor)
+
+
 def _refuse_floats(a: Tensor) -> None:
     refuse_unless(a.dtype == "int32", "a whole quotient or a remainder of floats is not supported")
 
@@ -81,7 +107,7 @@ def _refuse_floats(a: Tensor) -> None:
 def quotient(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
     """Towards zero, or with `floor` downwards."""
     _refuse_floats(a)
-    whole, divisors = _whole_quotient(g, a, _checked(g, b), floor), known_values(b)
+    whole, divisors = _divided(g, a, b, False, floor), known_values(b)
     if divisors is not None and (divisors != -1).all():
         return whole
     # The one quotient that can overflow is a negation, which is watched.
@@ -91,4 +117,4 @@ def quotient(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
 def remainder(g: Graph, a: Tensor, b: Tensor, floor: bool = False) -> Tensor:
     """With the dividend's sign, or with `floor` the divisor's."""
     _refuse_floats(a)
-    return _whole_remainder(g, a, _checked(g, b), floor)
+    return _divided(g, a, b, True, floor)

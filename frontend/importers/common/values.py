@@ -15,32 +15,28 @@ from ....ir.ops import OPS, Kind
 from ....ir.support.reachable import reachable
 from ...arguments import INT_MIN
 from ...graph import Graph
-from ...sizes import Dim, Size, names_in, resolve, terms_of
+from ...sizes import Dim, Size, least, names_in
 from ...tensor import Tensor
 from .refusals import UnsupportedError
+from .widths import long_constant, needs_64_bits
 
 Value = Any
 
 _MOST_WORKED_OUT = 1024
 _SAME_VALUE = ("alias", "checked", "stop_gradient", "surrogate")
-_HELD_AS = {"float32": "float32", "int32": "int64", "bool": "bool"}
+_HELD_AS = {"float32": "float32", "int32": "int64", "int64": "int64", "bool": "bool"}
+# The operators' own references have 32 bits.
+_IN_64_BITS = {
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+}
 
 
 class _UndecidedError(Exception):
     pass
-
-
-def _grows(size: Dim) -> bool:
-    """Whether it never falls as a name's value rises."""
-    terms = terms_of(size).items()
-    quotients = [each for product, _ in terms for each in product if not isinstance(each, str)]
-    steady = all(isinstance(by, int) and by > 0 and least(of) >= 0 for of, by in quotients)
-    return steady and all(factor > 0 for product, factor in terms if product)
-
-
-def least(size: Dim) -> float:
-    """A bound that the size is never below, given that each name stands for at least 1."""
-    return resolve(size, dict.fromkeys(names_in(size), 1)) if _grows(size) else -math.inf
 
 
 def _less(a: Dim, b: Dim) -> bool:
@@ -101,12 +97,15 @@ def _work_out(node: Tensor, operands: list[np.ndarray]) -> Any:
         fits = (operands[0] >= INT_MIN) & (operands[0] < -INT_MIN)
         if not np.all(fits):
             raise _UndecidedError
-    if node._op in _SAME_VALUE:
+    named = any(x.dtype == object for x in operands)
+    if node._op in _SAME_VALUE or (named and node._op == "divided"):
         return operands[0]
+    if node._op == "divided" and not operands[2].all():
+        raise _UndecidedError
     if node._op not in OPS or names_in(tuple(node._attrs.values())):
         raise _UndecidedError
     op = OPS[node._op]
-    if any(x.dtype == object for x in operands):
+    if named:
         if node._op in _OF_SIZES:
             return np.frompyfunc(_OF_SIZES[node._op], len(operands), 1)(*operands)
         if op.kind is not Kind.MOVEMENT or (node._op == "take" and operands[1].dtype == object):
@@ -114,7 +113,7 @@ def _work_out(node: Tensor, operands: list[np.ndarray]) -> Any:
     if node.dtype not in _HELD_AS:
         raise _UndecidedError
     with np.errstate(all="ignore"):
-        return op.reference(*operands, **node._attrs)
+        return _IN_64_BITS.get(node._op, op.reference)(*operands, **node._attrs)
 
 
 class Contents:
@@ -162,6 +161,8 @@ def tensor(g: Graph, x: Value) -> Tensor:
     if isinstance(x, Size):
         return g.scalar(x, "int32")
     array = np.asarray(x)
+    if needs_64_bits(array):
+        return long_constant(g, array)
     if array.ndim == 0 and array == array:
         return g.scalar(array.item(), dtype_of(array))
     return g.constant(array)

@@ -13,6 +13,7 @@ from ...tensor import Tensor
 from ..common.dtypes import held_as
 from ..common.refusals import Refusals
 from ..common.values import Value, hides_only, tensor
+from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
 from .aten.call import array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
 from .state import CHANGES_STATE
@@ -28,11 +29,12 @@ class _Importer:
         self.inputs: dict[str, Tensor] = {}
         self.state: dict[str, Value] = {}
         self.declared: dict[Any, Value] = {}
+        self.output_dtypes: dict[str, str] = {}
         self.example_sizes: dict[str, int] = {}
 
-    def graph(self) -> Graph:
+    def graph(self, int64_inputs: Any) -> Graph:
         g, trace = self.g, self.trace
-        self._declare_inputs()
+        self._declare_inputs(int64_inputs)
         self._declare_state()
         outputs = self._read(trace.training, False)
         evaluated = outputs if trace.evaluation is None else self._read(trace.evaluation, True)
@@ -42,16 +44,20 @@ class _Importer:
             self.refusals.raise_if_any(type(trace.module).__name__)
         if evaluated is not outputs:
             outputs = {name: g._node("by_mode", (x, evaluated[name]), x._type) for name, x in outputs.items()}
+        outputs = {name: in_output_dtype(g, x, self.output_dtypes[name]) for name, x in outputs.items()}
         g.set_outputs(outputs if trace.training.by_name else list(outputs.values()))
         return g
 
-    def _declare_inputs(self) -> None:
+    def _declare_inputs(self, int64_inputs: Any) -> None:
+        dtypes = {name: dtype_name(x.dtype) for name, x in self.trace.examples.items()}
+        long_inputs = checked_long_inputs(int64_inputs, dtypes)
         for name, x in self.trace.examples.items():
             axes = self.trace.axes.get(name, {})
             self.example_sizes |= {size: x.shape[axis] for axis, size in axes.items()}
             with self.refusals.noting("input", repr(name)):
                 shape = [axes.get(axis, size) for axis, size in enumerate(x.shape)]
-                self.inputs[name] = self.g.input(name, shape, held_as(dtype_name(x.dtype)))
+                is_long = name in long_inputs or (x.dtype is torch.int64 and needs_64_bits(array_of(x)))
+                self.inputs[name] = declared_input(self.g, name, shape, dtypes[name], is_long)
 
     def _declare_state(self) -> None:
         """A tensor with several names is one parameter, under the first."""
@@ -100,6 +106,7 @@ class _Importer:
         outputs = {}
         for name, node in zip(program.outputs, results, strict=True):
             if node in values:
+                self.output_dtypes[name] = dtype_name(node.meta["val"].dtype)
                 with self.refusals.noting("output", repr(name)):
                     outputs[name] = self._guarded(tensor(self.g, values[node]), program)
         return outputs
@@ -139,5 +146,5 @@ class _Importer:
         return {node: value for node, value in values.items() if value is not None}
 
 
-def graph_of(trace: Trace) -> Graph:
-    return _Importer(trace).graph()
+def graph_of(trace: Trace, int64_inputs: Any = ()) -> Graph:
+    return _Importer(trace).graph(int64_inputs)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend.graph import Graph
-from gradkiln.ir.ops import OPS
+from gradkiln.ir.ops import OPS, words
 from gradkiln.ir.state import slots
 
 from support.operator_cases import GROUPS, SIZES, Draw, cases
@@ -109,7 +109,8 @@ def test_only_attentions_backward_and_operators_with_no_floats_lack_a_rule():
     collectives = {"all_reduce", "reduce_scatter", "all_gather"}
     without = {name for name, op in OPS.items() if op.gradient is None}
     ordering = {"sort_key", "sort", "merge", "search"}
-    assert without == leaves | not_float | ordering | attention | collectives
+    on_words = {op.name for op in words.OPS}
+    assert without == leaves | on_words | not_float | ordering | attention | collectives
 
 
 def test_no_comparison_holds_for_a_nan():

@@ -2,7 +2,7 @@
 
 The dtype of a module's weights is only its working precision, for which a build's `precision` stands in. So
 its operators do not round, and nor does the `.to(input_dtype)` that ends a part computed in float32.
-Any other half is there for its rounding, and gets it.
+Any other half is there for its rounding, and gets it, as does its gradient.
 """
 
 import operator
@@ -57,7 +57,7 @@ class Halves:
             return rounded(known, name)
         if not self._rounds(node, made):
             return x
-        return g.cast(x, name)
+        return g.custom_gradient(lambda x: g.cast(x, name), lambda gradient, *_: g.cast(gradient, name))(x)
 
     def _rounds(self, node: Any, made: Sequence[Tensor]) -> bool:
         dtype = _dtype(node)

@@ -6,13 +6,14 @@ from ....sizes import Size
 from ....tensor import Tensor
 from ...common import arithmetic, integers
 from ...common.values import dtype_of
+from .bits import BITS
 from .call import Call, Converter, each
 
 _UNARY = """
     abs ceil cos cosh erf exp floor log log2 log10 neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt
     tan tanh trunc
 """
-_BINARY = "add sub mul div fmod remainder eq ne ge gt le lt bitwise_and bitwise_or bitwise_xor"
+_BINARY = "add sub mul div fmod remainder eq ne ge gt le lt"
 _WIDTHS = ("bool", "int32", "float32")
 
 
@@ -24,7 +25,7 @@ def _unary(c: Call) -> Tensor:
 def _promoted(c: Call) -> None:
     dtypes = [c.dtype, *("int32" if isinstance(x, Size) else dtype_of(x) for x in (c["self"], c["other"]))]
     dtype = max(dtypes, key=_WIDTHS.index)
-    if dtype == "bool" and not c.target.__name__.startswith("bitwise"):
+    if dtype == "bool":
         dtype = "int32"
     c.args["self"], c.args["other"] = c.tensor("self", dtype), c.tensor("other", dtype)
 
@@ -66,7 +67,8 @@ def _softplus(c: Call) -> Tensor:
 
 
 POINTWISE: dict[str, Converter] = {
-    **each("bitwise_not gelu isinf isnan leaky_relu logical_and logical_not logical_or", Call.by_tvm),
+    **BITS,
+    **each("gelu isinf isnan leaky_relu logical_and logical_not logical_or", Call.by_tvm),
     **each("logical_xor prelu silu", Call.by_tvm),
     **each(_UNARY, _unary),
     **each(_BINARY, _binary, "Tensor", "Scalar"),

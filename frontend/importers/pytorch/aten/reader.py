@@ -15,7 +15,9 @@ from ....sizes import Dim, resolve
 from ...common.integers import watch
 from ...common.refusals import Refusals, UnsupportedError, refuse_unless
 from ...common.values import Contents, Value, dtype_of, tensor
-from .call import Call, arguments, array_of, dtype_held
+from ...common.widths import NARROW, wrapped
+from .bits import in_common_dtype
+from .call import Call, arguments, array_of, dtype_held, dtype_name
 from .doubles import folded_in_float64
 from .halves import Halves
 from .nodes import in_full_precision, label_of, layers_of, line_of
@@ -77,6 +79,7 @@ class Reader:
     def _convert(self, node: Any, values: dict[Any, Value]) -> None:
         """It leaves the node without a value if an operand has none, which has been refused already."""
         example = node.meta.get("val")
+        dtype = dtype_name(getattr(example, "dtype", None))
         if isinstance(example, torch.SymInt | int):
             values[node] = size_of(example, self.symbols)
             return
@@ -104,11 +107,13 @@ class Reader:
             if isinstance(example, torch.Tensor):
                 dtype_held(example.dtype)
             args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
+            args = in_common_dtype(self.g, node, args)
             result = converter(Call(self.g, node, args, self.symbols, self.evaluating))
-            wraps = getattr(example, "dtype", None) is torch.int32
+            wraps = dtype in NARROW
             watch(self.g, self.g._nodes[start:], label_of(node), line_of(node), wraps)
         if not isinstance(result, tuple):
-            result = self.halves.result(node, self._as_traced(result, example), self.g._nodes[start:])
+            result = self._as_traced(wrapped(self.g, result, dtype), example)
+            result = self.halves.result(node, result, self.g._nodes[start:])
         values[node] = result
 
     def _as_traced(self, x: Value, example: Any) -> Value:
