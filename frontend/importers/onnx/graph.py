@@ -57,6 +57,10 @@ def _opset_of(owner: Any, default: int) -> int:
     return next((each.version for each in owner.opset_import if each.domain in ("", "ai.onnx")), default)
 
 
+def _place(node: Any) -> str:
+    return repr(next(filter(None, (node.name, *node.output)), ""))
+
+
 def _needed(graph: Any) -> list[Any]:
     """Its nodes, less those that no output depends on."""
     wanted, kept = {getattr(output, "name", output) for output in graph.output}, []
@@ -142,7 +146,7 @@ class _Importer:
             label = f"{named.domain}.{named.op_type}".lstrip(".")
             label += "" if context.caller is None else f", in its {proto.op_type}"
             scope.update(dict.fromkeys(proto.output, _Absent()))
-            with self.refusals.noting(label, repr(named.name or named.output[0])):
+            with self.refusals.noting(label, _place(named)):
                 self._check_supported(proto, context)
                 if not any(isinstance(x, _Absent) for x in inputs):
                     results = self._convert(proto, inputs, scope, context)
@@ -210,7 +214,7 @@ class _Importer:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             # A file can hold any numbers, and Python rejects the senseless ones in its own terms.
             raise misfit(inputs, attrs) from error
-        label = printable(f"{proto.op_type} {proto.name or proto.output[0]!r}")
+        label = printable(f"{proto.op_type} {_place(proto)}")
         watch(self.g, self.g._nodes[start:], label, user_line())
         if results is None:
             return None

@@ -21,7 +21,7 @@ def load(tmp_path):
     return lambda model: saved_and_loaded(model, tmp_path)
 
 
-def one_call(call, shape="2, 3, 5, 4", opset=22, **weights):
+def one_call(call, shape="2, 3, 5, 4", opset=26, **weights):
     weights = {name: np.asarray(x) for name, x in weights.items()}
     return model_of(f"(float[{shape}] x) => (float[] y) {{ {call} }}", opset, **weights)
 
@@ -29,6 +29,13 @@ def one_call(call, shape="2, 3, 5, 4", opset=22, **weights):
 CALLS = [
     ("y = Max(x, a, b)", {"a": normal(4), "b": normal(5, 1)}),
     ("y = Mod<fmod=1>(x, a)", {"a": normal(4)}),
+    ("y, at = TopK<axis=2, largest=0>(x, k)", {"k": [2]}),
+    ("y = CumProd<reverse=1, exclusive=1>(x, axis)", {"axis": -2}),
+    ("at = ArgMin<axis=2>(x) y = GatherElements<axis=2>(x, at)", {}),
+    (
+        'at = ArgMax<axis=1>(x) z = ReduceSum(x, one) y = ScatterElements<axis=1, reduction="mul">(x, at, z)',
+        {"one": [1]},
+    ),
     ("y = Flatten<axis=-1>(x)", {}),
     ("y = GlobalLpPool<p=3>(x)", {}),
     ("y = LpNormalization<axis=1>(x)", {}),
@@ -46,7 +53,9 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize(("call", "weights"), CALLS, ids=[re.findall(r"y = (\w+)", c)[0] for c, _ in CALLS])
+@pytest.mark.parametrize(
+    ("call", "weights"), CALLS, ids=[re.findall(r"y[, at]* = (\w+)", c)[0] for c, _ in CALLS]
+)
 def test_values_and_gradients_under_a_named_batch(load, call, weights):
     model = one_call(f"x = Add(given, shift) {call}", "batch, 3, 5, 4", shift=normal(3, 5, 4), **weights)
     model.graph.input[0].name = "given"
@@ -83,7 +92,7 @@ def test_a_centre_crop_under_named_sizes(load):
         assert_as_defined(g, model, x=normal(2, width))
     with pytest.raises(gk.ShapeError, match="width=3"):
         sweep.run(g, {"x": normal(2, 3)}, None)
-    model = one_call("y = CenterCropPad(x, shape)", "height, width", shape=[4, 5])
+    model = one_call("y = CenterCropPad(x, wanted)", "height, width", wanted=[4, 5])
     g = load(model)
     for shape in (1, 8), (7, 2), (4, 6):
         assert_as_defined(g, model, x=normal(*shape))

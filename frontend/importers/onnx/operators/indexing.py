@@ -9,6 +9,8 @@ from ...common.refusals import refuse_unless
 from ...common.values import Value, is_empty
 from ..node import Converter, Node
 
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+
 
 def _gather(n: Node) -> Value:
     x, ids, axis = n.inputs[0], n.inputs[1], n.axis(0)
@@ -22,21 +24,22 @@ def _gather(n: Node) -> Value:
     return n.g.take(x, n.tensor(1), axis)
 
 
+def _element_positions(n: Node) -> Tensor:
+    return n.g._positions(n.tensor(1), n.inputs[0].shape[n.axis(0)])
+
+
 def _coordinates(n: Node) -> list[Tensor]:
-    if n.op.endswith("ND"):
-        return indexing.last_axis_coordinates(n.g, n.tensor(1), n.attrs.get("batch_dims", 0))
-    return indexing.element_coordinates(n.g, n.tensor(1), n.axis(0))
+    return indexing.last_axis_coordinates(n.g, n.tensor(1), n.attrs.get("batch_dims", 0))
 
 
-def _gather_at(n: Node) -> Tensor:
-    return indexing.gathered(n.g, n.tensor(0), _coordinates(n))
-
-
-def _scatter_at(n: Node) -> Value:
-    reduction = n.attrs.text("reduction", "none")
+def _scatter(n: Node) -> Value:
+    reduction = _REDUCTIONS[n.attrs.choice("reduction", *_REDUCTIONS)]
+    axis = None if n.op == "ScatterND" else n.axis(0)
     if is_empty(n.inputs[2]):
         return n.inputs[0]
-    return indexing.scattered(n.g, n.tensor(0), _coordinates(n), n.tensor(2), reduction)
+    if axis is None:
+        return n.g.index_put(n.tensor(0), _coordinates(n), n.tensor(2), reduction)
+    return n.g.scatter(n.tensor(0), _element_positions(n), n.tensor(2), axis, reduction)
 
 
 def _one_hot(n: Node) -> Tensor:
@@ -60,7 +63,8 @@ def _reverse_sequence(n: Node) -> Tensor:
     lengths = g.reshape(n.tensor(1), (x.shape[0], 1) if batch == 0 else (1, x.shape[1]))
     steps = indexing.along(g, x.shape[:2], time)
     sources = g.where(steps < lengths, lengths - 1 - steps, steps)
-    return indexing.gathered(g, x, indexing.element_coordinates(g, sources, time))
+    sources = g.reshape(sources, (*x.shape[:2], *(1 for _ in x.shape[2:])))
+    return g.gather(x, g.broadcast_to(sources, x.shape), time)
 
 
 def _tensor_scatter(n: Node) -> Tensor:
@@ -74,14 +78,15 @@ def _tensor_scatter(n: Node) -> Tensor:
     if circular:
         sources = remainder(g, sources, g.scalar(size, "int32"), floor=True)
     nearest = g.broadcast_to(g.clip(sources, 0, count - 1), cache.shape)
-    picked = indexing.gathered(g, update, indexing.element_coordinates(g, nearest, axis))
+    picked = g.gather(update, nearest, axis)
     return g.where((sources > -1) & (sources < count), picked, cache)
 
 
 CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
-    **dict.fromkeys(("GatherElements", "GatherND"), _gather_at),
-    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter_at),
+    "GatherElements": lambda n: n.g.gather(n.tensor(0), _element_positions(n), n.axis(0)),
+    "GatherND": lambda n: indexing.gathered(n.g, n.tensor(0), _coordinates(n)),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
     "TensorScatter": _tensor_scatter,
     "OneHot": _one_hot,
     "Trilu": _trilu,

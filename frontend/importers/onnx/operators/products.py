@@ -4,7 +4,6 @@ import numpy as np
 
 from .....ir.ops.base import broadcast
 from ....tensor import Tensor
-from ...common import arithmetic
 from ...common.indexing import filled
 from ...common.refusals import refuse_unless
 from ...common.values import Value, is_empty
@@ -39,5 +38,5 @@ def _gemm(n: Node) -> Tensor | None:
 CONVERTERS: dict[str, Converter] = {
     "MatMul": lambda n: _product(n, *n.inputs),
     "Gemm": _gemm,
-    "Einsum": lambda n: arithmetic.einsum(n.g, n.attrs.text("equation", ""), n.tensors()),
+    "Einsum": lambda n: n.g.einsum(n.attrs.text("equation", ""), *n.tensors()),
 }

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from .....ir.ops.base import with_size
 from ....arguments import as_axes
 from ....graph import Graph
 from ....tensor import Tensor
 from ...common import arithmetic
 from ...common.indexing import along
 from ...common.refusals import refuse_unless
-from ...common.values import Value, is_empty
+from ...common.values import Value, is_empty, nothing
 from ..node import Converter, Node
 
 Reduction = Callable[[Graph, Tensor, Any, bool], Tensor]
@@ -94,9 +95,27 @@ def _over_classes(function: Callable[[Graph, Tensor, int], Tensor]) -> Converter
 def _cumulative(method: Callable[..., Tensor]) -> Converter:
     def convert(n: Node) -> Tensor:
         options = (bool(n.attrs.get(name)) for name in ("reverse", "exclusive"))
-        return method(n.g, n.tensor(0), n.number("axis", 1), *options)
+        return method(n.g, n.tensor(0), n.as_axis(n.number("axis", 1)), *options)
 
     return convert
+
+
+def _cumprod(g: Graph, x: Tensor, axis: int, reverse: bool, exclusive: bool) -> Tensor:
+    step = -1 if reverse else 1
+    x = g.slice(x, axis, step=step)
+    if exclusive:
+        pads = [(int(each == axis), 0) for each in range(len(x.shape))]
+        x = g.slice(g.pad(x, pads, 1), axis, 0, x.shape[axis])
+    return g.slice(g.cumprod(x, axis), axis, step=step)
+
+
+def _top_k(n: Node) -> tuple[Value, ...]:
+    """Sorted in any case, since with `sorted=0` any order will do."""
+    x, k, axis, largest = n.tensor(0), n.number("k", 1), n.axis(-1), bool(n.attrs.get("largest", 1))
+    n.attrs.get("sorted")
+    if k == 0:
+        return tuple(nothing(n.g, with_size(x.shape, axis, 0), dtype) for dtype in (x.dtype, "int32"))
+    return tuple(n.g.topk(x, k, axis, largest))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -106,4 +125,7 @@ CONVERTERS: dict[str, Converter] = {
     "LogSoftmax": _over_classes(_log_softmax),
     "Hardmax": _over_classes(_hardmax),
     "CumSum": _cumulative(Graph.cumsum),
+    "CumProd": _cumulative(_cumprod),
+    "LogCumSumExp": lambda n: n.g.logcumsumexp(n.tensor(0), n.axis(0)),
+    "TopK": _top_k,
 }
