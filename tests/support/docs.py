@@ -183,6 +183,7 @@ NEEDS = {
     "import torch": lambda names, patch: pytest.importorskip("torch"),
     "gk.from_torch(": _torch,
     "profile model.onnx": _onnx,
+    "from transformers import": lambda names, patch: pytest.importorskip("transformers"),
     'name = "HuggingFaceTB/': _language_model,
     "export mnist": _mnist_files,
     "train mnist": _mnist_files,

@@ -13,7 +13,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from .outcomes import CASES, outcome_of
+from .architecture_cases.outcomes import CASES, outcome_of
 
 NEEDED_SHARE = 0.95
 

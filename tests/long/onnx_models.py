@@ -1,7 +1,7 @@
-"""Imports whole models through `from_torch` and ONNX, and prints how far they are from PyTorch in float64.
+"""Imports whole models through ONNX, and prints how far they are from PyTorch in float64.
 
-python -m tests.long.imported_models resnet18     # downloads timm/resnet18.a1_in1k
-python -m tests.long.imported_models gpt2 vit     # small ones from `transformers`, with random weights
+python -m tests.long.onnx_models resnet18     # downloads timm/resnet18.a1_in1k
+python -m tests.long.onnx_models gpt2 vit     # small ones from `transformers`, with random weights
 """
 
 import argparse
@@ -149,14 +149,13 @@ def main() -> int:
         torch.manual_seed(0)
         module, x, axes = MODELS[model]()
         labels = module.eval()(x).argmin(-1)
-        graphs = {"from_torch": gk.from_torch(module, x[:2], named_sizes={"x": axes})}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "model.onnx"
             options = {"dynamic_shapes": (axes,), "opset_version": 23, "optimize": False, "verbose": False}
             torch.onnx.export(module, (x[:2],), path, **options)
-            graphs["load_onnx"] = gk.load_onnx(path)
+            g = gk.load_onnx(path)
         found = {"PyTorch in float32": torch_results(module, x, labels, torch.float32, Relus())}
-        found |= {door: our_results(g, module, x, labels, arguments.device) for door, g in graphs.items()}
+        found["load_onnx"] = our_results(g, module, x, labels, arguments.device)
         for door, (results, passed) in found.items():
             relus = Relus(passed)
             expected = torch_results(module, x, labels, torch.float64, relus).values
