@@ -110,7 +110,7 @@ class Norm(Recorder):
         scale = self._affine(self.rsqrt(variance + as_real(eps, "eps", 0)), weight, None, *layout)
         normal = (x - fixed) * scale + self._affine((fixed - mean) * scale, None, bias, *layout)
         if running_mean is not None or running_var is not None:
-            running = [self._running(running_mean), self._running(running_var)]
+            running = [self._running_statistic(running_mean), self._running_statistic(running_var)]
             centre, spread = (self._laid_along(each, x, *layout) for each in running)
             scale = self._affine(self.rsqrt(spread + eps), weight, None, *layout)
             evaluated = self._affine((x - centre) * scale, None, bias, *layout)
@@ -126,7 +126,7 @@ class Norm(Recorder):
             normal = self._node("by_mode", (normal, evaluated), x._type)
         return normal
 
-    def _running(self, statistic: Tensor | None) -> Tensor:
+    def _running_statistic(self, statistic: Tensor | None) -> Tensor:
         fits = isinstance(statistic, Tensor) and self._own(statistic)._op == "parameter"
         fits = fits and self._own(statistic)._attrs["name"] in self._frozen
         need(fits, "both running statistics to be parameters with trainable=False", statistic)
