@@ -91,8 +91,12 @@ def _running_gradient(b: Any, g: Any, y: Any, x: Any, *restarts: Any, axis: int,
         whole = _passed_back(b, g, b.emit("where", chosen, 0.0, 1.0), axis)
         return [b.emit("where", chosen, whole, 0.0), *[None] * len(restarts)]
     if reduction == "logsumexp":
-        level = b.emit("where", b.emit("equal", y, -math.inf), 0.0, y)
-        own, links = b.emit("exp", x - level), b.emit("exp", preceding(b, y, axis, -math.inf) - level)
+        # In units of whole powers of e nearly all links are exactly one, so their rounding does not build up.
+        empty = b.emit("equal", y, -math.inf)
+        level = b.emit("where", empty, 0.0, b.emit("floor", y))
+        before = preceding(b, b.emit("where", empty, -math.inf, level), axis, -math.inf)
+        own, links = b.emit("exp", x - level), b.emit("exp", before - level)
+        g = g * b.emit("exp", level - b.emit("where", empty, 0.0, y))
     elif reduction == "prod":
         own, links = afresh(1.0, preceding(b, y, axis, 1.0)), x
     else:

@@ -22,6 +22,9 @@ GROUPS = {
     "repeat": 1,
     "index": 2,
     "reduce": 3,
+    "order": 1,
+    "scatter": 0.7,
+    "running": 1,
     "softmax": 1,
     "matmul": 5,
     "norm": 2,
@@ -288,6 +291,36 @@ class RandomGraph:
         y = getattr(g, name)(x, axis, keep)
         y = y / (size_of(x) / size_of(y)) ** 0.75 if name == "sum" else y
         return self.pick(g.sub, g.mul)(x, y) if keep and self.chance(0.7) else y
+
+    def _order(self, g, x):
+        if not x.shape:
+            return None
+        axis = self.axis(x)
+        if self.chance(0.3):
+            return g.sort(x, axis, self.chance(0.5))[0]
+        return g.topk(x, self.between(1, x.shape[axis]), axis, self.chance(0.5))[0]
+
+    def _scatter(self, g, x):
+        if not x.shape:
+            return None
+        axis = self.axis(x)
+        ids = self.ids(x.shape, 0, x.shape[axis])
+        if self.chance(0.4):
+            return g.gather(x, ids, axis)
+        reduce = self.pick(None, "mean", "prod", "amax", "amin")
+        return g.scatter(self.parameter(x.shape), ids, g.tanh(x), axis, reduce, self.chance(0.5))
+
+    def _running(self, g, x):
+        if not x.shape:
+            return None
+        axis, kind = self.axis(x), self.between(0, 3)
+        if kind == 0:
+            return g.cumprod(g.cos(x), axis)
+        if kind == 1:
+            return self.pick(g.cummax, g.cummin)(x, axis)[0]
+        if kind == 2:
+            return g.logcumsumexp(x, axis) * 0.25
+        return g.linear_recurrence(g.tanh(self.operand(x.shape)) * 0.5, x, axis, self.chance(0.5))
 
     def _softmax(self, g, x):
         return self.pick(g.softmax, g.log_softmax)(x, self.pick(-1, self.axis(x))) if x.shape else None

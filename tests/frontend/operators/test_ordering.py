@@ -62,7 +62,7 @@ def test_long_scans_and_crowded_scatters(device):
     replaced[ids] = x * 2
     np.add.at(added, ids, x * 2)
     np.maximum.at(largest, ids, x * 2)
-    np.testing.assert_allclose(found[1], np.exp(x - exact[-1]), 2e-4)
+    np.testing.assert_allclose(found[1], np.exp(x - exact[-1]), 2e-5)
     for ours, wanted in zip(
         found[:1] + found[2:], [exact, np.maximum.accumulate(x), replaced, added, largest], strict=True
     ):
