@@ -12,20 +12,20 @@ if TYPE_CHECKING:
 
 
 class Cumulative(Recorder):
-    def _running(self, x: Tensor, axis: int, reduction: str, *restarts: Tensor) -> Tensor:
+    def _accumulated(self, x: Tensor, axis: int, reduction: str, *restarts: Tensor) -> Tensor:
         return self._emit("running", x, *restarts, axis=as_axis(axis, x), reduction=reduction)
 
     def _records(self: "Graph", x: Operand, axis: int, reduction: str) -> list[Tensor]:
         given = self._tensor(x)
         x = self._countable(given)
-        best = self._running(x, axis, reduction)
+        best = self._accumulated(x, axis, reduction)
         places = self.where(self.equal(x, best) | ~self.equal(x, x), self._counter(x.shape, axis), 0)
-        return [self.cast(best, given.dtype), self._running(places, axis, "max")]
+        return [self.cast(best, given.dtype), self._accumulated(places, axis, "max")]
 
     @operator
     def cumprod(self: "Graph", x: Operand, axis: int) -> Tensor:
         """Running products, with exact gradients at zeros. Zero times an infinity is zero."""
-        return self._running(self._countable(x), axis, "prod")
+        return self._accumulated(self._countable(x), axis, "prod")
 
     @operator
     def cummax(self: "Graph", x: Operand, axis: int) -> list[Tensor]:
@@ -40,7 +40,7 @@ class Cumulative(Recorder):
     @operator
     def logcumsumexp(self, x: Operand, axis: int) -> Tensor:
         """`log(cumsum(exp(x)))`, without overflow or underflow."""
-        return self._running(self._float(x), axis, "logsumexp")
+        return self._accumulated(self._float(x), axis, "logsumexp")
 
     @operator
     def linear_recurrence(self, a: Operand, b: Operand, axis: int, reverse: bool = False) -> Tensor:

@@ -54,7 +54,7 @@ class _Writes:
         g = self.g
         restarts = g._broadcast(g._run_starts(self.keys, self.axis), updates.shape)
         return self.read(
-            g._running(self.read(updates, self.order), self.axis, reduction, restarts), self.last
+            g._accumulated(self.read(updates, self.order), self.axis, reduction, restarts), self.last
         )
 
     def added(self, x: Tensor, updates: Tensor) -> Tensor:

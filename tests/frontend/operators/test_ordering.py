@@ -110,3 +110,8 @@ def test_a_named_size_must_hold_k():
     assert evaluate(g, [largest], {"x": np.arange(4.0)})[0].tolist() == [3, 2, 1]
     with pytest.raises(ShapeError, match="topk needs 3 elements along axis 0"):
         evaluate(g, [largest], {"x": np.arange(2.0)})
+
+
+def test_no_group_of_methods_hides_another():
+    names = [name for group in gk.Graph.__bases__ for name in vars(group) if not name.startswith("__")]
+    assert sorted(name for name in set(names) if names.count(name) > 1) == []

@@ -9,9 +9,13 @@ from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
 
 from support import random_graphs as graphs
+from support.graph_generator import GROUPS
 
 
-def test_the_gradient_of_a_max_over_log_softmax_finds_its_maximum(device):
+def test_the_gradient_of_a_max_over_log_softmax_finds_its_maximum(device, monkeypatch):
+    # The seed draws that graph only from the other groups.
+    for group in ("order", "scatter", "running"):
+        monkeypatch.setitem(GROUPS, group, 0)
     assert graphs.mismatches(224, device) == []
 
 
