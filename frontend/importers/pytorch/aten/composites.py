@@ -75,18 +75,19 @@ def _huber(c: Call) -> Tensor:
 
 def _multi_margin(c: Call) -> Tensor:
     """A class that is exactly on the margin has no gradient."""
-    g, x = c.g, c.x
+    g, x = c.g, c.g.reshape(c.x, c.x.shape or [1])
     target = g._ids(g.reshape(c["target"], (*x.shape[:-1], 1)), "class", 0, x.shape[-1])
     wanted = g.equal(g._iota(x.shape[-1]), target)
     margins = g.relu(x - g.sum(g.where(wanted, x, 0.0), -1, True) + float(c["margin"])) ** c["p"]
     if c["weight"] is not None:
-        margins = margins * g.take(c.tensor("weight"), target)
+        margins = margins * g.take(g.reshape(c.tensor("weight"), [-1]), target)
     return g.reshape(_reduced(c, g.mean(g.where(wanted, 0.0, margins), -1)), c.shape)
 
 
 def _multilabel_margin(c: Call) -> Tensor:
     """PyTorch's decomposition also counts the entries of `target` from its first -1 on."""
-    g, x, target = c.g, c.x, c.tensor("target")
+    g, x = c.g, c.g.reshape(c.x, c.x.shape or [1])
+    target = g.reshape(c.tensor("target"), x.shape)
     classes = g._iota(x.shape[-1])
     listed = classes < g.min(g.where(target < 0, classes, x.shape[-1]), -1, True)
     wanted = g.max(g.equal(target[..., None], classes) & listed[..., None], -2)
