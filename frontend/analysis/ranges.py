@@ -108,6 +108,13 @@ def _divided(a: Range, b: Range, rest: bool, floor: bool) -> Range:
     return _hull(*(_corners(divide)(a, side) for side in sides))
 
 
+def _running(x: Range, count: int, reduction: str) -> Range:
+    if reduction == "prod":
+        limit = max(x.largest_size, 1) ** min(count, 64)
+        return Range(0 if x.low >= 0 else -limit, limit)
+    return _hull(x, Range(x.low * count, x.high * count)) if reduction == "sum" else x
+
+
 _POINTWISE: dict[str, Callable[..., Range]] = {
     "add": _corners(lambda a, b: a + b),
     "sub": _corners(lambda a, b: a - b),
@@ -135,7 +142,7 @@ _GIVE_LONG = {
     *(_POINTWISE.keys() - {"quotient", "remainder"}),
     *_MOVES,
     *KEEPS_VALUE,
-    *("where", "take", "gather", "place", "windows", "sum", "cumsum", "cast", "divided"),
+    *("where", "take", "gather", "place", "windows", "sum", "cumsum", "running", "cast", "divided"),
 }
 
 
@@ -189,6 +196,8 @@ class Ranges:
             return first if condition.low else _hull(first, second) if condition.high else second
         if op in ("take", "gather"):
             return _hull(given[0], _ZERO)
+        if op == "search":
+            return Range(0, self._count(args[0], [-1]))
         if _ANY in given or op in ("grad", "incoming", "joint"):
             return _ANY
         match op:
@@ -206,6 +215,12 @@ class Ranges:
                 return Range(*(end * self._count(args[0], attrs["axes"]) for end in given[0]))
             case "cumsum" if node.dtype == "int32":
                 return _hull(_ZERO, Range(*(end * self._count(node, [attrs["axis"]]) for end in given[0])))
+            case "running" if node.dtype == "int32":
+                return _running(given[0], self._count(node, [attrs["axis"]]), attrs["reduction"])
+            case "sort" | "merge":
+                # A key that does not fit is an error.
+                moved = given[attrs.get("result", 0)]
+                return moved if moved.within(INT32) else INT32
             case "place" | "windows":
                 return _hull(Range(attrs["fill"], attrs["fill"]), given[0])
             case "wrapped":

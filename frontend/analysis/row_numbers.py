@@ -12,7 +12,7 @@ from ..recorder import known_values
 from ..sizes import Dim, names_in, terms_of
 from ..tensor import Tensor
 
-_MOVES = ("alias", "reshape", "transpose", "broadcast_to")
+_MOVES = ("alias", "as_integer", "reshape", "transpose", "broadcast_to")
 
 
 class Span(NamedTuple):
@@ -79,7 +79,7 @@ def span_of(node: Tensor, args: Sequence[Tensor], given: Sequence[Span | None], 
     spans = [span for span in given if span]
     if not spans or len(spans) < len(given):
         return None
-    if node._op in _MOVES or (node._op == "cast" and _fits_any_width(spans[0])):
+    if node._op in _MOVES or (node._attrs.get("dtype") == "int32" and _fits_any_width(spans[0])):
         return spans[0]
     if node._op == "add":
         return Span(*(a + b for a, b in zip(*spans, strict=True)))

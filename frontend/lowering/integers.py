@@ -179,6 +179,8 @@ class Integers:
             case "sum" | "cumsum":
                 terms = int(np.prod([args[0].shape[n] for n in attrs.get("axes") or [attrs["axis"]]]))
                 return math.summed(lambda digits: plain([digits]), whole(0), terms, held[given[0]])
+            case "running":
+                return math.running(whole(0), *args[1:], **attrs)
             case "max" | "min":
                 return math.extreme(op, whole(0), **attrs)
             case "take" | "gather" if given[0] in longs:

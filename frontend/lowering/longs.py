@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...ir.ops.base import with_size
 from ...ir.program import Builder, Value
 from ..analysis.ranges import Range
 from ..arguments import INT_MIN
@@ -143,6 +144,24 @@ class Longs:
             part = self.extended(add_up(digits))
             total = self.add(total, self.shift_left(part, self.number(start))) if start else part
         return total
+
+    def running(self, x: Long, restarts: Value | None = None, *, axis: int, reduction: str) -> Long:
+        """Each round doubles how far back an element has looked, until it meets a start."""
+        b, shape, reach = self._b, x.low.shape, 1
+        combine = {"sum": self.add, "prod": self.mul, "max": self.maximum, "min": self.minimum}[reduction]
+        places = b.emit("iota", shape=(shape[axis], *(1 for _ in shape[axis + 1 :])))
+        starts = b.full(0, shape, "int32") if restarts is None else b.emit("where", restarts, places, 0)
+        behind = places - (
+            starts if restarts is None else b.emit("running", starts, axis=axis, reduction="max")
+        )
+        while reach < shape[axis]:
+            kept, offset = (
+                with_size(shape, axis, shape[axis] - reach),
+                with_size((0,) * len(shape), axis, reach),
+            )
+            earlier = Long(*(b.pad(b.crop(word, kept), shape, 0, offset) for word in x))
+            x, reach = self.where(b.emit("less", behind, reach), x, combine(earlier, x)), 2 * reach
+        return x
 
     def extreme(self, op: str, x: Long, **attrs: Any) -> Long:
         high = self._emit(op, x.high, **attrs)

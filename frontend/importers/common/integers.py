@@ -15,8 +15,8 @@ from .refusals import refuse_unless
 from .widths import TOO_LONG, may_be_long
 
 # Operators whose result always fits, whatever their inner steps seem to risk.
-_ALWAYS_FIT = ("whole_quotient", "whole_remainder", "truncated")
-_GROW = ("add", "sub", "mul", "neg", "abs", "sum", "cumsum", "shift_left")
+_ALWAYS_FIT = ("whole_quotient", "whole_remainder", "truncated", "grid_sample", "adaptive_max_pool")
+_GROW = ("add", "sub", "mul", "neg", "abs", "sum", "cumsum", "running", "shift_left")
 
 
 def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, wraps: bool = False) -> None:
@@ -38,7 +38,7 @@ def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, 
 
 
 def _has_no_long_form(x: Tensor) -> bool:
-    return x._op == "sort_key" or (x._op in OPS and OPS[x._op].kind is Kind.OTHER and x._op not in _GROW)
+    return x._op in OPS and OPS[x._op].kind is Kind.OTHER and x._op not in _GROW
 
 
 def bitwise(g: Graph, name: str, a: Tensor, b: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .widths import long_constant, needs_64_bits
 Value = Any
 
 _MOST_WORKED_OUT = 1024
-_SAME_VALUE = ("alias", "checked", "stop_gradient", "surrogate")
+_SAME_VALUE = ("alias", "as_integer", "checked", "stop_gradient", "surrogate")
 _HELD_AS = {"float32": "float32", "int32": "int64", "int64": "int64", "bool": "bool"}
 # The operators' own references have 32 bits.
 _IN_64_BITS = {
@@ -98,7 +98,9 @@ def _work_out(node: Tensor, operands: list[np.ndarray]) -> Any:
         if not np.all(fits):
             raise _UndecidedError
     named = any(x.dtype == object for x in operands)
-    if node._op in _SAME_VALUE or (named and node._op == "divided"):
+    # A size fits in 32 bits.
+    in_32_bits = node._op == "divided" or (node._op == "wrapped" and node._attrs["dtype"] == "int32")
+    if node._op in _SAME_VALUE or (named and in_32_bits):
         return operands[0]
     if node._op == "divided" and not operands[2].all():
         raise _UndecidedError

@@ -17,9 +17,11 @@ from ...tensor import Tensor
 from ..common.integers import watch
 from ..common.refusals import Refusals, refuse_unless
 from ..common.values import Value, as_output, is_empty
+from ..common.widths import NARROW, checked_long_inputs, declared_input, in_output_dtype
 from .branches import guarded, selected
 from .file import OnnxFile, nodes_within
-from .node import Node, dtype_numbered
+from .integer_dtypes import IntegerDtypes
+from .node import Node, dtype_named, dtype_numbered
 from .operators import CONVERTERS
 from .settings import Settings
 from .standard import Standard, misfit
@@ -91,11 +93,12 @@ class _Importer:
     def __init__(self, file: OnnxFile) -> None:
         self.file, self.g, self.refusals = file, Graph(), Refusals()
         self.contents = Settings(self.g)
+        self.integers = IntegerDtypes(self.g)
         self.functions = {(each.domain, each.name, each.overload): each for each in file.model.functions}
         self.converted = 0
         self.statistics = {name for name, uses in uses_of(file.model.graph).items() if uses <= STATISTICS}
 
-    def graph(self, tied: Tied) -> Graph:
+    def graph(self, tied: Tied, int64_inputs: Any) -> Graph:
         source, opset = self.file.model.graph, _opset_of(self.file.model, 1)
         newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
         if opset > newest:
@@ -105,15 +108,21 @@ class _Importer:
         for sparse in source.sparse_initializer:
             scope[sparse.values.name] = _Absent()
             self.refusals.add("initializer", "sparse ones are not supported", repr(sparse.values.name))
+        dtypes = {each.name: dtype_named(each.type.tensor_type.elem_type) for each in source.input}
+        long_inputs = checked_long_inputs(int64_inputs, dtypes)
         for declared in source.input:
             if declared.name not in scope:
                 scope[declared.name] = _Absent()
                 with self.refusals.noting("input", repr(declared.name)):
                     shape, dtype = _input_shape(declared), dtype_numbered(declared.type.tensor_type.elem_type)
                     empty = 0 in shape and all(isinstance(size, int) for size in shape)
-                    scope[declared.name] = (
-                        np.zeros(shape, dtype) if empty else self.g.input(declared.name, shape, dtype)
+                    name, own = declared.name, dtypes[declared.name]
+                    x = (
+                        np.zeros(shape, dtype)
+                        if empty
+                        else declared_input(self.g, name, shape, own, name in long_inputs)
                     )
+                    scope[name] = self.integers.declare(x, own)
         scope |= declare_weights(self.g, self.file, self.refusals, tied)
         nodes = [node for node in _needed(source) if not all(name in scope for name in node.output)]
         self._run(nodes, scope, _Context(opset, {}))
@@ -123,7 +132,9 @@ class _Importer:
             if not isinstance(value, _Absent):
                 with self.refusals.noting("output", repr(declared.name)):
                     refuse_unless(not isinstance(value, list), "only tensors are supported")
-                    outputs[declared.name] = as_output(self.g, value)
+                    outputs[declared.name] = in_output_dtype(
+                        self.g, as_output(self.g, value), self.integers.of(value)
+                    )
         self.refusals.raise_if_any(self.file.path.name)
         self.g.set_outputs(outputs)
         return self.g
@@ -215,14 +226,17 @@ class _Importer:
             # A file can hold any numbers, and Python rejects the senseless ones in its own terms.
             raise misfit(inputs, attrs) from error
         label = printable(f"{proto.op_type} {_place(proto)}")
-        watch(self.g, self.g._nodes[start:], label, user_line())
+        schema = self._schema(proto, opset)
+        dtypes = [self.integers.of_result(schema, n, inputs, attrs) for n in range(len(proto.output))]
+        watch(self.g, self.g._nodes[start:], label, user_line(), all(dtype in NARROW for dtype in dtypes))
         if results is None:
             return None
         for name in sorted(node.attrs.unread - _IDLE_ATTRIBUTES):
             usual = name in defaults and self._plain(defaults[name]) == attrs[name]
             refuse_unless(usual, f"the attribute {name}={attrs[name]!r} is not supported")
         made = results if isinstance(results, tuple) else [results]
-        return self.contents.checked([self.contents.settled(x) for x in made])
+        made = self.contents.checked([self.contents.settled(x) for x in made])
+        return [self.integers.converted(x, dtype) for x, dtype in zip(made, dtypes, strict=False)]
 
     def _plain(self, attribute: Any) -> Any:
         if attribute.type != onnx.AttributeProto.TENSOR:
@@ -277,5 +291,5 @@ class _Importer:
         return [self._value(scope, inner) if name else None for name, inner in wanted]
 
 
-def graph_of(file: OnnxFile, tied: Tied = None) -> Graph:
-    return _Importer(file).graph(tied)
+def graph_of(file: OnnxFile, tied: Tied = None, int64_inputs: Any = ()) -> Graph:
+    return _Importer(file).graph(tied, int64_inputs)

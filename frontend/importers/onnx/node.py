@@ -13,10 +13,15 @@ from ..common.values import Value, tensor
 from .settings import Settings
 
 
+def dtype_named(number: int) -> str:
+    known = number in onnx.TensorProto.DataType.values()
+    name = onnx.TensorProto.DataType.Name(number).lower() if known else f"number {number}"
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
 def dtype_numbered(number: int) -> str:
     """Graph's dtype for one of ONNX's."""
-    name = onnx.TensorProto.DataType.Name(number).lower()
-    return held_as({"float": "float32", "double": "float64"}.get(name, name))
+    return held_as(dtype_named(number))
 
 
 class Attributes(dict[str, Any]):

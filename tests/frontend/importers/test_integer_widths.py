@@ -109,6 +109,23 @@ def test_reductions_and_movement(device):
     assert_same(moves, of_any_size(5 * 37).view(5, 37), device)
 
 
+def test_running_products_and_scatters(any_device):
+    def running(x):
+        places = torch.tensor([2, 0, 2, 2, 1, 0, 2])
+        scattered = [x[:3].scatter_reduce(0, places, x, how) for how in ("sum", "prod", "amax")]
+        return [x.cumprod(0), x.cummin(0)[0], x.gather(0, places), x[:3].index_add(0, places, x), *scattered]
+
+    assert_same(running, of_any_size(7) | 1, any_device)
+
+
+def test_an_operator_with_no_long_form_says_so(any_device):
+    x = torch.tensor([3, -1, 2])
+    session = gk.build_inference_session(imported(lambda x: (x * x).sort()[0], x), device=any_device)
+    assert session.run({"x": x})[0].tolist() == [1, 4, 9]
+    with pytest.raises(gk.InputError, match=r"sort.* takes only integers that fit in 32 bits"):
+        session.run({"x": x << 20})
+
+
 def test_constants_and_powers(any_device):
     def constants(x):
         table = torch.tensor([2**20, 1, -7]) * 2**20 + (torch.tensor([3, 5, 7]) << 40) // 11
@@ -220,3 +237,35 @@ def test_a_divisor_of_zero_is_an_error(any_device, divide, dtype, scale):
     with pytest.raises(gk.InputError, match="divides an integer by zero"):
         session.run({"x": [7, -9, 0]})
     np.testing.assert_array_equal(session.run({"x": x})[0], divide(x[:2], x[2]))
+
+
+def test_onnx(any_device, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 9, opset_import: ["": 18]>
+        g (int64[3] x, uint8[3] u) => (int64[3] hash, uint8[3] bits, int64[3] mixed, int8[3] low) {
+            prime = Constant<value = int64 {1000000000039}>()
+            three = Constant<value = uint8 {3}>()
+            square = Mul(x, x)
+            hash = Mod(square, prime)
+            twice = Add(u, u)
+            shifted = BitShift<direction = "RIGHT">(twice, three)
+            bits = BitwiseNot(shifted)
+            word = Cast<to = 6>(x)
+            wrapped = Mul(word, word)
+            long = Cast<to = 7>(wrapped)
+            mixed = Mul(long, long)
+            low = Cast<to = 3>(x)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    g = gk.load_onnx(tmp_path / "m.onnx", int64_inputs=["x"])
+    x, u = np.array([2**40 + 200, -46341, 7]), np.array([200, 3, 127], "uint8")
+    wanted = (
+        x * x % 1000000000039,
+        ~((u + u) >> 3),
+        (x.astype("int32") ** 2).astype("int64") ** 2,
+        x.astype("int8"),
+    )
+    for ours, theirs in zip(
+        gk.build_inference_session(g, device=any_device).run({"x": x, "u": u}), wanted, strict=True
+    ):
+        np.testing.assert_array_equal(ours, theirs, strict=True)

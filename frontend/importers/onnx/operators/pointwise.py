@@ -11,7 +11,7 @@ import onnx
 from ....graph import Graph
 from ....tensor import Tensor
 from ...common import arithmetic
-from ...common.integers import quotient, remainder
+from ...common.integers import bitwise, inverted, quotient, remainder
 from ...common.values import Value, dtype_of
 from ..file import HALVES
 from ..node import Converter, Node, dtype_numbered
@@ -142,6 +142,10 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "Or": Graph._or,
     "Xor": arithmetic.differ,
     "Not": Graph._not,
+    "BitwiseAnd": lambda g, a, b: bitwise(g, "and", a, b),
+    "BitwiseOr": lambda g, a, b: bitwise(g, "or", a, b),
+    "BitwiseXor": lambda g, a, b: bitwise(g, "xor", a, b),
+    "BitwiseNot": inverted,
     "Softsign": lambda g, x: x / (g.abs(x) + 1.0),
     "HardSwish": arithmetic.hard_swish,
 }
@@ -150,6 +154,7 @@ CONVERTERS: dict[str, Converter] = {
     **{op: _plain(function) for op, function in _PLAIN.items()},
     "Div": _div,
     "Mod": _mod,
+    "BitShift": lambda n: bitwise(n.g, n.attrs.choice("direction", "LEFT", "RIGHT").lower(), *n.tensors()),
     "Max": _extreme(Graph.maximum, Graph.max),
     "Min": _extreme(Graph.minimum, Graph.min),
     "Cast": _cast_to,
