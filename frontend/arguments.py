@@ -131,6 +131,8 @@ def as_array(value: Any, dtype: str | None = None) -> np.ndarray:
     dtype = dtype or {"f": "float32", "b": "bool"}.get(array.dtype.kind, "int32")
     with np.errstate(all="ignore"):
         held = np.array(array, dtype, order="C")
+    if held.dtype == array.dtype:
+        return held
     lost = np.isinf(held) & np.isfinite(array) if dtype == "float32" else held != array
     if lost.any():
         raise Needs(f"values that fit {dtype}", array[lost][0].item())

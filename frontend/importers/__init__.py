@@ -1,12 +1,13 @@
-"""Models from ONNX and PyTorch as Graphs. TVM, onnx and torch are imported only when a model is read."""
+"""Models from ONNX and PyTorch as Graphs. onnx and torch are imported only when a model is read."""
 
+import contextlib
+import gc
 import importlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ...ir.support.errors import GradkilnError
-from ...ir.support.imports import import_compiler
 from ..graph import Graph
 from ..provenance import provenance_of
 
@@ -18,7 +19,18 @@ def _import_extra(package: str) -> None:
         importlib.import_module(package)
     except ImportError as error:
         raise GradkilnError(f"{package} did not load ({error}): pip install {package}") from None
-    import_compiler()
+
+
+@contextlib.contextmanager
+def _collecting_later() -> Iterator[None]:
+    """A trace makes millions of objects that stay alive, which Python's collector would sweep many times."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] | None = None) -> Graph:
@@ -66,6 +78,7 @@ def from_torch(
     from .pytorch.saved import note_saved_names
     from .pytorch.trace import trace
 
-    g = graph_of(trace(module, example_inputs, named_sizes), int64_inputs)
+    with _collecting_later():
+        g = graph_of(trace(module, example_inputs, named_sizes), int64_inputs)
     note_saved_names(g, module)
     return g

@@ -1,10 +1,14 @@
 """What an importer cannot read is gathered, and refused all at once."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 from ....ir.support.errors import GradkilnError, GraphError
-from ....ir.support.origins import printable
+from ....ir.support.origins import describe, printable
+from ....ir.types import Origin
+
+log = logging.getLogger("gradkiln.import")
 
 
 class UnsupportedError(GraphError):
@@ -25,27 +29,31 @@ def first_line(error: BaseException) -> str:
 class Refusals:
     def __init__(self) -> None:
         self._places: dict[tuple[str, str], list[str]] = {}
+        self._origins: dict[tuple[str, str], Origin | None] = {}
 
-    def add(self, operator: str, reason: str, place: str = "") -> None:
+    def add(self, operator: str, reason: str, place: str = "", origin: Origin | None = None) -> None:
+        self._origins.setdefault((operator, reason), origin)
         self._places.setdefault((operator, reason), []).append(place)
 
     @contextlib.contextmanager
-    def noting(self, operator: str, place: str = "") -> Iterator[None]:
+    def noting(self, operator: str, place: str = "", origin: Origin | None = None) -> Iterator[None]:
         try:
             yield
         except MemoryError:
             raise
         except GradkilnError as error:
-            self.add(operator, first_line(error), place)
-        except Exception as error:
-            # TVM's converters reject what they do not expect with any kind of exception.
-            self.add(operator, f"could not be converted ({type(error).__name__}: {first_line(error)})", place)
+            self.add(operator, first_line(error), place, origin)
+        except Exception:
+            log.info("%s could not be converted", operator, exc_info=True)
+            self.add(operator, "could not be converted with these arguments", place, origin)
 
     def lines(self) -> list[str]:
         lines = []
         for (operator, reason), places in self._places.items():
             notes = [f"{len(places)} times"] * (len(places) > 1) + [f"at {places[0]}"] * bool(places[0])
             lines.append(printable(f"{operator}: {reason}" + (f" ({', '.join(notes)})" if notes else "")))
+            if origin := self._origins[operator, reason]:
+                lines.append(printable(f"  {describe(origin)}"))
         return lines
 
     def raise_if_any(self, source: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .aten.call import arguments
-from .aten.decomposition import tensors_of
+from .aten.nodes import tensors_of
 
 aten = torch.ops.aten
 

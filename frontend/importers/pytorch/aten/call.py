@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from ....graph import Graph
 from ....sizes import Dim, Dims
 from ....tensor import Tensor
 from ...common.dtypes import held_as
-from ...common.relax_reader import through_relax
-from ...common.values import Value, tensor
+from ...common.values import tensor
 from .sizes import size_of
 
 
@@ -82,32 +80,6 @@ class Call:
     @property
     def dtype(self) -> str:
         return dtype_held(self._example.dtype)
-
-    def by_tvm(self) -> Any:
-        scratch, operands = torch.fx.Graph(), []
-        keys: list[Any] = []
-
-        def stand_in(value: Value) -> Any:
-            if isinstance(value, list | tuple):
-                return [stand_in(each) for each in value]
-            if not isinstance(value, Tensor | np.ndarray):
-                return value
-            keys.append(scratch.placeholder(f"x{len(keys)}"))
-            operands.append(tensor(self.g, value))
-            return keys[-1]
-
-        # TVM's converters look for arguments by position, and mishandle some that are left out.
-        schema = self.target._schema.arguments
-        args = tuple(stand_in(self.args[each.name]) for each in schema if not each.kwarg_only)
-        kwargs = {each.name: stand_in(self.args[each.name]) for each in schema if each.kwarg_only}
-        node = scratch.call_function(self.target, args, kwargs)
-
-        def build(builder: Any, given: list[Any]) -> Any:
-            importer = ExportedProgramImporter()
-            importer.block_builder, importer.env = builder, dict(zip(keys, given, strict=True))
-            return importer.convert_map[self.target.__name__](node)
-
-        return through_relax(self.g, operands, build)
 
 
 Converter = Callable[[Call], Any]

@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from .nodes import tensors_of, writes
 from .table import converter_of, decompositions
 
 # What a node's notes say of its value. The others say where it was called.
@@ -26,14 +27,18 @@ def _table() -> dict[Any, Any]:
     return decompositions().materialize()
 
 
-def tensors_of(node: Any) -> list[Any]:
-    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-
-
 def _kind(x: Any) -> str:
     if isinstance(x, torch.Tensor):
         return f"{x.dtype} {x.device} {x.shape} {x.stride()} {x.storage_offset()}"
     return f"{type(x).__name__} {x}"
+
+
+def in_core_operators(function: Any, *examples: Any) -> Any:
+    """An fx module that writes to nothing but its operands. Decompositions may write, so they come first."""
+    module = make_fx(function, _table())(*examples)
+    if any(map(writes, module.graph.nodes)):
+        module = make_fx(torch.func.functionalize(module), _table())(*examples)
+    return module
 
 
 def _traced(node: Any) -> Any:
@@ -51,8 +56,8 @@ def _traced(node: Any) -> Any:
     plain = torch.backends.mkldnn.flags(False, None, None, None), torch.backends.cudnn.flags(False)
     with tensors_of(node)[0].fake_mode, enable_python_dispatcher(), plain[0], plain[1]:
         examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, [x.meta["val"] for x in sources])
-        module = make_fx(torch.func.functionalize(call), _table())(*examples)
-    if any(hasattr(each.target, "_schema") and each.target._schema.is_mutable for each in module.graph.nodes):
+        module = in_core_operators(call, *examples)
+    if any(map(writes, module.graph.nodes)):
         raise HiddenWriteError
     return module
 

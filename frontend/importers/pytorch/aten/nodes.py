@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from .....ir.support.source_tree import ROOT
 from .....ir.types import Origin
@@ -12,6 +13,14 @@ from ....recorder import user_line
 
 FULL_PRECISION = "gradkiln_full_precision"
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+def tensors_of(node: Any) -> list[Any]:
+    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+
+
+def writes(node: Any) -> bool:
+    return getattr(node.target, "namespace", "") == "aten" and node.target._schema.is_mutable
 
 
 def layers_of(node: Any) -> list[str]:

@@ -5,22 +5,24 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from .....ir.support.reachable import reachable
 from .....ir.types import show
 from ....graph import Graph
-from ....sizes import Dim, resolve
+from ....sizes import Dim, Dims, resolve
 from ...common.integers import watch
 from ...common.refusals import Refusals, UnsupportedError, refuse_unless
-from ...common.values import Contents, Value, dtype_of, tensor
+from ...common.values import Contents, Value, dtype_of, nothing, tensor
 from ...common.widths import NARROW, wrapped
+from .advice import never_expressible
 from .bits import in_common_dtype
 from .call import Call, arguments, array_of, dtype_held, dtype_name
 from .doubles import folded_in_float64
+from .edges import converted, has_no_elements
 from .halves import Halves
-from .nodes import in_full_precision, label_of, layers_of, line_of
+from .nodes import in_full_precision, label_of, layers_of, line_of, tensors_of, writes
+from .numbers import float_of
 from .sizes import size_of
 from .table import converter_of
 
@@ -37,6 +39,10 @@ def _goes_on_to_batch_norm(node: Any) -> bool:
     """As when one layer is called twice. Graph's own operator then continues from the first call's."""
     used = any(result.args[1] == 0 for result in node.args[0].users)
     return used and all(user.target is _BATCH_NORM for user in node.users)
+
+
+def _follows_refusal(node: Any) -> bool:
+    return any(never_expressible(x) for x in node.all_input_nodes if x.op == "call_function")
 
 
 class Reader:
@@ -61,10 +67,12 @@ class Reader:
     def read(self, module: Any, values: dict[Any, Value], wanted: Sequence[Any]) -> None:
         """Adds to `values`, which has those of an fx module's placeholders, all that `wanted` needs."""
         live = reachable(wanted, operands_of)
+        for node in filter(writes, module.graph.nodes):
+            self.refusals.add(label_of(node), "the trace still writes in place", origin=line_of(node))
         self.halves.begin(module, values)
         for node in (node for node in module.graph.nodes if node in live):
             with (
-                self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1]),
+                self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1], line_of(node)),
                 self.g._precise_if(in_full_precision(node)),
                 contextlib.ExitStack() as scopes,
             ):
@@ -80,20 +88,27 @@ class Reader:
         """It leaves the node without a value if an operand has none, which has been refused already."""
         example = node.meta.get("val")
         dtype = dtype_name(getattr(example, "dtype", None))
+        if reason := never_expressible(node):
+            return refuse_unless(_follows_refusal(node), reason)
         if isinstance(example, torch.SymInt | int):
             values[node] = size_of(example, self.symbols)
             return
-        if isinstance(example, torch.Tensor) and any(
-            isinstance(size, int) and not size for size in example.shape
-        ):
-            # Only a concatenation can use it, so its shape does not matter.
-            values[node] = np.zeros(0, dtype_held(example.dtype))
+        if isinstance(example, torch.SymFloat):
+            if all(each in values for each in node.all_input_nodes):
+                values[node] = float_of(self.g, node.target, torch.fx.node.map_arg(node.args, values.get))
+            return
+        if tensors_of(node) and all(map(has_no_elements, tensors_of(node))):
+            empties = [nothing(self.g, self._shape(x), dtype_held(x.dtype)) for x in tensors_of(node)]
+            values[node] = empties[0] if isinstance(example, torch.Tensor) else tuple(empties)
             return
         if (constant := folded_in_float64(node, values)) is not None:
             values[node] = constant
             return
         converter, start = converter_of(node.target), len(self.g._nodes)
-        refuse_unless(converter or node.target is operator.getitem, "Graph has no equivalent")
+        if not converter and node.target is not operator.getitem:
+            return refuse_unless(
+                _follows_refusal(node), "Graph has no equivalent: write it with other operators"
+            )
         if not all(each in values for each in node.all_input_nodes):
             return
         if is_statistic(node) and _goes_on_to_batch_norm(node):
@@ -101,14 +116,15 @@ class Reader:
         elif converter is None:
             source, position = node.args
             if position >= len(values[source]):
-                return self.refusals.add(label_of(source), f"its output {position} is not supported")
+                problem = f"its output {position} is not supported"
+                return self.refusals.add(label_of(source), problem, origin=line_of(source))
             result = values[source][position]
         else:
             if isinstance(example, torch.Tensor):
                 dtype_held(example.dtype)
             args = dict(torch.fx.node.map_arg(arguments(node), values.__getitem__))
             args = in_common_dtype(self.g, node, args)
-            result = converter(Call(self.g, node, args, self.symbols, self.evaluating))
+            result = converted(converter, Call(self.g, node, args, self.symbols, self.evaluating))
             wraps = dtype in NARROW
             watch(self.g, self.g._nodes[start:], label_of(node), line_of(node), wraps)
         if not isinstance(result, tuple):
@@ -116,9 +132,14 @@ class Reader:
             result = self.halves.result(node, result, self.g._nodes[start:])
         values[node] = result
 
+    def _shape(self, example: Any) -> Dims:
+        return tuple(size_of(size, self.symbols) for size in example.shape)
+
     def _as_traced(self, x: Value, example: Any) -> Value:
         """Checks a result against PyTorch's, and takes over its way of writing named sizes."""
-        shape = tuple(size_of(size, self.symbols) for size in example.shape)
+        shape = self._shape(example)
+        if x.shape == (1,) and not shape:
+            x = self.g._reshape(tensor(self.g, x), shape)
         same = resolve(tuple(x.shape), self.example_sizes) == resolve(shape, self.example_sizes)
         if not same or dtype_of(x) != dtype_held(example.dtype):
             raise UnsupportedError(
