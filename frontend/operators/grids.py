@@ -30,12 +30,10 @@ class _Axis(NamedTuple):
             return (coordinate + 1.0) * 0.5 * (self.size - 1)
         return ((coordinate + 1.0) * self.size - 1.0) * 0.5
 
-    def whole(self, at: Tensor) -> Tensor:
-        """Rounded down, as int32. A NaN counts as far away."""
+    def pixel(self, whole: Tensor) -> Tensor:
+        """As int32. A NaN counts as far away."""
         g = self.g
-        at = g.clip(g.where(g.equal(at, at), at, -_FARTHEST), -_FARTHEST, _FARTHEST)
-        truncated = g.cast(at, "int32")
-        return truncated - g.cast(g.cast(truncated, "float32") > at, "int32")
+        return g.cast(g.where(whole > -_FARTHEST, g.minimum(whole, _FARTHEST), -_FARTHEST), "int32")
 
     def inside(self, at: Tensor) -> Tensor:
         """Where the padding reads. A position on the border has no gradient, as in PyTorch."""
@@ -46,7 +44,7 @@ class _Axis(NamedTuple):
             edge, span = (0.0, g.maximum(last, 1.0)) if self.corners else (-0.5, g.scalar(self.size))
             period = span * 2.0
             at = at - edge
-            at = at - g.cast(self.whole(at / period), "float32") * period
+            at = at - g.floor(at / period) * period
             at = g.where(at < span, at, period - at) + edge
         return g.where(at <= 0.0, 0.0, g.where(at >= last, last, at))
 
@@ -55,18 +53,17 @@ class _Axis(NamedTuple):
         g, at = self.g, self.position(coordinate)
         if mode != "bicubic":
             at = self.inside(at)
-        below = self.whole(at)
-        beyond = at - g.cast(below, "float32")
         if mode == "nearest":
-            odd = g.equal(g._emit("remainder", g.abs(below), g.scalar(2, "int32")), 1)
-            return below + g.cast((beyond > 0.5) | (g.equal(beyond, 0.5) & odd), "int32"), None
+            return self.pixel(g.round(at)), None
+        below = g.floor(at)
+        beyond = at - below
         if mode == "bilinear":
-            return below + g._iota(2), g.where(g._iota(2) > 0, beyond, 1.0 - beyond)
-        offsets = g._iota(4) - 1
-        signed = g.cast(offsets, "float32") - beyond
+            return self.pixel(below) + g._iota(2), g.where(g._iota(2) > 0, beyond, 1.0 - beyond)
+        offsets = g.cast(g._iota(4), "float32") - 1.0
+        signed = offsets - beyond
         distance, near = g.where(offsets > 0, signed, -signed), (offsets > -1) & (offsets < 2)
         weights = g.where(near, cubic_near(distance, _CUBIC_SLOPE), cubic_far(distance, _CUBIC_SLOPE))
-        return self.whole(self.inside(g.cast(below + offsets, "float32")) + 0.5), weights
+        return self.pixel(g.round(self.inside(below + offsets))), weights
 
 
 class Grids(Recorder):

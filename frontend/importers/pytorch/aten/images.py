@@ -9,7 +9,7 @@ from ....sizes import Dim
 from ....tensor import Tensor
 from ...common import indexing, windows
 from ...common.refusals import refuse_unless
-from .call import Call, Converter, each
+from .call import Call, Converter
 
 _UPSAMPLINGS = {
     **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
@@ -112,15 +112,6 @@ def _grid_sample(c: Call) -> Tensor:
     return c.g.grid_sample(c.x, c.tensor("grid"), mode, padding, c["align_corners"])
 
 
-def _edge_pad(mode: str) -> Converter:
-    def convert(c: Call) -> Tensor:
-        pairs = list(zip(c["padding"][::2], c["padding"][1::2], strict=True))[::-1]
-        pairs = [(0, 0)] * (len(c.x.shape) - len(pairs)) + pairs
-        return indexing.padded(c.g, c.x, pairs, mode, crops_first=False)
-
-    return convert
-
-
 def _of_rank(rank: int) -> dict[str, Converter]:
     return {
         f"max_pool{rank}d_with_indices.default": _batched(rank, _max_pool),
@@ -145,6 +136,4 @@ IMAGES: dict[str, Converter] = {
     },
     "grid_sampler.default": _grid_sample,
     "affine_grid_generator.default": lambda c: c.g.affine_grid(c.x, c["size"], c["align_corners"]),
-    **each("reflection_pad1d reflection_pad2d reflection_pad3d", _edge_pad("reflect")),
-    **each("replication_pad1d replication_pad2d replication_pad3d", _edge_pad("edge")),
 }
