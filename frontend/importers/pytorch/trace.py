@@ -214,7 +214,10 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
         sizes |= {size: x.shape[axis] for axis, size in axes.get(name, {}).items()}
         # PyTorch takes an axis of size 1 to be fixed, and one tensor given twice to be one input.
         repeats = [2 if size == 1 and axis in axes.get(name, ()) else 1 for axis, size in enumerate(x.shape)]
-        examples[name] = x.detach().repeat(repeats)
+        # The order of its axes in memory stays, since `as_strided` depends on it.
+        order = list(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else x.dim_order())
+        repeated = x.detach().permute(order).repeat([repeats[axis] for axis in order])
+        examples[name] = repeated.permute([order.index(axis) for axis in range(x.ndim)]).detach()
     refuse_if_modes_change_weights(flat.module)
     evaluation = _exported(flat, examples, axes, False)
     if ones := [name for name, size in sizes.items() if size == 1]:

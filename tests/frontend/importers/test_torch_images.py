@@ -4,12 +4,14 @@ import itertools
 
 import pytest
 
+import gradkiln as gk
 from gradkiln.ir.support.errors import GraphError
 
 torch = pytest.importorskip("torch")
 fn = torch.nn.functional
 
 from support.aten import assert_reads_alike, read
+from support.importers import Lambda, assert_evaluates_alike
 
 
 def draw(*shape):
@@ -141,3 +143,22 @@ def test_sampling_at_grids(sizes, padding, corners):
 def test_affine_grids(size):
     theta = draw(2, len(size) - 2, len(size) - 1)
     assert_reads_alike(lambda theta: [fn.affine_grid(theta, size, each) for each in (False, True)], theta)
+
+
+def test_strides_are_those_of_the_example():
+    module, x = Lambda(lambda m, x: (x * 2).as_strided((x.shape[0], 5), (24, 2))), draw(2, 3, 4, 2)
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert_evaluates_alike(gk.from_torch(module, x), module, [x])
+
+
+def test_pools_and_resizing_of_named_sizes():
+    def function(m, x):
+        pooled = fn.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1)
+        small = fn.interpolate(x, (3, 3), mode="bicubic", antialias=True) + fn.adaptive_max_pool2d(x, 3)
+        start = (x.shape[2] - 4) // 2
+        return pooled, small, fn.interpolate(x, scale_factor=1.5, mode="bilinear"), x[:, :, start : start + 4]
+
+    module = Lambda(function)
+    g = gk.from_torch(module, draw(2, 3, 8, 7), named_sizes={"inputs.0": {0: "batch", 2: "h", 3: "w"}})
+    for shape in ((1, 3, 5, 9), (3, 3, 13, 2)):
+        assert_evaluates_alike(g, module, [draw(*shape)])

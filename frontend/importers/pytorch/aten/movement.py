@@ -7,7 +7,7 @@ import numpy as np
 
 from .....ir.ops.base import with_size
 from ....arguments import as_axis
-from ....sizes import is_negative, names_in
+from ....sizes import is_negative, larger, names_in
 from ....tensor import Tensor
 from ...common import indexing
 from ...common.values import Value, is_empty, tensor
@@ -18,7 +18,7 @@ def _start(c: Call, size: Any) -> Any:
     start = c["start"] or 0
     if not names_in((start, size)):
         return min(max(start + size if start < 0 else start, 0), size)
-    return start + size if is_negative(start) else start
+    return larger(start + size, 0) if is_negative(start) else start
 
 
 def _slice(c: Call) -> Value:

@@ -92,7 +92,7 @@ def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> dict
         found += [symbol >= bounds.lower] if bounds.lower > 2 else []
         found += [symbol <= bounds.upper] if bounds.upper < INT_MAX else []
     margins, above_one = {}, {symbol: named(name) + 1 for symbol, name in names.items()}
-    for condition in found:
+    for condition in (part for each in found for part in sympy.And.make_args(each)):
         if condition is sympy.true or not condition.free_symbols <= names.keys():
             continue
         try:
