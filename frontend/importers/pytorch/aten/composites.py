@@ -100,7 +100,7 @@ def _multilabel_margin(c: Call) -> Tensor:
 def _cosine_similarity(c: Call) -> Tensor:
     """The floor under each norm is hidden from the gradient."""
     g, (a, b) = c.g, _floats(c, "x1", "x2")
-    shape = (a * b).shape
+    shape = (a * b).shape or (1,)
 
     def unit(x: Tensor) -> Tensor:
         x = g.broadcast_to(x, shape)

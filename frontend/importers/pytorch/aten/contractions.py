@@ -3,7 +3,6 @@
 import string
 
 from ....tensor import Tensor
-from ...common.values import is_empty
 from .call import Call, Converter
 
 
@@ -11,11 +10,7 @@ def _added(equation: str, *names: str) -> Converter:
     """A `beta` of zero drops the first operand, even its NaNs."""
 
     def convert(c: Call) -> Tensor:
-        g = c.g
-        if any(is_empty(c[name]) for name in names):
-            result = g.broadcast_to(g.scalar(0, c.dtype), c.shape)
-        else:
-            result = g.einsum(equation, *map(c.tensor, names)) * c.tensor("alpha", c.dtype)
+        result = c.g.einsum(equation, *map(c.tensor, names)) * c.tensor("alpha", c.dtype)
         return result if c["beta"] == 0 else result + c.x * c.tensor("beta", c.dtype)
 
     return convert

@@ -26,16 +26,12 @@ def _of_rows(c: Call, differences: Tensor) -> Tensor:
 
 
 def _between_all_rows(c: Call) -> Tensor:
-    if not c["x1"].shape[-1]:
-        return c.g.broadcast_to(0.0, c.shape)
     return _of_rows(c, c.x[..., None, :] - c.tensor("x2")[..., None, :, :])
 
 
 def _between_own_rows(c: Call) -> Tensor:
     g, rows = c.g, c["self"].shape[0]
     refuse_unless(not isinstance(rows, Size), "the number of rows must be fixed: use torch.cdist")
-    if not c["self"].shape[-1]:
-        return g.broadcast_to(0.0, c.shape)
     first, second = (g.take(c.x, g.constant(ids), 0) for ids in np.triu_indices(rows, 1))
     return _of_rows(c, first - second)
 

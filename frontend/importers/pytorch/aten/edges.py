@@ -17,12 +17,16 @@ _NEUTRAL = {
     ),
     **dict.fromkeys(("prod", "all"), 1),
     **dict.fromkeys(("mean", "var", "std", "var_mean", "std_mean", "median", "nanmedian"), math.nan),
+    **dict.fromkeys(("_pdist_forward", "dist", "_trilinear", "histc"), 0),
     "logsumexp": -math.inf,
 }
 _LOSSES = ("huber_loss", "smooth_l1_loss", "binary_cross_entropy")
 _WRITES = ("scatter", "index_put", "index_add", "index_copy", "index_fill", "index_reduce", "put")
 # These make sense of an empty operand themselves, or look only at its shape.
-_TAKE_EMPTIES = ("cat", "slice_scatter", "full_like")
+_TAKE_EMPTIES = """
+    cat slice_scatter full_like nonzero_static segment_reduce _linalg_slogdet histogram _histogramdd_bin_edges
+    _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
+""".split()  # noqa: SIM905
 _ALONG_THE_AXIS = ("self", "index", "src", "source")
 _MAKE_AXES = ("unsqueeze", "squeeze")
 

@@ -10,6 +10,7 @@ from ....tensor import Tensor
 from ...common import indexing
 from ...common.values import is_empty, tensor
 from .call import Call, Converter, each
+from .spacings import evenly_spaced
 
 _SEGMENT_REDUCTIONS = {
     "sum": ("sum", 0.0),
@@ -33,8 +34,6 @@ def _bounds(g: Graph, x: Tensor, given: Sequence[float] | None, margin: float) -
 def _histc(c: Call) -> Tensor:
     g, bins = c.g, c["bins"]
     counts = g.broadcast_to(g.scalar(0, c.dtype), [bins])
-    if is_empty(c["self"]):
-        return counts
     x = g.stop_gradient(g.reshape(c.tensor("self", "float32"), [-1]))
     low, high = _bounds(g, x, None if c["min"] == c["max"] else (c["min"], c["max"]), 1.0)
     inside = (x >= low) & (x <= high)
@@ -43,18 +42,19 @@ def _histc(c: Call) -> Tensor:
 
 
 def _columns(c: Call, count: int) -> list[Tensor]:
+    """No points are as one that falls in no bin."""
+    if is_empty(c["self"]):
+        return [c.g.broadcast_to(math.nan, [1])] * count
     points = c.g.stop_gradient(c.g.reshape(c.x, (-1, count)))
     return [points[:, axis] for axis in range(count)]
 
 
 def _even_edges(c: Call, counts: Sequence[int]) -> tuple[Tensor, ...]:
-    """Each half is counted from its own end, as in `torch.linspace`."""
     g, edges = c.g, []
     for axis, (x, count) in enumerate(zip(_columns(c, len(counts)), counts, strict=True)):
-        low, high = _bounds(g, x, c["range"] and c["range"][2 * axis : 2 * axis + 2], 0.5)
-        steps, width = g.cast(g._iota(count + 1), "float32"), (high - low) / float(count)
-        lower = steps < float((count + 1) // 2)
-        edges.append(g.where(lower, low + steps * width, high - (float(count) - steps) * width))
+        given = c["range"][2 * axis : 2 * axis + 2] if c["range"] else (0, 1) if is_empty(c["self"]) else None
+        low, high = _bounds(g, x, given, 0.5)
+        edges.append(evenly_spaced(g, low, high, count + 1))
     return tuple(edges)
 
 
@@ -62,7 +62,7 @@ def _counted(c: Call, edges: Sequence[Tensor]) -> Tensor:
     """The last bin on each axis includes its upper edge."""
     g, shape = c.g, [each.shape[0] - 1 for each in edges]
     places, weights = g.scalar(0, "int32"), g.scalar(1.0)
-    if c["weight"] is not None:
+    if c["weight"] is not None and not is_empty(c["weight"]):
         weights = g.reshape(c.tensor("weight"), [-1])
     for x, ends, count in zip(_columns(c, len(edges)), edges, shape, strict=True):
         places = places * count + g.clip(g.searchsorted(ends, x, right=True) - 1, 0, count - 1)

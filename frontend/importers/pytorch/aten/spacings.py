@@ -1,0 +1,29 @@
+"""Evenly spaced numbers between tensors. PyTorch's decomposition of them needs float64."""
+
+from ....graph import Graph
+from ....sizes import Dim
+from ....tensor import Tensor
+from ...common.refusals import refuse_unless
+from .call import Call, Converter, each
+
+
+def evenly_spaced(g: Graph, start: Tensor, end: Tensor, count: Dim) -> Tensor:
+    """Each half is counted from its own end, so that both ends are exact."""
+    before = g._iota(count)
+    after = g.sub(count - 1, before)
+    step = (end - start) / g.maximum(g.scalar(count - 1), 1.0)
+    ahead, behind = start + g.cast(before, "float32") * step, end - g.cast(after, "float32") * step
+    return g.where((before < after) | g.equal(before, 0), ahead, behind)
+
+
+def _spaced(c: Call) -> Tensor:
+    refuse_unless(c.dtype == "float32", "only floats are supported between tensors: cast the result")
+    g = c.g
+    start, end = (g.stop_gradient(c.tensor(name, "float32")) for name in ("start", "end"))
+    x = evenly_spaced(g, start, end, c["steps"])
+    return g.pow(float(c["base"]), x) if "base" in c.args else x
+
+
+SPACINGS: dict[str, Converter] = each(
+    "linspace logspace", _spaced, "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"
+)
