@@ -50,12 +50,16 @@ def writes_are_private(module: Any) -> bool:
     if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in module.graph.nodes):
         return False
     order = {node: n for n, node in enumerate(module.graph.nodes)}
+    # `as_strided` can reach any of its operand's memory.
+    strided = {x for node in order if node.target is aten.as_strided.default for x in _memory(node)}
     # For each piece of memory, the last call that reads a tensor that lies in it so far.
     last_reads: dict[int, int] = {}
     for node, now in order.items():
         if written := [] if _counts_batches(node) else written_by(node):
             target = node.args[0] if written == [0] else None
-            if not isinstance(target, torch.fx.Node) or any(last_reads[x] > now for x in _memory(target)):
+            if not isinstance(target, torch.fx.Node) or any(
+                x in strided or last_reads[x] > now for x in _memory(target)
+            ):
                 return False
         elif _trains_norm(node) and not _keeps_statistics_to_itself(node):
             return False

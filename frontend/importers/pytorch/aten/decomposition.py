@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -52,9 +53,8 @@ def _traced(node: Any) -> Any:
             args = (args[0].clone(), *args[1:])
         return node.target(*args, **kwargs)
 
-    # Left to itself, PyTorch would choose calls that serve only one of its libraries.
-    plain = torch.backends.mkldnn.flags(False, None, None, None), torch.backends.cudnn.flags(False)
-    with tensors_of(node)[0].fake_mode, enable_python_dispatcher(), plain[0], plain[1]:
+    # Left to itself, PyTorch would choose calls that serve only one of its libraries, and only some sizes.
+    with tensors_of(node)[0].fake_mode, enable_python_dispatcher(), _ignore_backend_decomps():
         examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, [x.meta["val"] for x in sources])
         module = in_core_operators(call, *examples)
     if any(map(writes, module.graph.nodes)):
@@ -63,10 +63,8 @@ def _traced(node: Any) -> Any:
 
 
 def _replace(module: Any, node: Any, inner: Any) -> None:
-    graph, copies = (
-        module.graph,
-        dict(zip(inner.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True)),
-    )
+    graph = module.graph
+    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     place = {key: note for key, note in node.meta.items() if key not in _OF_THE_VALUE}
     with graph.inserting_before(node):
         result = graph.graph_copy(inner.graph, copies)
@@ -76,12 +74,16 @@ def _replace(module: Any, node: Any, inner: Any) -> None:
         if original.op == "get_attr":
             copy.target = f"{copy.name}_of_{node.name}"
             setattr(module, copy.target, getattr(inner, original.target))
+    _rewire(node, result)
+
+
+def _rewire(node: Any, result: Any) -> None:
     if isinstance(result, list | tuple):
         for user in list(node.users):
-            user.replace_all_uses_with(result[user.args[1]])
-            graph.erase_node(user)
-    node.replace_all_uses_with(result)
-    graph.erase_node(node)
+            _rewire(user, result[user.args[1]])
+    else:
+        node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
 
 
 def _signature(node: Any) -> tuple[Any, ...]:
