@@ -70,6 +70,19 @@ def test_casts_round(half, function):
     np.testing.assert_allclose(found, function(x, half).float(), 1e-6)
 
 
+@pytest.mark.parametrize("half", HALVES)
+def test_the_gradient_of_a_cast_is_rounded_too(half):
+    module, x = (
+        Calls(lambda x, w: (w.to(half).float() * x).sum(), w=torch.ones(7)),
+        torch.linspace(-3.3, 4.1, 7),
+    )
+    g = gk.from_torch(module, x, named_sizes={})
+    found = run_slots(g, {"x": x.numpy()}, wrt=["w"])[slots.gradient("w")]
+    np.testing.assert_array_equal(
+        found, torch.autograd.grad(module.function(x, module.w.requires_grad_()), module.w)[0]
+    )
+
+
 def test_constants_are_folded_in_float64():
     def waves(x, rates):
         angles = torch.arange(10**6, 10**6 + 1500, dtype=torch.float64)[:, None] * rates.cumprod(0)
