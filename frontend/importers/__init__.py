@@ -76,9 +76,12 @@ def from_torch(
     _import_extra("torch")
     from .pytorch.graph import graph_of
     from .pytorch.saved import note_saved_names
+    from .pytorch.short_slices import read_for_any_length
     from .pytorch.trace import trace
 
     with _collecting_later():
-        g = graph_of(trace(module, example_inputs, named_sizes), int64_inputs)
+        g = read_for_any_length(
+            lambda: trace(module, example_inputs, named_sizes), lambda traced: graph_of(traced, int64_inputs)
+        )
     note_saved_names(g, module)
     return g

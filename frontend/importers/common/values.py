@@ -15,7 +15,7 @@ from ....ir.ops import OPS, Kind
 from ....ir.support.reachable import reachable
 from ...arguments import INT_MIN
 from ...graph import Graph
-from ...sizes import Dim, Size, least, names_in
+from ...sizes import Dim, Size, larger, least, names_in, smaller
 from ...tensor import Tensor
 from .refusals import UnsupportedError
 from .widths import long_constant, needs_64_bits
@@ -53,13 +53,6 @@ def _equal(a: Dim, b: Dim) -> bool:
     return bool(a == b)
 
 
-def _ordered(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    for low, high in ((a, b), (b, a)):
-        if least(high - low) >= 0:
-            return low, high
-    raise _UndecidedError
-
-
 _OF_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -67,12 +60,12 @@ _OF_SIZES: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "quotient": operator.floordiv,
     "remainder": operator.mod,
-    "abs": lambda x: _ordered(x, -x)[1],
+    "abs": lambda x: larger(x, -x),
     "less": _less,
     "greater": lambda a, b: _less(b, a),
     "equal": _equal,
-    "minimum": lambda a, b: _ordered(a, b)[0],
-    "maximum": lambda a, b: _ordered(a, b)[1],
+    "minimum": smaller,
+    "maximum": larger,
     "where": lambda condition, a, b: a if condition else b,
 }
 

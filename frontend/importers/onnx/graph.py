@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ....ir.support.errors import DataError, GradkilnError
+from ....ir.support.errors import DataError, GradkilnError, GraphError
 from ....ir.support.origins import printable
 from ...analysis.parameter_info import initial_value
 from ...graph import Graph
@@ -90,9 +90,9 @@ def _input_shape(declared: Any) -> list[int | str]:
 
 
 class _Importer:
-    def __init__(self, file: OnnxFile) -> None:
+    def __init__(self, file: OnnxFile, clamps: bool) -> None:
         self.file, self.g, self.refusals = file, Graph(), Refusals()
-        self.contents = Settings(self.g)
+        self.contents = Settings(self.g, clamps)
         self.integers = IntegerDtypes(self.g)
         self.functions = {(each.domain, each.name, each.overload): each for each in file.model.functions}
         self.converted = 0
@@ -292,4 +292,11 @@ class _Importer:
 
 
 def graph_of(file: OnnxFile, tied: Tied = None, int64_inputs: Any = ()) -> Graph:
-    return _Importer(file).graph(tied, int64_inputs)
+    """A model that needs a slice's full length is read with that, and refused at sizes that fall short."""
+    importer = _Importer(file, clamps=True)
+    try:
+        return importer.graph(tied, int64_inputs)
+    except GraphError:
+        if not importer.contents.has_clamped:
+            raise
+    return _Importer(file, clamps=False).graph(tied, int64_inputs)

@@ -83,6 +83,20 @@ def test_the_largest_int64_serves_as_a_bound(load):
     assert_as_defined(load(model), model, x=normal(2, 3, 5, 4))
 
 
+def test_a_slice_is_shorter_where_a_named_size_is(load):
+    call = "head = Slice(x, zero, four, one) y = Slice(head, back, far, one)"
+    model = one_call(call, "2, width", zero=[0], one=[1], four=[4], back=[-3], far=[2**63 - 1])
+    g = load(model)
+    for width in 1, 3, 4, 7:
+        assert_as_defined(g, model, x=normal(2, width))
+    call = "head = Slice(x, zero, four, one) y = Add(head, row)"
+    model = one_call(call, "2, width", zero=[0], one=[1], four=[4], row=normal(4))
+    g = load(model)
+    assert_as_defined(g, model, x=normal(2, 6))
+    with pytest.raises(gk.ShapeError, match="width=3"):
+        sweep.run(g, {"x": normal(2, 3)}, None)
+
+
 def test_a_centre_crop_under_named_sizes(load):
     call = """size = Shape<start=1>(x) spare = Sub(size, four) start = Div(spare, two) stop = Add(start, four)
         y = Slice(x, start, stop, one)"""

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 fn = torch.nn.functional
 
 from support.aten import assert_reads_alike, read
-from support.importers import Lambda, assert_evaluates_alike
+from support.importers import Lambda, assert_evaluates_alike, evaluated
 
 
 def draw(*shape):
@@ -162,3 +162,15 @@ def test_pools_and_resizing_of_named_sizes():
     g = gk.from_torch(module, draw(2, 3, 8, 7), named_sizes={"inputs.0": {0: "batch", 2: "h", 3: "w"}})
     for shape in ((1, 3, 5, 9), (3, 3, 13, 2)):
         assert_evaluates_alike(g, module, [draw(*shape)])
+
+
+def test_a_slice_is_shorter_where_a_named_size_is():
+    module, length = Lambda(lambda m, x: (x[:, :4].sin(), x[:, -3:].mean(1))), {"inputs.0": {1: "n"}}
+    g = gk.from_torch(module, draw(2, 8), named_sizes=length)
+    for n in 1, 3, 4, 9:
+        assert_evaluates_alike(g, module, [draw(2, n)])
+    module = Lambda(lambda m, x: m.layer(x[:, :4]), layer=torch.nn.Linear(4, 2))
+    g = gk.from_torch(module, draw(2, 8), named_sizes=length)
+    assert_evaluates_alike(g, module, [draw(2, 6)])
+    with pytest.raises(gk.ShapeError, match="n=3"):
+        evaluated(g, [draw(2, 3)])

@@ -88,6 +88,8 @@ def _slice(n: Node) -> Value:
         size = x.shape[axis]
         # Going backwards, ONNX moves a start before the beginning up to it, where Python gives nothing.
         start = max(start, -size) if not names_in((start, size)) else start
+        if step > 0:
+            start, stop = n.contents.clamped(size, start, stop)
         x = _sliced(n, x, axis, start, stop, step)
     return x
 
