@@ -18,6 +18,7 @@ from .aten.sizes import conditions
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
+from .failures import failure_of_export, quietly
 from .hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
 from .modes import outline, prepare, same_path
 from .places import restoring
@@ -31,7 +32,7 @@ from .state import (
     tracing,
 )
 from .storage import shared_statistics
-from .writes import writes_are_private
+from .writes import keep_idle_dropouts_as_views, writes_are_private
 
 log = logging.getLogger("gradkiln.import")
 
@@ -200,6 +201,7 @@ def _in_core_operators(exported: Any) -> Any:
 
 def _decomposed(program: Traced) -> Traced:
     """Into PyTorch's core operators, and those that are read whole."""
+    keep_idle_dropouts_as_views(program.exported.graph_module)
     weights = prepare(program.exported)
     mark_full_precision(program.exported)
     core = _in_core_operators(program.exported)
@@ -260,7 +262,7 @@ def _cause(error: Exception, module: Any) -> str:
         return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
     if shared := shared_statistics(module):
         return f"{shared[0]!r} and {shared[1]!r} share memory, but running statistics need their own"
-    return f"torch.export failed: {first_line(error)}"
+    return failure_of_export(error)
 
 
 def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
@@ -269,7 +271,7 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     flat = _Flat(module, example_inputs)
     axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
-    with tracing(module):
+    with tracing(module), quietly():
         if hooks := list(standing_hooks(module)):
             raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
         if named_sizes is None and rows:

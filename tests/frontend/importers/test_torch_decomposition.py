@@ -78,3 +78,15 @@ def test_each_refusal_has_its_line_and_advice():
     for reason, place, (advice, source) in zip(lines[::2], lines[1::2], expected, strict=True):
         assert advice in reason
         assert source in place
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda m, x: torch.tensor(x.numpy()), r"hands a tensor to NumPy.*\n  at .*x\.numpy"),
+        (lambda m, x: x @ torch.ones(9, 2), r"same reduction dim.*\n  at .*ones\(9, 2"),
+    ],
+)
+def test_a_forward_pass_that_fails_is_shown_by_its_line(forward, message):
+    with pytest.raises(gk.GraphError, match=message):
+        gk.from_torch(Lambda(forward), torch.eye(2), named_sizes={})

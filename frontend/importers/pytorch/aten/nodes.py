@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -37,7 +38,11 @@ def label_of(node: Any) -> str:
 
 def line_of(node: Any) -> Origin | None:
     """The innermost line of the module's own code that led to a call."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return own_line(re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or ""))
+
+
+def own_line(frames: Iterable[tuple[str, Any]]) -> Origin | None:
+    """The last of these files and lines that is neither PyTorch's nor an importer's."""
     theirs = (_TORCH_FOLDER, str(ROOT / "frontend" / "importers"))
     own = [Origin(file, int(line)) for file, line in frames if not file.startswith(theirs)]
     return own[-1] if own else user_line()
