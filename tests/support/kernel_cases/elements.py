@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from gradkiln.ir.ops import words
+
 from .pieces import INF, NAN, each_of, integers, normal, one, swapped
 from support.kernels import case
 
@@ -51,6 +53,13 @@ def pointwise():
 
     yield case("literals", literals, (9,), rtol=2e-7, atol=0)
     yield case("generators", lambda b: [b.emit("iota", shape=(5, 7)), b.full(2.5, (35,))])
+
+    def on_words(op):
+        return lambda b, x, y: [b.emit(op, *pair) for pair in [(x, y), (x, 0), (0, y), (x, -(2**31))]]
+
+    edges = np.int32([-(2**31), -65537, -1, 0, 1, 5, 31, 32, 33, 65535, 65536, 123456789, 2**31 - 1])
+    for op in words.OPS:
+        yield case(op.name, on_words(op.name), edges.repeat(len(edges)), np.tile(edges, len(edges)))
 
     def draw(b, seed, step):
         return b.emit("random_bits", seed, step, 3, b.emit("iota", shape=(7, 151)))
