@@ -18,7 +18,7 @@ from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Settings
 from ..gpu.launch import DeviceFunction, device_function
 from ..tir.scalar import Math
-from ..tir.writer import Expr, Writer, integer
+from ..tir.writer import Expr, Writer, dtype_of, integer
 from . import nvrtc
 from .kernels import instructions
 
@@ -107,6 +107,9 @@ class CudaMath(Math):
         return tirx.call_pure_extern("float32", "__uint_as_float", bits)
 
     def to_bits(self, x: Expr, dtype: str = "uint32") -> Expr:
+        if dtype_of(x) != "float32":
+            # C++'s conversion, which keeps the bits. TVM would take its own to keep the sign.
+            return tirx.call_pure_extern(dtype, dtype.removesuffix("32"), x)
         return self.cast(tirx.call_pure_extern("uint32", "__float_as_uint", x), dtype)
 
     def _narrow(self, x: Expr, dtype: str) -> Expr:
