@@ -48,7 +48,7 @@ def check_ids(graph: Graph, input_name: str, array: np.ndarray, sizes: Mapping[s
 def fault_message(graph: Graph, code: int) -> str:
     checks = range_checks(graph)
     if code > len(checks):
-        problem, origin = later_faults(graph)[code - len(checks) - 1]
+        problem, origin, _ = later_faults(graph)[code - len(checks) - 1]
         return f"{problem}\n  {describe(origin)}"
     node = checks[code - 1]
     what, low, high = (node._attrs[key] for key in ("what", "low", "high"))
