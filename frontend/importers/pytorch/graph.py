@@ -12,15 +12,28 @@ from ...sizes import named
 from ...tensor import Tensor
 from ..common.dtypes import held_as
 from ..common.refusals import Refusals
-from ..common.values import Value, hides_only, tensor
+from ..common.values import Value, as_output, hides_only
 from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
 from .aten.call import array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
+from .buffers import declared_state, with_write
 from .state import CHANGES_STATE
 from .storage import View, viewed, views_among
 from .trace import Trace, Traced
 
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
+
+
+def _writes(program: Traced) -> list[tuple[str, Any]]:
+    """The name and the new value of each tensor that the module keeps and changes."""
+    exported = program.exported
+    ends = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
+    kept = ((spec.target, node) for spec, node in ends if spec.kind not in _USERS_OWN)
+    return [(program.weights.get(target, str(target)), node) for target, node in kept]
+
+
+def _is_count(name: str) -> bool:
+    return name.endswith("num_batches_tracked")
 
 
 class _Importer:
@@ -29,6 +42,8 @@ class _Importer:
         self.inputs: dict[str, Tensor] = {}
         self.state: dict[str, Value] = {}
         self.declared: dict[Any, Value] = {}
+        # The parameter behind each name of a tensor that `forward` updates.
+        self.written: dict[str, str] = {}
         self.output_dtypes: dict[str, str] = {}
         self.example_sizes: dict[str, int] = {}
 
@@ -39,6 +54,9 @@ class _Importer:
         outputs = self._read(trace.training, False)
         evaluated = outputs if trace.evaluation is None else self._read(trace.evaluation, True)
         self.refusals.raise_if_any(type(trace.module).__name__)
+        if trace.training.by_name and evaluated is not outputs:
+            # What only evaluation returns, such as a cache, is left out.
+            evaluated = {name: x for name, x in evaluated.items() if name in outputs}
         if {name: x._type for name, x in outputs.items()} != {name: x._type for name, x in evaluated.items()}:
             self.refusals.add("its outputs", "they are not the same in training and in evaluation")
             self.refusals.raise_if_any(type(trace.module).__name__)
@@ -69,13 +87,24 @@ class _Importer:
         for name, x in held.items():
             names.setdefault(x, name)
         views = self._views(dict(names))
+        programs = filter(None, (self.trace.training, self.trace.evaluation))
+        changed = {
+            held.get(name)
+            for program in programs
+            for name, node in _writes(program)
+            if not is_statistic(node)
+        }
         for x, name in names.items():
             if x not in views:
                 with self.refusals.noting("weights", repr(name)):
                     array = array_of(x)
                     is_double = x.dtype is torch.float64
                     fixed = name in buffers and (name not in saved or hides_only(array) or is_double)
-                    if fixed or array.dtype.kind != "f" or array.size == 0:
+                    if x in changed and not (x.requires_grad or _is_count(name)):
+                        held_as(dtype_name(x.dtype))
+                        self.declared[x] = declared_state(self.g, name, x)
+                        self.written |= {alias: name for alias, each in held.items() if each is x}
+                    elif fixed or array.dtype.kind != "f" or array.size == 0:
                         self.declared[x] = array
                     else:
                         held_as(dtype_name(x.dtype))
@@ -100,15 +129,20 @@ class _Importer:
         )
         results = [node for spec, node in ends if spec.kind is OutputKind.USER_OUTPUT]
         live, values = reachable(results, operands_of), self._placeholders(program)
-        self._check_writes(program, [end for end in ends if end[0].kind not in _USERS_OWN], live)
+        writes = self._state_writes(program, live)
         reader = Reader(self.g, self.refusals, symbols, self.example_sizes, evaluating)
-        reader.read(exported.graph_module, values, results)
+        reader.read(exported.graph_module, values, [*results, *writes.values()])
         outputs = {}
         for name, node in zip(program.outputs, results, strict=True):
             if node in values:
                 self.output_dtypes[name] = dtype_name(node.meta["val"].dtype)
                 with self.refusals.noting("output", repr(name)):
-                    outputs[name] = self._guarded(tensor(self.g, values[node]), program)
+                    outputs[name] = self._guarded(as_output(self.g, values[node]), program)
+        for name, node in writes.items():
+            if node in values and outputs:
+                with self.refusals.noting("weights", repr(name)):
+                    tied = with_write(self.g, list(outputs.values()), name, values[node])
+                    outputs = dict(zip(outputs, tied, strict=True))
         return outputs
 
     def _guarded(self, x: Tensor, program: Traced) -> Tensor:
@@ -118,15 +152,22 @@ class _Importer:
             self.g._operator = ""
         return x
 
-    def _check_writes(self, program: Traced, written: list[tuple[Any, Any]], live: Container[Any]) -> None:
-        for spec, node in written:
-            name = program.weights.get(spec.target, str(spec.target))
-            refused = self.state.get(name, name) is None
-            unread_count = name.endswith("num_batches_tracked") and not any(
-                x in live for x in reachable([node], operands_of)
-            )
-            if not (is_statistic(node) or refused or unread_count):
+    def _state_writes(self, program: Traced, live: Container[Any]) -> dict[str, Any]:
+        """By parameter. Batch norm moves its own statistics."""
+        writes = {}
+        for name, node in _writes(program):
+            if is_statistic(node) and name not in self.written:
+                continue
+            sources = reachable([node], operands_of)
+            if name in self.written and not any(map(is_statistic, sources)):
+                writes[self.written[name]] = node
+            elif name in self.written or (_is_count(name) and any(x in live for x in sources)):
+                self.refusals.add(
+                    "weights", "only batch norm may use its count or change its statistics", repr(name)
+                )
+            elif not _is_count(name) and self.state.get(name, name) is not None:
                 self.refusals.add("weights", CHANGES_STATE, repr(name))
+        return writes
 
     def _placeholders(self, program: Traced) -> dict[Any, Value]:
         values: dict[Any, Value] = {}

@@ -1,13 +1,12 @@
 """Comparing a module's traces, and keeping what decomposition would lose."""
 
-import operator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from ..common.refusals import refuse_unless
 from .aten.call import arguments
+from .stops import mark_gradients
 
 aten = torch.ops.aten
 
@@ -21,11 +20,9 @@ _DROPOUTS = {
 
 
 # Operators that PyTorch does not know survive its decomposition.
-_library = torch.library.Library("gradkiln", "DEF")
-for _schema in ("stop_gradient(Tensor x)", "drop(Tensor x, float p, bool train, bool channels)"):
-    _library.impl(
-        _library.define(f"{_schema} -> Tensor"), lambda x, *_: x.clone(), "CompositeExplicitAutograd"
-    )
+_library = torch.library.Library("gradkiln", "FRAGMENT")
+_drop = _library.define("drop(Tensor x, float p, bool train, bool channels) -> Tensor")
+_library.impl(_drop, lambda x, *_: x.clone(), "CompositeExplicitAutograd")
 
 # PyTorch decomposes these whatever it is told, so they go under other names.
 _KEPT_WHOLE = {}
@@ -107,25 +104,6 @@ def same_path(fixed: Any, varying: Any, sizes: dict[Any, int], squeezed: bool = 
     return len(calls[0]) == len(calls[1]) and all(map(same_call, *calls))
 
 
-def _is_written(node: Any) -> bool:
-    """Itself, or through a view."""
-    sharing = (user for user in node.users if _aliasing(user) and user.args[0] is node)
-    return any(_aliasing(user).is_write or _is_written(user) for user in sharing)
-
-
-def _is_temporary(node: Any) -> bool:
-    return node.op == "call_function" and len(node.users) == 1 and not _aliasing(node)
-
-
-def _mark_after(graph: Any, node: Any) -> None:
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        with graph.inserting_after(node):
-            marker = graph.call_function(torch.ops.gradkiln.stop_gradient.default, (node,))
-        marker.meta.update(node.meta)
-        node.replace_all_uses_with(marker, lambda user: user is not marker)
-
-
 def _renamed(program: Any) -> dict[str, str]:
     """Decomposition pastes names into code, so the weights get plain ones. Returns the old by the new."""
     names: dict[str, str] = {}
@@ -140,7 +118,7 @@ def _renamed(program: Any) -> dict[str, str]:
 
 def prepare(program: Any) -> dict[str, str]:
     """Marks dropout and the results of `detach` and `no_grad`. Returns the module's name for each weight."""
-    buffers = program.graph_signature.inputs_to_buffers
+    mark_gradients(program)
     for module in program.graph_module.modules():
         for node in list(module.graph.nodes):
             if node.target in _DROPOUTS:
@@ -148,20 +126,5 @@ def prepare(program: Any) -> dict[str, str]:
                 node.target = torch.ops.gradkiln.drop.default
             elif node.target in _KEPT_WHOLE:
                 node.target = _KEPT_WHOLE[node.target]
-            elif node.target in (aten.detach.default, aten.detach_.default):
-                if node.args[0].name not in buffers:
-                    # The marker makes a copy, so a write to it would not reach the original.
-                    alone = node.target is aten.detach_.default or _is_temporary(node.args[0])
-                    refuse_unless(alone or not _is_written(node), "it changes a detached tensor in place")
-                    _mark_after(module.graph, node)
-            elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
-                given = getattr(module, node.args[1].target).graph.find_nodes(op="placeholder")
-                written = (x.meta["val"] for x in filter(_is_written, given))
-                refuse_unless(
-                    not any(x.is_floating_point() for x in written),
-                    "it changes a tensor in place under no_grad",
-                )
-                for user in [user for user in node.users if user.target is operator.getitem]:
-                    _mark_after(module.graph, user)
         module.recompile()
     return _renamed(program)

@@ -38,15 +38,19 @@ class Place(NamedTuple):
     outer: bool
 
 
+def is_own_file(path: str) -> bool:
+    return not path.startswith(_LIBRARIES)
+
+
 def _is_own(x: Any) -> bool:
     """Of a function, a class or a Python module. A notebook's have no file."""
     if isinstance(x, types.FunctionType):
-        return not x.__code__.co_filename.startswith(_LIBRARIES)
+        return is_own_file(x.__code__.co_filename)
     home = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
     if home is None:
         return True
     file = vars(home).get("__file__")
-    return not file.startswith(_LIBRARIES) if file else home.__name__ == "__main__"
+    return is_own_file(file) if file else home.__name__ == "__main__"
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from ..common.refusals import refuse_unless
+from .marks import ops
 
-CHANGES_STATE = "a forward pass may change only batch norm's statistics"
+CHANGES_STATE = "a forward pass may change only buffers and weights that do not train, in a fixed shape"
 
 
 def tensors_held(module: Any) -> dict[str, Any]:
@@ -20,6 +21,47 @@ def tensors_held(module: Any) -> dict[str, Any]:
         for name, x in (*vars(each).items(), *each._buffers.items())
         if isinstance(x, torch.Tensor)
     }
+
+
+def versions(module: Any) -> dict[str, int]:
+    """PyTorch's count of the writes to each weight and buffer."""
+    return {name: x._version for name, x in (*module.named_parameters(), *module.named_buffers())}
+
+
+@contextlib.contextmanager
+def on_copies(module: Any, names: Collection[str]) -> Iterator[list[Any]]:
+    """Inside, those weights and buffers are the copies that it gives."""
+    held = dict(module.named_parameters()) | dict(module.named_buffers())
+    copies = {id(held[name]): held[name].clone() for name in names}
+    stores = (store for each in module.modules() for store in (each._parameters, each._buffers))
+    swapped = [(store, name, x) for store in stores for name, x in store.items() if id(x) in copies]
+    for store, name, x in swapped:
+        store[name] = copies[id(x)]
+    try:
+        yield list(copies.values())
+    finally:
+        for store, name, x in swapped:
+            store[name] = x
+
+
+def assignments_as_writes(module: Any, before: dict[str, Any], outputs: list[Any]) -> list[Any]:
+    """Puts back each buffer that `forward` assigned to, with the new values in it. Returns the outputs."""
+    writes = []
+    for path, each in module.named_modules():
+        for name, new in each._buffers.items():
+            old = before.get(f"{path}.{name}".removeprefix("."))
+            if old is not None and new is not None and new is not old and _type_of(new) == _type_of(old):
+                writes.append((each._buffers, name, old, ops.stop_gradient(new.detach())))
+    # An output may be a view of an old buffer.
+    outputs = [x.clone() for x in outputs] if writes else outputs
+    for buffers, name, old, values in writes:
+        buffers[name] = old.copy_(values)
+    return outputs
+
+
+def _type_of(x: Any) -> str:
+    """As text, since comparing a size that varies would fix it."""
+    return f"{x.dtype} {x.shape}"
 
 
 def refuse_if_read(program: Any, replaced: Collection[str]) -> None:

@@ -2,17 +2,12 @@
 
 import numpy as np
 
-from ....tensor import Tensor
 from ...common import indexing
-from .call import Call, Converter, each
+from .call import Converter, each
 
 
 def _filled(name: str | None) -> Converter:
     return lambda c: indexing.filled(c.g, c.shape, c.tensor(name, c.dtype) if name else np.zeros((), c.dtype))
-
-
-def _bernoulli(c: Call) -> Tensor:
-    return c.g.cast(c.g.random_uniform(c.shape) < c.args.get("p", c["self"]), c.dtype)
 
 
 CREATION: dict[str, Converter] = {
@@ -30,7 +25,4 @@ CREATION: dict[str, Converter] = {
     **each("empty_strided empty_permuted", _filled(None)),
     "empty.memory_format": _filled(None),
     "arange.start_step": lambda c: indexing.counted(c.g, c["start"], c["end"], c["step"], c.dtype),
-    **each("rand rand_like", lambda c: c.g.random_uniform(c.shape)),
-    **each("randn randn_like", lambda c: c.g.random_normal(c.shape)),
-    **each("bernoulli", _bernoulli, "default", "p"),
 }

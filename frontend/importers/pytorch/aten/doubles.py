@@ -33,7 +33,8 @@ def _is_known(value: Value) -> bool:
 
 
 def _is_pure(node: Any) -> bool:
-    is_operator = getattr(node.target, "namespace", "") in ("aten", "prims", "gradkiln")
+    is_operator = getattr(node.target, "namespace", "") in ("aten", "prims")
+    is_operator |= getattr(node.target, "__name__", "") == "stop_gradient.default"
     drawn = is_operator and torch.Tag.nondeterministic_seeded in node.target.tags
     sized = isinstance(node.meta.get("val"), torch.SymInt)
     return (is_operator or node.target is operator.getitem) and not drawn and not sized

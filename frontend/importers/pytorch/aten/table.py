@@ -10,11 +10,13 @@ from .composites import COMPOSITES
 from .contractions import CONTRACTIONS
 from .creation import CREATION
 from .distances import DISTANCES
+from .draws import DRAWS
 from .float_parts import FLOAT_PARTS
 from .gathers import GATHERS
 from .histograms import HISTOGRAMS
 from .images import IMAGES
 from .layers import LAYERS
+from .marked import MARKED
 from .movement import MOVEMENT
 from .ordering import ORDERING
 from .pointwise import POINTWISE
@@ -31,10 +33,12 @@ CONVERTERS: dict[str, Converter] = {
     **CREATION,
     **DISTANCES,
     **FLOAT_PARTS,
+    **DRAWS,
     **GATHERS,
     **HISTOGRAMS,
     **IMAGES,
     **LAYERS,
+    **MARKED,
     **MOVEMENT,
     **ORDERING,
     **POINTWISE,

@@ -1,0 +1,44 @@
+"""Operators of our own, which stand in a trace for what PyTorch's would lose. `aten/marked.py` reads them.
+
+Those that only have an effect give a token, which `finish` ties to the outputs so that the trace keeps them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+ops = torch.ops.gradkiln
+_library = torch.library.Library("gradkiln", "FRAGMENT")
+
+
+def _copy(x: Any, *_: Any) -> Any:
+    return x.clone()
+
+
+def _copies(tensors: list[Any], *_: Any) -> list[Any]:
+    return [x.clone() for x in tensors]
+
+
+def _token(first: Any, *_: Any) -> Any:
+    return (first[0] if isinstance(first, list) else first).new_zeros((), dtype=torch.float32)
+
+
+_MEANINGS: dict[str, Callable[..., Any]] = {
+    "stop_gradient(Tensor x) -> Tensor": _copy,
+    "joint(Tensor[] inputs) -> Tensor": _token,
+    "custom(Tensor x, Tensor joint, int place) -> Tensor": _copy,
+    "hooked(Tensor x) -> Tensor": _copy,
+    "incoming(Tensor x) -> Tensor": _copy,
+    "rule(Tensor output, Tensor[] gradients, int[] places) -> Tensor": _token,
+    "watched(Tensor x) -> Tensor": _copy,
+    "grad(Tensor[] inputs, Tensor[] outputs, Tensor[] given) -> Tensor[]": _copies,
+    "check(Tensor holds, str problem, str file, int line) -> Tensor": _token,
+    "enter_branch(Tensor taken) -> Tensor": _token,
+    "leave_branch(Tensor[] results, Tensor entered) -> Tensor[]": _copies,
+    "finish(Tensor[] outputs, Tensor[] tokens) -> Tensor[]": _copies,
+}
+for _schema, _meaning in _MEANINGS.items():
+    _library.impl(_library.define(_schema), _meaning, "CompositeExplicitAutograd")
+# As in a plain backward pass, a gradient does not itself require one.
+_library.impl("incoming", torch.library.fallthrough_kernel, "Autograd")
