@@ -10,7 +10,7 @@ from ...ir.ops.ordering import LAST_KEY
 from ...ir.types import ceil_div
 from ..settings import nearest_first
 from ..tir import sorted_runs
-from ..tir.index import Index, within
+from ..tir.index import Index, below, within
 from ..tir.writer import Array, Expr, integer
 from .block import THREADS, Block, next_power_of_two
 
@@ -42,12 +42,12 @@ class Sort:
             keys[block.thread + first] = e.masked(source, row * length + column, guard, LAST_KEY)
             places[block.thread + first] = w.index(place)
         block.barrier()
-        for level in range(1, width.bit_length()):
-            self._exchange(block, keys, places, integer(1 << level - 1), integer((1 << level) - 1))
-            if level > 1:
-                with w.loop(level - 1) as step:
-                    gap = w.let(integer(1 << level - 2) >> w.index(step))
-                    self._exchange(block, keys, places, gap, gap)
+        if width > 1:
+            with w.loop(width.bit_length() - 1) as level, w.loop(level + 1) as step:
+                gap = w.let(integer(1) << w.index(level - step))
+                # A level first sets its two halves against each other, from the outside in.
+                flipped = block.math.select(w.holds(below(step, 1)), gap + gap - integer(1), gap)
+                self._exchange(block, keys, places, gap, w.let(flipped))
         for first in range(0, seats * count, THREADS):
             number, guard = within(block.thread + first, seats * count)
             seat, place = divmod(number, count)
