@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.ops import OPS, Kind
+from ...ir.ops.gather import LOOKUPS
 from ...ir.support.errors import ShapeError
 from ...ir.support.origins import describe
 from ...ir.support.reachable import reachable
@@ -50,7 +51,7 @@ def contracted(graph: Graph) -> list[str]:
     def follow(node: Tensor) -> Iterable[Tensor]:
         if node._op in ("alias", "by_mode", "stop_gradient", "read_state"):
             return operands(graph, node)
-        return operands(graph, node) if kind(node) is Kind.MOVEMENT and node._op != "take" else ()
+        return operands(graph, node) if kind(node) is Kind.MOVEMENT and node._op not in LOOKUPS else ()
 
     nodes = ordered(graph, graph._outputs)
     anchors = (x for x in nodes if kind(x) in (Kind.CONTRACTION, Kind.ATTENTION) or x._op == "factor")

@@ -71,7 +71,7 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
                 positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
-        if node.op in ("take", "scatter_add"):
+        if node.op in ("take", "gather", "scatter_add"):
             rows = kernel.nodes[node.args[0]].type.shape[node.attr["axis"]]
             limits |= {n: min(rows, limits.get(n, rows)) for n in feeds[node.args[1]]}
     scale = 0.5 if kernel.kind is Kind.ATTENTION else products_per_element(kernel) ** -0.25

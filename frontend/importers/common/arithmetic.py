@@ -1,7 +1,6 @@
 """Arithmetic that other frameworks have, in terms of Graph's."""
 
 import math
-import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -115,49 +114,3 @@ def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
             pairs = g.slice(x, axis, 0, size // 2) * g.slice(x, axis, size // 2, size // 2 * 2)
             x = g.concat([pairs, g.slice(x, axis, -1)], axis) if size % 2 else pairs
     return g.sum(x, axes, keepdims)
-
-
-def einsum(g: Graph, equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """Pairs of operands, from the left, become matmuls."""
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
-    ranks = [len(x.shape) - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
-    dots = string.digits[: max(ranks)]
-    terms = [term.replace("...", dots[len(dots) - rank :]) for term, rank in zip(terms, ranks, strict=True)]
-    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
-    result = result.replace("...", dots) if arrow else dots + "".join(once)
-    x, letters = _diagonals(g, operands[0], terms[0])
-    for number in range(1, len(terms)):
-        kept = result + "".join(terms[number + 1 :])
-        x, letters = _contracted(g, x, letters, *_diagonals(g, operands[number], terms[number]), kept)
-    return _arranged(g, x, letters, result)
-
-
-def _arranged(g: Graph, x: Tensor, letters: str, wanted: str) -> Tensor:
-    """With its axes in the order `wanted`, and summed over the others."""
-    x = g.sum(x, [axis for axis, letter in enumerate(letters) if letter not in wanted])
-    left = [letter for letter in letters if letter in wanted]
-    return g.transpose(x, [left.index(letter) for letter in wanted])
-
-
-def _diagonals(g: Graph, x: Tensor, letters: str) -> tuple[Tensor, str]:
-    for last in reversed(range(len(letters))):
-        first = letters.index(letters[last])
-        if first != last:
-            a, b = (g._iota(x.shape[axis], *(1,) * (len(letters) - axis - 1)) for axis in (first, last))
-            x, letters = g.sum(g.where(g.equal(a, b), x, 0), last), letters[:last] + letters[last + 1 :]
-    return x, letters
-
-
-def _contracted(g: Graph, a: Tensor, of_a: str, b: Tensor, of_b: str, kept: str) -> tuple[Tensor, str]:
-    batch = "".join(letter for letter in of_a if letter in of_b and letter in kept)
-    inner = "".join(letter for letter in of_a if letter in of_b and letter not in kept)
-    rows = "".join(letter for letter in of_a if letter not in of_b and letter in kept)
-    columns = "".join(letter for letter in of_b if letter not in of_a and letter in kept)
-    a, b = _arranged(g, a, of_a, batch + rows + inner), _arranged(g, b, of_b, batch + inner + columns)
-    lead = len(batch)
-    heights, widths = a.shape[lead : lead + len(rows)], b.shape[lead + len(inner) :]
-    a = g.reshape(a, (*a.shape[:lead], math.prod(heights), -1))
-    b = g.reshape(b, (*b.shape[:lead], -1, math.prod(widths)))
-    whole = a @ b
-    return g.reshape(whole, (*whole.shape[:lead], *heights, *widths)), batch + rows + columns

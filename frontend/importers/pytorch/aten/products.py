@@ -2,7 +2,6 @@
 
 from ....graph import Graph
 from ....tensor import Tensor
-from ...common import arithmetic
 from ...common.values import tensor
 from .call import Call, Converter, each
 
@@ -38,5 +37,5 @@ PRODUCTS: dict[str, Converter] = {
     **each("bmm matmul mm", _matmul),
     "linear.default": _linear,
     "addmm.default": _addmm,
-    "einsum.default": lambda c: arithmetic.einsum(c.g, c["equation"], [tensor(c.g, x) for x in c["tensors"]]),
+    "einsum.default": lambda c: c.g.einsum(c["equation"], *(tensor(c.g, x) for x in c["tensors"])),
 }
