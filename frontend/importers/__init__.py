@@ -33,10 +33,16 @@ def _collecting_later() -> Iterator[None]:
             gc.enable()
 
 
-def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] | None = None) -> Graph:
+def load_onnx(
+    path: str | os.PathLike[str],
+    *,
+    tied: bool | Mapping[str, bool] | None = None,
+    int64_inputs: Collection[str] = (),
+) -> Graph:
     """The model in an ONNX file. Its weights are parameters with their names and values.
 
     `tied` says whether equal weights are one where the file does not tell: for all, or by the copy's name.
+    `int64_inputs` names the inputs whose values may need more than 32 bits.
     """
     _import_extra("onnx")
     from .onnx.file import read_model
@@ -45,7 +51,7 @@ def load_onnx(path: str | os.PathLike[str], *, tied: bool | Mapping[str, bool] |
 
     file = read_model(path)
     merges = part_merged(file)
-    g = graph_of(file, tied)
+    g = graph_of(file, tied, int64_inputs)
     known = provenance_of(g)
     known.parted = {name: source for name, source in merges.parted.items() if name in g._parameters}
     known.aliases |= known.parted
