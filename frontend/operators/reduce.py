@@ -43,6 +43,19 @@ class Reduce(Recorder):
         return self._reduce("sum", self._countable(x), axis, keepdims)
 
     @operator
+    def prod(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
+        """The product. Its gradient is right where factors are zero."""
+        x = self._countable(x)
+        axes = as_axes(axis, x)
+        for each in axes:
+            if isinstance(x.shape[each], Size):
+                x = self.slice(self.cumprod(x, each), each, -1)
+            while (size := x.shape[each]) > 1:
+                pairs = self.slice(x, each, 0, size // 2) * self.slice(x, each, size // 2, size // 2 * 2)
+                x = self.concat([pairs, self.slice(x, each, -1)], each) if size % 2 else pairs
+        return self._reduce("sum", x, axes, keepdims)
+
+    @operator
     def mean(self: "Graph", x: Operand, axis: Any = None, keepdims: bool = False) -> Tensor:
         """The mean, as float32."""
         x = self.cast(x, "float32")

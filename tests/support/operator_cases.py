@@ -204,6 +204,7 @@ def _shape(r, a, b, c):
 
 
 def _reduce(r, a, b, c):
+    yield _same("prod", r.between(0.5, 1.5, a, b, c) * (r(a, b, c) < 1.5), axis=1)
     for name, theirs, draw in (
         ("sum", "sum", r),
         ("mean", "mean", r),

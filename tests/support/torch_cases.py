@@ -25,7 +25,7 @@ def _padded_keys(ids):
 
 attention = F.scaled_dot_product_attention
 
-# Each of these is wrong, or fails, with TVM's importer alone.
+# Each of these has an argument or a gradient that is easily missed.
 CORRECTED = {
     "alpha": lambda x, ids, m: (
         torch.sub(torch.add(x, x * x, alpha=3), x, alpha=0.5) + torch.rsub(x, 2, alpha=3)

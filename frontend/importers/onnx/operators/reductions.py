@@ -35,7 +35,7 @@ _REDUCTIONS: dict[str, tuple[Reduction, float]] = {
     "ReduceMean": (lambda g, x, *over: g.cast(g.mean(x, *over), x.dtype), math.nan),
     "ReduceMax": (Graph.max, -math.inf),
     "ReduceMin": (Graph.min, math.inf),
-    "ReduceProd": (arithmetic.product, 1),
+    "ReduceProd": (Graph.prod, 1),
     "ReduceL1": (lambda g, x, *over: g.sum(g.abs(x), *over), 0),
     "ReduceL2": (_length, 0),
     "ReduceSumSquare": (lambda g, x, *over: g.sum(x * x, *over), 0),

@@ -82,7 +82,7 @@ REDUCTIONS: dict[str, Converter] = {
     **each("amax max", _reduction(lambda g, *over: g.max(*over))),
     **each("amin min", _reduction(lambda g, *over: g.min(*over))),
     **each("any", _reduction(lambda g, *over: g.max(*over)), "default", "dim", "dims"),
-    **each("prod", _reduction(arithmetic.product), "default", "dim_int"),
+    **each("prod", _reduction(lambda g, *over: g.prod(*over)), "default", "dim_int"),
     **each("max min", _extreme_with_position, "dim"),
     "var.correction": _variance,
     "std.correction": lambda c: root(c.g, _variance(c)),
