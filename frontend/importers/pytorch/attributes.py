@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from ....ir.support.reachable import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
 from .places import MOST_ENTRIES, places, restoring
+from .state import on_copies
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # A count past any warm-up, at which most things that happen every so many calls do.
@@ -63,12 +64,17 @@ class _Repeated(torch.nn.Module):
 
     def __init__(self, flat: Any) -> None:
         super().__init__()
-        self.flat = flat
+        self.flat, self.written = flat, tuple(flat.found()["written"])
+
+    def _call(self, *tensors: Any) -> list[Any]:
+        """A Graph keeps buffers as state, so each call starts from the same and gives them as results."""
+        with on_copies(self.flat.module, self.written) as copies:
+            return self.flat(*tensors) + copies
 
     def forward(self, *tensors: Any) -> list[Any]:
-        module, results = self.flat.module, self.flat(*(x.clone() for x in tensors))
+        module, results = self.flat.module, self._call(*(x.clone() for x in tensors))
         before = _attributes(module)
-        results += self.flat(*tensors)
+        results += self._call(*tensors)
         steps = {
             name: now - before[name]
             for name, now in _attributes(module).items()
@@ -78,7 +84,7 @@ class _Repeated(torch.nn.Module):
             if name in steps and place.write:
                 place.write(steps[name] * (_LATE - 1))
         for _ in range(2 if steps else 0):
-            results += self.flat(*tensors)
+            results += self._call(*tensors)
         return results
 
 
@@ -109,9 +115,12 @@ def _same_each_time(program: Any, count: int) -> bool:
 
 def refuse_if_remembered(flat: Any, examples: tuple[Any, ...], changed: list[str], count: int) -> None:
     problem = f"it changes {', '.join(map(repr, changed[:3]))}, and a later call gives other results"
+    repeated = _Repeated(flat)
     try:
         with restoring(flat.module):
-            program = torch.export.export(_Repeated(flat), examples, strict=False)
+            program = torch.export.export(repeated, examples, strict=False)
     except Exception as error:
         raise UnsupportedError(f"{problem} or cannot be traced: make that state an input") from error
-    refuse_unless(_same_each_time(program, count), f"{problem}: make that state an input")
+    refuse_unless(
+        _same_each_time(program, count + len(repeated.written)), f"{problem}: make that state an input"
+    )

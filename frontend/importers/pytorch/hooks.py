@@ -1,4 +1,4 @@
-"""Whatever changes a module's backward pass from outside its operators. A trace keeps none of it."""
+"""Finding gradient hooks. Only those of `Tensor.register_hook` can be traced."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,22 +6,6 @@ from typing import Any
 import torch
 
 from .state import tensors_held
-
-_REGISTRATIONS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
-
-
-class HookWatch(torch.overrides.TorchFunctionMode):
-    """Notes the hooks that a forward pass puts on tensors."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _REGISTRATIONS:
-            hook = args[1] if len(args) > 1 else kwargs["hook"]
-            self.found.append(f"{getattr(hook, '__qualname__', type(hook).__name__)} on a tensor in forward")
-        return func(*args, **(kwargs or {}))
 
 
 def backward_steps(outputs: list[Any]) -> set[Any]:
@@ -43,8 +27,13 @@ def is_hooked(step: Any) -> bool:
     return False
 
 
+def weight_hooks(module: Any) -> dict[str, list[Any]]:
+    hooked = ((name, x) for name, x in module.named_parameters() if x.requires_grad and x._backward_hooks)
+    return {name: list(x._backward_hooks.values()) for name, x in hooked}
+
+
 def standing_hooks(module: Any) -> Iterator[str]:
-    """Where there are gradient hooks before the forward pass starts."""
+    """Where there are any other gradient hooks before the forward pass starts."""
     shared = torch.nn.modules.module
     if shared._global_backward_hooks or shared._global_backward_pre_hooks:
         yield "a global backward hook"
@@ -54,11 +43,12 @@ def standing_hooks(module: Any) -> Iterator[str]:
     for name, x in (dict(module.named_parameters()) | tensors_held(module)).items():
         if x.requires_grad and not x.is_inference() and not torch.nn.parameter.is_lazy(x):
             step = torch.autograd.graph.get_gradient_edge(x).node
-            if x._backward_hooks or x._post_accumulate_grad_hooks or is_hooked(step):
+            on_other = x._backward_hooks and not isinstance(x, torch.nn.Parameter)
+            if on_other or x._post_accumulate_grad_hooks or is_hooked(step):
                 yield f"a hook on {name!r}"
 
 
-def hooks_refused(places: list[str]) -> str:
+def hooks_refused(places: list[str], kind: str = "other than those of Tensor.register_hook") -> str:
     places = list(dict.fromkeys(places))
     more = f" and {len(places) - 3} more" if len(places) > 3 else ""
-    return f"gradient hooks are not supported, and it has {', '.join(places[:3])}{more}"
+    return f"gradient hooks {kind} are not supported, and it has {', '.join(places[:3])}{more}"

@@ -25,7 +25,8 @@ def tensors_held(module: Any) -> dict[str, Any]:
 
 def versions(module: Any) -> dict[str, int]:
     """PyTorch's count of the writes to each weight and buffer."""
-    return {name: x._version for name, x in (*module.named_parameters(), *module.named_buffers())}
+    held = (*module.named_parameters(), *module.named_buffers())
+    return {name: x._version for name, x in held if not x.is_inference()}
 
 
 @contextlib.contextmanager

@@ -18,18 +18,22 @@ from .aten.sizes import conditions
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
+from .branches import real_branch
 from .failures import failure_of_export, quietly
-from .hooks import HookWatch, backward_steps, hooks_refused, is_hooked, standing_hooks
+from .hooks import backward_steps, hooks_refused, is_hooked, standing_hooks, weight_hooks
+from .intercepts import intercepting
 from .modes import outline, prepare, same_path
 from .places import restoring
 from .single_sizes import Axes, cut_to_one, same_results, size_groups
 from .state import (
+    assignments_as_writes,
     cumulative_norms,
     held_in_eval,
     refuse_if_modes_change_weights,
     refuse_if_read,
     tensors_held,
     tracing,
+    versions,
 )
 from .storage import shared_statistics
 from .writes import keep_idle_dropouts_as_views, writes_are_private
@@ -100,21 +104,32 @@ class _Flat(torch.nn.Module):
         if not examples:
             raise InputError("example_inputs must hold at least one torch.Tensor")
         found: dict[str, Any] = {}
+        hooks = weight_hooks(module)
 
         def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
             given = leaves | dict(zip(examples, tensors, strict=True))
             filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), structure))
-            before, found["changed"] = tensors_held(module), []
-            with found["autocast"](), noting_changes(module, found["changed"]), HookWatch() as watch:
+            before, found["changed"], counts = tensors_held(module), [], versions(module)
+            with (
+                found["autocast"](),
+                noting_changes(module, found["changed"]),
+                intercepting(module, hooks) as mode,
+            ):
                 returned = module(*filled.args, **filled.kwargs)
-            outputs, after = dict(_tensors_in(returned)), tensors_held(module)
+                outputs = dict(_tensors_in(returned))
+                results = mode.finish(list(outputs.values()))
+            results, after = assignments_as_writes(module, before, results), tensors_held(module)
+            found["written"] = [
+                name for name, count in versions(module).items() if counts.get(name, count) != count
+            ]
             found["by_name"] = _fields(returned) is not None
             found["replaced"] = [name for name, x in before.items() if after.get(name) is not x]
             steps = backward_steps(list(outputs.values()))
-            found["own_gradients"] = {x._forward_cls.__name__ for x in steps if hasattr(x, "_forward_cls")}
-            found["hooks"] = watch.found + sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
+            own = {x._forward_cls for x in steps if hasattr(x, "_forward_cls")}
+            found["own_gradients"] = {each.__name__ for each in own - mode.functions}
+            found["hooks"] = sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
             found["outputs"] = list(outputs)
-            return list(outputs.values())
+            return results
 
         # Kept in closures, since `torch.export` inspects and restores a module's attributes.
         self.module, self.call, self.examples, self.found = module, call, lambda: examples, lambda: found
@@ -256,6 +271,8 @@ def _checked_axes(named_sizes: Any, examples: dict[str, Any]) -> Axes:
 def _cause(error: Exception, module: Any) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
+    if branch := real_branch(error):
+        return branch
     if isinstance(module, torch.jit.ScriptModule):
         return "TorchScript is not supported: give the module that it was made from"
     if norms := cumulative_norms(module):

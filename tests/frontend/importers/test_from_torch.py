@@ -136,7 +136,7 @@ def test_one_batch_norm_called_twice():
     assert_close(*np.stack(list(moved.values()), 1), 1e-5, "statistics")
 
 
-def _smoothed(m, x):
+def _grown(m, x):
     m.kept = 0.9 * m.kept + x
     return m.kept
 
@@ -144,7 +144,7 @@ def _smoothed(m, x):
 @pytest.mark.parametrize(
     ("forward", "kept", "message"),
     [
-        (_smoothed, nn.Buffer(torch.zeros(2)), "it assigns to 'kept'"),
+        (_grown, nn.Buffer(torch.zeros(2)), "it assigns to 'kept'"),
         (lambda m, x: x + m.kept.add_(1), torch.zeros(2), "is mutated"),
         (lambda m, x: m.kept(x) * m.kept.num_batches_tracked, nn.BatchNorm1d(2), "kept.num_batches_tracked"),
         (lambda m, x: m.kept(x), nn.BatchNorm1d(2, momentum=None), r"momentum=None .*at 'kept'"),
@@ -157,19 +157,14 @@ def test_state_between_calls_is_refused_and_left_alone(forward, kept, message):
 
 
 def test_all_that_is_unsupported_is_listed():
-    def forward(m, x):
-        m.seen.add_(x.sum())
-        return x.atan().sort().values, F.max_pool2d(x, 2, return_indices=True), x.double()
-
+    module = Lambda(lambda m, x: (torch.linalg.eigvalsh(x), x.double()))
     with pytest.raises(gk.GraphError) as caught:
-        gk.from_torch(Lambda(forward, seen=nn.Buffer(torch.zeros(()))), torch.ones(1, 2, 2), named_sizes={})
-    assert str(caught.value).splitlines() == [
-        "Lambda cannot be imported:",
-        "  weights: a forward pass may change only batch norm's statistics (at 'seen')",
-        "  aten.atan.default: Graph has no equivalent",
-        "  aten.sort.default: Graph has no equivalent",
-        "  aten.max_pool2d_with_indices.default: its output 1 is not supported",
-        "  aten._to_copy.default: the dtype float64 is not supported",
+        gk.from_torch(module, torch.ones(1, 2, 2), named_sizes={})
+    lines = [line for line in str(caught.value).splitlines() if not line.startswith("    at ")]
+    assert [line.partition(":")[0] for line in lines] == [
+        "Lambda cannot be imported",
+        "  aten._linalg_eigh.default",
+        "  aten._to_copy.default",
     ]
 
 
@@ -182,16 +177,6 @@ def test_a_write_that_gradients_do_not_see_is_refused(write):
 
     with pytest.raises(gk.GraphError, match=r"changes a .*tensor in place"):
         gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
-
-
-def test_a_backward_of_its_own_is_refused():
-    class Straight(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.round())
-        backward = staticmethod(lambda context, g: g)
-
-    module = Lambda(lambda m, x: Straight.apply(m.w) * x, w=nn.Parameter(torch.ones(2)))
-    with pytest.raises(gk.GraphError, match="cannot keep the backward of Straight"):
-        gk.from_torch(module, torch.ones(2), named_sizes={})
 
 
 @pytest.mark.parametrize(

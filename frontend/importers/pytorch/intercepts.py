@@ -1,0 +1,150 @@
+"""Steps in while `forward` is traced, wherever PyTorch's own trace would fail or lose a meaning."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+
+from ..common.refusals import UnsupportedError
+from .branches import Branches
+from .hooks import hooks_refused
+from .marks import ops
+from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
+
+_COMPARISONS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
+}
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if old is None else setattr(owner, name, old)
+
+
+def _set_grad_unseen(enabled: bool) -> None:
+    with torch._C.DisableTorchFunction():
+        torch.set_grad_enabled(enabled)
+
+
+class Intercepts(torch.overrides.TorchFunctionMode):
+    """`functions` are the kinds of `autograd.Function` whose backward it has traced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens: list[Any] = []
+        self.hooks, self.branches = Hooks(self.tokens), Branches(self.tokens)
+        self._thread, self._in_pytorch = threading.get_ident(), False
+        self._grad_enabled = torch.is_grad_enabled()
+        self.functions: set[Any] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch._C._set_grad_enabled:
+            self._grad_enabled = args[0]
+        if func is torch.autograd.grad:
+            with self:
+                self.hooks.trace()
+            return gradients_of(*args, **kwargs)
+        if func in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
+            return self._register(func, *args, **kwargs)
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            raise UnsupportedError("it calls backward() itself: use torch.autograd.grad")
+        if func is torch._assert_async:
+            return self.branches.check(args[0], "".join(args[1:]), sys._getframe(1))
+        if func in _COMPARISONS and self._is_unknown(args[0]) and args[0].shape == args[1].shape:
+            alike = _COMPARISONS[func](*args, **kwargs).all()
+            if (truth := self.branches.truth(alike, sys._getframe(1), True)) is not None:
+                return truth
+        if getattr(func, "__self__", None) is vars(torch._C.TensorBase)["data"]:
+            return args[0].detach().copy_(args[1]) if args[1:] else args[0].detach()
+        outer, self._in_pytorch = self._in_pytorch, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._in_pytorch = outer
+        self.branches.note(func, args, kwargs, result)
+        return result
+
+    def _register(self, func: Any, x: Any, hook: Callable[[Any], Any]) -> Any:
+        place = f"{name_of(hook)} on a tensor in forward"
+        if func is not torch.Tensor.register_hook:
+            raise UnsupportedError(hooks_refused([place], "that run after accumulation"))
+        if isinstance(x, torch.nn.Parameter):
+            raise UnsupportedError(hooks_refused([place], "that every call adds to a weight"))
+        return self.hooks.register(x, hook, place)
+
+    def _traced_forward(self, function: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def call(*given: Any, **keywords: Any) -> Any:
+            args = given[takes_context(function) :]
+            # `apply` switches gradients off without telling any mode.
+            is_applied = self._grad_enabled and not torch.is_grad_enabled() and not self._in_pytorch
+            if keywords or not (is_applied and any(map(needs_gradient, args))):
+                return forward(*given, **keywords)
+            self.functions.add(function)
+            _set_grad_unseen(True)
+            try:
+                return applied(function, forward, args, self.tokens)
+            finally:
+                _set_grad_unseen(False)
+
+        return call
+
+    def finish(self, outputs: list[Any]) -> list[Any]:
+        """The outputs that the trace must return."""
+        self.hooks.trace()
+        return ops.finish(outputs, self.tokens) if self.tokens and outputs else outputs
+
+    def _is_unknown(self, x: Any) -> bool:
+        return threading.get_ident() == self._thread and isinstance(x, FakeTensor) and x.constant is None
+
+    def replacements(self) -> Iterator[tuple[Any, str, Any]]:
+        """What no mode is told of, or is not told of inside PyTorch's own Python functions."""
+        to_bool, to_item, cond = torch.Tensor.__bool__, torch.Tensor.item, torch.cond
+
+        def attribute(function: Any, name: str) -> Any:
+            """`apply` may be native, and kept under another name. It always looks `forward` up."""
+            found = type.__getattribute__(function, name)
+            is_ours = name == "forward" and threading.get_ident() == self._thread
+            return self._traced_forward(function, found) if is_ours else found
+
+        def truth(x: Any) -> bool:
+            asks = self._is_unknown(x) and x.numel() == 1
+            found = self.branches.truth(x, sys._getframe(1)) if asks else None
+            return to_bool(x) if found is None else found
+
+        def item(x: Any) -> Any:
+            asks = self._is_unknown(x) and x.dtype is torch.bool and x.numel() == 1
+            found = self.branches.truth(x, sys._getframe(1), True) if asks else None
+            return to_item(x) if found is None else found
+
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (self.branches.cond if threading.get_ident() == self._thread else cond)(*args, **kwargs)
+
+        yield from ((type(torch.autograd.Function), "__getattribute__", attribute), (torch, "cond", either))
+        yield from ((FakeTensor, "__bool__", truth), (FakeTensor, "item", item))
+
+
+@contextlib.contextmanager
+def intercepting(module: Any, hooks: Mapping[str, list[Any]]) -> Iterator[Intercepts]:
+    """`hooks` are by the name of their weight."""
+    mode = Intercepts()
+    with contextlib.ExitStack() as stack:
+        for each in mode.replacements():
+            stack.enter_context(_replaced(*each))
+        stack.enter_context(mode)
+        for name, own in hooks.items():
+            for hook in own:
+                mode.hooks.register(module.get_parameter(name), hook, f"a hook on {name!r}")
+        yield mode
