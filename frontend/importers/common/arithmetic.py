@@ -1,18 +1,10 @@
 """Arithmetic that other frameworks have, in terms of Graph's."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 
 from ...graph import Graph
-from ...recorder import operator
 from ...sizes import Size
 from ...tensor import Tensor
-from .refusals import refuse_unless
-
-# From here up, every float32 is a whole number.
-_WHOLE = 2.0**23
 
 
 def differ(g: Graph, a: Tensor, b: Tensor) -> Tensor:
@@ -26,44 +18,6 @@ def reversed_order(x: Tensor) -> Tensor:
 
 def sign(g: Graph, x: Tensor) -> Tensor:
     return g._emit("sign", x) if x.dtype == "float32" else g.clip(x, -1, 1)
-
-
-@operator
-def truncated(g: Graph, x: Tensor) -> Tensor:
-    if x.dtype != "float32":
-        return x
-    small = g.abs(x) < _WHOLE
-    whole = g.cast(g.cast(g.where(small, x, 0.0), "int32"), "float32")
-    return g.stop_gradient(g.where(small, whole, x))
-
-
-def floor(g: Graph, x: Tensor) -> Tensor:
-    whole = truncated(g, x)
-    return g.where(whole > x, whole - 1, whole)
-
-
-def nearest(g: Graph, x: Tensor) -> Tensor:
-    """Ties go to the even neighbour."""
-    below = floor(g, x)
-    odd = differ(g, floor(g, below * 0.5) * 2.0, below)
-    up = (x - below > 0.5) | (g.equal(x - below, 0.5) & odd)
-    return g.where(up, below + 1.0, below)
-
-
-def cosh(g: Graph, x: Tensor) -> Tensor:
-    return g.exp(x - math.log(2)) + g.exp(-x - math.log(2))
-
-
-def sinh(g: Graph, x: Tensor) -> Tensor:
-    """The difference of powers would cancel near zero, but its gradient is right everywhere."""
-    return g._emit("surrogate", g.tanh(x) * cosh(g, x), g.exp(x - math.log(2)) - g.exp(-x - math.log(2)))
-
-
-def expm1(g: Graph, x: Tensor) -> Tensor:
-    """Near zero it is `tanh(x / 2) * (exp(x) + 1)`, where nothing cancels."""
-    powers = g.exp(x)
-    result = g.where(g.abs(x) < 1.0, g.tanh(x * 0.5) * (powers + 1.0), powers - 1.0)
-    return g._emit("surrogate", result, powers)
 
 
 def root(g: Graph, total: Tensor, order: float = 2) -> Tensor:
@@ -87,7 +41,7 @@ def hard_swish(g: Graph, x: Tensor) -> Tensor:
 
 def elu(g: Graph, x: Tensor, alpha: float, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
     # The branch not taken must stay finite, or its gradient of zero becomes NaN.
-    below = expm1(g, g.where(x > 0.0, 0.0, x) * input_scale) * alpha
+    below = g.expm1(g.where(x > 0.0, 0.0, x) * input_scale) * alpha
     return g.where(x > 0.0, x, below) * scale
 
 
@@ -105,12 +59,3 @@ def power(g: Graph, x: Tensor, exponent: Tensor) -> Tensor:
         half = g._emit("quotient", left, g.scalar(2, "int32"))
         result, square, left = g.where(left > half * 2, result * square, result), square * square, half
     return g.where((exponent < 0) & ((x > 1) | (x < -1)), 0, result)
-
-
-def product(g: Graph, x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
-    for axis in axes:
-        refuse_unless(not isinstance(x.shape[axis], Size), "a product along a named size is not supported")
-        while (size := x.shape[axis]) > 1:
-            pairs = g.slice(x, axis, 0, size // 2) * g.slice(x, axis, size // 2, size // 2 * 2)
-            x = g.concat([pairs, g.slice(x, axis, -1)], axis) if size % 2 else pairs
-    return g.sum(x, axes, keepdims)
