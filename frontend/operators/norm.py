@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from ..graph import Graph
 
 
+def _floor(eps: float | Tensor) -> float | Tensor:
+    """A tensor is an importer's, whose source may allow any value."""
+    return eps if isinstance(eps, Tensor) else as_real(eps, "eps", 0)
+
+
 class Norm(Recorder):
     def _moments(self: "Graph", x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
         """The mean over `axes`, the same with no gradient, and the variance."""
@@ -25,7 +30,7 @@ class Norm(Recorder):
 
     def _standardised(self: "Graph", x: Tensor, axes: Shape, eps: float) -> Tensor:
         mean, _, variance = self._moments(x, axes)
-        return (x - mean) * self.rsqrt(variance + as_real(eps, "eps", 0))
+        return (x - mean) * self.rsqrt(variance + _floor(eps))
 
     def _laid_along(self, given: Operand, x: Tensor, shape: Dims, trailing: int) -> Tensor:
         given = self._float(given)
@@ -57,7 +62,7 @@ class Norm(Recorder):
         """`x * rsqrt(mean(x * x) + eps) * weight`, over the same axes as `layer_norm`."""
         x = self._float(x)
         axes = self._feature_axes(x, weight)
-        scale = self.rsqrt(self.mean(x * x, axes, True) + as_real(eps, "eps", 0))
+        scale = self.rsqrt(self.mean(x * x, axes, True) + _floor(eps))
         return self._affine(x * scale, weight, None, x.shape[axes[0] :])
 
     @operator
@@ -107,7 +112,7 @@ class Norm(Recorder):
         mean, fixed, variance = self._moments(x, axes)
         # All else is per channel, so the backward pass needs only two sums over x. The second term is zero
         # but for its gradient and the bias.
-        scale = self._affine(self.rsqrt(variance + as_real(eps, "eps", 0)), weight, None, *layout)
+        scale = self._affine(self.rsqrt(variance + _floor(eps)), weight, None, *layout)
         normal = (x - fixed) * scale + self._affine((fixed - mean) * scale, None, bias, *layout)
         if running_mean is not None or running_var is not None:
             running = [self._running_statistic(running_mean), self._running_statistic(running_var)]
