@@ -8,6 +8,7 @@ from .call import Converter
 from .casts import CASTS
 from .composites import COMPOSITES
 from .contractions import CONTRACTIONS
+from .copies import COPIES
 from .creation import CREATION
 from .distances import DISTANCES
 from .draws import DRAWS
@@ -23,6 +24,7 @@ from .pointwise import POINTWISE
 from .products import PRODUCTS
 from .reductions import REDUCTIONS
 from .solvers import SOLVERS
+from .spacings import SPACINGS
 from .special import SPECIAL
 from .views import VIEWS
 
@@ -30,10 +32,11 @@ CONVERTERS: dict[str, Converter] = {
     **CASTS,
     **COMPOSITES,
     **CONTRACTIONS,
+    **COPIES,
     **CREATION,
     **DISTANCES,
-    **FLOAT_PARTS,
     **DRAWS,
+    **FLOAT_PARTS,
     **GATHERS,
     **HISTOGRAMS,
     **IMAGES,
@@ -45,6 +48,7 @@ CONVERTERS: dict[str, Converter] = {
     **PRODUCTS,
     **REDUCTIONS,
     **SOLVERS,
+    **SPACINGS,
     **SPECIAL,
     **VIEWS,
 }
