@@ -212,11 +212,11 @@ def main() -> int:
     names = sorted(names, key=lambda name: random.Random(f"order {name}").random())[: options.operators]
     lists, samples = collections.defaultdict(list), 0
     for name, outcome, count, line in _checked(names, options):
-        print(f"{outcome:8}{name}: {line}".rstrip(), flush=True)
+        print(f"{outcome:7} {name}: {line}".rstrip(), flush=True)
         lists[outcome].append(name)
         samples += count
     if aside := lists.pop("left aside", None):
-        print(f"\nPyTorch runs no sample of these on the CPU: {' '.join(sorted(aside))}")
+        print(f"\nleft aside, as random or not for the CPU: {' '.join(sorted(aside))}")
     for outcome in OUTCOMES[1:]:
         print(f"\n{outcome}: {' '.join(sorted(lists[outcome])) or 'none'}")
     total = sum(map(len, lists.values()))

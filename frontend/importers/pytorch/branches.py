@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -40,7 +40,7 @@ def _is_no_chance(bound: Any) -> bool:
 def real_branch(error: BaseException | None) -> str | None:
     """The refusal, if the trace failed on a branch or a shape that depends on values."""
     while error is not None and not isinstance(
-        error, GuardOnDataDependentSymNode | DataDependentOutputException
+        error, GuardOnDataDependentSymNode | DataDependentOutputException | DynamicOutputShapeException
     ):
         error = error.__cause__
     if error is None:

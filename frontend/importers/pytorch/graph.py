@@ -12,7 +12,7 @@ from ...sizes import named
 from ...tensor import Tensor
 from ..common.dtypes import held_as
 from ..common.refusals import Refusals
-from ..common.values import Value, as_output, hides_only
+from ..common.values import Value, as_output, hides_only, nothing
 from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
 from .aten.call import array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
@@ -39,7 +39,7 @@ def _is_count(name: str) -> bool:
 class _Importer:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.g, self.refusals = trace, Graph(), Refusals()
-        self.inputs: dict[str, Tensor] = {}
+        self.inputs: dict[str, Value] = {}
         self.state: dict[str, Value] = {}
         self.declared: dict[Any, Value] = {}
         # The parameter behind each name of a tensor that `forward` updates.
@@ -74,6 +74,10 @@ class _Importer:
             self.example_sizes |= {size: x.shape[axis] for axis, size in axes.items()}
             with self.refusals.noting("input", repr(name)):
                 shape = [axes.get(axis, size) for axis, size in enumerate(x.shape)]
+                if 0 in shape:
+                    sizes = [named(size) if isinstance(size, str) else size for size in shape]
+                    self.inputs[name] = nothing(self.g, sizes, held_as(dtypes[name]))
+                    continue
                 is_long = name in long_inputs or (x.dtype is torch.int64 and needs_64_bits(array_of(x)))
                 self.inputs[name] = declared_input(self.g, name, shape, dtypes[name], is_long)
 

@@ -15,6 +15,7 @@ from .branches import Branches
 from .hooks import hooks_refused
 from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
+from .stand_ins import STAND_INS
 
 _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
@@ -60,6 +61,9 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             return self._register(func, *args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward):
             raise UnsupportedError("it calls backward() itself: use torch.autograd.grad")
+        if func in STAND_INS:
+            with self:
+                return STAND_INS[func](*args, **kwargs)
         if func is torch._assert_async:
             return self.branches.check(args[0], "".join(args[1:]), sys._getframe(1))
         if func in _COMPARISONS and self._is_unknown(args[0]) and args[0].shape == args[1].shape:

@@ -10,7 +10,7 @@ import gradkiln as gk
 torch = pytest.importorskip("torch")
 
 from support.aten import assert_reads_alike, read
-from support.importers import Lambda
+from support.importers import Lambda, assert_evaluates_alike, assert_trains_alike, evaluated
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.75, 1e-30, -1e-30, 3e38, -3e38, math.inf, -math.inf, math.nan]
 
@@ -96,6 +96,34 @@ def test_solvers():
         )
 
     assert_reads_alike(functions, normal(2, 5, 5), normal(5, 3))
+
+
+def test_what_pytorch_computes_by_looking_at_values():
+    def forward(module, x, counts, place):
+        y = x * module.scale
+        statistics = y.cov(fweights=counts, aweights=x[0].abs()), torch.corrcoef(y)
+        return *statistics, torch.combinations(y[0], 3), y.take(place), torch.linspace(x[0, 0], x[1, 1], 5)
+
+    module = Lambda(forward, scale=torch.nn.Parameter(normal(5)))
+    inputs = normal(3, 5), torch.tensor([1, 0, 2, 3, 1]), torch.tensor(-2)
+    g = gk.from_torch(module, inputs, named_sizes={})
+    assert_evaluates_alike(g, module, inputs)
+    assert_trains_alike(g, module, inputs)
+
+
+def test_an_input_with_no_elements_is_not_asked_for():
+    module, x = Lambda(lambda _, past, x: torch.cat([past, x], 1) * 2), normal(3, 2)
+    g = gk.from_torch(module, (torch.zeros(3, 0), x))
+    assert len(g.inputs) == 1
+    np.testing.assert_array_equal(evaluated(g, [x[:2]])[0], x[:2] * 2)
+
+
+def test_one_row_is_written_wherever_a_mask_holds():
+    mask = torch.tensor([True, False, True])
+    assert_reads_alike(
+        lambda x, row, mask: (x.index_put((mask,), row), x.index_put((mask,), row[None], accumulate=True)),
+        *(normal(3, 4), normal(4), mask),
+    )
 
 
 def test_a_large_matrix_is_refused():

@@ -34,10 +34,13 @@ def _index_put(c: Call) -> Tensor:
     if is_empty(c["values"]):
         return c.x
     g, values, (first, *others) = c.g, c.tensor("values", c.dtype), c["indices"]
-    if not others and dtype_of(first) == "bool" and values._type.size == 1 and not c["accumulate"]:
-        mask = tensor(g, first)
-        mask = g.reshape(mask, mask.shape + (1,) * (len(c.shape) - len(mask.shape)))
-        return g.where(mask, g.reshape(values, []), c.x)
+    if not others and dtype_of(first) == "bool":
+        spare = len(c.shape) - len(first.shape)
+        # Then every chosen place gets the same, however many there are.
+        if all(size == 1 for size in values.shape[::-1][spare:]):
+            values = g.reshape(values, values.shape[::-1][:spare][::-1])
+            mask = g.reshape(tensor(g, first), (*first.shape, *(1,) * spare))
+            return g.where(mask, c.x + values if c["accumulate"] else values, c.x)
     if any(index is not None and is_empty(index) for index in c["indices"]):
         return c.x
     x, indices, order, place = _indexed_first(c)

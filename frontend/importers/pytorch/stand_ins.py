@@ -1,0 +1,54 @@
+"""Functions whose own code in PyTorch looks at values, which no trace has, written so that they do not."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..common.refusals import refuse_unless
+
+
+def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    refuse_unless(input.ndim <= 2 and input.dtype is not torch.bool, "torch.cov needs a matrix of numbers")
+    x = torch.atleast_2d(input)
+    weights = x.new_ones(x.shape[1])
+    for given in (each for each in (fweights, aweights) if each is not None):
+        refuse_unless(given.numel() == x.shape[1], "torch.cov needs one weight for each observation")
+        torch._assert_async((given >= 0).all(), "the weights of torch.cov cannot be negative")
+        weights = weights * given.reshape(-1)
+    total = weights.sum()
+    if fweights is not None or aweights is not None:
+        torch._assert_async(total != 0, "the weights of torch.cov sum to zero")
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    return (centred @ (centred * weights).T / torch.relu(total - lost)).squeeze()
+
+
+def _corrcoef(input: Any) -> Any:
+    covariances = _cov(input)
+    if not covariances.ndim:
+        return covariances / covariances
+    deviations = covariances.diagonal().sqrt()
+    return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+def _combinations(input: Any, r: int = 2, with_replacement: bool = False) -> Any:
+    refuse_unless(input.ndim == 1 and r >= 0, "torch.combinations needs a vector, and a count from 0")
+    if not r:
+        return input.new_empty(0)
+    choices = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    ids = torch.tensor(list(choices(range(len(input)), r)), dtype=torch.int64, device=input.device)
+    return input[ids.reshape(-1, r)]
+
+
+def _take(input: Any, index: Any) -> Any:
+    return input.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
+    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
+    **dict.fromkeys((torch.take, torch.Tensor.take), _take),
+    torch.combinations: _combinations,
+}
