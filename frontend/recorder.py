@@ -183,6 +183,7 @@ class Recorder:
         if is_number(x):
             return self._full(x, dtype or "float32")
         x = self._own(x) if isinstance(x, Tensor) else self._constant(x)
+        need(0 not in x.shape, "a tensor with elements", x)
         if x.dtype != "int32" and is_integer(x.dtype):
             return self._emit("as_integer", x)
         return self._emit("cast", x, dtype=dtype) if dtype == "float32" and x in self._untyped else x

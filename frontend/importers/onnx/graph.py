@@ -76,7 +76,7 @@ def _needed(graph: Any) -> list[Any]:
     return kept[::-1]
 
 
-def _input_shape(declared: Any) -> list[int | str]:
+def _input_shape(declared: Any) -> list[Any]:
     """An unnamed first axis is the batch. Any other gets a name of its own."""
     refuse_unless(declared.type.HasField("tensor_type"), "only tensors are supported")
     refuse_unless(declared.type.tensor_type.HasField("shape"), "its shape is not given")

@@ -133,6 +133,8 @@ def test_tensors_with_no_elements(load, any_device, tmp_path):
     }"""
     g = load(model_of(text, three=np.array([3]), far=np.array([2**63 - 1]), one=np.array([1])))
     x = normal(2, 3)
+    with pytest.raises(gk.ShapeError, match="sum needs a tensor with elements"):
+        g.sum(g.outputs["none"])
     with gk.build_inference_session(g, device=any_device) as session:
         y, none = session.run({"x": x})
         assert y.tolist() == x.tolist() and (none.shape, none.dtype) == ((2, 0), "float32")

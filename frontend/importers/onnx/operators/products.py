@@ -24,7 +24,7 @@ def _gemm(n: Node) -> Tensor | None:
     a, b = (x if is_empty(x) else n.tensor(position) for position, x in enumerate(n.inputs[:2]))
     a = a if alpha == 1 else a * alpha
     a, b = (
-        x if not n.attrs.get(flag) else x.T if is_empty(x) else n.g.transpose(x)
+        x if not n.attrs.get(flag) else x.T if isinstance(x, np.ndarray) else n.g.transpose(x)
         for x, flag in ((a, "transA"), (b, "transB"))
     )
     result = _product(n, a, b)

@@ -49,7 +49,8 @@ def _resize(n: Node) -> Tensor:
 def _grid_sample(n: Node) -> Tensor:
     mode = n.attrs.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic")
     return n.g.grid_sample(
-        *n.tensors(),
+        n.tensor(0),
+        n.tensor(1),
         {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode),
         n.attrs.choice("padding_mode", "zeros", "border", "reflection"),
         bool(n.attrs.get("align_corners")),
