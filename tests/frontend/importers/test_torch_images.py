@@ -100,6 +100,14 @@ def test_unpooling_to_one_place_twice():
     assert_reads_alike(lambda x, places: fn.max_unpool2d(x, places, 2), draw(1, 2, 2, 2), places)
 
 
+def test_the_gradient_of_a_pool_as_an_operator():
+    def backward(x):
+        y, places = fn.max_pool2d(x, 3, 1, return_indices=True)
+        return torch.ops.aten.max_pool2d_with_indices_backward(y, x, [3], [1], [0], [1], False, places)
+
+    assert_reads_alike(backward, draw(2, 2, 5, 4))
+
+
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
 def test_padding_a_volume(mode):
     assert_reads_alike(lambda x: fn.pad(x, (1, 2, 0, 1, 2, -1), mode), draw(1, 2, 4, 2, 3))

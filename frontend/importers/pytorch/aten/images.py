@@ -82,12 +82,13 @@ def _average_pool(c: Call, x: Tensor, rank: int) -> Tensor:
     return windows.pool(g, x, steps, False, False, True) * (math.prod(step.size for step in steps) / divisor)
 
 
-def _unpool(c: Call) -> Tensor:
-    g, x, rank = c.g, c.x, len(c["output_size"])
+def _to_places(c: Call, rank: int, reduction: str) -> Tensor:
+    """Puts each element back where a pool's indices say."""
+    g, x = c.g, c.x
     planes = math.prod(x.shape[:-rank])
     values, places = (g.reshape(each, (planes, -1)) for each in (x, c.tensor("indices")))
-    empty = g.broadcast_to(0.0, (planes, math.prod(c["output_size"])))
-    return g.reshape(indexing.scattered(g, empty, [g._iota(planes, 1), places], values, "none"), c.shape)
+    empty = g.broadcast_to(0.0, (planes, math.prod(c.shape[-rank:])))
+    return g.reshape(indexing.scattered(g, empty, [g._iota(planes, 1), places], values, reduction), c.shape)
 
 
 def _from_columns(c: Call) -> Tensor:
@@ -118,7 +119,8 @@ def _of_rank(rank: int) -> dict[str, Converter]:
         f"adaptive_max_pool{rank}d.default": _batched(rank, _adaptive_max_pool),
         f"avg_pool{rank}d.default": _batched(rank, _average_pool),
         f"_adaptive_avg_pool{rank}d.default": lambda c: c.g._bin_means(c.x, c["output_size"]),
-        f"max_unpool{rank}d.default": _unpool,
+        f"max_unpool{rank}d.default": lambda c: _to_places(c, rank, "none"),
+        f"max_pool{rank}d_with_indices_backward.default": lambda c: _to_places(c, rank, "add"),
         f"grid_sampler_{rank}d.default": _grid_sample,
     }
 
