@@ -86,6 +86,15 @@ def load(model: Any, given: dict[str, Any], folder: str | Path) -> tuple[gk.Grap
         model.graph.initializer.append(onnx.numpy_helper.from_array(as_array(given[name]), name))
 
 
+def as_given(held: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """What a Session makes of an output's slot, where an int64 is a pair of words."""
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if dtype == "int64":
+        return np.ascontiguousarray(held, "int32").view("int64").reshape(shape)
+    return held.astype("float32") if held.dtype.kind == "f" else held
+
+
 def run(g: gk.Graph, inputs: dict[str, np.ndarray], device: str | None) -> list[np.ndarray]:
     if device:
         with gk.build_inference_session(g, device=device) as session:
@@ -96,12 +105,8 @@ def run(g: gk.Graph, inputs: dict[str, np.ndarray], device: str | None) -> list[
     state: dict[str, Any] = {slots.SEED: 0, slots.DRAWS: 0, slots.FAULT: 0}
     state |= {slots.parameter(name): parameter_info.initial_value(g, name, 0) for name in g.parameters}
     written = reference.run(module, state | {slots.input(name): array for name, array in inputs.items()})
-    shapes = [resolve(x.shape, sizes) for x in graph_info.output_tensors(g)]
-    results = [
-        np.resize(written[slots.output(index)], shape) if 0 in shape else written[slots.output(index)]
-        for index, shape in enumerate(shapes)
-    ]
-    return [result.astype("float32") if result.dtype.kind == "f" else result for result in results]
+    tensors = enumerate(graph_info.output_tensors(g))
+    return [as_given(written[slots.output(index)], resolve(x.shape, sizes), x.dtype) for index, x in tensors]
 
 
 def draws_at_random(case: Any, given: dict[str, Any]) -> bool:
