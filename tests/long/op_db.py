@@ -32,6 +32,8 @@ from .op_db_samples import Expected, Sample, mix, operators, samples_of
 LEAST_RIGHT = 0.85
 # Of each element, and of the largest finite one or 1.
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
+# An ill-conditioned sample may be off by a multiple of PyTorch's own error in float32, up to a limit.
+TIMES_OWN_ERROR, MOST_ABSOLUTE = 10, 1e-2
 MOST_IN_A_MODULE = 16
 # From best to worst. An operator has the worst outcome of its samples.
 OUTCOMES = ("right", "refused", "failed", "wrong")
@@ -126,32 +128,43 @@ def _computed(samples: list[Sample], options: Any) -> list[Expected]:
     ]
 
 
-def _difference(ours: Any, theirs: Any) -> str:
+def _array(x: Any) -> np.ndarray:
+    return (x.detach().double() if x.is_floating_point() else x).numpy()
+
+
+def _largest(x: np.ndarray, least: float) -> float:
+    return np.abs(x[np.isfinite(x)]).max(initial=least)
+
+
+def _difference(ours: np.ndarray, theirs: np.ndarray, own_error: float = 0) -> str:
     """In words, or nothing if there is none. Infinities and NaNs must be in the same places."""
-    ours, is_float = np.asarray(ours), theirs.is_floating_point()
-    theirs = (theirs.detach().double() if is_float else theirs).numpy()
     kinds = [x.dtype.kind.replace("u", "i") for x in (ours, theirs)]
     if ours.shape != theirs.shape or kinds[0] != kinds[1]:
         return f"{ours.dtype}{list(ours.shape)} for {theirs.dtype}{list(theirs.shape)}"
-    largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1) if is_float else 0
-    close = np.isclose(ours, theirs, RELATIVE, ABSOLUTE * largest, True) if is_float else ours == theirs
+    close = np.asarray(ours == theirs)
+    if kinds[1] == "f":
+        scale = _largest(theirs, 1)
+        slack = max(ABSOLUTE * scale, min(TIMES_OWN_ERROR * own_error, MOST_ABSOLUTE * scale))
+        close = np.asarray(np.isclose(ours, theirs, RELATIVE, slack, equal_nan=True))
     return "" if close.all() else f"{ours[~close][:4]} for {theirs[~close][:4]}"
 
 
-def _differences(ours: Expected, theirs: Expected) -> dict[str, str]:
-    pairs = {f"result {n}": pair for n, pair in enumerate(zip(ours.results, theirs.results, strict=True))}
-    pairs |= {f"gradient {n}": (x, theirs.gradients[n]) for n, x in ours.gradients.items()}
-    return {label: words for label, pair in pairs.items() if (words := _difference(*pair))}
+def _labelled(found: Expected) -> dict[str, Any]:
+    results = {f"result {n}": x for n, x in enumerate(found.results)}
+    return results | {f"gradient {n}": x for n, x in found.gradients.items()}
 
 
-def _compared(sample: Sample, ours: Expected) -> tuple[str, str]:
+def _compared(sample: Sample, found: Expected) -> tuple[str, str]:
     """Where PyTorch's float32 is itself imprecise, its float64 decides."""
-    found = _differences(ours, sample.expected)
-    if found:
-        with contextlib.suppress(RuntimeError):
-            still = _differences(ours, sample.by_pytorch(precise=True))
-            found = {label: words for label, words in found.items() if label in still}
-    return next((("wrong", f"{sample}: {label}: {words}") for label, words in found.items()), ("right", ""))
+    for label, x in _labelled(found).items():
+        ours, theirs = np.asarray(x), _array(_labelled(sample.expected)[label])
+        if (words := _difference(ours, theirs)) and theirs.dtype.kind == "f":
+            with contextlib.suppress(RuntimeError):
+                precise = _array(_labelled(sample.by_pytorch(precise=True))[label])
+                words = _difference(ours, precise, _largest(np.asarray(theirs - precise), 0))
+        if words:
+            return "wrong", f"{sample}: {label}: {words}"
+    return "right", ""
 
 
 def _outcomes(samples: list[Sample], options: Any) -> list[tuple[str, str]]:

@@ -20,6 +20,8 @@ RANDOM = """
 UNINITIALISED = """
     empty empty_like empty_permuted empty_strided new_empty new_empty_strided
 """.split()  # noqa: SIM905
+# PyTorch's gradient of these is not their derivative, as op_db itself notes. They are linear.
+BY_DIFFERENCES = ("as_strided_scatter",)
 
 
 class Expected(NamedTuple):
@@ -76,8 +78,19 @@ class Sample:
             for n, x in enumerate(results)
             if x.requires_grad and x.is_floating_point() and x.layout is torch.strided
         ]
+        if self.op.name in BY_DIFFERENCES:
+            return Expected(results, {n: self._linear_gradient(n) for n in self.trained})
         gradients = torch.autograd.grad(terms, leaves, materialize_grads=True) if terms and leaves else ()
         return Expected(results, dict(zip(self.trained, gradients, strict=False)))
+
+    def _linear_gradient(self, n: int) -> Any:
+        """What a 1 in each element of an operand gives, with zeros everywhere else."""
+        tensors, terms = [x.zero_() for x in self.tensors()], []
+        for place in np.ndindex(tensors[n].shape):
+            tensors[n].zero_()[place] = 1
+            (result,) = self(*tensors)
+            terms.append(float((result * torch.tensor(mix(0, result.shape))).sum()))
+        return torch.tensor(terms).reshape(tensors[n].shape)
 
     @functools.cached_property
     def expected(self) -> Expected:
@@ -117,7 +130,8 @@ def samples_of(name: str, most: int | None) -> list[Sample]:
     for sample in samples:
         before = torch.get_rng_state()
         with contextlib.suppress(Exception):
-            if sample.expected.results and torch.equal(before, torch.get_rng_state()):
+            on_cpu = {x.device.type for x in sample.expected.results} == {"cpu"}
+            if on_cpu and torch.equal(before, torch.get_rng_state()):
                 found.append(sample)
         if len(found) == most:
             break

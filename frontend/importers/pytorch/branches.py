@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 from torch.utils import _pytree as pytree
 
 from ....ir.support.origins import describe, printable
@@ -40,7 +40,11 @@ def _is_no_chance(bound: Any) -> bool:
 def real_branch(error: BaseException | None) -> str | None:
     """The refusal, if the trace failed on a branch or a shape that depends on values."""
     while error is not None and not isinstance(
-        error, GuardOnDataDependentSymNode | DataDependentOutputException | DynamicOutputShapeException
+        error,
+        GuardOnDataDependentSymNode
+        | DataDependentOutputException
+        | DynamicOutputShapeException
+        | PendingUnbackedSymbolNotFound,
     ):
         error = error.__cause__
     if error is None:

@@ -126,6 +126,11 @@ def test_one_row_is_written_wherever_a_mask_holds():
     )
 
 
+def test_a_hidden_row_of_a_safe_softmax_has_no_gradient():
+    x = normal(3, 5).index_fill(0, torch.tensor(1), -math.inf)
+    assert_reads_alike(lambda x: (torch.ops.aten._safe_softmax(x, 1), torch.tril_indices(4, 3, -1)), x)
+
+
 def test_a_large_matrix_is_refused():
     with pytest.raises(gk.GraphError, match="at most 64 rows, but has 65"):
         gk.from_torch(Lambda(lambda _, x: torch.logdet(x)), torch.eye(65), named_sizes={})

@@ -124,6 +124,13 @@ def _index_fill(c: Call) -> Tensor:
     return g.where(named, c.tensor("value", c.dtype), x)
 
 
+def _safe_softmax(c: Call) -> Tensor:
+    """A row that is all minus infinity gives zeros, and so does its gradient."""
+    g, x = c.g, c.tensor("self", "float32")
+    hidden = g.min(g.equal(x, -math.inf), c["dim"], True)
+    return g.where(hidden, 0.0, g.softmax(g.where(hidden, 0.0, x), c["dim"]))
+
+
 COMPOSITES: dict[str, Callable[[Call], Any]] = {
     "hardsigmoid.default": lambda c: arithmetic.hard_sigmoid(c.g, c.x, 1 / 6, 0.5),
     "hardswish.default": lambda c: arithmetic.hard_swish(c.g, c.x),
@@ -134,6 +141,7 @@ COMPOSITES: dict[str, Callable[[Call], Any]] = {
         for kind in ("default", "self_scalar", "other_scalar")
     },
     "special_entr.default": _entropy,
+    "_safe_softmax.default": _safe_softmax,
     "logit.default": _logit,
     "sinc.default": _sinc,
     "binary_cross_entropy.default": _binary_cross_entropy,

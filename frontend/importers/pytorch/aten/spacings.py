@@ -1,7 +1,9 @@
-"""Evenly spaced numbers between tensors. PyTorch's decomposition of them needs float64."""
+"""Even spacings between tensors, which PyTorch decomposes in float64, and the places in a triangle."""
+
+import numpy as np
 
 from ....graph import Graph
-from ....sizes import Dim
+from ....sizes import Dim, names_in
 from ....tensor import Tensor
 from ...common.refusals import refuse_unless
 from .call import Call, Converter, each
@@ -24,6 +26,13 @@ def _spaced(c: Call) -> Tensor:
     return g.pow(float(c["base"]), x) if "base" in c.args else x
 
 
-SPACINGS: dict[str, Converter] = each(
-    "linspace logspace", _spaced, "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"
-)
+def _places_in_triangle(c: Call) -> np.ndarray:
+    refuse_unless(not names_in((c["row"], c["col"])), "the sizes must be fixed: mask with torch.tril instead")
+    places = np.tril_indices if c.target.__name__.startswith("tril") else np.triu_indices
+    return np.stack(places(c["row"], c["offset"], c["col"]))
+
+
+SPACINGS: dict[str, Converter] = {
+    **each("linspace logspace", _spaced, "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"),
+    **each("tril_indices triu_indices", _places_in_triangle),
+}
