@@ -66,6 +66,8 @@ class Integers:
         result: Long | Value | None = None
         if longs or node._op in WIDTH_MARKERS or (ranges.is_long(node) and given):
             result = self._by_rule(node, given, args, attrs, plain, longs)
+        elif node in self._codes and not exact.within(INT32):
+            result = self._wrapping(node._op, args)
         if result is None:
             for x, low in zip(given, args, strict=True):
                 if x in longs:
@@ -198,6 +200,14 @@ class Integers:
         if op in (*_ARITHMETIC, *_COMPARISONS):
             return getattr(math, op)(*map(long, range(len(args))))
         return None
+
+    def _wrapping(self, op: str, args: list[Value]) -> Value | None:
+        """Arithmetic that has 32 bits in the model too. A compiler takes Graph's own never to wrap."""
+        b = self._b
+        if op in ("neg", "abs"):
+            negated = b.emit("wrapping_sub", 0, args[0])
+            return negated if op == "neg" else b.emit("where", b.emit("less", args[0], 0), negated, args[0])
+        return b.emit(f"wrapping_{op}", *args) if op in ("add", "sub", "mul") else None
 
     def _wrapped(self, x: Tensor, low: Value, dtype: str) -> Value:
         b, spare = self._b, 32 - np.iinfo(dtype).bits

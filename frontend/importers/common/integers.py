@@ -31,8 +31,8 @@ def watch(g: Graph, nodes: Sequence[Tensor], label: str, origin: Origin | None, 
             reach = "32 bits" if wraps else "64 bits, or in the 32 of what reads it"
             problem = f"{label} casts a float that is NaN or does not fit in {reach}"
             g._must_fit[x] = Source(problem, origin, 32 if wraps else 64)
-        elif x._op in _GROW and x.dtype == "int32" and not wraps:
-            g._must_fit[x] = Source(f"a result of {label} {TOO_LONG}", origin, 64)
+        elif x._op in _GROW and x.dtype == "int32":
+            g._must_fit[x] = Source(f"a result of {label} {TOO_LONG}", origin, 32 if wraps else 64)
         elif _has_no_long_form(x) and any(may_be_long(g, arg) for arg in x._args):
             g._must_fit[x] = Source(f"{label} takes only integers that fit in 32 bits", origin)
 

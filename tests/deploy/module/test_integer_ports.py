@@ -73,7 +73,12 @@ def test_cuda_tensors(model, need, tmp_path):
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 def test_a_c_library(model, need, tmp_path):
     (module, g), batch = model, batch_of(5)
-    gk.export(gk.build_inference_session(g, device=need("cpu")), tmp_path / "libmixed.so", sizes={"batch": 4})
+    gk.export(
+        gk.build_inference_session(g, device=need("cpu")),
+        tmp_path / "libmixed.so",
+        sizes={"batch": 4},
+        format="so",
+    )
     library, handle = ctypes.CDLL(str(tmp_path / "libmixed.so")), ctypes.c_void_p()
     results = [np.zeros((5, 3), dtype) for dtype in ("float32", "uint8", "int16", "int64", "int32")]
 

@@ -82,10 +82,20 @@ def test_results_of_32_bit_inputs_grow(any_device, function):
     assert_same(function, divisible(pairs().int()).long(), any_device)
 
 
-@pytest.mark.parametrize("dtype", [*SMALL, torch.int32])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32])
 def test_narrow_integers_wrap(any_device, dtype):
     def everything(x):
-        return [*arithmetic(x), *divisions(x), *shifts(x), x < 300, x.sum(1), x.sum(1, dtype=dtype), x / 2]
+        return [
+            *arithmetic(x),
+            *divisions(x),
+            *shifts(x),
+            x < 300,
+            x * x < 0,
+            x.abs() < 0,
+            x.sum(1),
+            x.sum(1, dtype=dtype),
+            x / 2,
+        ]
 
     assert_same(everything, divisible(pairs()[:, ::7].to(dtype)), any_device)
 

@@ -10,10 +10,19 @@ from ...common import integers
 from ...common.widths import NARROW, wrapped
 from .call import Call, Converter, arguments, dtype_name, each
 
+# These work element by element too, though PyTorch does not say so.
+_UNTAGGED = ("div.", "floor_divide.", "__lshift__.", "__rshift__.")
+
 
 def in_common_dtype(g: Graph, node: Any, args: dict[str, Any]) -> dict[str, Any]:
     """A number, or a tensor with no axes, wraps to the dtype of the other operand."""
-    if not {"self", "other"} <= args.keys() or torch.Tag.pointwise not in node.target.tags:
+    if node.target is torch.ops.aten.clamp.default:
+        dtype = dtype_name(node.meta["val"].dtype)
+        return args | {name: wrapped(g, args[name], dtype) for name in ("min", "max")}
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target.__name__.startswith(
+        _UNTAGGED
+    )
+    if not {"self", "other"} <= args.keys() or not is_pointwise:
         return args
     given = arguments(node)
     examples = {
