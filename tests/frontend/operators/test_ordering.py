@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.frontend.analysis.independent_rows import batch_axes
 from gradkiln.ir.support.errors import GradkilnError, ShapeError
 
 from support.operators import evaluate
@@ -115,3 +116,11 @@ def test_a_named_size_must_hold_k():
 def test_no_group_of_methods_hides_another():
     names = [name for group in gk.Graph.__bases__ for name in vars(group) if not name.startswith("__")]
     assert sorted(name for name in set(names) if names.count(name) > 1) == []
+
+
+def test_a_router_keeps_its_rows_apart():
+    g = gk.Graph()
+    x = g.input("x", ["batch", 8])
+    weights, experts = g.topk(g.softmax(x), 2)
+    routed = g.scatter(x * 0.0, experts, weights, 1)
+    assert batch_axes(g, [routed], x.shape[0], {x: 0}) == [0]
