@@ -49,6 +49,9 @@ class _Walk:
     def visit(self, node: Tensor, args: Sequence[Tensor]) -> None:
         if node._op == "write_state":
             raise Interaction(node, "keeps state from run to run")
+        if node._op == "surrogate":
+            # Its second operand serves only a gradient.
+            args = [args[0]] * 2
         is_integer = node.dtype in ("int32", "int64")
         if is_integer and (counted := self._counted(node, args)):
             self.numbers[node] = counted
