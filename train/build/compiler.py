@@ -173,7 +173,11 @@ class Compiler:
     def _sharing(self, schema: StateSchema, kind: str) -> RankSharing:
         """A key/value cache is written by the graph too, but belongs to the rank's own batch."""
         nodes = ordered(self.graph, graph_info.output_tensors(self.graph), True)
-        statistics = tuple(parameter_info.written(self.graph, nodes, "batch_norm"))
+        statistics = tuple(
+            name
+            for by in ("batch_norm", "buffer_update")
+            for name in parameter_info.written(self.graph, nodes, by)
+        )
         trained = {name: schema.parameters[name] for name in schema.trained}
         return RankSharing(schema.ranks, schema.sharded and kind != BACKWARD, trained, statistics)
 

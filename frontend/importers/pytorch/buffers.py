@@ -16,7 +16,8 @@ def declared_state(g: Graph, name: str, x: Any) -> Tensor:
     """What `forward` reads at its start."""
     array = array_of(x)
     stored = g.parameter(name, array.shape, array.astype("float32"), trainable=False)
-    return stored if x.is_floating_point() else g.cast(stored, dtype_held(x.dtype))
+    # A mean over ranks may be a little off a whole number.
+    return stored if x.is_floating_point() else g.cast(g.round(stored), dtype_held(x.dtype))
 
 
 def with_write(g: Graph, outputs: list[Tensor], name: str, value: Value) -> list[Tensor]:
@@ -26,4 +27,4 @@ def with_write(g: Graph, outputs: list[Tensor], name: str, value: Value) -> list
         fits = g.max(g.reshape(g.abs(stored), [-1])) < _MOST_COUNTED
         problem = f"the integers in {name!r} must stay below {_MOST_COUNTED:,}, since state is float32"
         (stored,) = tied(g, [stored], fits, "check", None, lambda x, y: g._asserted(x, y, problem))
-    return tied(g, outputs, stored, "write", None, lambda x, y: g._write_state(x, parameter, y))
+    return tied(g, outputs, stored, "buffer_update", None, lambda x, y: g._write_state(x, parameter, y))

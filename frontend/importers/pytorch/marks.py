@@ -30,7 +30,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "custom(Tensor x, Tensor joint, int place) -> Tensor": _copy,
     "hooked(Tensor x) -> Tensor": _copy,
     "incoming(Tensor x) -> Tensor": _copy,
-    "rule(Tensor output, Tensor[] gradients, int[] places) -> Tensor": _token,
+    "rule(Tensor incoming, Tensor[] gradients, int[] places) -> Tensor": _token,
     "watched(Tensor x) -> Tensor": _copy,
     "grad(Tensor[] inputs, Tensor[] outputs, Tensor[] given) -> Tensor[]": _copies,
     "check(Tensor holds, str problem, str file, int line) -> Tensor": _token,

@@ -25,6 +25,11 @@ def _several(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def _copy(x: Any) -> Any:
+    """For a backward function, whose writes in place must not reach the forward pass."""
+    return None if x is None else x.clone()
+
+
 def name_of(hook: Any) -> str:
     return getattr(hook, "__qualname__", type(hook).__name__)
 
@@ -32,7 +37,9 @@ def name_of(hook: Any) -> str:
 class _Context(torch.autograd.function.FunctionCtx):
     def __init__(self, args: Sequence[Any]) -> None:
         self.needs_input_grad = tuple(map(needs_gradient, args))
-        self.to_save = self.non_differentiable = self.saved_tensors = ()
+        self.to_save: tuple[Any, ...] = ()
+        self.non_differentiable: tuple[Any, ...] = ()
+        self.saved_tensors: tuple[Any, ...] = ()
 
     @property
     def saved_variables(self) -> Any:
@@ -82,14 +89,14 @@ def applied(function: Any, forward: Callable[..., Any], args: Sequence[Any], tok
     outputs = [ops.custom(y, joint, n) if n in places else y for n, y in enumerate(values)]
     # A saved output has a second derivative by this rule too, unless it is just an argument.
     own = {id(y): output for y, output in zip(values, outputs, strict=True)} | {id(x): x for x in args}
-    context.saved_tensors = tuple(own.get(id(x), x) for x in context.to_save)
+    context.saved_tensors = tuple(_copy(own.get(id(x), x)) for x in context.to_save)
     incoming = [
         ops.incoming(y) if n in places else torch.zeros_like(y) if isinstance(y, torch.Tensor) else None
         for n, y in enumerate(outputs)
     ]
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     owner = f"{function.__name__}.backward"
-    gradients = _several(_called(backward, owner, context, *incoming))
+    gradients = _several(_called(backward, owner, context, *map(_copy, incoming)))
     refuse_unless(
         len(gradients) >= len(args) and all(x is None for x in gradients[len(args) :]),
         f"{owner} returns {len(gradients)} gradients for {len(args)} arguments",
@@ -99,7 +106,7 @@ def applied(function: Any, forward: Callable[..., Any], args: Sequence[Any], tok
         for n, place in enumerate(inputs)
         if gradients[place] is not None
     }
-    tokens.append(ops.rule(outputs[places[0]], list(given.values()), list(given)))
+    tokens.append(ops.rule(incoming[places[0]], list(given.values()), list(given)))
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
@@ -113,20 +120,20 @@ class Hooks:
 
     def register(self, x: Any, hook: Callable[[Any], Any], place: str) -> RemovableHandle:
         handle = RemovableHandle(self._registered)
-        self._registered[handle.id] = ops.hooked(x), hook, place
+        self._registered[handle.id] = ops.incoming(ops.hooked(x)), hook, place
         return handle
 
     def trace(self) -> None:
         if removed := [place for key, place in self._traced.items() if key not in self._registered]:
             raise UnsupportedError(hooks_refused(removed, "that are removed after autograd.grad"))
-        for key, (x, hook, place) in list(self._registered.items()):
+        for key, (incoming, hook, place) in list(self._registered.items()):
             if key not in self._traced:
-                self._traced[key], gradient = place, ops.incoming(x)
+                self._traced[key], gradient = place, _copy(incoming)
                 version, result = gradient._version, _called(hook, place, gradient)
                 if result is None and gradient._version == version:
                     raise UnsupportedError(hooks_refused([place], "that only look at the gradient"))
-                result = _fitted(gradient if result is None else result, x, place)
-                self._tokens.append(ops.rule(x, [result], [0]))
+                result = _fitted(gradient if result is None else result, incoming, place)
+                self._tokens.append(ops.rule(incoming, [result], [0]))
 
 
 def gradients_of(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> tuple[Any, ...]:

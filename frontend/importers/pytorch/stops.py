@@ -141,7 +141,8 @@ def mark_gradients(program: Any) -> None:
     stops = _Stops(program)
     nodes = [node for module in program.graph_module.modules() for node in module.graph.nodes]
     for node in nodes:
-        if node.target in _HOISTED and node.users:
+        # A hook that was removed has no rule to use its incoming gradient.
+        if node.target in _HOISTED and any(user.users for user in node.users):
             stops.hoist(node)
     for node in nodes:
         stops.mark(node)

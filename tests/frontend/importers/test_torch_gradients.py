@@ -89,6 +89,23 @@ def hooked(h):
     return earlier + h * h
 
 
+def hooked_then_changed(h):
+    h.register_hook(lambda g: -g)
+    return h.relu_()
+
+
+class Spending(Function):
+    @staticmethod
+    def forward(context, x):
+        y = x.exp()
+        context.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(context, gradient):
+        return context.saved_tensors[0].mul_(gradient)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -97,6 +114,8 @@ def hooked(h):
         Recomputed.apply,
         several,
         hooked,
+        hooked_then_changed,
+        Spending.apply,
         lambda h: (
             checkpoint(torch.sin, h, use_reentrant=True) * checkpoint(torch.cos, h, use_reentrant=False)
         ),

@@ -1,5 +1,6 @@
 """The operators of `marks.py`. A token's value is a tuple, which the reader passes on as it is."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +48,8 @@ def _incoming(c: Call) -> Value:
 
 
 def _rule(c: Call) -> tuple[()]:
-    if _is_custom(output := c["output"]):
+    if isinstance(c["incoming"], Tensor) and c["incoming"]._op == "incoming":
+        (output,) = c["incoming"]._args
         joint, given = output._args[1], dict(zip(c["places"], _tensors(c.g, c["gradients"]), strict=True))
         made = {x._op for x in reading(c.g, list(given.values()), output._number)}
         refuse_unless(
@@ -82,14 +84,15 @@ def _finish(c: Call) -> tuple[Tensor, ...]:
         if isinstance(holds, Tensor) or not holds:
             holds = tensor(g, holds)
             outputs = tied(
-                g, outputs, holds, "check", origin, lambda x, y, text=problem: g._asserted(x, y, text)
+                g, outputs, holds, "check", origin, functools.partial(g._asserted, problem=problem)
             )
     return tuple(outputs)
 
 
 def _leave_branch(c: Call) -> tuple[Tensor, ...]:
     results = _tensors(c.g, c["results"])
-    only_if(c.g, *c["entered"], results)
+    taken, start = c["entered"]
+    only_if(c.g, taken, start, results)
     return tuple(results)
 
 
