@@ -34,13 +34,6 @@ def mix(number: int, shape: Any) -> np.ndarray:
     return np.random.default_rng(number).normal(size=tuple(shape)).astype("float32")
 
 
-def _written_in_place(x: Any, source: Any, *layout: Any, **offset: Any) -> Any:
-    """`as_strided_scatter`, whose own gradient PyTorch's tests know to disagree with finite differences."""
-    result = x.clone()
-    result.as_strided(*layout, **offset).copy_(source)
-    return result
-
-
 class Sample:
     """A function of `tensors`. The sample's other arguments are fixed."""
 
@@ -60,19 +53,17 @@ class Sample:
         """Copies, with the same strides, since an operator may write to them."""
         return [copy.deepcopy(x.detach()) for x in self._tensors]
 
-    def __call__(self, *tensors: Any, instead: Any = None) -> list[Any]:
+    def __call__(self, *tensors: Any) -> list[Any]:
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         first, args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        results = [
-            x for x in pytree.tree_leaves((instead or self.op)(first, *args, **kwargs)) if x is not None
-        ]
+        results = [x for x in pytree.tree_leaves(self.op(first, *args, **kwargs)) if x is not None]
         return [x if isinstance(x, torch.Tensor) else torch.tensor(x) for x in results]
 
     def by_pytorch(self, precise: bool = False) -> Expected:
         tensors = [x.double() if precise and x.dtype is torch.float32 else x for x in self.tensors()]
         leaves = [tensors[n].requires_grad_() for n in self.trained]
-        results = self(*tensors, instead=_written_in_place if self.op.name == "as_strided_scatter" else None)
+        results = self(*tensors)
         terms = [
             (x * torch.tensor(mix(n, x.shape))).sum()
             for n, x in enumerate(results)
