@@ -130,6 +130,7 @@ CASES = dict(
         _text("AlbertForMaskedLM", language, num_hidden_layers=2),
         _text("ElectraForTokenClassification", token_classes),
         _text("DebertaV2ForSequenceClassification", sentence_class),
+        _text("DebertaV2ForMaskedLM", language, relative_attention=True, pos_att_type=["p2c", "c2p"]),
         _text("MPNetForMaskedLM", language),
         _text("ModernBertForMaskedLM", language, num_hidden_layers=2, local_attention=4),
         _text("ConvBertForMaskedLM", language),
