@@ -11,7 +11,7 @@ import fnmatch
 import functools
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 from .architecture_cases.outcomes import CASES, outcome_of
 
@@ -44,10 +44,10 @@ def main() -> int:
     run = functools.partial(outcome_of, device=None if arguments.reference else arguments.device)
     counts: collections.Counter[str] = collections.Counter()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = pool.map(run, names) if arguments.jobs > 1 else map(run, names)
-        for name, outcome in zip(names, outcomes, strict=True):
+        for done in as_completed([pool.submit(run, name) for name in names]):
+            outcome = done.result()
             counts[outcome.kind] += 1
-            print(f"{name:44} {outcome.seconds:4.0f} s  {outcome.kind}: {outcome.detail}", flush=True)
+            print(f"{outcome.name:44} {outcome.seconds:4.0f} s  {outcome.kind}: {outcome.detail}", flush=True)
     tried = len(names) - counts["skipped"]
     print(", ".join(f"{kind} {count}" for kind, count in counts.items()))
     if not tried:

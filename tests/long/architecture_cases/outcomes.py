@@ -1,6 +1,7 @@
 """All the cases by name, and what becomes of one."""
 
 import importlib.util
+import re
 import time
 import traceback
 import warnings
@@ -13,11 +14,16 @@ import gradkiln as gk
 from . import from_diffusers, from_transformers, image_libraries
 from .comparison import DisagreementError, compare
 
-# The largest come first, so that several processes end together.
-CASES = from_diffusers.CASES | image_libraries.CASES | from_transformers.CASES
+_ALL = from_diffusers.CASES | image_libraries.CASES | from_transformers.CASES
+_SLOW = re.compile(
+    "maxvit|mobilenet|swin|segformer|repvit|efficientvit|coat|conditional|wav|hubert", re.IGNORECASE
+)
+# The slowest come first, so that several processes end together.
+CASES = dict(sorted(_ALL.items(), key=lambda item: not _SLOW.search(item[0])))
 
 
 class Outcome(NamedTuple):
+    name: str
     kind: str
     detail: str
     seconds: float
@@ -41,4 +47,4 @@ def outcome_of(name: str, device: str | None) -> Outcome:
     torch.set_num_threads(1)
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
-        return Outcome(*_kind_and_detail(name, device), time.perf_counter() - start)
+        return Outcome(name, *_kind_and_detail(name, device), time.perf_counter() - start)
