@@ -4,6 +4,7 @@ import contextlib
 import logging
 import traceback
 from collections.abc import Iterator
+from unittest import mock
 
 from ....ir.support.origins import describe, printable
 from ..common.refusals import first_line
@@ -12,11 +13,12 @@ from .aten.nodes import own_line
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """PyTorch logs a traceback for each error that it is about to raise."""
+    """PyTorch logs a traceback for each error that it is about to raise, and may print the graph so far."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     before, logger.disabled = logger.disabled, True
     try:
-        yield
+        with mock.patch("torch.export._trace.print", lambda *_, **__: None, create=True):
+            yield
     finally:
         logger.disabled = before
 

@@ -98,11 +98,12 @@ def test_a_branch_that_can_go_only_one_way_is_followed():
 
 
 @pytest.mark.parametrize("module", [skipping(0.1), Lambda(caught), Lambda(unless_all)])
-def test_a_real_branch_is_refused(module):
+def test_a_real_branch_is_refused(module, capsys):
     with pytest.raises(
         gk.GraphError, match=r"torch.where or torch.cond.*\n  at .*checks_and_state.py:\d+: if "
     ):
         gk.from_torch(module, X, named_sizes={})
+    assert "def forward" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sign", [1, -1])
