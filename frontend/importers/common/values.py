@@ -133,6 +133,10 @@ class Contents:
         self._seen = len(self.g._nodes)
         return self._arrays.get(x)
 
+    def assume(self, x: Tensor, elements: np.ndarray) -> None:
+        """For the tensors that are made from now on."""
+        self._arrays[x] = elements
+
     def settled(self, x: Value) -> Value:
         """`x` as an array if its elements are fixed."""
         array = self.of(x) if isinstance(x, Tensor) else None

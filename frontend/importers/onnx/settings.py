@@ -33,7 +33,7 @@ class Settings(Contents):
         if dividends is None:
             return
         if rounds_down or all(isinstance(size, Size) or size >= 0 for size in dividends.flat):
-            self._assuming._arrays[result] = np.asarray(divide(dividends, divisors.astype(object)), object)
+            self._assuming.assume(result, np.asarray(divide(dividends, divisors.astype(object)), object))
             self._dividends[result] = [] if rounds_down else list(dividends.flat)
 
     def required(self, x: Value, what: str) -> np.ndarray:
