@@ -87,7 +87,8 @@ def _contraction_tiles(spec: DeviceSpec, op: str, result: TensorType, uses: floa
 def _attention_tiles(op: str, operands: Sequence[TensorType], position: int) -> float:
     q, k = operands[:2]
     is_key, over_keys = position in (1, 2), op == "attention_dkv"
-    if operands[position].dtype == "bool":
+    is_extra = position >= (3 if op == "attention" else 6)
+    if is_extra and operands[position].dtype != "int32":
         return math.prod(q.shape[:3]) * k.shape[2] / operands[position].size
     if is_key == over_keys:
         return 1.0

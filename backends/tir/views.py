@@ -3,6 +3,7 @@
 import math
 
 from ...ir.kernel import Kernel
+from ...ir.ops.attention import extras_of
 from .channels_last import CONVOLUTIONS
 from .contraction import Contraction, Convolution
 from .evaluator import Evaluator, merge_axes
@@ -177,7 +178,8 @@ class Attention:
         self.q, self.k, self.v, *rest = node.args
         if not self.forward:
             self.gradient, self.lse, self.delta, *rest = rest
-        self.mask = rest[0] if rest else None
+        self.mask, self.bias, self.seeds = extras_of(rest, [kernel.nodes[n].type.dtype for n in rest])
+        self.softcap, self.dropout = (node.attr.get(name, 0.0) for name in ("softcap", "dropout"))
         self.scale, self.causal, self.window = (node.attr[name] for name in ("scale", "causal", "window"))
         self.batch, self.heads, self.queries, self.dim = kernel.nodes[self.q].type.shape
         _, self.kv_heads, self.keys, self.value_dim = kernel.nodes[self.v].type.shape
@@ -198,5 +200,8 @@ class Attention:
             guard |= below(ahead, self.window) | at_least(ahead, 1 - self.window)
         if self.mask is None:
             return e.writer.holds(guard)
-        rank = len(e.kernel.nodes[self.mask].type.shape)
-        return e.at(self.mask, (batch, head, query, key)[4 - rank :], guard)
+        return self.of_pair(e, self.mask, (batch, head, query, key), guard)
+
+    def of_pair(self, e: Evaluator, n: int, at: tuple[Index | int, ...], guard: Guard) -> Expr:
+        """The mask, bias or seed at (batch, head, query, key). Zero where the guard fails."""
+        return e.at(n, at[4 - len(e.kernel.nodes[n].type.shape) :], guard)

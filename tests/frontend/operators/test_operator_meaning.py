@@ -105,6 +105,7 @@ def test_the_cases_cover_every_method():
 def test_only_attentions_backward_and_operators_with_no_floats_lack_a_rule():
     leaves = {"slot", "constant", "full", "iota", "grad"}
     not_float = {"greater", "less", "equal", "and", "or", "not", "quotient", "remainder", "random_bits"}
+    not_float |= {"pair_kept"}
     attention = {"attention_dq", "attention_dkv"}
     collectives = {"all_reduce", "reduce_scatter", "all_gather"}
     without = {name for name, op in OPS.items() if op.gradient is None}

@@ -65,6 +65,12 @@ def pointwise():
         return b.emit("random_bits", seed, step, 3, b.emit("iota", shape=(7, 151)))
 
     yield case("random-bits", draw, np.array(-123456789, "int32"), np.array(41, "int32"))
+
+    def keep(b, seeds):
+        rows, columns = b.emit("iota", shape=(7, 1)), b.emit("iota", shape=(37,))
+        return b.emit("pair_kept", seeds, rows, columns, dropout=0.6)
+
+    yield case("pairs-kept", keep, np.int32([0, 2**31 - 1, 987654321]).reshape(3, 1, 1))
     for shape in [(), (1,), (4, 16), (3, 5, 7), (257, 129), (1031, 517)]:
         yield case(f"size-{shape}", lambda b, x, y: [x * y + x, b.emit("tanh", x)], shape, shape)
     yield case("broadcast", lambda b, x, y, z, s: x * y + z * s, (3, 1, 20), (5, 1), (3, 5, 1), ())
