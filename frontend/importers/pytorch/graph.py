@@ -12,7 +12,7 @@ from ...sizes import named
 from ...tensor import Tensor
 from ..common.dtypes import held_as
 from ..common.refusals import Refusals
-from ..common.values import Value, as_output, hides_only, nothing
+from ..common.values import Value, as_output, hides_only, is_empty, nothing
 from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
 from .aten.call import array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
@@ -61,7 +61,10 @@ class _Importer:
             self.refusals.add("its outputs", "they are not the same in training and in evaluation")
             self.refusals.raise_if_any(type(trace.module).__name__)
         if evaluated is not outputs:
-            outputs = {name: g._node("by_mode", (x, evaluated[name]), x._type) for name, x in outputs.items()}
+            outputs = {
+                name: x if is_empty(x) else g._node("by_mode", (x, evaluated[name]), x._type)
+                for name, x in outputs.items()
+            }
         outputs = {name: in_output_dtype(g, x, self.output_dtypes[name]) for name, x in outputs.items()}
         g.set_outputs(outputs if trace.training.by_name else list(outputs.values()))
         return g

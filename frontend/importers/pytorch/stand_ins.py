@@ -47,8 +47,11 @@ def _take(input: Any, index: Any) -> Any:
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
-    **dict.fromkeys((torch.corrcoef, torch.Tensor.corrcoef), _corrcoef),
-    **dict.fromkeys((torch.take, torch.Tensor.take), _take),
     torch.combinations: _combinations,
+    torch.corrcoef: _corrcoef,
+    torch.Tensor.corrcoef: _corrcoef,
+    torch.cov: _cov,
+    torch.Tensor.cov: _cov,
+    torch.take: _take,
+    torch.Tensor.take: _take,
 }
