@@ -12,6 +12,8 @@ import numpy as np
 Runner = Callable[[int], None]
 
 ROUNDS = 7
+# Both compilers keep code in these folders, which would make any run but a machine's first a warm one.
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def repeated(step: Callable[[], Any], wait: Callable[[], Any]) -> Runner:

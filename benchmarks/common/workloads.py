@@ -50,6 +50,12 @@ def layer_names(layer: int) -> tuple[str, str]:
     return f"w{layer}", f"b{layer}"
 
 
+def zipf_ids(rng: np.random.Generator, vocabulary: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Skewed as text is: the nth id is drawn in proportion to 1 / n."""
+    weights = 1 / np.arange(1, vocabulary + 1)
+    return rng.choice(vocabulary, shape, p=weights / weights.sum())
+
+
 WORKLOADS = {
     "diffusion": Mlp((784, 256, 256, 256, 784), batch=64, classifies=False, large_rate=2.0),
     "mnist": Mlp((784, 128, 10), batch=32, classifies=True, large_rate=0.1),

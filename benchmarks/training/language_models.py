@@ -20,13 +20,13 @@ from gradkiln.cli.workloads import WORKLOADS
 from benchmarks.common import tuned
 from benchmarks.common.agreement import STEPS, TOLERANCE
 from benchmarks.common.peers import graphed
-from benchmarks.common.timing import in_turns, mebibytes_released, repeated, steps_in_a_round
+from benchmarks.common.timing import CACHES, in_turns, mebibytes_released, repeated, steps_in_a_round
+from benchmarks.common.workloads import zipf_ids
 
 NAMES = ("smollm2-short", "chargpt", "smollm2-long")
 HEAD_SIZE = 64
 # At 0.1 a norm's gains move so little that the last place of one of them is 1e-4 of their change.
 LARGE_RATES = {"bf16": 0.1, "fp32": 0.5}
-CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 Arrays = dict[str, np.ndarray]
 Weights = dict[str, torch.Tensor]
@@ -136,7 +136,7 @@ def errors(ours: tuple[Arrays, Arrays], peer: Peer, precision: str) -> list[floa
 def prepared(name: str) -> tuple[gk.Graph, Arrays]:
     graph = WORKLOADS[name].graph()
     vocabulary, rng = next(iter(graph.parameters.values())).shape[0], np.random.default_rng(0)
-    batch = {each: rng.integers(0, vocabulary, tensor.shape) for each, tensor in graph.inputs.items()}
+    batch = {each: zipf_ids(rng, vocabulary, tensor.shape) for each, tensor in graph.inputs.items()}
     return graph, batch
 
 
@@ -204,7 +204,6 @@ def main() -> None:
     tuned.add_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        # Both compilers keep code on disk, which would make any run but a machine's first a warm one.
         os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
         for name, section in itertools.product(args.workload, args.only):
             for row in SECTIONS[section](name, args):

@@ -1,0 +1,125 @@
+"""Checks models from transformers, timm and peft against PyTorch, then times a step of each beside it.
+
+On CUDA that is in bf16 beside PyTorch's best, and on the CPU in f32 beside PyTorch eager. All builds run at
+once, each in some 3 GiB of the host's memory, and so take longer than they would alone.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from gradkiln.backends.devices import open_device
+
+from benchmarks.common import imported_jobs
+from benchmarks.common.imported_models import SUITES, Model
+from benchmarks.common.side_by_side import Fields, Job, side_by_side
+from benchmarks.common.timing import CACHES
+
+# A step's columns: the heading, the field and its format.
+COLUMNS = (
+    ("PyTorch, ms", "pytorch_ms", ".2f"),
+    ("ours, ms", "ms", ".2f"),
+    ("ratio", "ratio", ".2f"),
+    ("its MiB", "pytorch_mib", ","),
+    ("our MiB", "mib", ","),
+    ("its build, s", "pytorch_build_s", ".0f"),
+    ("our build, s", "build_s", ".0f"),
+)
+
+
+def check(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tuple[Fields, str]]:
+    jobs = {name: partial(imported_jobs.check, model, args.device) for name, model in models.items()}
+    for name, row in side_by_side(jobs, args.deadline):
+        line = f"{name:<16}"
+        if "agrees" in row:
+            line += "agrees" if row["agrees"] else "DOES NOT AGREE"
+            for kind in ("gradient", "change"):
+                line += "; worst {} {:.2f} of the allowed, in {}".format(
+                    kind, *row[f"{kind}_error_over_allowed"]
+                )
+        yield {"workload": name} | row, line
+
+
+def _step_lines(row: Fields) -> str:
+    cells = [(format(row[key], spec) if key in row else "-").rjust(len(head)) for head, key, spec in COLUMNS]
+    lines = [f"{row['workload']:<16}" + "  ".join(cells)]
+    for kernel in row.get("kernels", ()):
+        us, calls = kernel["us"], kernel["calls"]
+        rates = (
+            kernel[key] * calls / us / unit if us else 0 for key, unit in (("bytes", 1e3), ("flops", 1e6))
+        )
+        lines.append(
+            "  {:8,.0f} us {:3}x {:5,.0f} GB/s {:5.1f} TFLOP/s  {:.100}".format(
+                us, calls, *rates, kernel["kernel"]
+            )
+        )
+    return "\n".join(lines)
+
+
+def steps(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tuple[Fields, str]]:
+    peer = imported_jobs.pytorch_best if args.device == "cuda" else imported_jobs.pytorch_eager
+    jobs: dict[tuple[str, str], Job] = {}
+    for name, model in models.items():
+        if not args.no_peer:
+            jobs[name, "pytorch_"] = partial(peer, model)
+        jobs[name, ""] = partial(imported_jobs.ours, model, args.device, args.profile)
+    yield {}, " " * 16 + "  ".join(heading for heading, _, _ in COLUMNS)
+    row, ratios = Fields(), []
+    for (name, prefix), fields in side_by_side(jobs, args.deadline):
+        row |= {"workload": name} | {prefix + key: value for key, value in fields.items()}
+        if not prefix:
+            if "ms" in row and "pytorch_ms" in row:
+                row["ratio"] = row["pytorch_ms"] / row["ms"]
+                ratios.append(row["ratio"])
+            yield row, _step_lines(row)
+            row = {}
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        line = f"geometric mean {mean:.2f}, over {len(ratios)} of {len(models)} models"
+        yield {"geometric_mean": mean, "models": len(ratios), "of": len(models)}, line
+
+
+SECTIONS = {section.__name__: section for section in (check, steps)}
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=SUITES, default="cuda", help="each has a suite of its own")
+    parser.add_argument(
+        "--workload", nargs="+", choices=[name for suite in SUITES.values() for name in suite]
+    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--no-peer", action="store_true", help="time gradkiln alone")
+    parser.add_argument("--profile", action="store_true", help="list our heaviest kernels under each model")
+    parser.add_argument("--deadline", type=float, default=1800, help="seconds for a section's builds")
+    parser.add_argument("--json", metavar="FILE", default=os.devnull, help="also write each row to this file")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args, known = _arguments(), SUITES["cuda"] | SUITES["cpu"]
+    models = {name: known[name] for name in args.workload or SUITES[args.device]}
+    card, failed = open_device(args.device).spec.name, False
+    print(card, flush=True)
+    if args.device == "cuda":
+        # Each process would start a thread, and a compiler, for every core.
+        os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3")
+    with open(args.json, "w") as file:
+        for section in args.only:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                os.environ.update({variable: os.path.join(folder, variable) for variable in CACHES})
+                for row, line in SECTIONS[section](models, args):
+                    errors = [f"  {key}: {row[key]:.500}" for key in ("error", "pytorch_error") if key in row]
+                    failed |= bool(errors) or row.get("agrees") is False
+                    print(line, *errors, sep="\n", flush=True)
+                    if row:
+                        print(json.dumps({"section": section, "card": card} | row), file=file, flush=True)
+    raise SystemExit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
