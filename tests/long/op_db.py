@@ -33,7 +33,7 @@ LEAST_RIGHT = 0.85
 # Of each element, and of the largest finite one or 1.
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
 # An ill-conditioned sample may be off by a multiple of PyTorch's own error in float32, up to a limit.
-TIMES_OWN_ERROR, MOST_ABSOLUTE = 10, 1e-2
+TIMES_OWN_ERROR, MOST_ABSOLUTE = 2, 1e-2
 MOST_IN_A_MODULE = 16
 # From best to worst. An operator has the worst outcome of its samples.
 OUTCOMES = ("right", "refused", "failed", "wrong")
