@@ -26,11 +26,21 @@ class DeviceInfo(NamedTuple):
 
 
 class Ceilings(NamedTuple):
-    """The most that a device gets through. `source` says how that is known."""
+    """The most that a device gets through. `source` says how that is known.
+
+    `tensor_flops_per_us` is for dense products of halves on tensor cores, or 0 where kernels use none.
+    """
 
     bytes_per_us: float
     flops_per_us: float
     source: str
+    tensor_flops_per_us: float = 0.0
+
+    def flops_for(self, narrow: str) -> float:
+        """For a Dispatch with this `narrow`. Tensor cores take tf32 at half the rate of halves."""
+        if narrow and self.tensor_flops_per_us:
+            return self.tensor_flops_per_us / (2 if narrow == "tf32" else 1)
+        return self.flops_per_us
 
 
 @dataclass(eq=False)

@@ -72,6 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"\nCeilings: {ceilings.bytes_per_us / 1e3:,.1f} GB/s and {ceilings.flops_per_us / 1e3:,.1f} GFLOP/s"
     )
+    if ceilings.tensor_flops_per_us:
+        half, tf32 = (ceilings.flops_for(narrow) / 1e3 for narrow in ("half", "tf32"))
+        print(f"  and on tensor cores {half:,.1f} GFLOP/s for products of halves, {tf32:,.1f} in tf32")
     print(f"  ({ceilings.source})\n")
     _print_summary(profile)
     print("\nOne step, with a lane for each dispatch that ran beside others; numbers are dispatches")
@@ -100,7 +103,7 @@ def _print_kernels(profile: StepProfile, ceilings: Ceilings, by_dispatch: bool, 
                 text.size(first.nbytes),
                 _percent(first.nbytes / ceilings.bytes_per_us, each),
                 text.count(first.flops),
-                _percent(first.flops / ceilings.flops_per_us, each),
+                _percent(first.flops / ceilings.flops_for(first.narrow), each),
                 *text.dispatch_cells(first, list(origins)),
             ]
         )
@@ -157,7 +160,13 @@ def _as_json(profile: StepProfile, ceilings: Ceilings) -> dict[str, Any]:
         "step": {name: getattr(profile, name) for name in names},
         "ceilings": ceilings._asdict(),
         "dispatches": [
-            {**text.dispatch_fields(dispatch), "us": us, "start_us": start, "end_us": end}
+            {
+                **text.dispatch_fields(dispatch),
+                "narrow": dispatch.narrow,
+                "us": us,
+                "start_us": start,
+                "end_us": end,
+            }
             for dispatch, us, (start, end) in timed
         ],
     }

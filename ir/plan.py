@@ -64,6 +64,7 @@ class Dispatch:
     """`operands` and `writes` index the plan's buffers. The rest is for people.
 
     `operators` has those fused into each of its kernels. `nbytes` and `flops` are the least that it must do.
+    `narrow` is the format of its products' operands, "half" or "tf32", if tensor cores could take them.
 
     One that names a `collective` operator has no kernel. It is an exchange among ranks, and its operands are
     the tensors sent, which fill an arena of their own, followed by as many received.
@@ -78,6 +79,7 @@ class Dispatch:
     nbytes: int = 0
     flops: int = 0
     collective: str = ""
+    narrow: str = ""
 
 
 def counted(operators: Sequence[str]) -> str:

@@ -1,8 +1,10 @@
 """What a kernel must do at the least: its operators, the bytes that it moves and its arithmetic."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..ir.dtypes import is_half
 from ..ir.kernel import Kernel
 from ..ir.ops import ANCHORS, OPS, Kind
 
@@ -23,6 +25,18 @@ def work(kernel: Kernel) -> Work:
     read = sum(_bytes_read(kernel, number) for number in range(kernel.inputs))
     written = sum(type.nbytes for type in kernel.operands[kernel.inputs :])
     return Work(operators or (body[-1].op,), read + written, _flops(kernel))
+
+
+def narrow_format(kernels: Iterable[Kernel]) -> str:
+    """Of the operands of the first product among them that is not in float32: "half", "tf32" or none."""
+    for kernel in kernels:
+        if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION):
+            operand = kernel.nodes[kernel.nodes[kernel.anchors[0]].args[0]]
+            if is_half(operand.type.dtype):
+                return "half"
+            if operand.op == "round_tf32":
+                return "tf32"
+    return ""
 
 
 def _bytes_read(kernel: Kernel, number: int) -> int:

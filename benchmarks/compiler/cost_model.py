@@ -13,14 +13,12 @@ from scipy.optimize import nnls
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
 from gradkiln.cli.workloads import WORKLOADS
-from gradkiln.ir.ops import OPS, Kind
 from gradkiln.passes.cost import TENSOR_SPEEDUP
 from gradkiln.tools.profile.step_profile import first_step
 
 from benchmarks.common.timing import dispatch_microseconds
 
 STEPS = "diffusion:fp32", "chargpt:fp32", "chargpt:bf16", "smollm2-short:bf16", "resnet18:bf16"
-PRODUCTS = {name for name, op in OPS.items() if op.kind in (Kind.CONTRACTION, Kind.ATTENTION)}
 
 
 def kernels(step: str, device: str) -> Iterator[tuple[float, ...]]:
@@ -32,8 +30,7 @@ def kernels(step: str, device: str) -> Iterator[tuple[float, ...]]:
         times = dispatch_microseconds([opened.record_timed([call]) for call in bound.replay.calls])
     by_kernel = {each.kernel: (each, us) for each, us in zip(bound.plan.dispatches, times, strict=True)}
     for dispatch, us in by_kernel.values():
-        products = any(PRODUCTS.intersection(operators) for operators in dispatch.operators)
-        narrow = products and precision != "fp32" and bool(opened.spec.tensor_cores)
+        narrow = bool(dispatch.narrow and opened.spec.tensor_cores)
         yield us, 1, dispatch.nbytes, dispatch.flops * (not narrow), dispatch.flops * narrow
 
 

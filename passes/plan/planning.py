@@ -10,7 +10,7 @@ from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
 from ...ir.program import IRModule, read
 from ...ir.support.errors import DeviceError
 from ..context import PassContext
-from ..work import work
+from ..work import narrow_format, work
 from .memory import place_tensors
 from .ordering import Group, order_tasks
 from .tasks import Task, Tensor, find_tasks
@@ -70,6 +70,7 @@ def make_plan(ir_module: IRModule, context: PassContext, compile: Compile) -> Ex
             nbytes=sum(work(task.kernel).nbytes for task in group),
             flops=sum(work(task.kernel).flops for task in group),
             collective=group[0].collective,
+            narrow=narrow_format(task.kernel for task in group),
         )
         for group in groups
     )

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -85,6 +86,26 @@ def test_profile_as_text(run, monkeypatch):
         "- overlap",
     ):
         assert expected in printed
+
+
+@pytest.mark.parametrize(("precision", "narrow", "tensor_share"), [("bf16", "half", 1), ("tf32", "tf32", 2)])
+def test_narrow_products_are_held_against_the_tensor_cores(run, monkeypatch, precision, narrow, tensor_share):
+    measure, taken = profile.profile_step, []
+
+    def a_microsecond_each(*arguments):
+        measured = measure(*arguments)
+        taken.extend(measured.plan.dispatches)
+        return dataclasses.replace(measured, dispatch_us=np.ones_like(measured.dispatch_us))
+
+    monkeypatch.setattr(profile, "profile_step", a_microsecond_each)
+    monkeypatch.setattr(profile, "ceilings_of", lambda session: Ceilings(2e3, 100, "from the label", 1600))
+    printed = run("profile", "--inference", "--seconds", "0.001", "--dispatches", "--precision", precision)
+    assert "tensor cores 1.6 GFLOP/s for products of halves, 0.8 in tf32" in printed
+    shares = dict(re.findall(r"^ *(\d+) +1 .* (\d+)%  ", printed, re.M))
+    assert {each.narrow for each in taken} == {narrow, ""}
+    for number, each in enumerate(taken):
+        ceiling = 1600 / tensor_share if "matmul" in each.label else 100
+        assert int(shares[str(number)]) == pytest.approx(100 * each.flops / ceiling, abs=0.51)
 
 
 def test_the_timeline_puts_overlapping_dispatches_in_lanes():

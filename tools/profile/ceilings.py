@@ -13,13 +13,13 @@ _PROBE_RUNS = 7
 
 
 def ceilings_of(session: Session) -> Ceilings:
-    """The peaks that the driver states, or where it states none, what two large kernels reach."""
+    """The peaks that the driver states, or where it states none, what large kernels reach."""
     device = engine_of(session).device
     return device.peaks() or _measure(session, device)
 
 
 def _measure(beside: Session, device: Device) -> Ceilings:
-    """The cost model's rates only size the two kernels."""
+    """The cost model's rates only size the kernels."""
     spec = device.spec
     side = 256 * max(1, round((spec.flops_per_us * _PROBE_US / 2) ** (1 / 3) / 256))
     room = min(spec.max_buffer_bytes, device.free_bytes() // 8, _MOST_PROBE_BYTES)
@@ -31,11 +31,12 @@ def _measure(beside: Session, device: Device) -> Ceilings:
         2 * mebibytes * 2**20 / _quickest_us(stream, beside),
         2 * side**3 / _quickest_us(product, beside),
         f"measured now, on one pass over {mebibytes} MiB and on a {side} x {side} x {side} matmul",
+        2 * side**3 / _quickest_us(product, beside, "bf16") if spec.tensor_cores else 0.0,
     )
 
 
-def _quickest_us(graph: Graph, beside: Session) -> float:
-    with build_inference_session(graph, share=beside) as session:
+def _quickest_us(graph: Graph, beside: Session, precision: str = "fp32") -> float:
+    with build_inference_session(graph, share=beside, precision=precision) as session:
         # Memory that was never written may all be one page of zeros.
         session.step({name: np.ones(tensor.shape, "float32") for name, tensor in graph.inputs.items()})
         engine = engine_of(session)

@@ -18,6 +18,9 @@ from .staging import CHUNK_BYTES, StagingPool
 # The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB, which a pool does not.
 _POOLED_BYTES = range(2**20 + 1, 2**26)
 
+# A multiprocessor's flops on halves in one cycle, where that is more than other cards' 1024.
+_TENSOR_FLOPS = {"sm_80": 2048, "sm_87": 2048, "sm_90": 4096, "sm_100": 8192, "sm_103": 8192, "sm_110": 8192}
+
 
 class _Module:
     def __init__(self, context: Context, cubin: bytes) -> None:
@@ -164,6 +167,7 @@ class CudaDevice(Device):
         names = "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH", "CLOCK_RATE"
         memory_khz, bus_bits, core_khz = (attribute(self._context.device, name) for name in names)
         lanes = 64 if self.spec.arch in ("sm_75", "sm_80") else 128
+        tensor_flops = _TENSOR_FLOPS.get(self.spec.arch, 1024) if self.spec.tensor_cores else 0
         if not (memory_khz and bus_bits and core_khz):
             return None
         return Ceilings(
@@ -171,6 +175,7 @@ class CudaDevice(Device):
             core_khz / 1e3 * 2 * lanes * self.spec.cores,
             f"the driver's peaks, from a {bus_bits}-bit bus at {memory_khz // 1000} MHz "
             f"and {self.spec.cores} x {lanes} fp32 lanes at {core_khz // 1000} MHz",
+            core_khz / 1e3 * tensor_flops * self.spec.cores,
         )
 
     def wait(self) -> None:

@@ -81,7 +81,7 @@ def test_the_second_format_runs_on_hopper(need):
         (ExecutionPlan, "buffers arenas constants binaries kernels dispatches", "tuning"),
         (Buffer, "type slot arena offset", ""),
         (KernelCode, "name binary blocks threads arguments dynamic_shared_bytes tensor_maps", ""),
-        (Dispatch, "kernel operands writes", "label origins operators nbytes flops collective"),
+        (Dispatch, "kernel operands writes", "label origins operators nbytes flops collective narrow"),
     ],
 )
 def test_no_new_field_of_a_plan_is_dropped_unseen(kind, stored, left_out):
