@@ -1,6 +1,7 @@
 """Cuts the sorts that no block could hold into short sorts and merges, and sorts the ids of large scatters.
 
 Each block of a scatter's template tests every id, which is quadratic once both ids and places are many.
+It also adds the updates of its places one after another, and in text a few places get most of them.
 """
 
 import math
@@ -19,6 +20,8 @@ GPU_ROW, CPU_ROW = 1024, 65536
 # The elements of a scatter's result that one block makes, and the tests of an id that cost as much as
 # sorting does for one element.
 GPU_SCATTER, CPU_SCATTER = (2048, 32), (65536, 256)
+# The ids and places, and the elements of each place, from which a GPU sorts in case the ids are skewed.
+MANY, WIDE_ROW = 2048, 32
 
 
 def split_sorts(ir_module: IRModule, context: PassContext) -> IRModule:
@@ -28,7 +31,7 @@ def split_sorts(ir_module: IRModule, context: PassContext) -> IRModule:
         value
         for value in program.values
         if (value.op == "sort" and value.args[0].shape[-1] > longest)
-        or (value.op == "scatter_add" and _is_crowded(value, spec))
+        or (value.op == "scatter_add" and (_is_crowded(value, spec) or _may_pile_up(value, spec)))
     }
     if not wanted:
         return ir_module
@@ -50,6 +53,13 @@ def _is_crowded(value: Value, spec: DeviceSpec) -> bool:
     if spec.has_blocks and math.prod(value.shape[value.attrs["axis"] + 1 :]) % 4 == 0:
         block *= 4
     return base // block * ids > tests * (base + updates)
+
+
+def _may_pile_up(value: Value, spec: DeviceSpec) -> bool:
+    """With fewer places, the template shares out the ids of each among many threads."""
+    axis, ids = value.attrs["axis"], value.args[1].type.size
+    in_rows = math.prod(value.shape[axis + 1 :]) >= WIDE_ROW
+    return spec.has_blocks and not spec.is_processor and in_rows and min(ids, value.shape[axis]) >= MANY
 
 
 def _in_runs(b: Builder, pair: list[Value], length: int, *outer: int) -> list[Value]:
