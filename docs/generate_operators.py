@@ -65,6 +65,7 @@ A Tensor has `.shape` and `.dtype`, and no methods. It takes `+ - * / ** @ < <= 
 indexing, and a bool one takes `& | ~`. `q, k, v = x` unpacks a first axis of fixed size. A Python number
 or an array may stand wherever a tensor does. The dtypes are `float32`, `int32` and `bool`. Tensors of
 different dtypes never mix without `g.cast`. A tensor has from 1 to 2^31 - 1 elements.
+Only logits that go into a loss, and are no output, may have more.
 `==` and `!=` ask whether two tensors are one object, and operators refuse their result: use `g.equal`.
 
 Shapes are checked as the graph is built:

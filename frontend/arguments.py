@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,19 @@ def need(holds: bool, what: str, *got: Any) -> None:
         raise Needs(what, *got)
 
 
-def check_extent(shape: Dims) -> None:
-    count = 1
-    for size in shape:
-        if is_negative(size) if isinstance(size, Size) else size < 1:
-            raise ShapeError(f"the shape {show(shape)} has an empty or negative size")
-        count *= 1 if isinstance(size, Size) else size
-    if count > MAX_ELEMENTS:
+def _fixed_count(shape: Dims) -> int:
+    return math.prod(size for size in shape if not isinstance(size, Size))
+
+
+def must_fit(op: str, operands: Iterable[Dims]) -> bool:
+    """Logits, their comparison with the labels and what follows need not, since a pass may cut them."""
+    return op not in ("matmul", "equal") and all(_fixed_count(shape) <= MAX_ELEMENTS for shape in operands)
+
+
+def check_extent(shape: Dims, whole: bool = True) -> None:
+    if any(is_negative(size) if isinstance(size, Size) else size < 1 for size in shape):
+        raise ShapeError(f"the shape {show(shape)} has an empty or negative size")
+    if whole and _fixed_count(shape) > MAX_ELEMENTS:
         raise ShapeError(f"the shape {show(shape)} has more than {MAX_ELEMENTS:,} elements")
 
 
@@ -56,9 +63,9 @@ def as_size(value: Any, what: str = "sizes that are ints or names") -> Dim:
     return value if isinstance(value, Size) else int(value)
 
 
-def as_shape(value: Any) -> Dims:
+def as_shape(value: Any, whole: bool = True) -> Dims:
     shape = tuple(map(as_size, as_list(value)))
-    check_extent(shape)
+    check_extent(shape, whole)
     return shape
 
 

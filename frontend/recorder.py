@@ -34,7 +34,7 @@ from ..ir.support.errors import GradkilnError, GraphError, ShapeError
 from ..ir.support.origins import describe
 from ..ir.support.source_tree import PACKAGES, ROOT
 from ..ir.types import Constant, Origin, TensorType
-from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_extent, need
+from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_extent, must_fit, need
 from .provenance import Provenance
 from .sizes import Dim, Dims, Size
 from .tensor import Operand, Tensor
@@ -139,7 +139,7 @@ class Recorder:
         return vars(self) | {"_memo": {}}
 
     def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:
-        check_extent(type.shape)
+        check_extent(type.shape, must_fit(op, (arg._type.shape for arg in args)))
         if self._successors:
             args = current_operands(self._successors, op, args)
         self._nodes.append(Tensor(cast(Any, self), op, args, attrs, type))

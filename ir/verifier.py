@@ -16,7 +16,8 @@ class Stage(IntEnum):
 
     LOWERED = 0
     DIFFERENTIATED = 1  # no markers
-    FUSED = 2  # only slots, constants, collectives and calls of legal kernels
+    SIZED = 2  # nothing but views has more elements than kernels can index
+    FUSED = 3  # only slots, constants, collectives and calls of legal kernels
 
 
 def verify(ir_module: IRModule, stage: Stage, after: str) -> Program:
@@ -48,12 +49,16 @@ def _refuse(value: Value, problem: str) -> None:
     raise CompileError(f"{value.var.name} ({value.op}{place}) {problem}")
 
 
+def is_oversize(value: Value) -> bool:
+    """A view is never stored, and its positions fold into those of its operand."""
+    return value.type.size > MAX_ELEMENTS and (value.op == "fused" or value.kind is not Kind.MOVEMENT)
+
+
 def _check_value(value: Value, stage: Stage) -> None:
     given, expected = value.var.ty, encoding.relax_type(value.type)
     if not given.same_as(expected) and given != expected:
         _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
-    # A view is never stored, and its positions fold into those of its operand.
-    if value.type.size > MAX_ELEMENTS and (value.op == "fused" or value.kind is not Kind.MOVEMENT):
+    if stage >= Stage.SIZED and is_oversize(value):
         _refuse(
             value,
             f"is {value.type}, which is past the {MAX_ELEMENTS:,} elements that kernels can index: "

@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from ..ir.program import IRModule
     from .fold_weights import FoldedWeights
 
-OPTIONAL_PASSES = ("layout", "rewrite", "pad_rows", "repeat_reductions", "split_reductions", "fuse", "join")
+OPTIONAL_PASSES = (
+    "layout",
+    "rewrite",
+    "pad_rows",
+    "split_logits",
+    "repeat_reductions",
+    "split_reductions",
+    "fuse",
+    "join",
+)
 
 
 def disabled_passes(names: Iterable[str] = ()) -> tuple[str, ...]:
@@ -39,6 +48,7 @@ class Record:
     rules       how often each rewrite rule fired            (rewrite)
     fusions     how often each kind of fusion was chosen     (fuse)
     tensor_cores   kernels by the instruction that they use  (code generation)
+    large_outputs  their bytes, by slot and type             (split_logits)
     egraphs     e-nodes, by pass                             (rewrite, fuse)
     nodes       operators before and after, by pass          (the pipeline)
     seconds     by pass, then for "plan" and "codegen"       (the pipeline, planning)
@@ -49,6 +59,7 @@ class Record:
     rules: Counter[str] = field(default_factory=Counter)
     fusions: Counter[str] = field(default_factory=Counter)
     tensor_cores: Counter[str] = field(default_factory=Counter)
+    large_outputs: dict[str, int] = field(default_factory=dict)
     egraphs: dict[str, int] = field(default_factory=dict)
     nodes: dict[str, tuple[int, int]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)

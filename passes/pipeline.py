@@ -27,11 +27,13 @@ from .shaping.channels_last import layout
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
 from .shaping.split_images import split_images
+from .shaping.split_logits import split_logits, whole_logits
 from .shaping.split_reductions import split_reductions
 from .shaping.split_sorts import split_sorts
 from .training.autodiff import autodiff
 from .training.batch_weight import batch_weight
 from .training.fault_guard import guard
+from .training.pick_classes import pick_classes
 from .training.recompute import recompute
 from .training.update import update
 
@@ -65,6 +67,7 @@ def _splits_images(context: PassContext) -> bool:
 
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=lambda c: c.loss is not None),
+    Pass("pick_classes", pick_classes, Stage.LOWERED),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),
@@ -78,11 +81,12 @@ PASSES = (
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
-    Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
-    Pass("fold_weights", fold_weights, Stage.DIFFERENTIATED, serves=lambda c: c.folded is not None),
-    Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
-    Pass("split_sorts", split_sorts, Stage.DIFFERENTIATED),
-    Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
+    Pass("split_logits", split_logits, Stage.SIZED, instead=whole_logits),
+    Pass("repeat_reductions", repeat_reductions, Stage.SIZED, serves=lambda c: c.spec.has_blocks),
+    Pass("fold_weights", fold_weights, Stage.SIZED, serves=lambda c: c.folded is not None),
+    Pass("split_images", split_images, Stage.SIZED, serves=_splits_images),
+    Pass("split_sorts", split_sorts, Stage.SIZED),
+    Pass("split_reductions", split_reductions, Stage.SIZED),
     Pass("fuse", fuse, Stage.FUSED, instead=unfused),
     Pass("round_tf32", round_tf32, Stage.FUSED, serves=lambda c: c.precision.name == "tf32"),
 )

@@ -21,7 +21,7 @@ from ..analysis.loss_forms import Use
 from ..analysis.loss_terms import LossTerms
 from ..analysis.segments import OUTSIDE, segments
 from ..analysis.traversal import lowered, operands, operands_with_joint, source_of
-from ..arguments import INT_MAX, INT_MIN
+from ..arguments import INT_MAX, INT_MIN, must_fit
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..recorder import known_values, range_problem
@@ -116,8 +116,9 @@ class _Lowering:
 
         for node in nodes:
             self.b.origin = node._origin
-            type = size_info.tensor_type(node, self.sizes)
             given = self._operands(node, live)
+            whole = must_fit(node._op, (values[arg].shape for arg in given))
+            type = size_info.tensor_type(node, self.sizes, whole)
             args = [self.marked(operand(node, arg), (node, place)) for place, arg in enumerate(given)]
             if node._op == "incoming" or not unknown.isdisjoint(given):
                 unknown.add(node)

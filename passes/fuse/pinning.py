@@ -7,6 +7,7 @@ operand of a running maximum, loads it.
 
 A channels-last convolution loads its operands too, since it reads each element many times and in long runs.
 So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
+A total to which product after product is added is stored each time, so that it stays in one place.
 """
 
 from collections.abc import Sequence
@@ -54,7 +55,19 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
         if value in ranked and _repeats(value) and value not in halves:
             ranked.update(_floats(value))
     rounded = {x for x in ranked & (unsteady | halves) if x in halves or not _repeats(x)}
-    return reads | {(value, arg) for value in values for arg in _floats(value) if arg in rounded}
+    stored = rounded | _awaited_totals(values)
+    return reads | {(value, arg) for value in values for arg in _floats(value) if arg in stored}
+
+
+def _awaited_totals(values: Sequence[Value]) -> set[Value]:
+    """The sums with a product that a barrier waits for."""
+    awaited: set[Value] = set()
+    for value in reversed(values):
+        if value.op == "barrier":
+            awaited.add(value.args[1])
+        if value in awaited and value.op in ("barrier", "reshape", "slice"):
+            awaited.add(value.args[0])
+    return {x for x in awaited if x.op == "add" and x.args[1].op == "matmul"}
 
 
 def _ranks(value: Value) -> bool:

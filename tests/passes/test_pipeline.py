@@ -17,7 +17,16 @@ from gradkiln.passes.context import PassContext, disabled_passes
 
 from support.plans import BRANCHING, SERIAL, execute, plan_of
 
-NAMES = ["autodiff", "update", "rewrite", "split_sorts", "split_reductions", "fuse"]
+NAMES = [
+    "pick_classes",
+    "autodiff",
+    "update",
+    "rewrite",
+    "split_logits",
+    "split_sorts",
+    "split_reductions",
+    "fuse",
+]
 ADAMW = UpdateRule("adamw", weight_decay=True, ema=True)
 
 
@@ -95,7 +104,7 @@ def test_an_export_runs_each_pass_once_under_the_verifier(tmp_path, monkeypatch)
     session = gk.build_inference_session(g, device="cpu")
     session.set_parameter("w", np.ones(3, "float32"))
     gk.export(session, tmp_path / "model.gkm")
-    assert checked[-7:] == ["lowering", "autodiff", "rewrite", "fold_weights", "fuse", "fold_weights", "fuse"]
+    assert checked[-8:] == ["lowering", "autodiff", "rewrite", "split_logits", *["fold_weights", "fuse"] * 2]
 
 
 @pytest.mark.parametrize("rule", [UpdateRule(), ADAMW], ids=["sgd", "adamw"])

@@ -18,6 +18,7 @@ class OptimizeReport:
     egraph_nodes  the size of each pass's e-graph
     seconds       by pass
     tensor_cores  on CUDA, beyond fp32: distinct kernels by their instruction, or by why they have none
+    large_outputs the bytes of each output of 64 MiB or more, which are held, and written in every step
     """
 
     device: str
@@ -31,6 +32,7 @@ class OptimizeReport:
     egraph_nodes: dict[str, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     tensor_cores: dict[str, int] = field(default_factory=dict)
+    large_outputs: dict[str, int] = field(default_factory=dict)
 
     @property
     def total_seconds(self) -> float:
@@ -49,6 +51,9 @@ class OptimizeReport:
         }
         if self.tensor_cores:
             rows["tensor cores"] = _counts(self.tensor_cores)
+        if self.large_outputs:
+            sizes = ", ".join(f"{name} takes {n / 2**20:,.0f} MiB" for name, n in self.large_outputs.items())
+            rows["large outputs"] = f"{sizes}; what is no output need not be stored whole in every step"
         heading = f"Compiled for {self.device} in {self.total_seconds:.2f} s"
         return "\n".join([heading, *(f"  {name:<14} {text}" for name, text in rows.items())])
 
@@ -65,5 +70,6 @@ def fill_report(report: OptimizeReport, record: Record) -> None:
     report.kernels_before, report.kernels_after = record.kernels_before, record.kernels_after
     report.dispatches = record.dispatches
     report.egraph_nodes = dict(record.egraphs)
+    report.large_outputs = dict(record.large_outputs)
     report.seconds = dict(record.seconds)
     report.tensor_cores = dict(sorted(record.tensor_cores.items()))

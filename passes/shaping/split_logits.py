@@ -1,0 +1,92 @@
+"""Computes a large last projection, its loss and their gradients for some of the rows at a time.
+
+Only one piece of the logits is then in memory. Nothing is computed twice, but each further piece reads and
+writes the weight's gradient once more, so logits that are a small part of the step's memory stay whole.
+"""
+
+import math
+
+from ...ir.copier import Copier
+from ...ir.ops import Kind
+from ...ir.program import IRModule, Program, Value, needed, read
+from ...ir.state import slots
+from ...ir.support.errors import ShapeError
+from ...ir.support.origins import describe
+from ...ir.types import MAX_ELEMENTS, TensorType, ceil_div, round_up, show
+from ...ir.verifier import is_oversize
+from ..context import PassContext
+from .row_pieces import in_pieces, region_of
+
+# Logits are cut if they have more than the first, and either the second or that share of the step's memory.
+LEAST_BYTES, MOST_BYTES, MOST_SHARE = 2**28, 2**30, 1 / 8
+PIECE_SHARE = 1 / 12
+# With fewer rows, adding to the weight's gradient takes longer than the piece's product.
+LEAST_ROWS = 1024
+TILE_ROWS = 128
+LEAST_WIDENING = 4
+LARGE_OUTPUT = 2**26
+
+
+def split_logits(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
+    _note_outputs(program, context)
+    lengths = {x: _piece_rows(x, program, context) for x in program.values if _widens(x)}
+    pending = [(x, length) for x, length in lengths.items() if length < x.shape[0]]
+    b = None
+    while pending:
+        product, length = pending.pop()
+        if (region := region_of(product, program)) and any(x.kind is Kind.REDUCE for x in region.rows):
+            b = Copier(program)
+            results = in_pieces(b, region, length)
+            live = needed(results.values())
+            program = Program([x for x in b.values if x in live], results)
+            pending = [(b.copies[x], rows) for x, rows in pending if b.copies.get(x) in live]
+            context.record.rules["logits-in-pieces"] += 1
+    _refuse_oversize(program)
+    return b.finish(program.results) if b else ir_module
+
+
+def whole_logits(ir_module: IRModule, context: PassContext) -> IRModule:
+    program = read(ir_module)
+    _note_outputs(program, context)
+    _refuse_oversize(program)
+    return ir_module
+
+
+def _note_outputs(program: Program, context: PassContext) -> None:
+    for slot, x in program.results.items():
+        if slot.startswith(slots.OUTPUTS) and x.type.nbytes >= LARGE_OUTPUT:
+            context.record.large_outputs[f"{slot} {x.type}"] = x.type.nbytes
+
+
+def _refuse_oversize(program: Program) -> None:
+    for value in program.values:
+        if is_oversize(value) or (value.type.size > MAX_ELEMENTS and value in program.results.values()):
+            raise ShapeError(
+                f"the shape {show(value.shape)} has more than {MAX_ELEMENTS:,} elements, which only logits "
+                f"that go into a loss and no output may: use a smaller batch\n  {describe(value.origin)}"
+            )
+
+
+def _widens(x: Value) -> bool:
+    return x.op == "matmul" and len(x.shape) == 2 and x.shape[1] >= LEAST_WIDENING * x.args[0].shape[1]
+
+
+def _piece_rows(product: Value, program: Program, context: PassContext) -> int:
+    rows, columns = product.shape
+    row_bytes = TensorType((columns,), product.args[0].dtype).nbytes
+    nbytes, length = rows * row_bytes, rows
+    if nbytes > LEAST_BYTES:
+        step = nbytes + _other_bytes(product, program, context)
+        if nbytes > min(MOST_BYTES, MOST_SHARE * step):
+            pieces = math.ceil(nbytes / min(MOST_BYTES, PIECE_SHARE * step))
+            length = max(round_up(ceil_div(rows, pieces), TILE_ROWS), LEAST_ROWS)
+    fitting = min(MAX_ELEMENTS // columns, context.spec.max_buffer_bytes // row_bytes)
+    return length if length <= fitting else max(fitting // TILE_ROWS * TILE_ROWS, TILE_ROWS)
+
+
+def _other_bytes(product: Value, program: Program, context: PassContext) -> int:
+    """Roughly: the slots, and for the backward pass as much as the earlier products' results in float32."""
+    earlier = () if context.recompute else needed(product.args)
+    kept = (x for x in earlier if x.kind in (Kind.CONTRACTION, Kind.ATTENTION))
+    return sum(x.type.nbytes for x in (*program.slots.values(), *kept))
