@@ -50,5 +50,6 @@ def test_a_small_embedding_keeps_its_one_kernel(sizes):
 def test_the_gradient_of_skewed_ids(device):
     inputs, gradient = skewed()
     session = gk.build_session(embedding(), device=device)
+    session.set_parameter("table", 0 * gradient)
     session.backward(inputs)
     np.testing.assert_array_equal(session.read_param_grad("table"), gradient)
