@@ -20,7 +20,7 @@ from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
 from .cuda.kernels import matmul, matrix_vector
-from .gpu import attention, contraction, cumulative, pointwise, reduction, scatter, sorting
+from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting
 
 
 class Template(Protocol):
@@ -54,7 +54,12 @@ TEMPLATES: dict[str | Kind, Row] = {
     Kind.CONTRACTION: Row(
         cpu_contraction,
         contraction,
-        {"cpu": [thin, cpu_convolution], "cuda": [matmul, cuda_convolution, cuda_contraction]},
+        {
+            "cpu": [thin, cpu_convolution],
+            "cuda": [depthwise, matmul, cuda_convolution, cuda_contraction],
+            "vulkan": [depthwise],
+            "metal": [depthwise],
+        },
     ),
     Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention]}),
     Kind.SCATTER: Row(cpu_scatter, scatter),

@@ -41,6 +41,14 @@ def in_runs(op: str, attrs: Mapping[str, Any], shape: Shape) -> Shape | None:
     return next(((rows // length, length, shape[-1]) for length in _RUN_LENGTHS if rows % length == 0), None)
 
 
+def suits_strips(groups: int, inputs: int, outputs: int, window: Shape) -> bool:
+    """Whether a channels-last convolution is depthwise, and such that a GPU's threads can each take a strip.
+
+    They load four channels at once, and keep a row of the window in registers.
+    """
+    return groups == inputs == outputs >= 16 and groups % 4 == 0 and max(window) <= 11
+
+
 def _infer_matmul(a: TensorType, b: TensorType) -> TensorType:
     require(a.dtype == b.dtype and is_float(a.dtype), "matmul", "float32", a, b)
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2]

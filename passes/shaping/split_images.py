@@ -5,7 +5,7 @@ import math
 from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, Kind
-from ...ir.ops.contraction import in_runs, part_length
+from ...ir.ops.contraction import in_runs, part_length, suits_strips
 from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.types import ceil_div
 from ..context import PassContext
@@ -13,6 +13,7 @@ from ..cost import on_tensor_cores
 from .split_reductions import DEPTH, MANY_CORES, parts_within_limit
 
 SHORTEST_PART = 512  # pixels of a weight gradient, below which its partial sums cost more than its products
+SHORTEST_DEPTHWISE_PART = 128
 BLOCK_ELEMENTS = 16384  # that one block of a reduction keeps in registers
 BLOCK_CHANNELS = 64
 MOST_PARTS = 1024
@@ -97,14 +98,17 @@ def _parts(value: Value, spec: DeviceSpec) -> int:
 def _gradient_parts(value: Value, spec: DeviceSpec) -> int:
     (*size, filters), groups = value.args[1].shape, value.attrs["groups"]
     pixels, rows, columns = math.prod(size), filters // groups, math.prod(value.shape[1:])
-    parts = 1
-    if spec.cores >= MANY_CORES:
+    parts, in_strips = 1, suits_strips(groups, value.args[0].shape[3], filters, value.shape[1:3])
+    if spec.cores >= MANY_CORES and in_strips:
+        # Whole waves, whether two or three blocks fit a multiprocessor.
+        parts = min(6 * spec.cores // ceil_div(groups, BLOCK_CHANNELS), pixels // SHORTEST_DEPTHWISE_PART)
+    elif spec.cores >= MANY_CORES:
         if on_tensor_cores(spec, value.args[0].type):
             tiles = ceil_div(rows, 128) * ceil_div(columns, 128 if rows > 64 else 256)
         else:
             tiles = ceil_div(rows, 64) * ceil_div(columns, 128)
         parts = max(min(2 * spec.cores // (groups * tiles), pixels // SHORTEST_PART), 1)
-    parts = max(parts, parts_within_limit(pixels, DEPTH, spec))
+    parts = max(parts, parts_within_limit(pixels, 1 if in_strips else DEPTH, spec))
     return ceil_div(pixels, part_length(pixels, parts))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ....ir.device import DeviceSpec
 from ....ir.ops import OPS
 from ....ir.ops.base import with_size
-from ....ir.ops.contraction import TO_FIRST
+from ....ir.ops.contraction import TO_FIRST, suits_strips
 from ....ir.ops.full_precision import precision_of
 from ....ir.program import Builder, Value
 from ....ir.types import MAX_ELEMENTS, Shape, ceil_div, round_up
@@ -32,6 +32,8 @@ def channels_last(b: Builder, op: str, left: Value, right: Value, attrs: Attrs, 
         "conv2d_input_grad": (shape, right.shape, left.shape),
         "conv2d_weight_grad": (left.shape, shape, right.shape),
     }[op]
+    if suits_strips(attrs["groups"], image[3], result[3], weights[1:3]):
+        return b.emit(op, left, right, **attrs)
     if attrs["groups"] > 1:
         spans = tuple(
             (size - 1) * step + 1 for size, step in zip(weights[1:3], attrs["dilation"], strict=True)
@@ -108,7 +110,7 @@ def _folded(
 
 
 def _depthwise(b: Builder, op: str, left: Value, right: Value, spans: Shape, attrs: Attrs) -> Value:
-    """No channel meets another, so there is no product of matrices: only a short sum for each element."""
+    """With odd channels or a wide window, which the depthwise template does not take: plain sums."""
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     left, right = b.cast(left, "float32"), b.cast(right, "float32")
     window = attrs.get("window", right.shape[1:3])

@@ -49,8 +49,13 @@ def test_a_convolution_of_single_pixels_is_a_matmul():
     assert ops["matmul"] == 3 and not any(op.startswith("conv") for op in ops)
 
 
+def test_a_depthwise_convolution_of_whole_quads_is_kept_for_its_template():
+    values = convolved([2, 16, 9, 8], [16, 1, 3, 2], stride=2, padding=1, groups=16)
+    assert sum(x.op.startswith("conv") for x in values) == 3
+
+
 @pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), ((2, 3), (0, 4), (2, 1))])
-def test_a_depthwise_convolution_is_a_short_sum(stride, padding, dilation):
+def test_a_depthwise_convolution_of_odd_channels_is_a_short_sum(stride, padding, dilation):
     values = convolved(
         [2, 5, 9, 8], [5, 1, 3, 2], stride=stride, padding=padding, dilation=dilation, groups=5
     )
