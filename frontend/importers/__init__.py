@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,9 @@ from ..graph import Graph
 from ..provenance import provenance_of
 
 __all__ = ["from_torch", "load_onnx"]
+
+# A trace replaces parts of PyTorch for the whole process. Two at once would put back each other's.
+_ONE_TRACE = threading.RLock()
 
 
 def _import_extra(package: str) -> None:
@@ -85,7 +89,7 @@ def from_torch(
     from .pytorch.short_slices import read_for_any_length
     from .pytorch.trace import trace
 
-    with _collecting_later():
+    with _ONE_TRACE, _collecting_later():
         g = read_for_any_length(
             lambda: trace(module, example_inputs, named_sizes), lambda traced: graph_of(traced, int64_inputs)
         )

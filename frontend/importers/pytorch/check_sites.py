@@ -5,12 +5,14 @@ It reads bytecode, which a notebook's or a prompt's functions have too.
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _CALLS = ("PRECALL", "CALL", "CALL_KW")
 _IDLE = ("TO_BOOL", "EXTENDED_ARG", "NOP")
+_AFTER_MATCHING = ("POP_JUMP", "JUMP", "RERAISE", "RETURN")
 _LEAVING = ("RETURN", "YIELD", "JUMP_BACKWARD", "FOR_ITER")
 # The truths of its elements that settle each builtin's result.
 _SETTLED_BY = {"bool": (False, True), "any": (True,), "all": (False,)}
@@ -47,6 +49,26 @@ class _Code:
         reads_back = second.opname.startswith("LOAD_FAST") and second.argval == first.argval
         return n + 2 * (first.opname == "STORE_FAST" and reads_back)
 
+    def sides(self, n: int) -> dict[bool, int]:
+        """Where each truth leads, if the steps from there on branch on the value at hand."""
+        flipped = False
+        while (step := self.steps[n]).opname in (*_IDLE, "UNARY_NOT", "JUMP_FORWARD"):
+            flipped ^= step.opname == "UNARY_NOT"
+            n = self.at[step.argval] if step.opname == "JUMP_FORWARD" else n + 1
+        if not (step.opname.startswith("POP_JUMP") and step.opname.endswith(("TRUE", "FALSE"))):
+            return {}
+        jumps_if = step.opname.endswith("TRUE") ^ flipped
+        return {jumps_if: self.at[step.argval], not jumps_if: n + 1}
+
+    def following(self, n: int) -> list[int]:
+        step = self.steps[n]
+        # Python 3.14 writes `any` of a generator as a loop that ends in a constant.
+        if step.opname == "LOAD_CONST" and isinstance(step.argval, bool) and (sides := self.sides(n + 1)):
+            return [sides[step.argval]]
+        return ([self.at[step.argval]] if "JUMP" in step.opname else []) + [n + 1] * (
+            step.opname != "JUMP_FORWARD"
+        )
+
     def way_to_raise(self, n: int) -> list[dis.Instruction] | None:
         """The steps from there on, if every way through them ends by raising."""
         seen, pending = set(), [n]
@@ -56,8 +78,7 @@ class _Code:
             if step.opname.startswith(_LEAVING):
                 return None
             if n not in seen and step.opname != "RAISE_VARARGS":
-                pending += [self.at[step.argval]] if "JUMP" in step.opname else []
-                pending += [n + 1] if step.opname != "JUMP_FORWARD" else []
+                pending += self.following(n)
             seen.add(n)
         return [self.steps[n] for n in sorted(seen)]
 
@@ -65,8 +86,8 @@ class _Code:
         """Whether the step lies in a `try` with an `except`."""
         offset = self.steps[n].offset
         while entry := next((each for each in self.handlers if each.start <= offset < each.end), None):
-            first = self.at[entry.target]
-            names = [step.opname for step in self.steps[first : first + 8]]
+            handler = (step.opname for step in self.steps[self.at[entry.target] :])
+            names = list(itertools.takewhile(lambda name: not name.startswith(_AFTER_MATCHING), handler))
             if names[:2] == ["PUSH_EXC_INFO", "POP_TOP"] or "CHECK_EXC_MATCH" in names:
                 return True
             if entry.target <= offset:
@@ -104,21 +125,15 @@ def may_catch(frame: FrameType) -> bool:
 def check_at(frame: FrameType, by_call: bool) -> Check | None:
     """`by_call` says that the truth is the result of the call that is running, as of `item()`."""
     code = _code_of(frame.f_code)
-    n, flipped = code.running(frame), False
+    n = code.running(frame)
     allowed: tuple[bool, ...] = (False, True)
     if code.steps[n].opname in _CALLS:
         allowed = allowed if by_call else _SETTLED_BY.get(code.callee(n), ())
         n += 1 + (code.steps[n].opname == "PRECALL")
     elif code.steps[n].opname == "COMPARE_OP" and code.steps[n].argrepr.startswith("bool"):
         n += 1
-    n = code.past_variable(n) if by_call else n
-    while code.steps[n].opname in (*_IDLE, "UNARY_NOT"):
-        n, flipped = n + 1, flipped ^ (code.steps[n].opname == "UNARY_NOT")
-    jump = code.steps[n]
-    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
-        return None
-    jumps_if = jump.opname.endswith("TRUE") ^ flipped
-    for truth in allowed:
-        if steps := code.way_to_raise(code.at[jump.argval] if truth == jumps_if else n + 1):
+    sides = code.sides(code.past_variable(n) if by_call else n)
+    for truth in allowed if sides else ():
+        if steps := code.way_to_raise(sides[truth]):
             return Check(truth, "".join(_words(steps, frame.f_locals)))
     return None

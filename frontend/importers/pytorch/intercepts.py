@@ -4,7 +4,8 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,8 +16,12 @@ from .branches import Branches
 from .hooks import hooks_refused
 from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
+from .places import places
+from .scalars import Scalars
+from .size_questions import Questions
 from .stand_ins import STAND_INS
 
+_COND = torch.cond
 _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
@@ -41,16 +46,21 @@ def _set_grad_unseen(enabled: bool) -> None:
 class Intercepts(torch.overrides.TorchFunctionMode):
     """`functions` are the kinds of `autograd.Function` whose backward it has traced."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[Any]) -> None:
         super().__init__()
         self.tokens: list[Any] = []
         self.hooks, self.branches = Hooks(self.tokens), Branches(self.tokens)
         self._thread, self._in_pytorch = threading.get_ident(), False
         self._grad_enabled = torch.is_grad_enabled()
         self.functions: set[Any] = set()
+        self.scalars, self.questions = Scalars(inputs), Questions(self._in_module)
+
+    def _in_module(self) -> bool:
+        return threading.get_ident() == self._thread and not self._in_pytorch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.questions.note_call(func)
         if func is torch._C._set_grad_enabled:
             self._grad_enabled = args[0]
         if func is torch.autograd.grad:
@@ -115,7 +125,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
 
     def replacements(self) -> Iterator[tuple[Any, str, Any]]:
         """What no mode is told of, or is not told of inside PyTorch's own Python functions."""
-        to_bool, to_item, cond = torch.Tensor.__bool__, torch.Tensor.item, torch.cond
+        to_bool, to_item, check_with = torch.Tensor.__bool__, torch.Tensor.item, torch._check_with
 
         def attribute(function: Any, name: str) -> Any:
             """`apply` may be native, and kept under another name. It always looks `forward` up."""
@@ -131,22 +141,44 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         def item(x: Any) -> Any:
             asks = self._is_unknown(x) and x.dtype is torch.bool and x.numel() == 1
             found = self.branches.truth(x, sys._getframe(1), True) if asks else None
-            return to_item(x) if found is None else found
+            if found is None:
+                found = to_item(x)
+                if self._in_module():
+                    self.scalars.note_item(x, found)
+            return found
 
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (self.branches.cond if threading.get_ident() == self._thread else cond)(*args, **kwargs)
+        def check(error_type: Any, cond: Any, message: Any) -> None:
+            if self._in_module() and (holds := self.scalars.as_tensor(cond)) is not None:
+                self.branches.check(holds, str(message() if callable(message) else ""), sys._getframe(1))
+            check_with(error_type, cond, message)
 
-        yield from ((type(torch.autograd.Function), "__getattribute__", attribute), (torch, "cond", either))
+        yield from self.questions.replacements()
+        yield type(torch.autograd.Function), "__getattribute__", attribute
+        yield torch, "_check_with", check
         yield from ((FakeTensor, "__bool__", truth), (FakeTensor, "item", item))
+
+    def cond(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.branches.cond if threading.get_ident() == self._thread else _COND)(*args, **kwargs)
+
+
+def _names_of_cond(module: Any) -> list[Callable[[Any], None]]:
+    """A writer for each, as after `from torch import cond`. No mode is told of a call."""
+    homes = (vars(each) for each in list(sys.modules.values()) if type(each) is ModuleType)
+    writers = [functools.partial(home.__setitem__, "cond") for home in homes if home.get("cond") is _COND]
+    return writers + [write for value, write, _ in places(module).values() if value is _COND and write]
 
 
 @contextlib.contextmanager
-def intercepting(module: Any, hooks: Mapping[str, list[Any]]) -> Iterator[Intercepts]:
+def intercepting(module: Any, inputs: Sequence[Any], hooks: Mapping[str, list[Any]]) -> Iterator[Intercepts]:
     """`hooks` are by the name of their weight."""
-    mode = Intercepts()
+    mode = Intercepts(inputs)
     with contextlib.ExitStack() as stack:
         for each in mode.replacements():
             stack.enter_context(_replaced(*each))
+        stack.enter_context(_replaced(torch, "cond", mode.cond))
+        for write in _names_of_cond(module):
+            stack.callback(write, _COND)
+            write(mode.cond)
         stack.enter_context(mode)
         for name, own in hooks.items():
             for hook in own:

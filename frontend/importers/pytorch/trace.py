@@ -19,12 +19,14 @@ from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
 from .branches import real_branch
+from .economies import economising
 from .failures import failure_of_export, quietly
 from .hooks import backward_steps, hooks_refused, is_hooked, standing_hooks, weight_hooks
 from .intercepts import intercepting
 from .modes import outline, prepare, same_path
 from .places import restoring
 from .single_sizes import Axes, cut_to_one, same_results, size_groups
+from .size_questions import Questions, has_its_shapes
 from .state import (
     assignments_as_writes,
     cumulative_norms,
@@ -47,6 +49,7 @@ class Traced(NamedTuple):
     environment: Any
     outputs: list[str]
     by_name: bool
+    questions: Questions
     # These two are known once it is decomposed.
     weights: Mapping[str, str] = {}
     conditions: Mapping[str, Size] = {}
@@ -113,7 +116,7 @@ class _Flat(torch.nn.Module):
             with (
                 found["autocast"](),
                 noting_changes(module, found["changed"]),
-                intercepting(module, hooks) as mode,
+                intercepting(module, tensors, hooks) as mode,
             ):
                 returned = module(*filled.args, **filled.kwargs)
                 outputs = dict(_tensors_in(returned))
@@ -128,7 +131,7 @@ class _Flat(torch.nn.Module):
             own = {x._forward_cls for x in steps if hasattr(x, "_forward_cls")}
             found["own_gradients"] = {each.__name__ for each in own - mode.functions}
             found["hooks"] = sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
-            found["outputs"] = list(outputs)
+            found["outputs"], found["questions"] = list(outputs), mode.questions
             return results
 
         # Kept in closures, since `torch.export` inspects and restores a module's attributes.
@@ -172,10 +175,15 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool)
             if names.setdefault(size.node.expr, wanted) != wanted:
                 raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
             environment = size.node.shape_env
-    program = Traced(exported, names, environment, flat.found()["outputs"], flat.found()["by_name"])
+    found = flat.found()
+    program = Traced(exported, names, environment, found["outputs"], found["by_name"], found["questions"])
     if changed := flat.found()["changed"]:
         refuse_if_remembered(flat, tuple(examples.values()), changed, len(program.outputs))
     return program
+
+
+def _plainly_holds(program: Traced, sizes: dict[Any, int]) -> bool:
+    return program.questions.answered_alike(sizes) and has_its_shapes(program.exported, sizes)
 
 
 def _with_ones_checked(
@@ -188,13 +196,15 @@ def _with_ones_checked(
             continue
         single = cut_to_one(examples, axes, ones)
         sizes = {size: single[name].shape[axis] for name in axes for axis, size in axes[name].items()}
+        given = {symbol: sizes[name] for symbol, name in program.names.items()}
+        if _plainly_holds(program, given):
+            continue
         try:
             fixed = _exported(flat, single, {}, training).exported
         except Exception as error:
             # The module has no meaning of its own there, as with batch norm in training.
             log.info("%s has no trace at %s: %s", type(flat.module).__name__, sizes, first_line(error))
             continue
-        given = {symbol: sizes[name] for symbol, name in program.names.items()}
         if not (
             same_path(fixed, program.exported, given, True) or same_results(fixed, program.exported, single)
         ):
@@ -237,9 +247,10 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
         examples[name] = repeated.permute([order.index(axis) for axis in range(x.ndim)]).detach()
     refuse_if_modes_change_weights(flat.module)
     evaluation = _exported(flat, examples, axes, False)
-    if ones := [name for name, size in sizes.items() if size == 1]:
+    given = {symbol: sizes[name] for symbol, name in evaluation.names.items()}
+    ones = [name for name, size in sizes.items() if size == 1]
+    if ones and not _plainly_holds(evaluation, given):
         fixed = _exported(flat, {name: x.detach().clone() for name, x in flat.examples().items()}, {}, False)
-        given = {symbol: sizes[name] for symbol, name in evaluation.names.items()}
         refuse_unless(
             same_path(fixed.exported, evaluation.exported, given),
             f"it takes another path where {' or '.join(ones)} is 1, as in the example: give a larger one",
@@ -288,7 +299,7 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     flat = _Flat(module, example_inputs)
     axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
-    with tracing(module), quietly():
+    with tracing(module), quietly(), economising():
         if hooks := list(standing_hooks(module)):
             raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
         if named_sizes is None and rows:

@@ -1,12 +1,14 @@
 """Checks on values, branches, buffers that `forward` updates, and random draws."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
-from torch import distributions, nn
+from torch import cond, distributions, nn
 
 import gradkiln as gk
 from gradkiln.frontend.analysis import fault_info
@@ -42,6 +44,9 @@ def asserting(x):
         (lambda x: torch._assert((x > 0).all(), "too low") or x, "too low"),
         (lambda x: torch._assert_async((x > 0).all(), "too low") or x, "too low"),
         (lambda x: torch._check_tensor_all(x > 0, lambda: "too low") or x, "too low"),
+        (lambda x: torch._check(x.min().item() > 0, lambda: "too low") or x, "too low"),
+        (lambda x: torch._check_value((x < 0).sum().item() * 20 < len(x)) or x, "a check failed"),
+        (lambda x: torch._check((x > 0).all().item()) or x, "a check failed"),
         (lambda x: F.gaussian_nll_loss(x * 2, x, x, reduction="none"), "var has negative"),
         (lambda x: distributions.Normal(x, x).log_prob(x * 2), "Expected parameter scale"),
     ],
@@ -53,6 +58,64 @@ def test_a_check_is_made_on_the_device(check, message):
     assert fault_of(g, X) is None
     assert message in fault_of(g, X - 0.5)
     assert "test_torch_checks_and_state.py:" in fault_of(g, X - 0.5)
+
+
+def test_a_check_of_an_item_may_read_a_named_size():
+    g = gk.from_torch(Lambda(lambda m, x: torch._check(x.sum().item() < 4 * x.shape[0]) or x * 2), X)
+    assert fault_of(g, torch.ones(7, 3)) is None
+    assert "a check failed" in fault_of(g, torch.full((2, 3), 1.5))
+
+
+def test_a_check_whose_error_is_caught_is_a_branch():
+    def forward(m, x):
+        try:
+            return raising(x)
+        except (np.linalg.LinAlgError, torch.linalg.LinAlgError, ValueError):
+            return -x
+
+    with pytest.raises(gk.GraphError, match="a branch or a size depends"):
+        gk.from_torch(Lambda(forward), X, named_sizes={})
+
+
+def test_cond_works_by_any_name():
+    def forward(m, x):
+        return cond(x.sum() > 0, torch.sin, torch.cos, (m.a(x),))
+
+    module = randomised(Lambda(forward, a=nn.Linear(3, 2)))
+    g = gk.from_torch(module, X, named_sizes={})
+    for x, taken in ((X, torch.sin), (-X, torch.cos)):
+        np.testing.assert_allclose(evaluated(g, [x])[0], taken(module.a(x)).detach(), atol=1e-6)
+    assert cond is torch.cond
+
+
+def test_imports_leave_pytorch_as_it_was_when_they_fail_or_overlap():
+    def state():
+        owners = (
+            torch._subclasses.FakeTensor,
+            type(torch.autograd.Function),
+            torch.fx.experimental.sym_node.SymNode,
+        )
+        return (
+            torch.cond,
+            torch._check_with,
+            torch.backends.mha.get_fastpath_enabled(),
+            [dict(vars(x)) for x in owners],
+        )
+
+    def imported(forward):
+        try:
+            return evaluated(gk.from_torch(Lambda(forward), X, named_sizes={}), [X])[0]
+        except gk.GraphError:
+            return None
+
+    imported(lambda m, x: x + 1)
+    before = state()
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(imported, [lambda m, x: x * 2, lambda m, x: x[7], lambda m, x: raising(x)]))
+    assert state() == before
+    np.testing.assert_array_equal(results[0], X * 2)
+    assert results[1] is None
+    np.testing.assert_array_equal(results[2], X)
 
 
 def test_a_check_of_labels_spares_the_outputs_that_need_none():

@@ -1,6 +1,8 @@
 """What a module means beyond its operators: modes, shared memory and hooks."""
 
+import contextlib
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -244,6 +246,35 @@ def test_any_size_of_one_is_refused_where_it_computes_something_else(is_special,
     assert_evaluates_alike(g, module, [x[: fine[0], : fine[1]]])
     with pytest.raises(gk.ShapeError, match=f"needs {needs}"):
         evaluated(g, [x[:1, :1]])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: x / max(x.shape[0] - 1, 1),
+        lambda m, x: x * min(x.shape[0], 2),
+        lambda m, x: x * (2 if x.shape[0] - 1 else 3),
+        lambda m, x: x * (2 if x.shape == (1, 3) else 3),
+        lambda m, x: x * (2 if x.T.is_contiguous() else 3),
+        lambda m, x: x * x[:2].shape[0],
+        lambda m, x: x * x.squeeze().ndim,
+        lambda m, x: x * int(x.shape[0] > 1),
+    ],
+)
+def test_a_batch_of_one_is_right_or_refused(forward):
+    module, x = Lambda(forward), torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
+    g = gk.from_torch(module, x)
+    assert_evaluates_alike(g, module, [x])
+    with contextlib.suppress(gk.ShapeError):
+        assert_evaluates_alike(g, module, [x[:1]])
+
+
+def test_a_module_that_asks_nothing_of_its_sizes_is_traced_once_in_each_mode():
+    module, x = nn.Sequential(nn.Linear(3, 2), nn.Softmax(1)), torch.randn(4, 5, 3)
+    with mock.patch("torch.export.export", wraps=torch.export.export) as export:
+        g = gk.from_torch(module, x, named_sizes={"input": {0: "batch", 1: "seq"}})
+    assert export.call_count == 2
+    assert_evaluates_alike(g, module, [x[:1, :1]])
 
 
 def test_a_short_cut_for_one_token_is_no_other_path():

@@ -21,7 +21,7 @@ def tensors_of(node: Any) -> list[Any]:
 
 
 def writes(node: Any) -> bool:
-    return getattr(node.target, "namespace", "") == "aten" and node.target._schema.is_mutable
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 
 
 def layers_of(node: Any) -> list[str]:
