@@ -4,6 +4,7 @@ import math
 
 from ...ir.kernel import Kernel
 from ...ir.ops.attention import extras_of
+from ...ir.ops.packed_masks import PACKED, without_packed
 from .channels_last import CONVOLUTIONS
 from .contraction import Contraction, Convolution
 from .evaluator import Evaluator, merge_axes
@@ -178,6 +179,8 @@ class Attention:
         self.q, self.k, self.v, *rest = node.args
         if not self.forward:
             self.gradient, self.lse, self.delta, *rest = rest
+        self.words, self.skips = rest[-2:] if PACKED in node.attr else (None, None)
+        rest = list(without_packed(rest, node.attr))
         self.mask, self.bias, self.seeds = extras_of(rest, [kernel.nodes[n].type.dtype for n in rest])
         self.softcap, self.dropout = (node.attr.get(name, 0.0) for name in ("softcap", "dropout"))
         self.scale, self.causal, self.window = (node.attr[name] for name in ("scale", "causal", "window"))

@@ -6,6 +6,7 @@ limit). q, k, v and the result's gradient may be of one half type; all else is f
 
 The last operands are the optional `Extras`, and two more attributes are absent unless they are used. A score
 is scale * q.k, then `softcap` * tanh(that / `softcap`), plus the bias. `dropout` acts on the weights.
+For tensor cores, a late pass replaces the mask as `packed_masks.py` describes.
 
 `attention`'s second result is log(sum(exp(scores))) as [batch, heads, queries, 1], which is zero for a query
 that sees no key. A bias may be so large that it would absorb the logarithm, so with one the last axis has two
@@ -24,6 +25,7 @@ from ..types import TensorType, show
 from .axes import Fate, Fates, Role, broadcast_into, kept, mixed, reduced
 from .base import Cost, Kind, Op, broadcast, require
 from .full_precision import precision_of, with_full_precision
+from .packed_masks import PACKED, unpacked, without_packed
 from .pair_dropout import pair_kept, survivor_factor
 
 
@@ -55,15 +57,16 @@ def _infer(
     fits = k.shape[:3] == v.shape[:3] and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3]
     require(fits, "attention", "one batch size, q and k of one dim, and a value for each key", q, k, v)
     require(q.shape[1] % k.shape[1] == 0, "attention", "query heads that divide among the key heads", q, k)
-    scores, extras = (*q.shape[:3], k.shape[2]), extras_of(rest)
+    given = without_packed(rest, attrs)
+    scores, extras = (*q.shape[:3], k.shape[2]), extras_of(given)
     dtypes = [dtype for dtype, x in zip(("bool", "float32", "int32"), extras, strict=True) if x is not None]
     seeds = TensorType((*q.shape[:2], 1, 1), "int32") if attrs.get("dropout") else None
-    fits = [x.dtype for x in rest] == dtypes and extras.seeds == seeds
+    fits = [x.dtype for x in given] == dtypes and extras.seeds == seeds
     require(fits, "attention", "a bool mask, a float32 bias and dropout's seeds, in that order", *rest)
-    for name, given in zip(("mask", "bias"), extras, strict=False):
-        if given is not None:
-            fits = broadcast(f"attention's {name}", given.shape, scores) == scores
-            require(fits, "attention", f"a {name} that broadcasts to {show(scores)}", given)
+    for name, x in ("bool mask", extras.mask), ("bias", extras.bias):
+        if x is not None:
+            fits = broadcast(f"attention's {name.split()[-1]}", x.shape, scores) == scores
+            require(fits, "attention", f"a {name} that broadcasts to {show(scores)}", x)
     return TensorType((*q.shape[:3], 1 + (extras.bias is not None) if result else v.shape[3]))
 
 
@@ -73,6 +76,17 @@ def _per_query_head(x: np.ndarray, q: np.ndarray) -> np.ndarray:
 
 def _per_key_head(x: np.ndarray, k: np.ndarray) -> np.ndarray:
     return x.reshape(*k.shape[:2], -1, *x.shape[2:]).sum(axis=2)
+
+
+def _plain_extras(
+    q: np.ndarray, k: np.ndarray, rest: Sequence[np.ndarray], packed: int, by_keys: bool
+) -> Extras:
+    if not packed:
+        return extras_of(rest)
+    *others, words, skips = rest
+    rows, columns = (k, q) if by_keys else (q, k)
+    mask = unpacked(words, skips, rows.shape[2], columns.shape[2])
+    return extras_of([mask.mT if by_keys else mask, *others])
 
 
 def _scores(
@@ -106,7 +120,7 @@ def _weights(scores: np.ndarray, lse: np.ndarray) -> np.ndarray:
 def _attention(
     q: np.ndarray, k: np.ndarray, v: np.ndarray, *rest: np.ndarray, result: int = 0, **attrs: Any
 ) -> np.ndarray:
-    extras = extras_of(rest)
+    extras = _plain_extras(q, k, rest, attrs.pop(PACKED, 0), False)
     scores, _, factors = _scores(q, k, extras, **attrs)
     peak = np.nan_to_num(scores.max(axis=-1, keepdims=True), nan=np.nan, neginf=0.0)
     above = np.logaddexp.reduce(scores - peak, axis=-1, keepdims=True)
@@ -116,8 +130,10 @@ def _attention(
 
 
 def _axes(
-    y: TensorType, *operands: TensorType, causal: bool, window: int, result: int = 0, **_: Any
+    y: TensorType, *operands: TensorType, causal: bool, window: int, result: int = 0, **attrs: Any
 ) -> Fates:
+    if PACKED in attrs:
+        return mixed(y, *operands)
     q, k, _v, *extras = operands
     (batch,), heads = kept(0), Fate(Role.KEPT if q.shape[1] == k.shape[1] else Role.MIXED, 1)
     queries = keys = Fate(Role.ORDERED if causal else Role.WINDOWED, 2)
@@ -168,7 +184,8 @@ def _gradient_op(name: str, first: int, *products: Sequence[str], results: tuple
 
     def reference(*operands: np.ndarray, result: int = 0, **attrs: Any) -> np.ndarray:
         q, k, v, g, lse, delta, *rest = operands
-        scores, slopes, factors = _scores(q, k, extras_of(rest), **attrs)
+        extras = _plain_extras(q, k, rest, attrs.pop(PACKED, 0), first > 0)
+        scores, slopes, factors = _scores(q, k, extras, **attrs)
         weights = _weights(scores, lse)
         d_scores = slopes * weights * (factors * (g @ _per_query_head(v, q).mT) - delta)
         if first == 0:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from ....ir.device import DeviceSpec
 from ....ir.dtypes import is_half
 from ....ir.kernel import Kernel
+from ....ir.support.errors import CompileError
 from ...gpu.block import Block
 from ...tir.views import Attention
 from .attention_feeds import boxes_of
-from .attention_sweep import Sweep, backward, forward
+from .attention_softmax import backward, forward
+from .attention_sweep import Sweep
 from .attention_tiling import Geometry, Streaming
 
 _REGISTERS = 65536  # of a multiprocessor
@@ -82,8 +84,13 @@ def _by_groups(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     view = Attention(kernel)
-    narrow = is_half(kernel.nodes[view.q].type.dtype) and max(view.dim, view.value_dim) <= 128
-    return bool(spec.tensor_cores) and narrow and bool(ranked(kernel, spec))
+    narrow = is_half(kernel.nodes[view.q].type.dtype) and max(view.dim, view.value_dim) <= 256
+    fits = bool(spec.tensor_cores) and narrow and bool(ranked(kernel, spec))
+    if view.words is not None and not fits:
+        raise CompileError(
+            f"{kernel.name} has a packed mask, but does not fit the tensor cores of {spec.name}"
+        )
+    return fits
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[WarpAttention]:

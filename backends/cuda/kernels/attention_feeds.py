@@ -23,7 +23,7 @@ class ThreadFeed:
     def __init__(self, route: Route, panels: Panels) -> None:
         self.route, self.panels, self.trips = route, panels, route.trips
         self.geometry, self.settings, self.writer = route.geometry, route.geometry.settings, route.writer
-        panels.block.await_inputs()
+        route.await_inputs()
         for i, n in enumerate(self.geometry.own_nodes):
             self._fill(self.geometry.own, i * self.geometry.own.nbytes, n, route.head, route.first)
         with self.writer.loop(self.settings.stages - 1) as trip:
@@ -121,7 +121,7 @@ class EngineFeed:
                 do(writer, "store_single", self._barrier(stage) + 8, panels.block.math.real(0))
             do(writer, "publish_tiles")
         panels.block.barrier()
-        panels.block.await_inputs()
+        route.await_inputs()
         with writer.when(below(warp, 1)), one_lane(self.writer):
             self._request(Index(), with_own=True)
             with writer.loop(len(stages), 1) as trip:

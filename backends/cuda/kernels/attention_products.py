@@ -34,6 +34,7 @@ class WarpProducts:
             geometry.own,
             geometry.streamed,
         )
+        self.columns = geometry.columns
 
     def dots(self, offsets: Sequence[Index]) -> list[Array]:
         """For each owned tile, of the warp's rows with all rows of the streamed tile at its offset."""
@@ -55,7 +56,7 @@ class WarpProducts:
         for sums, weights, offset in parts:
             for k in range(0, self.streamed.rows, 32):
                 words = panels.words([weights[k // 2 + i] for i in range(16)], format)
-                for n in range(0, self.own.columns, 8):
+                for n in range(0, self.columns, 8):
                     right = panels.right(self.streamed, offset, Index.of(n), k // 8, turned=True)
                     panels.multiply(format, sums, n // 2, words[:4], right[:2])
                     panels.multiply(format, sums, n // 2, words[4:], right[2:])
@@ -90,7 +91,7 @@ class GroupProducts(WarpProducts):
         return sums
 
     def accumulate(self, parts: Sequence[Weighted]) -> None:
-        rows, variant = self.streamed.rows, [self.own.format, self.own.columns, "weighted"]
+        rows, variant = self.streamed.rows, [self.own.format, self.columns, "weighted"]
         packed = [self._packed(part.weights) for part in parts]
         self._settle([*packed, *(part.sums for part in parts)])
         do(self.writer, "begin_products")

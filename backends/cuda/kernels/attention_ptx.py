@@ -10,6 +10,11 @@ FIXED = {
   asm volatile("atom.shared.inc.u32 %0, [%1], %2;" : "=r"(before) : "r"(counter), "r"(last) : "memory");
   return before;
 }""",
+    "fast_reciprocal": """float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}""",
     "store_single": """void store_single(uint to, float x) {
   asm volatile("st.shared.f32 [%0], %1;" :: "r"(to), "f"(x) : "memory");
 }""",

@@ -42,6 +42,7 @@ inline uint __float_as_uint(float x) { uint bits; memcpy(&bits, &x, 4); return b
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float exp2_or_zero(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float ptx_fast_reciprocal(float x) { return 1 / x; }
 inline float ptx_fast_exp2(float x) { return exp2_or_zero(x); }
 
 uint narrow(Format format, float x);
