@@ -18,6 +18,7 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
+from ..tir.attention_pairs import Pair
 from ..tir.index import Index, below, flatten, unflatten, within
 from ..tir.views import Attention
 from ..tir.writer import Array, Expr, integer
@@ -69,7 +70,7 @@ class _Emitter:
         tops, totals = tiles.filled(len(rows), _LOWEST), tiles.filled(len(rows))
         sums = tiles.filled(len(rows) * width) if "attention" in view.anchors else None
         with self._other_tiles() as start:
-            scores = self._scores(self.head, self.start, start)
+            scores, _ = self._scores(self.head, self.start, start)
             # Should max drop a NaN, that score's own weight still carries it.
             own_tops = [let(functools.reduce(tirx.Max, scores[i], tops[i])) for i in rows]
             weights = []
@@ -82,6 +83,7 @@ class _Emitter:
                     for at in range(i * width, (i + 1) * width):
                         sums[at] = math.mul(sums[at], fade)
             if sums is not None:
+                weights = self._dropped(weights, self.head, self.start, start)
                 tiles.accumulate(sums, weights, self._matrix(view.v, self.head // self.sharing, start))
         # A query that saw no key has sums of zero and keeps them.
         found = tiles.across_lanes([totals[i] for i in rows], tirx.Add)
@@ -93,10 +95,14 @@ class _Emitter:
                     sums[at] = math.select(blind[i], math.real(0), math.mul(sums[at], share))
             self._store("attention", sums, tiles.columns(view.value_dim))
         if "attention_lse" in view.anchors:
+            count = view.lse_parts
+            lse = tops if count == 1 else self.writer.array(count * len(rows))
             for i in rows:
-                tops[i] = math.select(blind[i], math.real(0), tirx.Add(tops[i], math.log(found[i])))
+                top, above = tops[i], math.log(found[i])
+                for number, part in enumerate([tirx.Add(top, above)] if count == 1 else [top, above]):
+                    lse[i * count + number] = math.select(blind[i], math.real(0), part)
             with self.writer.when(below(tiles.lane, 1)):
-                self._store("attention_lse", tops, [Index()])
+                self._store("attention_lse", lse, [Index.of(number) for number in range(count)])
 
     def query_gradient(self) -> None:
         view, columns = self.view, self.tiles.columns(self.view.dim)
@@ -104,8 +110,8 @@ class _Emitter:
         for statistic in (view.lse, view.delta):
             self._per_query(statistic, self.head, self.start)
         with self._other_tiles() as start:
-            weights = self._weights(self.head, self.start, start)
-            gradients = self._score_gradients(weights, self.head, self.start, start)
+            weights, slopes = self._weights(self.head, self.start, start)
+            gradients = self._score_gradients(weights, slopes, self.head, self.start, start)
             self.tiles.accumulate(sums, gradients, self._matrix(view.k, self.head // self.sharing, start))
         self._store("attention_dq", sums, columns)
 
@@ -116,11 +122,12 @@ class _Emitter:
         sums = {name: tiles.filled(self.settings.rows * len(columns[name])) for name in columns}
         with self.writer.loop(self.sharing) as member, self._other_tiles() as start:
             head = self.head * self.sharing + member
-            weights = self._weights(head, start, self.start)
+            weights, slopes = self._weights(head, start, self.start)
             if "attention_dv" in sums:
-                tiles.accumulate(sums["attention_dv"], weights, self._matrix(view.gradient, head, start))
+                dropped = self._dropped(weights, head, start, self.start)
+                tiles.accumulate(sums["attention_dv"], dropped, self._matrix(view.gradient, head, start))
             if "attention_dk" in sums:
-                gradients = self._score_gradients(weights, head, start, self.start)
+                gradients = self._score_gradients(weights, slopes, head, start, self.start)
                 tiles.accumulate(sums["attention_dk"], gradients, self._matrix(view.q, head, start))
         for name in sums:
             self._store(name, sums[name], columns[name])
@@ -169,43 +176,52 @@ class _Emitter:
             return [[(query + position, key + row) for position in positions] for row in rows]
         return [[(query + row, key + position) for position in positions] for row in rows]
 
-    def _scores(self, head: Index, query: Index, key: Index) -> Patch:
-        """Scaled, and minus infinity where the key is hidden."""
-        view, math = self.view, self.math
-        scores = self._product(view.q, view.k, head, query, key)
-        for row, pairs in zip(scores, self._pairs(query, key), strict=True):
-            for j, (one_query, one_key) in enumerate(pairs):
-                one_query, guard = within(one_query, view.queries)
-                one_key, guard = within(one_key, view.keys, guard)
-                visible = view.visible(self.evaluator, self.batch, head, one_query, one_key, guard)
-                scaled = math.mul(row[j], math.real(view.scale))
-                row[j] = self.writer.let(math.select(visible, scaled, math.real(-np.inf)))
-        return scores
+    def _each_pair(self, head: Index, query: Index, key: Index) -> Iterator[tuple[int, int, Pair]]:
+        pairs = self._pairs(query, key)
+        for i, j in self._entries():
+            one_query, guard = within(pairs[i][j][0], self.view.queries)
+            one_key, guard = within(pairs[i][j][1], self.view.keys, guard)
+            yield i, j, Pair(self.view, self.evaluator, (self.batch, head, one_query, one_key), guard)
 
-    def _per_query(self, node: int, head: Index, query: Index) -> Patch:
+    def _scores(self, head: Index, query: Index, key: Index) -> tuple[Patch, Patch]:
+        """With their slopes by the dot products."""
+        scores = self._product(self.view.q, self.view.k, head, query, key)
+        slopes = [list(row) for row in scores]
+        for i, j, pair in self._each_pair(head, query, key):
+            scores[i][j], slopes[i][j] = pair.score(scores[i][j])
+        return scores, slopes
+
+    def _dropped(self, patch: Patch, head: Index, query: Index, key: Index) -> Patch:
+        dropped = [list(row) for row in patch]
+        for i, j, pair in self._each_pair(head, query, key):
+            dropped[i][j] = pair.dropped(patch[i][j])
+        return dropped
+
+    def _per_query(self, node: int, head: Index, query: Index, part: int = 0) -> Patch:
         def read(one_query: Index) -> Expr:
             one_query, guard = within(one_query, self.view.queries)
-            return self.evaluator.at(node, (self.batch, head, one_query, 0), guard)
+            return self.evaluator.at(node, (self.batch, head, one_query, part), guard)
 
         return [[read(one_query) for one_query, _ in pairs] for pairs in self._pairs(query, Index())]
 
     def _entries(self) -> Iterator[tuple[int, int]]:
         return itertools.product(range(self.settings.rows), range(4))
 
-    def _weights(self, head: Index, query: Index, key: Index) -> Patch:
-        lse, weights = self._per_query(self.view.lse, head, query), self._scores(head, query, key)
+    def _weights(self, head: Index, query: Index, key: Index) -> tuple[Patch, Patch]:
+        """Before dropout, and with the slopes of their scores."""
+        lse = [self._per_query(self.view.lse, head, query, part) for part in range(self.view.lse_parts)]
+        weights, slopes = self._scores(head, query, key)
         for i, j in self._entries():
-            weights[i][j] = self.writer.let(
-                self.math.exp(self.writer.let(tirx.Sub(weights[i][j], lse[i][j])))
-            )
-        return weights
+            exponent = functools.reduce(tirx.Sub, (part[i][j] for part in lse), weights[i][j])
+            weights[i][j] = self.writer.let(self.math.exp(self.writer.let(exponent)))
+        return weights, slopes
 
-    def _score_gradients(self, weights: Patch, head: Index, query: Index, key: Index) -> Patch:
+    def _score_gradients(self, weights: Patch, slopes: Patch, head: Index, query: Index, key: Index) -> Patch:
         view, math = self.view, self.math
         delta = self._per_query(view.delta, head, query)
-        gradients = self._product(view.gradient, view.v, head, query, key)
+        gradients = self._dropped(self._product(view.gradient, view.v, head, query, key), head, query, key)
         for i, j in self._entries():
-            scaled = math.mul(weights[i][j], math.real(view.scale))
+            scaled = math.mul(weights[i][j], slopes[i][j])
             gradients[i][j] = self.writer.let(math.mul(scaled, tirx.Sub(gradients[i][j], delta[i][j])))
         return gradients
 

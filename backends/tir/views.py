@@ -182,6 +182,7 @@ class Attention:
         self.words, self.skips = rest[-2:] if PACKED in node.attr else (None, None)
         rest = list(without_packed(rest, node.attr))
         self.mask, self.bias, self.seeds = extras_of(rest, [kernel.nodes[n].type.dtype for n in rest])
+        self.lse_parts = 1 if self.bias is None else 2
         self.softcap, self.dropout = (node.attr.get(name, 0.0) for name in ("softcap", "dropout"))
         self.scale, self.causal, self.window = (node.attr[name] for name in ("scale", "causal", "window"))
         self.batch, self.heads, self.queries, self.dim = kernel.nodes[self.q].type.shape

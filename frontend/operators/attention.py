@@ -1,6 +1,5 @@
 """Attention, rotary position embedding and the key/value cache, all on [batch, heads, seq, dim]."""
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,58 +49,54 @@ class Attention(Recorder):
         scale: float | None = None,
         offset: Operand = 0,
         dropout: float = 0.0,
+        bias: Operand = None,
+        softcap: float | None = None,
+        segments: Operand = None,
     ) -> Tensor:
-        """`softmax(scale * q @ k.T) @ v`, without storing the scores. `k` and `v` may have fewer heads.
+        """`softmax(scale * q @ k.T + bias) @ v`, without storing the scores. `k`, `v` may have fewer heads.
 
         Query `i` stands at position `offset + i`, where `offset` is an int or a tensor of one integer.
         With `causal` it sees the keys up to its position, and with `window` those less than that far away.
-        It sees a key only where the bool `mask`, which broadcasts to [batch, heads, queries, keys], is true.
-        A query that sees no key gives zeros. `scale` is `1 / sqrt(dim)` by default.
-        `dropout` acts on the weights in training, which then stores the scores and is slower.
+        It sees a key only where the bool `mask`, which broadcasts to [batch, heads, queries, keys], is true,
+        and where their ids in `segments`, integers of [batch, seq], are equal. A query that sees no key gives
+        zeros. `scale` is `1 / sqrt(dim)` by default. With `softcap`, a score `s` becomes
+        `softcap * tanh(s / softcap)` before the bias is added. `bias` broadcasts like the mask, hides a key
+        with -inf, and has a gradient, for which alone scores are stored. `dropout` acts on the weights in
+        training.
         """
         q, k, v = self._float(q), self._float(k), self._float(v)
         masks = [] if mask is None else [self._tensor(mask)]
-        OPS["attention"].infer(*(x._type for x in (q, k, v, *masks)))
+        need(mask is None or masks[0].dtype == "bool", "a bool mask (floats go in `bias`)", *masks)
+        biases = [] if bias is None else [self._float(bias)]
+        OPS["attention"].infer(*(x._type for x in (q, k, v, *masks, *biases)))
         causal, window = as_flag(causal, "causal"), 0 if window is None else as_int(window, "window", 1)
-        scale = q.shape[3] ** -0.5 if scale is None else as_real(scale, "scale")
+        attrs = {"scale": q.shape[3] ** -0.5 if scale is None else as_real(scale, "scale")}
+        if softcap is not None:
+            attrs["softcap"] = as_real(softcap, "softcap")
+            need(attrs["softcap"] > 0, "a positive softcap", softcap)
         dropout = as_real(dropout, "dropout", 0, 1)
-        if not (is_int(offset) and offset == 0) or (window and dropout):
+        if segments is not None:
+            ids = self._tensor(segments, "int32")
+            fits = ids.dtype == "int32" and ids.shape in [(q.shape[0], k.shape[2]), (1, k.shape[2])]
+            need(
+                fits and q.shape[2] == k.shape[2], "segments of one integer for each query and key", ids, q, k
+            )
+            masks.append(self.equal(ids[:, None, :, None], ids[:, None, None]))
+        if not (is_int(offset) and offset == 0):
             ahead = self._iota(1, k.shape[2]) - (self._iota(q.shape[2], 1) + self._position(offset))
             masks += [ahead < 1] if causal else []
             masks += [self.abs(ahead) < window] if window else []
             causal, window = False, 0
         while len(masks) > 1:
             masks.append(self._emit("and", masks.pop(), masks.pop()))
-        masks = [self._reshape(each, (1,) * (4 - len(each.shape)) + each.shape) for each in masks]
-        fused = self._emit("attention", q, k, v, *masks, scale=scale, causal=causal, window=window)
+        extras = [self._reshape(each, (1,) * (4 - len(each.shape)) + each.shape) for each in masks + biases]
+        attrs |= {"causal": causal, "window": window}
+        whole = self._emit("attention", q, k, v, *extras, **attrs)
         if not dropout:
-            return fused
-        dropped = self._unfused_attention(q, k, v, masks[0] if masks else None, causal, scale, dropout)
-        return self._node("by_mode", (dropped, fused), fused._type)
-
-    def _unfused_attention(
-        self: "Graph",
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        causal: bool,
-        scale: float,
-        dropout: float,
-    ) -> Tensor:
-        """A float mask is added to the scores."""
-        batch, heads, queries, _ = q.shape
-        groups, keys = k.shape[1:3]
-        scores = self.matmul_bt(self.reshape(q * scale, (batch, groups, -1, q.shape[3])), k)
-        scores = self.reshape(scores, (batch, heads, queries, keys))
-        if mask is not None:
-            scores = self.where(mask, scores, -math.inf) if mask.dtype == "bool" else scores + mask
-        if causal:
-            scores = self.where(self._iota(keys) > self._iota(queries, 1), -math.inf, scores)
-        blind = self.equal(self.max(scores, -1, True), -math.inf)
-        weights = self.dropout(self.where(blind, 0.0, self.softmax(self.where(blind, 0.0, scores))), dropout)
-        mixed = self.reshape(weights, (batch, groups, -1, keys)) @ v
-        return self.reshape(mixed, (batch, heads, queries, v.shape[3]))
+            return whole
+        seeds = self._random_bits((*q.shape[:2], 1, 1))
+        dropped = self._emit("attention", q, k, v, *extras, seeds, **attrs, dropout=dropout)
+        return self._node("by_mode", (dropped, whole), whole._type)
 
     @operator
     def rope(self: "Graph", x: Operand, theta: float = 10000.0, offset: Operand = 0) -> Tensor:

@@ -109,7 +109,7 @@ class _Step:
                 dtype = "float32" if node in model.graph._precise else self._dtype
                 return one_token.row_product(g, args[0], *found, dtype)
             case "attention" if axes:
-                return self._attention(args[0], args[1], args[2], attrs["window"], attrs["scale"])
+                return self._attention(args[0], args[1], args[2], attrs)
         return g._node(node._op, tuple(args), type, **attrs)
 
     def _always_passes(self, check: Tensor, high: int) -> bool:
@@ -128,16 +128,21 @@ class _Step:
             self._rope_rows[key] = self._rows(self.g.constant(table), 0)
         return self._rope_rows[key]
 
-    def _attention(self, q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> Tensor:
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, attrs: dict[str, Any]) -> Tensor:
         """Values are kept with their positions last, so that one token's sums all run along memory."""
         g, turn = self.g, (0, 1, 3, 2)
+        window, scale, softcap = attrs["window"], attrs["scale"], attrs.get("softcap")
         v = g.transpose(v, turn)
         (old_keys, keys), (old_values, values) = self._cached(k, 2), self._cached(v, 3)
         if self._length == 1:
-            mixed = one_token.attention(g, q, (old_keys, k), (old_values, v), self.position, window, scale)
+            mixed = one_token.attention(
+                g, q, (old_keys, k), (old_values, v), self.position, window, scale, softcap
+            )
         else:
             values = g.transpose(values, turn)
-            mixed = g.attention(q, keys, values, True, window or None, scale=scale, offset=self.position)
+            mixed = g.attention(
+                q, keys, values, True, window or None, scale=scale, offset=self.position, softcap=softcap
+            )
         for cache, filled in self.caches[-2:]:
             mixed = g._write_state(mixed, cache, filled)
         return mixed

@@ -35,6 +35,7 @@ def attention(
     position: Tensor,
     window: int,
     scale: float,
+    softcap: float | None,
 ) -> Tensor:
     """Causal attention of one query for each head. The values are [batch, heads, dim, positions].
 
@@ -43,6 +44,8 @@ def attention(
     batch, kv_heads, capacity, dim = keys[0].shape
     q, behind = g.reshape(q, (batch, kv_heads, -1, 1, dim)), position - g._iota(capacity)
     earlier, own = (g.sum(q * k[:, :, None], -1) * scale for k in keys)
+    if softcap:
+        earlier, own = (g.tanh(x / softcap) * softcap for x in (earlier, own))
     scores = g.where(behind > 0, earlier, g.where(behind < 0, -math.inf, own))
     if window:
         scores = g.where(behind < window, scores, -math.inf)

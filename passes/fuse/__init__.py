@@ -33,8 +33,8 @@ def unfused(ir_module: IRModule, context: PassContext) -> IRModule:
 def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds placement.egg and fusion.egg."""
     spec, record = context.spec, context.record
-    max_operands = operand_limit(spec)
     cut = Cut(read(ir_module))
+    max_operands = operand_limit(cut.program, spec)
     program = prepare(cut.program, spec)
     found = survey(program, max_operands - 1)
     described = describe(found, set(program.results.values()), spec, context.tile_sums)

@@ -7,16 +7,17 @@ from ...ir.ops import OPS, Kind
 from ...ir.program import Program, Value
 
 
-def operand_limit(spec: DeviceSpec) -> int:
+def operand_limit(program: Program, spec: DeviceSpec) -> int:
     """Buffers that one kernel may use. Where bindings are scarce, half are left for joined launches."""
     scarce = spec.runs_shaders
-    # The widest single operator, a masked attention gradient, needs eight.
-    return max(spec.max_operands // 2, min(spec.max_operands, 8)) if scarce else spec.max_operands
+    # The widest single operators are attention's gradients.
+    widest = max([8, *(len(x.args) + 1 for x in program.values if x.kind is Kind.ATTENTION)])
+    return max(spec.max_operands // 2, min(spec.max_operands, widest)) if scarce else spec.max_operands
 
 
 def prepare(program: Program, spec: DeviceSpec) -> Program:
     """Splits concats that are too wide for a kernel, and gives each result a computed value of its own."""
-    width = max(2, min(operand_limit(spec) - 1, 32))
+    width = max(2, min(operand_limit(program, spec) - 1, 32))
     values: list[Value] = []
     copies: dict[Value, Value] = {}
 

@@ -4,7 +4,9 @@ A task owns a block of queries (of keys, for dk and dv) and streams the other si
 lies along the lanes, so a softmax needs no work across lanes and no two tasks add to the same element.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ...settings import nearest_first
+from ...tir.attention_pairs import Pair
 from ...tir.index import ALWAYS, Guard, Index, at_least, below, flatten, unflatten
 from ...tir.views import Attention
 from ...tir.writer import Expr
@@ -73,7 +76,7 @@ class _Task:
         view, w, m, own = self.view, self.w, self.m, self.own
         wants_values = "attention" in view.anchors
         queries, kv_head = self._owned(view.q), self.head // self.group
-        peaks, totals = self._filled(1, -math.inf), self._filled(1, 0)
+        peaks, totals = self._filled(view.lse_parts, -math.inf), self._filled(1, 0)
         result = self._filled(view.value_dim, 0)
         with self._stream() as keys:
             scores = self._product(self._operand(view.k, kv_head, keys), queries, keys, view.dim)
@@ -81,14 +84,16 @@ class _Task:
                 running, before = w.array(1, f"float32x{w.lanes}"), peaks[0, q.local]
                 running[0] = before
                 with keys.walk(vectors=False) as k:
-                    scores[k.local, q.local] = score = self._score(scores, self.head, k, q)
+                    score, _ = self._pair(self.head, k, q).score(scores[k.local, q.local])
+                    scores[k.local, q.local] = score
                     running[0] = m.maximum(score, running[0])
                 peaks[0, q.local] = running[0]
                 shift = self._finite(running[0])
                 decay = w.let(m.exp(before - shift))
                 running[0] = w.wide(m.real(0))
                 with keys.walk(vectors=False) as k:
-                    scores[k.local, q.local] = weight = w.let(m.exp(scores[k.local, q.local] - shift))
+                    weight = w.let(m.exp(scores[k.local, q.local] - shift))
+                    scores[k.local, q.local] = self._pair(self.head, k, q).dropped(weight)
                     running[0] += weight
                 totals[0, q.local] = m.fma(totals[0, q.local], decay, running[0])
                 with w.loop(view.value_dim) as d:
@@ -98,7 +103,9 @@ class _Task:
         with own.walk(vectors=True) as q:
             total = totals[0, q.local]
             total = w.let(m.select(m.equal(total, m.real(0)), m.real(1), total))
-            peaks[0, q.local] = self._finite(peaks[0, q.local]) + m.log(total)
+            peak, above = self._finite(peaks[0, q.local]), m.log(total)
+            for number, part in enumerate([peak + above] if view.lse_parts == 1 else [peak, above]):
+                peaks[number, q.local] = part
             with w.loop(view.value_dim) as d:
                 result[d, q.local] = m.div(result[d, q.local], total)
         self._finish("attention", result)
@@ -113,7 +120,7 @@ class _Task:
             scores = self._product(k_block, queries, keys, view.dim)
             slopes = self._product(self._operand(view.v, kv_head, keys), gradient, keys, view.value_dim)
             with self.own.walk(vectors=True) as q:
-                lse, delta = self._statistics(self.head, q)
+                *lse, delta = self._statistics(self.head, q)
                 with keys.walk(vectors=False) as k:
                     self._differentiate(scores, slopes, self.head, k, q, lse, delta)
             self._accumulate(result, k_block, slopes, keys, view.dim)
@@ -129,7 +136,7 @@ class _Task:
             scores = self._product(q_block, keys, queries, view.dim)
             slopes = self._product(g_block, values, queries, view.value_dim)
             with queries.walk(vectors=False) as q:
-                lse, delta = self._statistics(head, q)
+                *lse, delta = self._statistics(head, q)
                 with self.own.walk(vectors=True) as k:
                     self._differentiate(scores, slopes, head, q, k, lse, delta)
             if "attention_dk" in view.anchors:
@@ -189,27 +196,35 @@ class _Task:
     ) -> None:
         multiply(total, streamed.transposed, weights, features, self.own.size, other.size, add=1)
 
-    def _score(self, scores: Matrix, head: Index, other: Place, own: Place) -> Expr:
+    def _pair(self, head: Index, other: Place, own: Place) -> Pair:
         query, key = (own, other) if self.owns_queries else (other, own)
-        visible = self.view.visible(self.f.e, self.batch, head, query.index, key.index, own.guard)
-        scaled = self.m.mul(scores[other.local, own.local], self.m.real(self.view.scale))
-        return self.w.let(self.m.select(visible, scaled, self.m.real(-math.inf)))
+        return Pair(self.view, self.f.e, (self.batch, head, query.index, key.index), own.guard)
 
     def _finite(self, peak: Expr) -> Expr:
         """Zero for a query that has seen no key."""
         return self.w.let(self.m.select(self.m.equal(peak, self.m.real(-math.inf)), self.m.real(0), peak))
 
     def _statistics(self, head: Index, query: Place) -> list[Expr]:
-        where = self.batch, head, query.index, 0
-        return [self.f.e.at(n, where, query.guard) for n in (self.view.lse, self.view.delta)]
+        """The parts of the log-sum-exp, and the delta."""
+        wanted = [*((self.view.lse, part) for part in range(self.view.lse_parts)), (self.view.delta, 0)]
+        return [self.f.e.at(n, (self.batch, head, query.index, part), query.guard) for n, part in wanted]
 
     def _differentiate(
-        self, scores: Matrix, slopes: Matrix, head: Index, other: Place, own: Place, lse: Expr, delta: Expr
+        self,
+        scores: Matrix,
+        slopes: Matrix,
+        head: Index,
+        other: Place,
+        own: Place,
+        lse: list[Expr],
+        delta: Expr,
     ) -> None:
         """Turns scores into weights, and the weights' gradient into that of q @ k."""
-        m, where = self.m, (other.local, own.local)
-        scores[where] = weight = self.w.let(m.exp(self._score(scores, head, other, own) - lse))
-        slopes[where] = m.mul(m.mul(weight, m.real(self.view.scale)), slopes[where] - delta)
+        m, where, pair = self.m, (other.local, own.local), self._pair(head, other, own)
+        score, slope = pair.score(scores[where])
+        weight = self.w.let(m.exp(functools.reduce(operator.sub, lse, score)))
+        scores[where] = pair.dropped(weight)
+        slopes[where] = m.mul(m.mul(weight, slope), pair.dropped(slopes[where]) - delta)
 
     def _finish(self, name: str, result: Matrix) -> None:
         if name not in self.view.anchors:

@@ -1,4 +1,4 @@
-"""Attention as PyTorch and ONNX have it: Graph's fused operator wherever that means the same."""
+"""Attention as PyTorch and ONNX have it, through Graph's fused operator."""
 
 import math
 
@@ -40,6 +40,7 @@ def attend(
     causal: bool,
     scale: float | None,
     dropout: float = 0.0,
+    softcap: float | None = None,
 ) -> Tensor:
     """On [..., heads, seq, dim]. A float mask is added to the scores. `dropout` acts on the weights."""
     rank, lead = (
@@ -50,9 +51,6 @@ def attend(
     if mask is not None:
         hides = mask.dtype == "float32" and _only_hides(mask)
         mask = _with_heads(g, g.equal(mask, 0.0) if hides else mask, lead, False)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    if mask is not None and mask.dtype != "bool":
-        result = g._unfused_attention(q, k, v, mask, causal, scale, dropout)
-    else:
-        result = g.attention(q, k, v, causal=causal, mask=mask, scale=scale, dropout=dropout)
+    mask, bias = (mask, None) if mask is None or mask.dtype == "bool" else (None, mask)
+    result = g.attention(q, k, v, causal, mask=mask, scale=scale, dropout=dropout, bias=bias, softcap=softcap)
     return g.reshape(result, (*lead, *result.shape[1:])[-rank:])

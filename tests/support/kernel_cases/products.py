@@ -110,16 +110,20 @@ def convolution():
     yield case("padded-through-a-reshape", padded_through_a_reshape, (12, 4, 1), (1, 2), (4, 1, 4, 3))
 
 
-def attentions(name, q, k, value_dim=None, mask=None, causal=False, window=0):
-    attrs = {"scale": q[3] ** -0.5, "causal": causal, "window": window}
+def attentions(name, q, k, value_dim=None, mask=None, causal=False, window=0, bias=None, seeds=None, **attrs):
+    attrs |= {"scale": q[3] ** -0.5, "causal": causal, "window": window}
     v, g = (*k[:3], value_dim or k[3]), (*q[:3], value_dim or k[3])
-    masks = [] if mask is None else [mask]
+    masks = [x for x in (mask, bias, seeds) if x is not None]
 
     def whole(op):
         return lambda b, *xs: b.emit_all(op, *xs, **attrs)
 
     yield case(f"{name}-forward", whole("attention"), q, k, v, *masks)
-    operands = q, k, v, g, 3 + abs(normal(*q[:3], 1)), (*q[:3], 1), *masks
+    lse = 3 + abs(normal(*q[:3], 1))
+    if bias is not None:
+        peaks = np.broadcast_to(np.nan_to_num(bias.max(-1, keepdims=True), neginf=0), lse.shape)
+        lse = np.concatenate([peaks, lse], 3)
+    operands = q, k, v, g, lse, (*q[:3], 1), *masks
     yield case(f"{name}-dq", whole("attention_dq"), *operands)
     yield case(f"{name}-dk-dv", whole("attention_dkv"), *operands)
 
@@ -135,6 +139,11 @@ def attention():
     mask = normal(2, 1, 19, 75) > 0
     mask[0, 0, 4], mask[1, 0, 7, :70] = False, False
     yield from attentions("masked", (2, 2, 19, 12), (2, 2, 75, 12), mask=mask)
+    bias = normal(2, 19, 75)
+    bias[:, 2], bias[:, 3], bias[:, 5, :60] = -np.inf, np.finfo("float32").min, np.finfo("float32").min
+    seeds = np.int32([[5, 2**31 - 1], [0, 987654321]]).reshape(2, 2, 1, 1)
+    extras = {"bias": bias, "seeds": seeds, "softcap": 1.5, "dropout": 0.3}
+    yield from attentions("adjusted", (2, 2, 19, 12), (2, 1, 75, 12), mask=mask, **extras)
     attrs = {"scale": 0.4, "causal": True, "window": 0}
 
     def fused(b, q, k, v, gate):
