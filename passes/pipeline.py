@@ -24,6 +24,7 @@ from .precision.round_images import round_images
 from .precision.round_tf32 import round_tf32
 from .rewrite import rewrite
 from .shaping.channels_last import layout
+from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
 from .shaping.split_images import split_images
@@ -82,6 +83,7 @@ PASSES = (
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("split_logits", split_logits, Stage.SIZED, instead=whole_logits),
+    Pass("pack_masks", pack_masks, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("repeat_reductions", repeat_reductions, Stage.SIZED, serves=lambda c: c.spec.has_blocks),
     Pass("fold_weights", fold_weights, Stage.SIZED, serves=lambda c: c.folded is not None),
     Pass("split_images", split_images, Stage.SIZED, serves=_splits_images),
