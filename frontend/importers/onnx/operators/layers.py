@@ -87,7 +87,7 @@ def _attention(n: Node) -> tuple[Tensor, ...] | None:
     """None where the operator's own definition must serve."""
     g, q, k, v, mask = n.g, n.tensor(0), n.tensor(1), n.tensor(2), n.optional(3)
     windowed = any(n.attrs.get(f"{side}_window_size", -1) != -1 for side in ("left", "right"))
-    if windowed or n.attrs.get("softcap") or n.input(6) is not None or any(n.outputs[3:]):
+    if windowed or n.input(6) is not None or any(n.outputs[3:]):
         return None
     if n.attrs.get("softmax_precision", 1) != 1 or (mask is not None and mask.dtype == "int32"):
         return None
@@ -100,7 +100,8 @@ def _attention(n: Node) -> tuple[Tensor, ...] | None:
         k, v = g.concat([n.tensor(4), k], 2), g.concat([n.tensor(5), v], 2)
     if (causal and past) or (mask is not None and mask.shape[-1] != k.shape[2]):
         return None
-    result = attend(g, q, k, v, mask, causal, n.attrs.get("scale"))
+    softcap = n.attrs["softcap"] if n.attrs.get("softcap", 0) > 0 else None
+    result = attend(g, q, k, v, mask, causal, n.attrs.get("scale"), softcap=softcap)
     if merged:
         result = g.reshape(g.transpose(result, (0, 2, 1, 3)), (q.shape[0], q.shape[2], -1))
     return result, k, v
