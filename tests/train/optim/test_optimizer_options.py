@@ -47,7 +47,7 @@ def test_a_scheduled_clipped_accumulating_adamw_matches_pytorch(build, device):
 
 def test_many_tensors_are_clipped_together_at_any_threshold(device):
     random, g = np.random.default_rng(0), gk.Graph()
-    shapes = [(3, 5)] * 24 + [(), (130, 64), (4099,)]
+    shapes = [(3, 5)] * 24 + [(), (130, 64), (4099,), (4099,), (3, 1367), (1367, 3), (4101,)]
     starts = {f"w{n}": random.normal(size=shape).astype("f4") for n, shape in enumerate(shapes)}
     g.set_outputs(
         [sum(g.sum(g.parameter(name, a.shape, init=a) ** 2) for name, a in starts.items()), g.scalar(0)]
@@ -68,6 +68,15 @@ def test_the_norm_of_many_small_tensors_is_one_kernel():
     norm = b.emit("sqrt", sum_of_squares(b, [b.slot(f"g{n}", TensorType((3, n + 1))) for n in range(24)]))
     plan, _ = plan_of(run_passes(b.finish({"norm": norm}), PassContext(BRANCHING)), BRANCHING)
     assert len(plan.dispatches) == 1
+
+
+def test_large_tensors_of_one_size_share_their_launches_and_are_read_once():
+    b, shapes = Builder(), [(2048, 1024), (1024, 2048)] * 15
+    tensors = [b.slot(f"g{n}", TensorType(shape)) for n, shape in enumerate(shapes)]
+    module = run_passes(b.finish({"squares": sum_of_squares(b, tensors)}), PassContext(BRANCHING))
+    dispatches = plan_of(module, BRANCHING)[0].dispatches
+    assert len(dispatches) == 3
+    assert sum(each.nbytes for each in dispatches) < 1.01 * sum(x.type.nbytes for x in tensors)
 
 
 def tagger(reduction):
