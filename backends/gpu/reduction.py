@@ -17,6 +17,8 @@ from .block import THREADS, Block, next_power_of_two
 # How many partial results a thread gathers between two barriers.
 _FAN_IN = 16
 _SHORT_RUN = 16
+# From this length on, the rows of all the blocks that run together no longer fit in the cache.
+_LONG_ROW = 16384
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class RowEmitter:
         self.row, self.guard = within(block.number * self.rows + self.seat, self.view.rows)
         self.trip_length = settings.team * settings.lanes * settings.runs
         self.trips = ceil_div(self.view.length, self.trip_length)
+        self.sweeps = 0
         self.scratch: dict[tuple[int, int, int, str], Array] = {}
 
     def emit(self) -> None:
@@ -68,9 +71,12 @@ class RowEmitter:
         """Yields once, inside the loop over the row if there is one, this thread's elements of a trip."""
         if self.trips == 1:
             yield self._elements(Index())
-        else:
-            with self.block.writer.loop(self.trips) as trip:
-                yield self._elements(trip * self.trip_length)
+            return
+        # Each sweep of a long row starts where the last one ended, with what the cache still holds.
+        backwards = self.along_rows and self.view.length >= _LONG_ROW and self.sweeps % 2
+        self.sweeps += 1
+        with self.block.writer.loop(self.trips) as trip:
+            yield self._elements((self.trips - 1 - trip if backwards else trip) * self.trip_length)
 
     def _elements(self, start: Index) -> list[tuple[Index, Guard]]:
         team, lanes, elements = self.settings.team, self.settings.lanes, []
