@@ -27,6 +27,7 @@ from .shaping.channels_last import layout
 from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
+from .shaping.slice_early import slice_early
 from .shaping.split_images import split_images
 from .shaping.split_logits import split_logits, whole_logits
 from .shaping.split_reductions import split_reductions
@@ -68,6 +69,7 @@ def _splits_images(context: PassContext) -> bool:
 
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=lambda c: c.loss is not None),
+    Pass("slice_early", slice_early, Stage.LOWERED),
     Pass("pick_classes", pick_classes, Stage.LOWERED),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
@@ -83,7 +85,7 @@ PASSES = (
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("split_logits", split_logits, Stage.SIZED, instead=whole_logits),
-    Pass("pack_masks", pack_masks, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
+    Pass("pack_masks", pack_masks, Stage.SIZED, serves=_has_tensor_halves),
     Pass("repeat_reductions", repeat_reductions, Stage.SIZED, serves=lambda c: c.spec.has_blocks),
     Pass("fold_weights", fold_weights, Stage.SIZED, serves=lambda c: c.folded is not None),
     Pass("split_images", split_images, Stage.SIZED, serves=_splits_images),

@@ -8,6 +8,7 @@ operand of a running maximum, loads it.
 A channels-last convolution loads its operands too, since it reads each element many times and in long runs.
 So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
 A total to which product after product is added is stored each time, so that it stays in one place.
+A matrix of halves that is made of parts of sequences is stored, since tensor cores copy evenly spaced rows.
 """
 
 from collections.abc import Sequence
@@ -55,7 +56,7 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
         if value in ranked and _repeats(value) and value not in halves:
             ranked.update(_floats(value))
     rounded = {x for x in ranked & (unsteady | halves) if x in halves or not _repeats(x)}
-    stored = rounded | _awaited_totals(values)
+    stored = rounded | _awaited_totals(values) | set(filter(_has_uneven_rows, values))
     return reads | {(value, arg) for value in values for arg in _floats(value) if arg in stored}
 
 
@@ -68,6 +69,15 @@ def _awaited_totals(values: Sequence[Value]) -> set[Value]:
         if value in awaited and value.op in ("barrier", "reshape", "slice"):
             awaited.add(value.args[0])
     return {x for x in awaited if x.op == "add" and x.args[1].op == "matmul"}
+
+
+def _has_uneven_rows(value: Value) -> bool:
+    if value.op != "reshape" or len(value.shape) != 2 or not is_half(value.dtype):
+        return False
+    (part,) = value.args
+    if part.op != "slice" or len(part.shape) != 3 or part.shape[2] != value.shape[1]:
+        return False
+    return part.shape[0] > 1 and 1 < part.shape[1] < part.args[0].shape[1]
 
 
 def _ranks(value: Value) -> bool:

@@ -30,7 +30,7 @@ LARGE_OUTPUT = 2**26
 def split_logits(ir_module: IRModule, context: PassContext) -> IRModule:
     program = read(ir_module)
     _note_outputs(program, context)
-    lengths = {x: _piece_rows(x, program, context) for x in program.values if _widens(x)}
+    lengths = {x: _piece_rows(x, program, context) for x in program.values if widens(x)}
     pending = [(x, length) for x, length in lengths.items() if length < x.shape[0]]
     b = None
     while pending:
@@ -68,7 +68,7 @@ def _refuse_oversize(program: Program) -> None:
             )
 
 
-def _widens(x: Value) -> bool:
+def widens(x: Value) -> bool:
     return x.op == "matmul" and len(x.shape) == 2 and x.shape[1] >= LEAST_WIDENING * x.args[0].shape[1]
 
 

@@ -18,6 +18,7 @@ from gradkiln.passes.context import PassContext, disabled_passes
 from support.plans import BRANCHING, SERIAL, execute, plan_of
 
 NAMES = [
+    "slice_early",
     "pick_classes",
     "autodiff",
     "update",

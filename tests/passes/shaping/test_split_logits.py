@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.cuda.kernels.boxes import boxes_of
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -88,6 +89,13 @@ def test_logits_past_what_kernels_index_take_the_memory_of_one_piece():
     plan, _ = planned(model(plain, 8, 2048, 64, 151_936))
     largest = max(x.type.nbytes for x in plan.buffers)
     assert largest < 2**29 and sum(plan.arenas) < largest + 2**27
+
+
+def test_shifted_logits_are_cut_too_and_the_copy_engine_fetches_their_operands():
+    context = PassContext(spec_for("sm_90"), precision=Precision("bf16"))
+    fused = read(run_passes(lowered(model(WHOLE["rows that move"], 4, 512, 64, 151_936)), context)).values
+    products = {x.attrs["kernel"] for x in fused if x.op == "fused" and x.attrs["kernel"].name == "matmul"}
+    assert context.record.rules["logits-in-pieces"] == 1 and all(map(boxes_of, products))
 
 
 def test_anything_else_of_that_size_is_refused():
