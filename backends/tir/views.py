@@ -3,7 +3,7 @@
 import math
 
 from ...ir.kernel import Kernel
-from ...ir.ops.attention import extras_of
+from ...ir.ops.attention_extras import extras_of
 from ...ir.ops.packed_masks import PACKED, without_packed
 from .channels_last import CONVOLUTIONS
 from .contraction import Contraction, Convolution

@@ -16,37 +16,19 @@ result's gradient, the second result, sum(first result * its gradient, -1) and t
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..dtypes import is_float
 from ..types import TensorType, show
+from .attention_extras import Extras, extras_of
+from .attention_gradients import attention_gradient, dkv_gradient, dq_gradient
 from .axes import Fate, Fates, Role, broadcast_into, kept, mixed, reduced
 from .base import Cost, Kind, Op, broadcast, require
-from .full_precision import precision_of, with_full_precision
+from .full_precision import with_full_precision
 from .packed_masks import PACKED, unpacked, without_packed
 from .pair_dropout import pair_kept, survivor_factor
-
-
-class Extras(NamedTuple):
-    """Operands that broadcast to [batch, heads, queries, keys]. They come in this order, or are left out.
-
-    mask   bool: false hides the key from the query
-    bias   float32: added to the scores, where -inf hides the key
-    seeds  int32 [batch, heads, 1, 1], with `dropout`: `pair_kept(seed, query, key)` says which weights stay
-    """
-
-    mask: Any = None
-    bias: Any = None
-    seeds: Any = None
-
-
-def extras_of(operands: Sequence[Any], dtypes: Sequence[Any] | None = None) -> Extras:
-    """Tells them apart by their dtypes, which are the operands' own unless given."""
-    dtypes = [x.dtype for x in operands] if dtypes is None else dtypes
-    by_kind = {str(dtype)[0]: x for x, dtype in zip(operands, dtypes, strict=True)}
-    return Extras(*map(by_kind.get, "bfi"))
 
 
 def _infer(
@@ -193,51 +175,10 @@ def _gradient_op(name: str, first: int, *products: Sequence[str], results: tuple
         return _per_key_head((weights * factors).mT @ g if result else d_scores.mT @ q, k)
 
     least = functools.partial(_least, products)
-    return Op(name, Kind.ATTENTION, infer, reference, axes=mixed, work=_work, least=least, results=results)
-
-
-def _bias_gradient(b: Any, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    """It is as large as the scores, so plain operators make it. It lives only until it is summed."""
-    q, k, v, g, lse, delta, *rest = operands
-    (mask, bias, seeds), shape = extras_of(rest), (*q.shape[:3], k.shape[2])
-
-    def dots(x: Any, y: Any) -> Any:
-        grouped = b.reshape(x, (*y.shape[:2], x.shape[1] // y.shape[1] * x.shape[2], x.shape[3]))
-        turned = b.emit("transpose", y, axes=(0, 1, 3, 2))
-        return b.reshape(b.emit("matmul", grouped, turned, **precision_of(attrs)), shape)
-
-    scores, d_weights = dots(q, k) * attrs["scale"], dots(g, v)
-    if softcap := attrs.get("softcap"):
-        scores = b.emit("tanh", scores * (1 / softcap)) * softcap
-    peak, above = (
-        b.emit("slice", lse, starts=(0, 0, 0, i), steps=(1,) * 4, shape=delta.shape) for i in (0, 1)
+    rule = dkv_gradient if first else dq_gradient
+    return Op(
+        name, Kind.ATTENTION, infer, reference, rule, axes=mixed, work=_work, least=least, results=results
     )
-    weights = b.emit("exp", scores + bias - peak - above)
-    queries, keys = b.emit("iota", shape=(shape[2], 1)), b.emit("iota", shape=(shape[3],))
-    tests = [] if mask is None else [mask]
-    if attrs["causal"] or attrs["window"]:
-        tests.append(b.emit("less", keys - queries, 1 if attrs["causal"] else attrs["window"]))
-    if attrs["window"]:
-        tests.append(b.emit("less", queries - keys, attrs["window"]))
-    for visible in tests:
-        weights = b.emit("where", visible, weights, 0.0)
-    if dropout := attrs.get("dropout"):
-        stays = b.emit("pair_kept", seeds, queries, keys, dropout=dropout)
-        d_weights = b.emit("where", stays, d_weights * survivor_factor(dropout), 0.0)
-    return weights * (d_weights - delta)
-
-
-def _attention_gradient(
-    b: Any, gs: Any, ys: Any, q: Any, k: Any, v: Any, *rest: Any, **attrs: Any
-) -> list[Any]:
-    (y, lse), (g, g_lse), bias = ys, gs, extras_of(rest).bias
-    assert g_lse is None or bias is None, "the parts of a biased log-sum-exp are only for the gradients"
-    g = g or b.full(0.0, y.shape)
-    delta = b.emit("sum", y * g, axes=(3,))
-    operands = q, k, v, g, lse, delta - g_lse if g_lse else delta, *rest
-    dq = b.emit("attention_dq", *operands, **attrs)
-    dk, dv = b.emit_all("attention_dkv", *operands, **attrs)
-    return [dq, dk, dv, *(_bias_gradient(b, operands, attrs) if x is bias else None for x in rest)]
 
 
 _OPS = [
@@ -246,7 +187,7 @@ _OPS = [
         Kind.ATTENTION,
         _infer,
         _attention,
-        _attention_gradient,
+        attention_gradient,
         axes=_axes,
         work=_work,
         least=functools.partial(_least, [("scores", "values"), ("scores",)]),

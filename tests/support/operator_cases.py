@@ -306,7 +306,8 @@ def attention_oracle(t, q, k, v, mask=None, causal=False, window=None, scale=Non
     ahead = t.arange(k.shape[2]) - t.arange(q.shape[2])[:, None] - offset
     visible = ((ahead <= 0) | (not causal)) & (ahead.abs() < (window or 2**30))
     visible = visible if mask is None else visible & mask
-    return fn(t).scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    with t.nn.attention.sdpa_kernel(t.nn.attention.SDPBackend.MATH):
+        return fn(t).scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
 
 
 def rope_oracle(t, x, theta, offset):

@@ -13,8 +13,8 @@ from support.operators import assert_close, run_slots, torch_gradients
 
 
 @pytest.mark.parametrize("bias_shape", [(4, 11, 11), (3, 1, 1, 11), (11, 11)])
-@pytest.mark.parametrize("causal", [False, True])
-def test_a_bias_a_cap_segments_and_dropout_together(bias_shape, causal):
+@pytest.mark.parametrize(("causal", "order"), [(False, 1), (True, 1), (True, 2)])
+def test_a_bias_a_cap_segments_and_dropout_together(bias_shape, causal, order):
     """The values hold an identity matrix, so the result shows which weights were kept."""
     torch = pytest.importorskip("torch")
     g, r, names = Graph(), Draw("adjusted scores"), ("q", "k", "v", "bias")
@@ -25,7 +25,10 @@ def test_a_bias_a_cap_segments_and_dropout_together(bias_shape, causal):
     ids = np.arange(11, dtype="int32") // np.int32([[4], [7], [11]])
     q, k, v, bias = (g.parameter(name, x.shape, x) for name, x in zip(names, arrays, strict=True))
     y = g.attention(q, k, v, causal, 6, scale=0.7, dropout=0.25, bias=bias, softcap=1.5, segments=ids)
-    g.set_outputs([g.sum(y * incoming), y])
+    loss = g.sum(y * y * incoming)
+    if order == 2:
+        loss = sum(g.sum(x * Draw("probe")(*x.shape)) for x in g.grad(loss, [q, k, v, bias]))
+    g.set_outputs([loss, y])
     trained = run_slots(g, wrt=list(names))
 
     q, k, v, bias = leaves = [torch.tensor(x).double().requires_grad_() for x in arrays]
@@ -37,7 +40,10 @@ def test_a_bias_a_cap_segments_and_dropout_together(bias_shape, causal):
     assert kept[weights > 0].double().mean().item() == pytest.approx(0.75, abs=0.07)
     expected = (weights * kept / 0.75) @ v.repeat_interleave(2, 1)
     assert_close(trained[slots.output(1)], expected.detach(), 1e-6, "result")
-    gradients = torch_gradients(torch, (expected * torch.tensor(incoming)).sum(), leaves)
+    gradients = torch_gradients(torch, (expected**2 * torch.tensor(incoming)).sum(), leaves)
+    if order == 2:
+        probe = sum((x * torch.tensor(Draw("probe")(*x.shape))).sum() for x in gradients)
+        gradients = torch_gradients(torch, probe, leaves)
     for name, gradient in zip(names, gradients, strict=True):
         assert_close(trained[slots.gradient(name)], gradient.detach(), 2e-6, name)
 

@@ -32,7 +32,7 @@ def test_values_and_gradients_match_pytorch(group, size):
 @pytest.mark.parametrize("group", GROUPS)
 def test_second_derivatives_match_pytorch(group):
     torch = pytest.importorskip("torch")
-    bench = Bench([case for case in cases(group, "prime") if not case.name.startswith("attention")])
+    bench = Bench(cases(group, "prime"))
     g, ours, theirs = bench.g, [], []
     for n, case in enumerate(bench.cases):
         leaves, result, loss = torch_case(torch, case, bench.incoming[n])
@@ -102,16 +102,15 @@ def test_the_cases_cover_every_method():
     assert public - used == of_the_graph | with_state
 
 
-def test_only_attentions_backward_and_operators_with_no_floats_lack_a_rule():
+def test_only_collectives_and_operators_with_no_floats_lack_a_rule():
     leaves = {"slot", "constant", "full", "iota", "grad"}
     not_float = {"greater", "less", "equal", "and", "or", "not", "quotient", "remainder", "random_bits"}
     not_float |= {"pair_kept"}
-    attention = {"attention_dq", "attention_dkv"}
     collectives = {"all_reduce", "reduce_scatter", "all_gather"}
     without = {name for name, op in OPS.items() if op.gradient is None}
     ordering = {"sort_key", "sort", "merge", "search"}
     on_words = {op.name for op in words.OPS}
-    assert without == leaves | on_words | not_float | ordering | attention | collectives
+    assert without == leaves | on_words | not_float | ordering | collectives
 
 
 def test_no_comparison_holds_for_a_nan():

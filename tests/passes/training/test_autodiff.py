@@ -1,13 +1,14 @@
 """The driver: which values a sweep covers, what it leaves behind, and what it refuses."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
 
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir.ops import Kind
+from gradkiln.ir.ops import OPS, Kind
 from gradkiln.ir.program import read
 from gradkiln.ir.state import slots
 from gradkiln.ir.support.errors import GradientError
@@ -77,7 +78,8 @@ def test_a_gradient_penalty_trains_the_weights():
     assert run_slots(g, {"x": [1, 2]}, wrt=["w"])[slots.gradient("w")].tolist() == [24, 128]
 
 
-def test_all_operators_without_a_gradient_are_listed_at_once():
+def test_all_operators_without_a_gradient_are_listed_at_once(monkeypatch):
+    monkeypatch.setitem(OPS, "attention_dq", dataclasses.replace(OPS["attention_dq"], gradient=None))
     g = Graph()
     x = g.parameter("x", [1, 1, 3, 2], init=np.arange(6))
     first = g.attention(x, x, x)
