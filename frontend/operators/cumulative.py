@@ -1,5 +1,6 @@
 """Each result is of the elements up to it along one axis. `cumsum` is with the reductions."""
 
+import math
 from typing import TYPE_CHECKING
 
 from ...ir.ops.base import broadcast
@@ -12,8 +13,14 @@ if TYPE_CHECKING:
 
 
 class Cumulative(Recorder):
-    def _accumulated(self, x: Tensor, axis: int, reduction: str, *restarts: Tensor) -> Tensor:
-        return self._emit("running", x, *restarts, axis=as_axis(axis, x), reduction=reduction)
+    def _accumulated(self: "Graph", x: Tensor, axis: int, reduction: str, *restarts: Tensor) -> Tensor:
+        y = self._emit("running", x, *restarts, axis=as_axis(axis, x), reduction=reduction)
+        if reduction != "prod" or x.dtype != "float32":
+            return y
+        # The primitive takes zero times an infinity for zero, which is right only if that is an overflow.
+        infinite = self.cast(self.equal(self.abs(x), math.inf), "int32")
+        met = self._accumulated(infinite, axis, "max", *restarts) > 0
+        return y + self.where(met & self.equal(y, 0.0), math.nan, 0.0)
 
     def _records(self: "Graph", x: Operand, axis: int, reduction: str) -> list[Tensor]:
         given = self._tensor(x)
@@ -24,7 +31,7 @@ class Cumulative(Recorder):
 
     @operator
     def cumprod(self: "Graph", x: Operand, axis: int) -> Tensor:
-        """Running products, with exact gradients at zeros. Zero times an infinity is zero."""
+        """Running products, with exact gradients at zeros."""
         return self._accumulated(self._countable(x), axis, "prod")
 
     @operator
@@ -38,7 +45,7 @@ class Cumulative(Recorder):
         return self._records(x, axis, "min")
 
     @operator
-    def logcumsumexp(self, x: Operand, axis: int) -> Tensor:
+    def logcumsumexp(self: "Graph", x: Operand, axis: int) -> Tensor:
         """`log(cumsum(exp(x)))`, without overflow or underflow."""
         return self._accumulated(self._float(x), axis, "logsumexp")
 

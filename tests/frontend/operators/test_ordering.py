@@ -22,6 +22,14 @@ def test_the_gradient_of_a_product_passes_a_zero():
     assert found.tolist() == [1, 39, 0, 0]
 
 
+def test_zero_times_an_infinity_is_nan_unless_that_is_an_overflow(device):
+    g, inf, nan = gk.Graph(), np.inf, np.nan
+    x = g.input("x", [3, 4])
+    rows = np.float32([[2, 0, inf, 1], [-inf, 2, 0, 1], [0, 1e30, 1e30, 1e30]])
+    (found,) = run(g, [g.cumprod(x, 1)], device, x=rows)
+    np.testing.assert_array_equal(found, [[2, 0, nan, nan], [-inf, -inf, nan, nan], [0, 0, 0, 0]])
+
+
 def test_long_rows_sort_stably(device):
     g, rng = gk.Graph(), np.random.default_rng(0)
     x, weights = g.input("x", [2, "n"]), g.input("weights", [2, "n"])
