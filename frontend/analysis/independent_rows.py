@@ -14,6 +14,7 @@ from ..graph import Graph
 from ..sizes import Dim, Dims, names_in
 from ..tensor import Tensor
 from .row_numbers import Span, counted_axis, span_of, unwrapped
+from .row_verdicts import verdict_of
 from .traversal import fates, operands, ordered
 
 
@@ -37,6 +38,7 @@ class _Walk:
     mixing   of the others. It counts only if it reaches an output or a check
     spans    the bounds of integers that keep rows apart
     numbers  the integers that count rows
+    verdicts how some of the nodes that mix rows sum them up
     """
 
     def __init__(self, batch: Dim, inputs: Mapping[Tensor, int]) -> None:
@@ -45,6 +47,7 @@ class _Walk:
         self.mixing: dict[Tensor, Interaction] = {}
         self.spans: dict[Tensor, Span | None] = {}
         self.numbers: dict[Tensor, tuple[Rows, Span]] = {}
+        self.verdicts: dict[Tensor, str] = {}
 
     def visit(self, node: Tensor, args: Sequence[Tensor]) -> None:
         if node._op == "write_state":
@@ -52,13 +55,18 @@ class _Walk:
         if node._op == "surrogate":
             # Its second operand serves only a gradient.
             args = [args[0]] * 2
+        if node._op == "asserted" and self.verdicts.get(args[1]) == "all":
+            # It holds for a batch if it does for each chunk, and padding repeats a row.
+            args = [args[0]] * 2
         is_integer = node.dtype in ("int32", "int64")
         if is_integer and (counted := self._counted(node, args)):
             self.numbers[node] = counted
         try:
             self.rows[node] = self._own_rows(node, args) or self._rows(node, args)
         except Interaction as interaction:
-            if node._op not in OPS and node not in self.numbers:
+            if verdict := verdict_of(node, args, self.rows, self.verdicts):
+                self.verdicts[node] = verdict
+            elif node._op not in OPS and node not in self.numbers:
                 raise
             self.mixing[node] = interaction.with_traceback(None)
         if is_integer and node in self.rows:

@@ -5,6 +5,8 @@ import torch
 import gradkiln as gk
 from gradkiln.deploy.export.signature import Signature
 
+from support.importers import Lambda
+
 transformers = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -34,3 +36,41 @@ def test_a_decoder_that_picks_each_rows_last_token_has_a_batch():
     g = gk.from_torch(transformers.GPT2ForSequenceClassification(config), batch(3), named_sizes=axes)
     signature = Signature(g, None)
     assert signature.batch == "batch", signature.interactions
+
+
+def checking(holds):
+    return Lambda(lambda m, x: torch._assert(holds(x), "no good") or x * 2)
+
+
+@pytest.mark.parametrize(
+    ("holds", "is_by_row"),
+    [
+        (lambda x: ~(x < 0).any() & x.isfinite().all(), True),
+        (lambda x: (x.min() >= 0) & (x.max() < 9) & ((x < 0).sum() == 0), True),
+        (
+            lambda x: (x.sum(1) > 0).all() & torch.distributions.Normal(x, x).log_prob(x).isfinite().all(),
+            True,
+        ),
+        (lambda x: (x > 0).any(), False),
+        (lambda x: (x > 0).all() | (x < 0).all(), False),
+        (lambda x: (x < 0).sum() < 2, False),
+        (lambda x: (x >= x.mean()).all(), False),
+        (lambda x: x.max() > 0, False),
+        (lambda x: (x > 0).any(0).all(), False),
+    ],
+)
+def test_a_check_of_each_row_keeps_the_rows_apart(holds, is_by_row):
+    signature = Signature(gk.from_torch(checking(holds), torch.ones(4, 3)), None)
+    assert (signature.batch == "batch") == is_by_row, signature.interactions
+
+
+def test_an_exported_check_is_made_at_any_batch(tmp_path):
+    g = gk.from_torch(checking(lambda x: (x > 0).all()), torch.ones(4, 3))
+    with gk.build_inference_session(g, device="cpu") as session:
+        gk.export(session, tmp_path / "checked.gkm", sizes={"batch": 4})
+    with gk.load(tmp_path / "checked.gkm") as module:
+        x = np.ones((7, 3), "float32")
+        np.testing.assert_array_equal(module.run({"inputs.0": x})[0], x * 2)
+        x[1, 1] = -1
+        with pytest.raises(gk.InputError, match="no good"):
+            module.run({"inputs.0": x})

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import gradkiln as gk
+from gradkiln.frontend.importers.common.refusals import Refusals
+from gradkiln.frontend.importers.pytorch.aten.reader import Reader
 
 from support.aten import assert_reads_alike, read
 
@@ -78,3 +80,17 @@ def test_what_follows_from_a_refused_value_is_not_listed():
     with pytest.raises(gk.GraphError, match="two real tensors") as caught:
         read(lambda x: (torch.complex(x, x) * 2).abs(), drawn(3))
     assert str(caught.value).count("complex tensors") == 1
+
+
+def test_a_graph_that_writes_in_place_is_refused():
+    library = torch.library.Library("reader_test", "FRAGMENT")
+    library.impl(library.define("clear(Tensor(a!) x) -> ()"), lambda x: None, "CompositeExplicitAutograd")
+    for write in (aten.zero_.default, torch.ops.reader_test.clear.default):
+        graph, refusals = torch.fx.Graph(), Refusals()
+        x = graph.placeholder("x")
+        graph.call_function(write, (x,))
+        graph.output([x])
+        g = gk.Graph()
+        Reader(g, refusals, {}, {}).read(torch.fx.GraphModule({}, graph), {x: g.input("x", [2])}, [x])
+        with pytest.raises(gk.GraphError, match="writes in place"):
+            refusals.raise_if_any("the function")
