@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 OPTIONAL_PASSES = (
     "layout",
+    "patterns",
     "rewrite",
     "pad_rows",
     "split_logits",
@@ -45,7 +46,8 @@ def disabled_passes(names: Iterable[str] = ()) -> tuple[str, ...]:
 class Record:
     """What the passes did, for the report.
 
-    rules       how often each rewrite rule fired            (rewrite)
+    rules       how often each rewrite rule fired            (patterns, rewrite)
+    missed      what misses a fast path, why, and where      (patterns)
     fusions     how often each kind of fusion was chosen     (fuse)
     tensor_cores   kernels by the instruction that they use  (code generation)
     large_outputs  their bytes, by slot and type             (split_logits)
@@ -57,6 +59,7 @@ class Record:
     """
 
     rules: Counter[str] = field(default_factory=Counter)
+    missed: list[str] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
     tensor_cores: Counter[str] = field(default_factory=Counter)
     large_outputs: dict[str, int] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from .context import PassContext
 from .distributed.all_reduce import all_reduce
 from .fold_weights import fold_weights
 from .fuse import fuse, unfused
+from .patterns import patterns
 from .precision.keep_halves import keep_halves
 from .precision.narrow_operands import precision
 from .precision.place_casts import place_casts
@@ -70,6 +71,7 @@ def _splits_images(context: PassContext) -> bool:
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=lambda c: c.loss is not None),
     Pass("slice_early", slice_early, Stage.LOWERED),
+    Pass("patterns", patterns, Stage.LOWERED),
     Pass("pick_classes", pick_classes, Stage.LOWERED),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),

@@ -19,6 +19,7 @@ from support.plans import BRANCHING, SERIAL, execute, plan_of
 
 NAMES = [
     "slice_early",
+    "patterns",
     "pick_classes",
     "autodiff",
     "update",
@@ -46,7 +47,8 @@ def test_each_pass_is_observed_timed_and_dumped(tmp_path, monkeypatch):
     record = context.record
     assert seen == list(record.seconds) == list(record.nodes) == NAMES
     assert record.kernels_before > record.kernels_after == record.nodes["fuse"][1]
-    dumps = {path.stem.split("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
+    paths = sorted((tmp_path / "new").iterdir(), key=lambda path: int(path.stem.split("-")[1]))
+    dumps = {path.stem.split("-")[2]: path.read_text() for path in paths}
     assert list(dumps) == ["lowering", *NAMES]
     assert "= grad(" in dumps["lowering"] and "= grad(" not in dumps["autodiff"]
     assert "slot 'parameter:net.0.bias' <-" in dumps["update"]

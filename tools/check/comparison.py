@@ -15,6 +15,7 @@ from ...ir.program import IRModule, Program, Value, needed, read
 from ...ir.state import slots
 from ...ir.support.errors import InputError
 from ...ir.types import Origin, show
+from ...passes.patterns import with_fused_draws
 from ...passes.precision.narrow_operands import precision
 from ...passes.precision.round_tf32 import round_tf32
 from ...passes.training.autodiff import autodiff
@@ -52,7 +53,10 @@ class Comparison:
         self._engine, self._entry, self._start, self._tolerance = engine, entry, start, tolerance
         compiler = engine.compiler
         context = compiler.context()
-        ir_module = autodiff(precision(compiler.lower(entry, engine.state.schema), context), context)
+        ir_module = compiler.lower(entry, engine.state.schema)
+        if "patterns" not in context.disabled:
+            ir_module = with_fused_draws(ir_module)
+        ir_module = autodiff(precision(ir_module, context), context)
         self._program = read(round_tf32(ir_module, context))
         self._want = reference.trace(self._program, start)
         results = self._program.results

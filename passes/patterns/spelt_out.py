@@ -1,0 +1,125 @@
+"""Reads attention that is written as two products and a softmax."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...ir.program import Value
+from .search import either_way, number, unreshaped
+
+_MOST_STEPS = 12
+
+
+class Step(NamedTuple):
+    """What is done to the scores, giving `result`.
+
+    scale   times `number`
+    tanh
+    bias    plus `operand` times `number`
+    keep    `number` wherever `operand` is false
+    drop    `number` wherever `operand` is true
+    """
+
+    kind: str
+    result: Value
+    number: float = 1.0
+    operand: Value | None = None
+
+
+@dataclass
+class SpeltOut:
+    """`bits` are dropout's random numbers. With `zeros`, a row whose scores are all -inf gives zeros."""
+
+    weights: Value
+    product: Value | None = None
+    steps: list[Step] = field(default_factory=list)
+    dropout: float = 0.0
+    bits: Value | None = None
+    zeros: bool = False
+
+
+def read_weights(x: Value) -> SpeltOut | None:
+    """None unless `x` is a softmax over its last axis. There is no `product` if the scores are not one."""
+    weights, dropout, bits = _before_dropout(_same_rows(x))
+    weights = _same_rows(weights)
+    blind = weights.args[0] if weights.op == "where" and number(weights.args[1]) == 0 else None
+    scores = _softmax_of(weights.args[2] if blind else weights)
+    if scores and blind:
+        scores = _guarded(scores, blind)
+    if scores is None or scores.shape[-1] != x.shape[-1]:
+        return None
+    product, steps = _from_product(scores, _MOST_STEPS) or (None, [])
+    return SpeltOut(weights, product, steps, dropout, bits, blind is not None)
+
+
+def _same_rows(x: Value) -> Value:
+    while x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:]:
+        x = x.args[0]
+    return x
+
+
+def _before_dropout(x: Value) -> tuple[Value, float, Value | None]:
+    if x.op == "where" and x.args[0].op == "greater" and x.args[1].op == "mul" and number(x.args[2]) == 0:
+        (bits, threshold), (weights, factor) = x.args[0].args, x.args[1].args
+        if bits.op == "random_bits" and bits.shape == weights.shape == x.shape and bits.args[3].op == "iota":
+            dropout = ((number(threshold) or 0) + 1) / 2**31
+            if math.isclose((number(factor) or 0) * (1 - dropout), 1, rel_tol=1e-6):
+                return weights, dropout, bits
+    return x, 0.0, None
+
+
+def _along_rows(x: Value, op: str) -> Value | None:
+    """The operand, if `x` is that reduction of its last axis."""
+    inner = unreshaped(x)
+    fits = inner.op == op and inner.shape == x.shape and inner.attrs["axes"] == (len(x.shape) - 1,)
+    return inner.args[0] if fits else None
+
+
+def _softmax_of(x: Value) -> Value | None:
+    if x.op != "div" or x.args[0].op != "exp" or _along_rows(x.args[1], "sum") is not x.args[0]:
+        return None
+    shifted = x.args[0].args[0]
+    if shifted.op != "sub":
+        return None
+    scores, peak = shifted.args
+    if scores.op == "surrogate" and scores.args[0].op == "minimum":
+        scores = scores.args[1] if scores.args[0].args == (scores.args[1], peak) else scores
+    peak = peak.args[0] if peak.op == "stop_gradient" else peak
+    return scores if _along_rows(peak, "max") is scores else None
+
+
+def _guarded(x: Value, blind: Value) -> Value | None:
+    """The scores, if `blind` says which of their rows are all -inf, and `x` has zeros in those."""
+    if x.op != "where" or x.args[0] is not blind or number(x.args[1]) != 0:
+        return None
+    if blind.op != "not" or blind.args[0].op != "equal" or number(blind.args[0].args[1]) != 0:
+        return None
+    each = _along_rows(blind.args[0].args[0], "min")
+    test = each.args[0] if each and each.op == "cast" else blind
+    fits = test.op == "equal" and test.args[0] is x.args[2] and number(test.args[1]) == -math.inf
+    return x.args[2] if fits else None
+
+
+def _from_product(x: Value, most: int) -> tuple[Value, list[Step]] | None:
+    x = _same_rows(x)
+    if x.op == "matmul":
+        return x, []
+    for before, step in _last_steps(x) if most else ():
+        if before.shape == x.shape and (found := _from_product(before, most - 1)):
+            return found[0], [*found[1], step]
+    return None
+
+
+def _last_steps(x: Value) -> list[tuple[Value, Step]]:
+    """Each way to read `x` as a step from earlier scores."""
+    if x.op == "tanh":
+        return [(x.args[0], Step("tanh", x))]
+    if x.op == "sub":
+        return [(x.args[0], Step("bias", x, -1.0, x.args[1]))]
+    if x.op == "div" and (divisor := number(x.args[1])):
+        return [(x.args[0], Step("scale", x, 1 / divisor))]
+    if x.op == "where":
+        ways = ("keep", *x.args[1:]), ("drop", *x.args[:0:-1])
+        return [(y, Step(kind, x, fill, x.args[0])) for kind, y, z in ways if (fill := number(z)) is not None]
+    scales = [(y, Step("scale", x, factor)) for y, z in either_way(x, "mul") if (factor := number(z))]
+    return scales + [(y, Step("bias", x, 1.0, z)) for y, z in either_way(x, "add")]
