@@ -67,7 +67,10 @@ def operand_access(
         tiles = _attention_tiles(op, operands, position)
     else:
         tiles = _contraction_tiles(spec, op, result, uses)
-    slowdown = TENSOR_PROLOGUE_SLOWDOWN if on_tensor_cores(spec, operands[position]) else PROLOGUE_SLOWDOWN
+    # Attention's bias is made among the scores, where the tensor cores wait for it.
+    is_bias = kind is Kind.ATTENTION and _is_extra(op, position) and operands[position].dtype == "float32"
+    waiting = operands[0 if is_bias else position]
+    slowdown = TENSOR_PROLOGUE_SLOWDOWN if on_tensor_cores(spec, waiting) else PROLOGUE_SLOWDOWN
     return Access(tiles * slowdown if spec.has_blocks else tiles, tiles)
 
 
@@ -84,11 +87,14 @@ def _contraction_tiles(spec: DeviceSpec, op: str, result: TensorType, uses: floa
     return ceil_div(math.ceil(uses), tile)
 
 
+def _is_extra(op: str, position: int) -> bool:
+    return position >= (3 if op == "attention" else 6)
+
+
 def _attention_tiles(op: str, operands: Sequence[TensorType], position: int) -> float:
     q, k = operands[:2]
     is_key, over_keys = position in (1, 2), op == "attention_dkv"
-    is_extra = position >= (3 if op == "attention" else 6)
-    if is_extra and operands[position].dtype != "int32":
+    if _is_extra(op, position) and operands[position].dtype != "int32":
         return math.prod(q.shape[:3]) * k.shape[2] / operands[position].size
     if is_key == over_keys:
         return 1.0
