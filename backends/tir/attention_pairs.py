@@ -17,10 +17,26 @@ class Pair:
     ) -> None:
         self.view, self.e, self.at, self.guard = view, e, at, guard
 
-    def score(self, dot: Expr) -> tuple[Expr, Expr]:
-        """Minus infinity where the key is hidden; and the score's slope by the dot product."""
+    def added(self) -> Expr:
+        """The bias or zero, and minus infinity where the key is hidden."""
+        view, m = self.view, self.e.math
+        bias = m.real(0) if view.bias is None else view.of_pair(self.e, view.bias, self.at, self.guard)
+        return self.e.writer.let(
+            m.select(view.visible(self.e, *self.at, self.guard), bias, m.real(-math.inf))
+        )
+
+    def score(self, dot: Expr, added: Expr | None = None) -> tuple[Expr, Expr]:
+        """Minus infinity where the key is hidden; and the score's slope by the dot product.
+
+        A template that has stored what `added` gave can pass it, and the mask and the bias are not read.
+        """
         view, m, let = self.view, self.e.math, self.e.writer.let
-        visible, slope = view.visible(self.e, *self.at, self.guard), m.real(view.scale)
+        if added is None:
+            visible = view.visible(self.e, *self.at, self.guard)
+            added = None if view.bias is None else view.of_pair(self.e, view.bias, self.at, self.guard)
+        else:
+            visible = m.both(self.e.writer.holds(self.guard), m.negate(m.equal(added, m.real(-math.inf))))
+        slope = m.real(view.scale)
         if view.softcap:
             tangent = let(m.tanh(let(m.mul(dot, m.real(view.scale / view.softcap)))))
             score = m.mul(tangent, m.real(view.softcap))
@@ -28,7 +44,7 @@ class Pair:
         else:
             score = m.mul(dot, slope)
         if view.bias is not None:
-            score = score + view.of_pair(self.e, view.bias, self.at, self.guard)
+            score = score + added
         return let(m.select(visible, score, m.real(-math.inf))), slope
 
     def dropped(self, x: Expr) -> Expr:

@@ -197,14 +197,19 @@ class Attention:
         self, e: Evaluator, batch: Index, head: Index, query: Index, key: Index, guard: Guard
     ) -> Expr:
         """Whether the query attends to the key. False where the guard fails."""
+        guard = self.in_reach(query, key, guard)
+        if self.mask is None:
+            return e.writer.holds(guard)
+        return self.of_pair(e, self.mask, (batch, head, query, key), guard)
+
+    def in_reach(self, query: Index, key: Index, guard: Guard) -> Guard:
+        """With what `causal` and `window` ask."""
         ahead = key - query
         if self.causal:
             guard |= below(ahead, 1)
         if self.window:
             guard |= below(ahead, self.window) | at_least(ahead, 1 - self.window)
-        if self.mask is None:
-            return e.writer.holds(guard)
-        return self.of_pair(e, self.mask, (batch, head, query, key), guard)
+        return guard
 
     def of_pair(self, e: Evaluator, n: int, at: tuple[Index | int, ...], guard: Guard) -> Expr:
         """The mask, bias or seed at (batch, head, query, key). Zero where the guard fails."""

@@ -71,6 +71,7 @@ class _Task:
         grid = view.batch, view.heads if owns_queries else view.kv_heads, self.own_axis.blocks
         self.batch, self.head, number = unflatten(f.task(math.prod(grid)), grid)
         self.own, self.group = self.own_axis.block(number), view.heads // view.kv_heads
+        self._added: Matrix | None = None
 
     def forward(self) -> None:
         view, w, m, own = self.view, self.w, self.m, self.own
@@ -78,13 +79,13 @@ class _Task:
         queries, kv_head = self._owned(view.q), self.head // self.group
         peaks, totals = self._filled(view.lse_parts, -math.inf), self._filled(1, 0)
         result = self._filled(view.value_dim, 0)
-        with self._stream() as keys:
+        with self._stream(self.head) as keys:
             scores = self._product(self._operand(view.k, kv_head, keys), queries, keys, view.dim)
             with own.walk(vectors=True) as q:
                 running, before = w.array(1, f"float32x{w.lanes}"), peaks[0, q.local]
                 running[0] = before
                 with keys.walk(vectors=False) as k:
-                    score, _ = self._pair(self.head, k, q).score(scores[k.local, q.local])
+                    score, _ = self._score(scores, self.head, k, q)
                     scores[k.local, q.local] = score
                     running[0] = m.maximum(score, running[0])
                 peaks[0, q.local] = running[0]
@@ -115,7 +116,7 @@ class _Task:
         view, kv_head = self.view, self.head // self.group
         queries, gradient = self._owned(view.q), self._owned(view.gradient)
         result = self._filled(view.dim, 0)
-        with self._stream() as keys:
+        with self._stream(self.head) as keys:
             k_block = self._operand(view.k, kv_head, keys)
             scores = self._product(k_block, queries, keys, view.dim)
             slopes = self._product(self._operand(view.v, kv_head, keys), gradient, keys, view.value_dim)
@@ -130,7 +131,7 @@ class _Task:
         view = self.view
         keys, values = self._owned(view.k), self._owned(view.v)
         dk, dv = self._filled(view.dim, 0), self._filled(view.value_dim, 0)
-        with self.w.loop(self.group) as member, self._stream() as queries:
+        with self.w.loop(self.group) as member, self._stream(self.head * self.group + member) as queries:
             head = self.head * self.group + member
             q_block, g_block = (self._operand(n, head, queries) for n in (view.q, view.gradient))
             scores = self._product(q_block, keys, queries, view.dim)
@@ -147,7 +148,7 @@ class _Task:
         self._finish("attention_dv", dv)
 
     @contextmanager
-    def _stream(self) -> Iterator[Block]:
+    def _stream(self, head: Index) -> Iterator[Block]:
         """Each block of the other side that is not wholly hidden."""
         with self.w.loop(self.other_axis.blocks) as number:
             other = self.other_axis.block(number)
@@ -157,8 +158,25 @@ class _Task:
             guard: Guard = below(least_ahead, 1) if self.view.causal else ALWAYS
             if self.view.window:
                 guard |= below(least_ahead, self.view.window) | at_least(most_ahead, 1 - self.view.window)
-            with self.w.when(guard):
+            with self.w.when(guard), self.w.when(self._read_masks(head, queries, keys)):
                 yield other
+
+    def _read_masks(self, head: Index, queries: Block, keys: Block) -> Guard | Expr:
+        """Keeps what the mask and the bias add to a block of scores. Gives whether any of them is visible."""
+        view, w, m = self.view, self.w, self.m
+        if view.mask is None and view.bias is None:
+            return ALWAYS
+        self._added = added = self.f.matrix(queries.axis.size, keys.axis.room)
+        highest = w.array(1, f"float32x{w.lanes}")
+        highest[0] = w.wide(m.real(-math.inf))
+        with queries.walk(vectors=False) as q, keys.walk(vectors=True) as k:
+            value = w.wide(Pair(view, self.f.e, (self.batch, head, q.index, k.index), k.guard).added())
+            added[q.local, k.local] = value
+            highest[0] = m.maximum(value, highest[0])
+        if self.owns_queries:
+            self._added = self.f.matrix(keys.axis.size, queries.axis.room)
+            transpose(self._added, added, queries.size, keys.size)
+        return m.negate(m.equal(m.across("max", highest[0]), m.real(-math.inf)))
 
     def _features(self, n: int) -> Block:
         size = self.f.kernel.nodes[n].type.shape[3]
@@ -200,6 +218,10 @@ class _Task:
         query, key = (own, other) if self.owns_queries else (other, own)
         return Pair(self.view, self.f.e, (self.batch, head, query.index, key.index), own.guard)
 
+    def _score(self, dots: Matrix, head: Index, other: Place, own: Place) -> tuple[Expr, Expr]:
+        where = other.local, own.local
+        return self._pair(head, other, own).score(dots[where], self._added[where] if self._added else None)
+
     def _finite(self, peak: Expr) -> Expr:
         """Zero for a query that has seen no key."""
         return self.w.let(self.m.select(self.m.equal(peak, self.m.real(-math.inf)), self.m.real(0), peak))
@@ -221,7 +243,7 @@ class _Task:
     ) -> None:
         """Turns scores into weights, and the weights' gradient into that of q @ k."""
         m, where, pair = self.m, (other.local, own.local), self._pair(head, other, own)
-        score, slope = pair.score(scores[where])
+        score, slope = self._score(scores, head, other, own)
         weight = self.w.let(m.exp(functools.reduce(operator.sub, lse, score)))
         scores[where] = pair.dropped(weight)
         slopes[where] = m.mul(m.mul(weight, slope), pair.dropped(slopes[where]) - delta)

@@ -139,6 +139,9 @@ def attention():
     mask = normal(2, 1, 19, 75) > 0
     mask[0, 0, 4], mask[1, 0, 7, :70] = False, False
     yield from attentions("masked", (2, 2, 19, 12), (2, 2, 75, 12), mask=mask)
+    segments = np.arange(150) // np.int32([[40], [101]])
+    apart = segments[:, None, :, None] == segments[:, None, None]
+    yield from attentions("segments", (2, 2, 150, 4), (2, 1, 150, 4), mask=apart, causal=True)
     bias = normal(2, 19, 75)
     bias[:, 2], bias[:, 3], bias[:, 5, :60] = -np.inf, np.finfo("float32").min, np.finfo("float32").min
     seeds = np.int32([[5, 2**31 - 1], [0, 987654321]]).reshape(2, 2, 1, 1)
