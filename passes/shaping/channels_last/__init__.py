@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ....ir.copier import Copier
 from ....ir.ops import Kind
+from ....ir.ops.contraction import TO_FIRST
 from ....ir.program import IRModule, Program, Value, read
 from ....ir.types import Shape, with_rank
 from ...context import PassContext
@@ -88,6 +89,10 @@ class _Moved:
                 return transposed(self.b, made, (0, 3, 1, 2))
             self.channels[value] = IMAGE
             return made
+        if value.op == "transpose" and value.attrs["axes"] == TO_FIRST:
+            # The model itself had the channels last, as around a norm or a linear layer over them.
+            self.channels[value] = IMAGE
+            return self.plain(value.args[0])
         if channels := self._inherited(value):
             self.channels[value] = channels
             return self._follow(value, channels)

@@ -44,6 +44,15 @@ def test_random_graphs_keep_their_numbers(seed):
     )
 
 
+@pytest.mark.parametrize(("back", "stays"), [((0, 3, 1, 2), True), ((0, 3, 2, 1), False)])
+def test_an_image_that_the_model_turns_and_turns_back_is_never_channels_first(back, stays):
+    g = gk.Graph()
+    x = g.conv2d(g.parameter("x", [2, 4, 5, 5]), g.parameter("w", [8, 4, 3, 3]))
+    y = g.transpose(g.layer_norm(g.transpose(x, [0, 2, 3, 1])), back) * g.parameter("scale", [8, 1, 1])
+    g.set_outputs([g.sum(g.tanh(x + y))])
+    assert stays == all(x.shape != (2, 8, 3, 3) for x in moved(g) if x.op in ("mul", "add"))
+
+
 def test_a_convolution_of_single_pixels_is_a_matmul():
     ops = Counter(x.op for x in convolved([2, 6, 5, 3], [9, 6, 1, 1]))
     assert ops["matmul"] == 3 and not any(op.startswith("conv") for op in ops)
