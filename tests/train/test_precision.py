@@ -71,6 +71,25 @@ def test_a_product_rounds_its_operands_but_not_its_weight_gradient(device, preci
     np.testing.assert_allclose(session.read_param_grad("w"), wanted, 1e-6, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("between", "precision", "format"),
+    [
+        (lambda g, y: y, "bf16", "bfloat16"),
+        (lambda g, y: y * 0.5 - 1, "fp16", "float16"),
+        (lambda g, y: y + g.parameter("stream", y.shape, init=X @ W), "bf16", None),
+        (lambda g, y: g.cast(y, "bfloat16"), "fp32", None),
+    ],
+)
+def test_a_bias_sums_rounded_gradients_only_after_a_product_of_halves(between, precision, format):
+    g, slopes = gk.Graph(), X @ W / 64
+    y = between(g, g.matmul(g.input("x", X.shape), g.parameter("w", W.shape, init=W)))
+    g.set_outputs([g.sum((y + g.parameter("bias", [3], init=W[0])) * g.input("slopes", slopes.shape))])
+    session = gk.build_session(g, device="cpu", precision=precision)
+    session.backward({"x": X, "slopes": slopes})
+    terms = rounded(slopes, format) if format else slopes
+    np.testing.assert_allclose(session.read_param_grad("bias"), terms.sum(0, float), 1e-6, 1e-8)
+
+
 def test_small_changes_add_up_in_an_image_that_no_convolution_made(any_device):
     g = gk.Graph()
     x, one = g.input("x", [1, 2, 2, 2]), g.constant(np.ones((1, 1, 1, 1), "float32"))
