@@ -12,7 +12,7 @@ from tvm import ir, tirx
 
 from ...ir.device import DeviceSpec
 from ...ir.dtypes import DTYPES, is_half
-from ...ir.kernel import Launch
+from ...ir.kernel import Kernel, Launch
 from ...ir.plan import TensorMap
 from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
@@ -27,6 +27,7 @@ from .block import THREADS, Block, QuadOperands, Settings, SingleOperands, SoloS
 LONE_HALVES = "halves"
 
 _SHARED_STEP = 4096
+_PLAIN = ("slot", "full", "cast", "reshape", "broadcast_to", "add", "sub", "mul", "sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +123,17 @@ def _drafted(
             return draft
 
 
+def _rounds_every_function(kernel: Kernel) -> bool:
+    """Whether each result is a half, or comes from halves and loads by plain arithmetic, like a sum."""
+    exposed = set(kernel.outputs)
+    for n, node in reversed(list(enumerate(kernel.nodes))):
+        if n in exposed and not is_half(node.type.dtype):
+            if node.op not in _PLAIN:
+                return False
+            exposed.update(node.args)
+    return True
+
+
 class _Draft:
     """The kernels of a launch all use the same shared arrays, whose sizes may take a second try to learn."""
 
@@ -156,7 +168,7 @@ class _Draft:
         for kernel, settings, count in zip(launch, choices, counts, strict=True):
             own, guard = within(number - next(first_blocks), count)
             scalar, before = math(self.writer), self.writer.iterations
-            scalar.coarse = all(is_half(type.dtype) for type in kernel.operands[kernel.inputs :])
+            scalar.coarse = _rounds_every_function(kernel)
             first = next(first_operands)
             view = functools.partial(self._view, scalar.words_only, first)
             access = QuadOperands if quads else SingleOperands

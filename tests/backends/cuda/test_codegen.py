@@ -3,13 +3,14 @@ import sys
 
 import pytest
 
-from gradkiln.backends import compile_launches
+from gradkiln.backends import compile_launches, launch_source
 from gradkiln.backends.cuda import nvrtc
 from gradkiln.backends.cuda.runtime.discovery import spec_for, survey
 from gradkiln.backends.devices import open_device
 from gradkiln.ir.support.errors import CompileError, DeviceError
 
 from support.kernel_cases import GROUPS, cases
+from support.kernels import case
 from support.paths import TESTS
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
@@ -21,6 +22,17 @@ def test_every_kernel_compiles_without_a_gpu(group):
     binaries, codes = compile_launches(launches, spec_for("sm_90"))
     assert len(codes) == len(launches)
     assert all(code.name.encode() in binaries[code.binary] for code in codes)
+
+
+@pytest.mark.parametrize("sums_halves", [True, False])
+def test_functions_are_approximated_only_where_every_result_rounds_them(sums_halves):
+    def build(b, x):
+        exact = b.emit("erf", x)
+        half = b.cast(exact, "bfloat16")
+        return half, b.emit("sum", b.cast(half, "float32") if sums_halves else exact, axes=(1,))
+
+    source = launch_source(case("erf", build, (4, 64)).launch, spec_for("sm_90"), {})
+    assert ("coarse_erf" in source.partition("__global__")[2]) == sums_halves
 
 
 def test_cards_without_overlapped_launches_compile():
