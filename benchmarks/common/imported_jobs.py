@@ -55,7 +55,7 @@ def _heaviest_kernels(session: gk.Session) -> Fields:
     profile, groups = profile_step(session, bound, 0.1), defaultdict(list)
     for dispatch, us in zip(bound.plan.dispatches, profile.dispatch_us.tolist(), strict=True):
         groups[dispatch.kernel].append((dispatch, us))
-    kernels = []
+    kernels = list[Fields]()
     for calls in groups.values():
         first, us = calls[0][0], sum(us for _, us in calls)
         label = f"{first.label}: {counted(list(itertools.chain(*first.operators)))}"
@@ -119,8 +119,12 @@ def pytorch_best(model: Model) -> Iterator[Fields]:
     torch.cuda.reset_peak_memory_stats()
     weights = _trained(module).values()
     optimizer = torch.optim.AdamW(weights, _RATE, weight_decay=_DECAY, fused=True, capturable=True)
-    ms = _milliseconds(graphed(lambda: (backward(), optimizer.step())))
-    yield {"ms": ms, "mib": torch.cuda.max_memory_allocated() >> 20}
+
+    def step() -> None:
+        backward()
+        optimizer.step()
+
+    yield {"ms": _milliseconds(graphed(step)), "mib": torch.cuda.max_memory_allocated() >> 20}
 
 
 def _trained(module: Objective) -> Tensors:

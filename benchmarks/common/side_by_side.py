@@ -68,7 +68,7 @@ def side_by_side(jobs: Mapping[K, Job], seconds: float) -> Iterator[tuple[K, Fie
     try:
         for key, job in jobs.items():
             workers[key] = _Worker(job)
-        building = {worker.pipe: worker for worker in workers.values()}
+        building: dict[Any, _Worker] = {worker.pipe: worker for worker in workers.values()}
         while building:
             for pipe in wait(list(building), max(deadline - time.monotonic(), 0)) or list(building):
                 building.pop(pipe).listen(0)
