@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 from tvm import tirx
 
@@ -24,20 +25,24 @@ class Scores:
         self.unit = 1.0 if self.view.bias is not None else self.view.softcap or self.view.scale
         self._packed = None if self.view.words is None else _PackedMask(sweep)
 
-    def _pair(self, step: Step, i: int) -> tuple[Index, Index, Guard]:
-        """The query and the key of a cell."""
+    def _pair(self, step: Step, i: int, sizes: Sequence[int] | None = None) -> tuple[Index, Index, Guard]:
+        """The query and the key of a cell, or its place in an operand of these `sizes`, which may be one."""
         sweep = self.sweep
         row, column = sweep.rows[i // 2 % 2], step.start + sweep.panels.lane % 4 * 2 + (i // 4 * 8 + i % 2)
         query, key = (column, row) if sweep.geometry.keys_own else (row, column)
+        if sizes:
+            query, key = (x if size > 1 else Index() for x, size in zip((query, key), sizes, strict=True))
         query, guard = within(query, self.view.queries)
         return query, *within(key, self.view.keys, guard)
 
     def biases(self, step: Step) -> list[Expr]:
         """To be loaded while the products run."""
-        view, batch = self.view, self.sweep.route.batch
-        pairs = (self._pair(step, i) for i in self.sweep.cells if view.bias is not None)
+        sweep, bias = self.sweep, self.view.bias
+        if bias is None:
+            return []
+        pairs = (self._pair(step, i, sweep.geometry.bias_sizes) for i in sweep.cells)
         return [
-            view.of_pair(self.sweep.e, view.bias, (batch, step.query_head, query, key), guard)
+            self.view.of_pair(sweep.e, bias, (sweep.route.batch, step.query_head, query, key), guard)
             for query, key, guard in pairs
         ]
 

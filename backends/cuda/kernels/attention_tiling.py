@@ -12,7 +12,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.ops.packed_masks import SKIP_ROWS, WORD_BITS
-from ....ir.types import ceil_div
+from ....ir.types import ceil_div, with_rank
 from ...gpu.block import Block, next_power_of_two
 from ...tir.index import Index, unflatten, within
 from ...tir.views import Attention
@@ -56,9 +56,14 @@ class Geometry:
         self.parts = self.dim // self.columns
         self.blocks = view.batch * self.heads * self.own_tiles * self.parts
         # A thread's: those of the results, and for each streamed row those of the scores, their slopes,
-        # and the bias or the cap's tangent.
+        # and the cap's tangent or a bias that differs from score to score.
         biased = view.bias is not None
-        tiles = len(self.own_nodes) + (biased or (bool(view.softcap) and not view.forward))
+        self.bias_sizes = (
+            (1, 1) if view.bias is None else with_rank(kernel.nodes[view.bias].type.shape, 4)[2:]
+        )
+        tiles = len(self.own_nodes) + (
+            self.bias_sizes[not self.keys_own] > 1 or (bool(view.softcap) and not view.forward)
+        )
         self.sums = (self.columns * (1 + self.keys_own) + settings.width * tiles) // 2
         # The numbers of each streamed row that a warp shares out.
         self.statistics = (2 + biased) * self.keys_own + bool(view.dropout)

@@ -79,6 +79,9 @@ PROBLEMS = {
     "left padding": Problem("bfloat16", (2, 2, 300, 64), (2, 1, 300, 64), 64, True, packed="left padding"),
     "segments": Problem("float16", (2, 2, 410, 128), (2, 1, 333, 128), 128, window=100, packed="segments"),
     "bias": Problem("bfloat16", (2, 2, 200, 64), (2, 2, 256, 64), 64, bias=(1, 2, 200, 256), dropout=0.1),
+    "bias of rows": Problem(
+        "bfloat16", (2, 1, 150, 64), (2, 1, 200, 64), 64, packed="padding", bias=(150, 1)
+    ),
     "softcap": Problem("bfloat16", (1, 2, 200, 256), (1, 1, 200, 256), 256, True, softcap=1.5),
     "wide": Problem("float16", (1, 1, 150, 192), (1, 1, 77, 192), 136),
     "everything": Problem(
