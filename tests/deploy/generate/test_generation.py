@@ -110,6 +110,17 @@ def test_a_model_that_counts_its_positions_as_an_imported_one_does(any_device):
         gk.Generator(g, capacity=17)
 
 
+def test_capped_scores_are_capped_in_the_cache_too(any_device):
+    def logits(g, x):
+        heads = 5 * x[:, None]
+        return g.attention(heads, heads, heads, causal=True, softcap=0.5)[:, 0]
+
+    g = tiny(logits)
+    generator = gk.Generator(g, capacity=7, device=any_device)
+    expected = uncached(g, [1, 4, 2], generator.generate([1, 4, 2], 3))[-1]
+    assert_close(generator._greedy.read_output("logits")[0], expected, 2e-5, "logits")
+
+
 def test_a_chosen_token_that_the_table_lacks_is_reported(any_device):
     g = tiny(lambda g, x: g.pad(x, [(0, 0), (0, 0), (0, 1)], 100))
     with pytest.raises(gk.InputError, match="a computed id is out of range"):
