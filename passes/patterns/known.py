@@ -70,7 +70,8 @@ class Known:
             work = math.prod(np.broadcast_shapes(*(each.shape for each in operands)))
         else:
             operands = [np.broadcast_to(each, arg.shape) for each, arg in zip(operands, x.args, strict=True)]
-            work = x.type.size * (x.args[0].shape[-1] if x.op == "matmul" else 1)
+            terms = x.args[0].shape[-1] if x.op == "matmul" else 1
+            work = max([x.type.size * terms, *(each.size for each in operands)])
         return compact(_apply(x, operands)) if work <= MOST_ELEMENTS else None
 
     def choices(self, x: Value, depth: int = 0) -> np.ndarray | None:
