@@ -30,7 +30,7 @@ def unrepeated(s: Search, x: Value, axis: int, depth: int = 0) -> Value | None:
     if x.op == "take" and x.attrs["axis"] == axis and len(x.args[1].shape) == 1:
         ids, count = s.known(x.args[1]), source.shape[axis]
         repeats = ids is not None and count < size and size % count == 0
-        return source if repeats and (ids == np.arange(size) // (size // count)).all() else None
+        return source if repeats and np.all(ids == np.arange(size) // (size // count)) else None
     if x.op == "broadcast_to" or x.kind is Kind.POINTWISE:
         return _operands_unrepeated(s, x, axis, depth)
     return None

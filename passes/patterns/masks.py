@@ -76,7 +76,7 @@ def parts_of(s: Search, x: Value, depth: int = 0) -> Parts:
         if one.terms or other.terms:
             return Parts(one.terms + other.terms, one.fills + other.fills, one.rest + other.rest)
     if x.op == "where":
-        for holds, kept, filled in ((True, *x.args[1:]), (False, *x.args[:0:-1])):
+        for holds, kept, filled in ((True, x.args[1], x.args[2]), (False, x.args[2], x.args[1])):
             if (fill := number(filled)) is not None and fill <= HIDES:
                 terms, fills, rest = inside(kept)
                 return Parts(terms_of(s, x.args[0], holds, depth + 1) + terms, (fill, *fills), rest)

@@ -119,7 +119,7 @@ def _last_steps(x: Value) -> list[tuple[Value, Step]]:
     if x.op == "div" and (divisor := number(x.args[1])):
         return [(x.args[0], Step("scale", x, 1 / divisor))]
     if x.op == "where":
-        ways = ("keep", *x.args[1:]), ("drop", *x.args[:0:-1])
+        ways = ("keep", x.args[1], x.args[2]), ("drop", x.args[2], x.args[1])
         return [(y, Step(kind, x, fill, x.args[0])) for kind, y, z in ways if (fill := number(z)) is not None]
     scales = [(y, Step("scale", x, factor)) for y, z in either_way(x, "mul") if (factor := number(z))]
     return scales + [(y, Step("bias", x, 1.0, z)) for y, z in either_way(x, "add")]
