@@ -178,7 +178,8 @@ def test_the_kernel_that_updates_a_weight_writes_its_half_copy(name, clip):
         assert (copy.attrs["kernel"], copy.args) == (weight.attrs["kernel"], weight.args)
 
 
-def test_what_a_large_step_stores():
+def test_what_a_large_step_stores(monkeypatch):
+    monkeypatch.setenv("GRADKILN_DISABLE_PASSES", "split_logits")
     g, logits = language_model(20000, 32, 256), 32 * 256 * 20000
     (half, half_bytes), (tf32, full_bytes) = compiled(g, "bf16"), compiled(g, "tf32")
     assert half_bytes < 0.6 * full_bytes
