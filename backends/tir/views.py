@@ -179,7 +179,8 @@ class Attention:
         self.q, self.k, self.v, *rest = node.args
         if not self.forward:
             self.gradient, self.lse, self.delta, *rest = rest
-        self.words, self.skips = rest[-2:] if PACKED in node.attr else (None, None)
+        self.words: int | None = rest[-2] if PACKED in node.attr else None
+        self.skips: int | None = rest[-1] if PACKED in node.attr else None
         rest = list(without_packed(rest, node.attr))
         self.mask, self.bias, self.seeds = extras_of(rest, [kernel.nodes[n].type.dtype for n in rest])
         self.lse_parts = 1 if self.bias is None else 2

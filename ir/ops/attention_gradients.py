@@ -112,7 +112,9 @@ def _second_derivatives(
     b: Any, given: Sequence[Any], operands: Sequence[Any], attrs: dict[str, Any]
 ) -> list[Any]:
     """`given` has the gradients of dq, dk and dv, or None. Here `to_x` is the gradient of x."""
-    (to_dq, to_dk, to_dv), (q, k, v, g, lse, _, *rest) = given, operands
+    q, k, v, g, lse, _, *rest = operands
+    # In a half precision, every product below then has halves for operands.
+    to_dq, to_dk, to_dv = (b.emit("cast", x, dtype=q.dtype) if x and x.dtype != q.dtype else x for x in given)
     s, scale = _Scores(b, operands, attrs), attrs["scale"]
     slopes = (s.tangents * s.tangents - 1.0) * -scale if s.tangents else scale
     d_scores = s.weights * s.excess

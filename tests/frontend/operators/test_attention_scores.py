@@ -4,12 +4,19 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend.graph import Graph
+from gradkiln.frontend.lowering import lower
 from gradkiln.ir.ops.pair_dropout import pair_kept
+from gradkiln.ir.program import read
 from gradkiln.ir.state import slots
+from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.support.errors import GraphError, ShapeError
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.precision.narrow_operands import precision
+from gradkiln.passes.training.autodiff import autodiff
 
 from support.operator_cases import Draw
 from support.operators import assert_close, run_slots, torch_gradients
+from support.plans import SERIAL
 
 
 @pytest.mark.parametrize("bias_shape", [(4, 11, 11), (3, 1, 1, 11), (11, 11)])
@@ -46,6 +53,15 @@ def test_a_bias_a_cap_segments_and_dropout_together(bias_shape, causal, order):
         gradients = torch_gradients(torch, probe, leaves)
     for name, gradient in zip(names, gradients, strict=True):
         assert_close(trained[slots.gradient(name)], gradient.detach(), 2e-6, name)
+
+
+def test_second_derivatives_multiply_only_halves_in_a_half_precision():
+    g = Graph()
+    leaves = [g.parameter(name, [2, 2, 9, 8]) for name in "qkv"]
+    g.set_outputs([sum(g.sum(x * x) for x in g.grad(g.sum(g.sin(g.attention(*leaves))), leaves))])
+    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=tuple("qkv"))
+    program = read(autodiff(precision(module, PassContext(SERIAL, precision=Precision("bf16")))))
+    assert {x.args[0].dtype for x in program.values if x.op == "matmul"} == {"bfloat16"}
 
 
 @pytest.mark.parametrize("dropout", [0.1, 0.5])

@@ -61,7 +61,7 @@ def test_other_attention_keeps_its_mask(options):
     assert packed(module) is module
 
 
-def test_a_padded_step_on_tensor_cores_agrees_with_the_cpu(need):
+def test_a_padded_step_on_tensor_cores_agrees_with_float32(need):
     g, rng, names = gk.Graph(), np.random.default_rng(0), ("q", "k", "v", "bias")
     shapes = (2, 2, 70, 16), (2, 1, 70, 16), (2, 1, 70, 16), (2, 70, 70)
     q, k, v, bias = (
@@ -70,8 +70,8 @@ def test_a_padded_step_on_tensor_cores_agrees_with_the_cpu(need):
     y = g.attention(q, k, v, dropout=0.2, bias=bias, segments=g.input("ids", [2, 70], dtype="int32"))
     g.set_outputs([g.sum(g.sin(y))])
     found = []
-    for device, precision in ("cpu", "fp32"), (need("cuda"), "bf16"):
-        session = gk.build_session(g, device=device, precision=precision)
+    for precision in ("fp32", "bf16"):
+        session = gk.build_session(g, device=need("cuda"), precision=precision)
         session.set_input("ids", np.arange(70, dtype="int32") // np.int32([[20], [50]]))
         session.backward()
         found.append([session.read_param_grad(name) for name in names])
