@@ -129,6 +129,7 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
     for value in found.order:
         for operand in found.operands[value]:
             users[operand.value].add(value)
+    of_one_half = _functions_of_one_half(found)
     inner: set[Value] = set()
     unfolded: set[Value] = set()
     for value in reversed(found.order):
@@ -143,6 +144,7 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
                 user.op == "reshape" and (user in inner or user in results)
             )
             together = found.home[value] in (None, found.home[user]) or value.kind is Kind.MOVEMENT
+            together = together or value in of_one_half
             if user.kind is Kind.REDUCE or (continues and together and user.type.size == value.type.size):
                 inner.add(value)
             # An image's windows, and their gradient, are several times as large as what they are made of.
@@ -151,6 +153,18 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
         is_view = value.op in (*VIEWS, "windows", "overlaps") or value in unfolded
         if value in inner or widens or is_view or value in found.scalars:
             found.transient.add(value)
+
+
+def _functions_of_one_half(found: Survey) -> dict[Value, Value]:
+    """The float32 values made element by element from a single half, which is the smaller to keep."""
+    halves: dict[Value, Value] = {}
+    for value in found.order:
+        if value.dtype == "float32" and (value.kind is Kind.POINTWISE or value.op == "reshape"):
+            whole = (x for x, _, map in found.operands[value] if map is None)
+            sources = {halves.get(x, x) for x in whole}
+            if len(sources) == 1 and is_half((source := sources.pop()).dtype):
+                halves[value] = source
+    return halves
 
 
 def _bound_expressions(found: Survey, max_loads: int) -> bool:
