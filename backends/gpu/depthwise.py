@@ -60,6 +60,11 @@ class Depthwise:
     quads: int
     strip: int
 
+    @property
+    def instruction(self) -> str:
+        """For the build's report."""
+        return "depthwise, so no product of matrices"
+
     def blocks(self, kernel: Kernel) -> int:
         view = _Geometry(kernel)
         images, rows, columns = view.pixels
