@@ -97,6 +97,7 @@ SHOWN = {
     "needs equal inner sizes": "frontend/operators/matmul.py",
     "the first NaN comes from": "tools/check/comparison.py",
     "bits that integers": "frontend/analysis/graph_info.py",
+    "a check failed": "frontend/importers/pytorch/branches.py",
     "[0======": None,
 }
 
