@@ -14,11 +14,11 @@ from ..common.dtypes import held_as
 from ..common.refusals import Refusals
 from ..common.values import Value, as_output, hides_only, is_empty, nothing
 from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
-from .aten.call import array_of, dtype_name
+from .aten.call import arguments, array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
 from .buffers import declared_state, with_write
 from .state import CHANGES_STATE
-from .storage import View, viewed, views_among
+from .storage import View, refuse_shared_state, viewed, views_among
 from .trace import Trace, Traced
 
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
@@ -30,6 +30,12 @@ def _writes(program: Traced) -> list[tuple[str, Any]]:
     ends = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
     kept = ((spec.target, node) for spec, node in ends if spec.kind not in _USERS_OWN)
     return [(program.weights.get(target, str(target)), node) for target, node in kept]
+
+
+def _is_moved_by_norm(node: Any) -> bool:
+    """Such a write is left to Graph's own operator, so it need not be among the trace's outputs."""
+    calls = (arguments(user) for user in node.users if hasattr(user.target, "_schema"))
+    return any(x.get("training") and node in (x.get("running_mean"), x.get("running_var")) for x in calls)
 
 
 def _is_count(name: str) -> bool:
@@ -94,6 +100,7 @@ class _Importer:
         for name, x in held.items():
             names.setdefault(x, name)
         views = self._views(dict(names))
+        self._refuse_shared_state(held, names)
         programs = filter(None, (self.trace.training, self.trace.evaluation))
         changed = {
             held.get(name)
@@ -120,6 +127,21 @@ class _Importer:
             if view.owner in self.declared:
                 self.declared[x] = viewed(self.g, self.declared[view.owner], view, x)
         self.state = {name: self.declared.get(x) for name, x in held.items()}
+
+    def _refuse_shared_state(self, held: dict[str, Any], names: dict[Any, str]) -> None:
+        used: dict[Any, str] = {}
+        updated = set()
+        for program in filter(None, (self.trace.training, self.trace.evaluation)):
+            exported, written = program.exported, {name for name, _ in _writes(program)}
+            nodes = exported.graph.find_nodes(op="placeholder")
+            for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
+                name = program.weights.get(spec.target, spec.target)
+                x = held.get(name, exported.constants.get(spec.target))
+                if isinstance(x, torch.Tensor) and (node.users or name in written):
+                    used.setdefault(x, names.get(x, name))
+                    if name in written or _is_moved_by_norm(node):
+                        updated.add(x)
+        refuse_shared_state(used, updated, self.refusals)
 
     def _views(self, names: dict[Any, str]) -> dict[Any, View]:
         """A plain attribute may be one too, as after `self.kept = weight.detach()`."""

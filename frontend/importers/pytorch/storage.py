@@ -84,14 +84,29 @@ def views_among(names: Mapping[Any, str], refusals: Refusals) -> dict[Any, View]
     return views
 
 
-def shared_statistics(module: Any) -> list[str]:
-    """The names of tensors that start where a running statistic does. PyTorch cannot trace a write to it."""
+def _sharing(*names: str) -> str:
+    return f"{min(names)!r} and {max(names)!r} share memory, but a tensor that is updated needs its own"
+
+
+def refuse_shared_state(used: Mapping[Any, str], updated: Collection[Any], refusals: Refusals) -> None:
+    """Each of the `updated` becomes a parameter of its own, whose writes no other tensor would see."""
+    stored = [x for x in used if x.layout is torch.strided and x.numel() and x.data_ptr()]
+    for group in _neighbourhoods(stored):
+        for x in sorted(group.intersection(updated), key=used.__getitem__):
+            for other in sorted(group - {x}, key=used.__getitem__):
+                with refusals.noting("weights", repr(used[x])):
+                    refuse_unless(_view(x, other, used[other]) is None, _sharing(used[x], used[other]))
+
+
+def shared_state(module: Any, written: Collection[str]) -> str | None:
+    """The refusal, if a tensor starts where one that is updated does. PyTorch cannot trace such a write."""
     names: dict[int, list[str]] = {}
     for name, x in tensors_held(module).items():
         if x.layout is torch.strided and not torch.nn.parameter.is_lazy(x) and x.data_ptr():
             names.setdefault(x.data_ptr(), []).append(name)
     shared = (each for each in names.values() if len(each) > 1)
-    return next((each for each in shared if any("running_" in name for name in each)), [])
+    updated = (each for each in shared if any("running_" in name or name in written for name in each))
+    return next((_sharing(*each[:2]) for each in updated), None)
 
 
 def viewed(g: Graph, parameter: Tensor, view: View, x: Any) -> Tensor:

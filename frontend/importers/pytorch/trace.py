@@ -37,7 +37,7 @@ from .state import (
     tracing,
     versions,
 )
-from .storage import shared_statistics
+from .storage import shared_state
 from .writes import keep_idle_dropouts_as_views, writes_are_private
 
 log = logging.getLogger("gradkiln.import")
@@ -279,7 +279,7 @@ def _checked_axes(named_sizes: Any, examples: dict[str, Any]) -> Axes:
     return named_sizes
 
 
-def _cause(error: Exception, module: Any) -> str:
+def _cause(error: Exception, module: Any, written: list[str]) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
     if branch := real_branch(error):
@@ -288,8 +288,8 @@ def _cause(error: Exception, module: Any) -> str:
         return "TorchScript is not supported: give the module that it was made from"
     if norms := cumulative_norms(module):
         return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
-    if shared := shared_statistics(module):
-        return f"{shared[0]!r} and {shared[1]!r} share memory, but running statistics need their own"
+    if shared := shared_state(module, written):
+        return shared
     return failure_of_export(error)
 
 
@@ -311,6 +311,5 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
         try:
             return _traced(flat, axes)
         except Exception as error:
-            raise GraphError(
-                f"{type(module).__name__} cannot be imported: {_cause(error, module)}"
-            ) from error
+            cause = _cause(error, module, flat.found().get("written", []))
+            raise GraphError(f"{type(module).__name__} cannot be imported: {cause}") from error

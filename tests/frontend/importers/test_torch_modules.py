@@ -354,3 +354,14 @@ def test_a_global_cache_is_kept_free_of_traces():
     g = gk.from_torch(module, x)
     assert not CACHE
     assert_evaluates_alike(g, module, [x])
+
+
+def test_only_an_updated_buffer_needs_memory_of_its_own():
+    module, x, memory = Lambda(lambda m, x: x * m.a.add_(1) + m.b), torch.ones(3), torch.zeros(6)
+    module.register_buffer("a", memory[:3])
+    module.register_buffer("b", memory[:3])
+    with pytest.raises(gk.GraphError, match="'a' and 'b' share memory"):
+        gk.from_torch(module, x, named_sizes={})
+    module = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
+    module[0].running_mean, module[1].running_mean = memory[::2], memory[1::2]
+    assert "1.running_mean" in gk.from_torch(module, torch.randn(5, 3), named_sizes={}).parameters
