@@ -17,7 +17,7 @@ from .hooks import hooks_refused
 from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
 from .places import places
-from .scalars import Scalars
+from .scalars import Scalars, kept_from_size_solver
 from .size_questions import Questions
 from .stand_ins import STAND_INS
 
@@ -150,7 +150,10 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         def check(error_type: Any, cond: Any, message: Any) -> None:
             if self._in_module() and (holds := self.scalars.as_tensor(cond)) is not None:
                 self.branches.check(holds, str(message() if callable(message) else ""), sys._getframe(1))
-            check_with(error_type, cond, message)
+                with kept_from_size_solver(cond):
+                    check_with(error_type, cond, message)
+            else:
+                check_with(error_type, cond, message)
 
         yield from self.questions.replacements()
         yield type(torch.autograd.Function), "__getattribute__", attribute

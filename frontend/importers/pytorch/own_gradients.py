@@ -74,6 +74,9 @@ def applied(function: Any, forward: Callable[..., Any], args: Sequence[Any], tok
     """`function.apply(*args)`, where an argument requires a gradient."""
     if function is torch.utils.checkpoint.CheckpointFunction:
         return args[0](*args[2:])
+    # A checkpoint of PyTorch 2.11 keeps its inputs with this one, whose result nothing reads.
+    if function is getattr(torch.utils.checkpoint, "_NoopSaveInputs", None):
+        return forward(*args)
     context, inputs = _Context(args), [place for place, x in enumerate(args) if needs_gradient(x)]
     joint = ops.joint([args[place] for place in inputs])
     with torch.no_grad():

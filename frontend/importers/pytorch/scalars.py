@@ -1,8 +1,9 @@
 """Conditions on the numbers that `item()` gives, as tensors. A trace takes a `torch._check` on trust."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +19,16 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **{"StrictGreaterThan": operator.gt, "GreaterThan": operator.ge},
 }
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {"Abs": abs, "Not": operator.inv, "ToFloat": lambda x: x * 1.0}
+
+
+@contextlib.contextmanager
+def kept_from_size_solver(condition: Any) -> Iterator[None]:
+    """PyTorch 2.11 files a check of a float among those of sizes, and then fails to solve for it."""
+    asserts = condition.node.shape_env.deferred_runtime_asserts
+    count = len(asserts.get(None, ()))
+    yield
+    if None in asserts:
+        del asserts[None][count:]
 
 
 class Scalars:
