@@ -84,6 +84,13 @@ def _imported(samples: list[Sample], quick: bool) -> tuple[gk.Graph, dict[str, A
     return *read(side_by_side, *(x for each in tensors for x in each)), names
 
 
+def _as_read(held: np.ndarray, output: gk.Tensor) -> np.ndarray:
+    """An int64 is held as two words, and an output with no elements as one zero."""
+    if held.shape == (*output.shape, 2):
+        return np.ascontiguousarray(held, "<i4").view("<i8").reshape(output.shape)
+    return np.broadcast_to(held, output.shape)
+
+
 def _run(
     g: gk.Graph, inputs: dict[str, Any], trained: list[str], options: Any
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
@@ -93,9 +100,8 @@ def _run(
         from support.operators import run_slots
 
         written = run_slots(g, inputs, wrt=trained)
-        shapes = [x.shape for x in graph_info.output_tensors(g)]
-        # An output with no elements is held as one zero.
-        results = [np.broadcast_to(written[slots.output(n)], shapes[n]) for n in others]
+        outputs = graph_info.output_tensors(g)
+        results = [_as_read(written[slots.output(n)], outputs[n]) for n in others]
         return results, {x: written[slots.gradient(x)] for x in trained}
     if not trained:
         with gk.build_inference_session(g, device=options.device) as session:
