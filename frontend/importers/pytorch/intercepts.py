@@ -26,6 +26,7 @@ _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
 }
+_UNIQUES = (torch.unique, torch.unique_consecutive, torch.Tensor.unique, torch.Tensor.unique_consecutive)
 
 
 @contextlib.contextmanager
@@ -87,6 +88,9 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             self._in_pytorch = outer
+        if func in _UNIQUES and isinstance(result, tuple):
+            # PyTorch 2.11 traces the inverse and the counts in the dtype of the values.
+            result = (result[0], *(x.long() for x in result[1:]))
         self.branches.note(func, args, kwargs, result)
         return result
 

@@ -365,3 +365,12 @@ def test_only_an_updated_buffer_needs_memory_of_its_own():
     module = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
     module[0].running_mean, module[1].running_mean = memory[::2], memory[1::2]
     assert "1.running_mean" in gk.from_torch(module, torch.randn(5, 3), named_sizes={}).parameters
+
+
+def test_the_counts_of_no_unique_values_are_integers():
+    def forward(m, x):
+        options = {"dim": 1, "return_counts": True}
+        return torch.unique(x, **options)[1], x.unique_consecutive(**options)[1]
+
+    g = gk.from_torch(Lambda(forward), torch.zeros(5, 0, 5), named_sizes={})
+    assert [(x.shape, x.dtype) for x in g.outputs] == [((0,), "int32")] * 2
