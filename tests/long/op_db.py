@@ -26,6 +26,7 @@ import torch
 import gradkiln as gk
 from gradkiln.frontend.analysis import graph_info
 from gradkiln.ir.state import slots
+from gradkiln.ir.types import in_words
 
 from .op_db_samples import Expected, Sample, mix, operators, samples_of
 
@@ -99,7 +100,8 @@ def _run(
     if options.device == "reference":
         from support.operators import run_slots
 
-        written = run_slots(g, inputs, wrt=trained)
+        words = {slots.input(n): in_words(x) for n, x in inputs.items() if g.inputs[n].dtype == "int64"}
+        written = run_slots(g, inputs, wrt=trained, state=words)
         outputs = graph_info.output_tensors(g)
         results = [_as_read(written[slots.output(n)], outputs[n]) for n in others]
         return results, {x: written[slots.gradient(x)] for x in trained}
