@@ -45,10 +45,14 @@ class Ceilings(NamedTuple):
 
 @dataclass(eq=False)
 class Memory:
-    """One allocation. It is freed when the last reference to it goes and the device has finished with it."""
+    """One allocation. It is freed when the last reference to it goes and the device has finished with it.
+
+    One that is borrowed from another library keeps its `owner` alive.
+    """
 
     handle: Any
     nbytes: int
+    owner: Any = None
 
 
 class Region(NamedTuple):
@@ -96,6 +100,9 @@ class QueuedStep:
 # Called once, it waits for a timed run. Row n is call n's start and end, in int64 nanoseconds.
 Stamps = Callable[[], np.ndarray]
 
+# Queues a recording. It keeps the list of addresses, which the caller must not change.
+MovingRun = Callable[[list[int]], None]
+
 
 class Device(ABC):
     """A queue: writes, copies, replays and reads take effect in the order they were asked for.
@@ -111,6 +118,9 @@ class Device(ABC):
 
     # Whether its stamps are on the clock of `time.perf_counter_ns`.
     host_clock: bool = False
+
+    # What an address must be a multiple of for kernels to work there, or 0 if it cannot borrow memory.
+    borrowed_alignment: int = 0
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory:
@@ -151,6 +161,17 @@ class Device(ABC):
     def wait(self) -> None:
         """Returns when the queue is empty."""
 
+    def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
+        """Another library's memory on this device, in whole words, at a multiple of `borrowed_alignment`."""
+        raise DeviceError(f"{self.spec.name} cannot work in another library's memory")
+
+    def record_moving(self, calls: Sequence[Call], ports: Sequence[Memory]) -> MovingRun:
+        """As `record`, but each run is given an address for each port, of memory that could be borrowed.
+
+        The ports themselves are never touched. What is written must overlap no other port.
+        """
+        raise DeviceError(f"{self.spec.name} cannot work in another library's memory")
+
     def peaks(self) -> Ceilings | None:
         """Where the driver states them."""
         return None
@@ -161,6 +182,14 @@ class Device(ABC):
     def in_place(self, memory: Memory) -> np.ndarray | None:
         """Its bytes themselves, where it is the host's memory. Wait before using them."""
         return memory.handle if isinstance(memory.handle, np.ndarray) else None
+
+
+def moved(calls: Sequence[Call], homes: Mapping[Memory, Memory]) -> list[Call]:
+    """The same calls, with other memory in place of some."""
+    return [
+        call._replace(regions=tuple(r._replace(memory=homes.get(r.memory, r.memory)) for r in call.regions))
+        for call in calls
+    ]
 
 
 def place(device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory]) -> list[tuple[Region, ...]]:

@@ -17,9 +17,6 @@ from .contents import Contents, Port
 from .cuda_array import CudaArray, OutputPool
 from .routes import Route
 
-# Kernels move at most so many bytes at once.
-_ALIGNMENT = 16
-
 Input = np.ndarray | dlpack.Borrowed
 
 
@@ -34,31 +31,12 @@ class _Span(NamedTuple):
 
 
 class _MovingPlan:
-    """A recording whose inputs and outputs can be given other addresses."""
+    """`own` has the addresses of the plan's own memory for its inputs and outputs."""
 
     def __init__(self, device: CudaDevice, plan: BoundPlan) -> None:
-        calls, ports = plan.calls, plan.inputs + plan.outputs
-        self.own = [memory.handle for memory in ports]
-        self._calls, self._ports, self._replay = calls, ports, device.record(calls)
-        self._users = [
-            {n for n, call in enumerate(calls) if any(region.memory is memory for region in call.regions)}
-            for memory in ports
-        ]
-        self._addresses: Sequence[int | None] = self.own
-
-    def run(self, addresses: list[int]) -> None:
-        if addresses != self._addresses:
-            pairs = zip(self._users, addresses, self._addresses, strict=True)
-            stale = set().union(*(users for users, new, old in pairs if new != old))
-            moved = {port: Memory(at, port.nbytes) for port, at in zip(self._ports, addresses, strict=True)}
-            # Unknown, should this be interrupted.
-            self._addresses = [None] * len(addresses)
-            for number in stale:
-                call = self._calls[number]
-                regions = (each._replace(memory=moved.get(each.memory, each.memory)) for each in call.regions)
-                self._replay.move(number, call._replace(regions=tuple(regions)))
-            self._addresses = addresses
-        self._replay()
+        self._ports = plan.inputs + plan.outputs
+        self.own = [memory.handle for memory in self._ports]
+        self.run = device.record_moving(plan.calls, self._ports)
 
 
 class TensorRunner:
@@ -124,7 +102,8 @@ class TensorRunner:
         for number, (span, own) in enumerate(zip(spans, plan.own, strict=True)):
             first, rows = (start, size) if span.batched else (0, 1)
             real, at = min(span.rows - first, rows), span.address + first * span.row
-            in_place = real == rows and (span.outer == 1 or rows == span.rows) and at % _ALIGNMENT == 0
+            aligned = at % self._device.borrowed_alignment == 0
+            in_place = real == rows and (span.outer == 1 or rows == span.rows) and aligned
             addresses.append(at if in_place else own)
             if in_place:
                 continue

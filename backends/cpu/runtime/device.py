@@ -1,12 +1,15 @@
 """The CPU as a Device. Everything has happened by the time that the call asking for it returns."""
 
 import ctypes
+import functools
 import gc
 import importlib.util
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +17,7 @@ import numpy as np
 from ....ir.plan import KernelCode
 from ....ir.support.errors import DeviceError
 from ....ir.support.imports import import_ffi
-from ...runtime import Call, Device, DeviceInfo, Memory, Stamps
+from ...runtime import Call, Device, DeviceInfo, Memory, MovingRun, Stamps
 from .. import host
 from ..binary import POOL_RUN, POOL_SERVE, unpack
 from .pool import Pool, aligned_zeros
@@ -31,6 +34,7 @@ class Function(NamedTuple):
 
 class CpuDevice(Device):
     host_clock = True
+    borrowed_alignment = 4
 
     def __init__(self) -> None:
         self.spec = host.describe()
@@ -68,6 +72,10 @@ class CpuDevice(Device):
             self._allocated += nbytes
         weakref.finalize(memory, self._forget, nbytes)
         return memory
+
+    def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
+        layout = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
+        return Memory(np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner)), nbytes, owner)
 
     def _forget(self, nbytes: int) -> None:
         self._allocated -= nbytes
@@ -117,6 +125,25 @@ class CpuDevice(Device):
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
         return Recording(self, calls) if calls else lambda: None
 
+    def record_moving(self, calls: Sequence[Call], ports: Sequence[Memory]) -> MovingRun:
+        if not calls:
+            return lambda addresses: None
+        recording, current = Recording(self, calls), [0] * len(ports)
+        movers = list(map(recording.mover, ports))
+
+        def run(addresses: list[int]) -> None:
+            with self._lock:
+                if addresses != current:
+                    for number, address in enumerate(addresses):
+                        if address != current[number]:
+                            # Unknown, should this be interrupted.
+                            current[number] = 0
+                            movers[number](address)
+                            current[number] = address
+                recording()
+
+        return run
+
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
         return Recording(self, calls).timed
 
@@ -153,18 +180,21 @@ class Recording:
 
     def mover(self, memory: Memory) -> Callable[[int], None]:
         """A function that makes later runs use the bytes at some address in place of `memory`."""
-        uses = [
-            (operands.data, n, region.offset)
-            for call, operands in zip(self._calls, self._operands, strict=True)
-            for n, region in enumerate(call.regions)
-            if region.memory is memory
-        ]
+        uses = self._uses[memory]
 
         def move(address: int) -> None:
             for operands, n, offset in uses:
                 operands[n] = address + offset
 
         return move
+
+    @functools.cached_property
+    def _uses(self) -> dict[Memory, list[tuple[Any, int, int]]]:
+        uses = defaultdict(list)
+        for call, operands in zip(self._calls, self._operands, strict=True):
+            for n, region in enumerate(call.regions):
+                uses[region.memory].append((operands.data, n, region.offset))
+        return uses
 
     def timed(self) -> Stamps:
         """Each call ends where the next starts."""

@@ -1,5 +1,6 @@
 """A CUDA device as a queue."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ from cuda.bindings import driver as cu
 from ....ir.device import DeviceSpec
 from ....ir.plan import KernelCode
 from ....ir.support.errors import DeviceError
-from ...runtime import Call, Ceilings, Device, Memory, Stamps
+from ...runtime import Call, Ceilings, Device, Memory, MovingRun, Stamps
 from ..versions import overlaps_launches
 from .driver import Context, attribute, checked
 from .graph import STAMP_BYTES, Replay
+from .moving import MovingReplay
 from .staging import CHUNK_BYTES, StagingPool
 
 # The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB, which a pool does not.
@@ -49,12 +51,17 @@ class Rows(NamedTuple):
 
 class CudaDevice(Device):
     burst = 256
+    # Kernels move at most so many bytes at once.
+    borrowed_alignment = 16
 
     def __init__(self, index: int, spec: DeviceSpec) -> None:
         self.spec, self.index, self._context = spec, index, Context(index)
         self._stream, self._staging = self._context.stream, StagingPool(self._context)
         self._overlap = overlaps_launches(spec.arch)
         self._has_pool = attribute(self._context.device, "MEMORY_POOLS_SUPPORTED")
+        self._joining = threading.Lock()
+        with self._context:
+            self._joint = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
 
     @property
     def stream(self) -> int:
@@ -80,6 +87,23 @@ class CudaDevice(Device):
         # Of an object's finalizers, the last that was added runs first.
         self._context.release_with(memory, lambda _: cu.cuCtxSynchronize(), None)
         return memory
+
+    def borrow(self, address: int, nbytes: int, owner: object) -> Memory:
+        return Memory(address, nbytes, owner)
+
+    def follow(self, stream: int) -> None:
+        """What is queued here from now on waits for what another library's stream holds now."""
+        self._join(stream or cu.CU_STREAM_LEGACY, self._stream)
+
+    def lead(self, stream: int) -> None:
+        """What is queued on that stream from now on waits for what this queue holds now."""
+        self._join(self._stream, stream or cu.CU_STREAM_LEGACY)
+
+    def _join(self, first: Any, second: Any) -> None:
+        # A wait takes the event as it stands, so one event serves for all.
+        with self._joining, self._context:
+            checked(cu.cuEventRecord(self._joint, first))
+            checked(cu.cuStreamWaitEvent(second, self._joint, 0))
 
     def _free_pooled(self, address: int) -> None:
         """A pool gives its unused memory back to the system when its stream is waited for."""
@@ -148,6 +172,9 @@ class CudaDevice(Device):
 
     def record(self, calls: Sequence[Call]) -> Replay:
         return Replay(self._context, calls, self._overlap)
+
+    def record_moving(self, calls: Sequence[Call], ports: Sequence[Memory]) -> MovingRun:
+        return MovingReplay(self.record, calls, ports)
 
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
         """The kernels stamp themselves, since event nodes between them would change how they overlap."""

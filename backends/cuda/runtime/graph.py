@@ -1,7 +1,6 @@
 """A sequence of calls as one CUDA graph, in which only real dependencies order the kernels."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,9 @@ from .driver import Context, as_in_13, checked
 
 STAMP_BYTES = 16
 
+# Some parameters of a kernel, by number, and the address that each is given.
+Pointers = Sequence[tuple[int, int]]
+
 
 class Replay:
     """With `overlap`, a kernel is launched while those before it still run, and waits for them itself.
@@ -23,6 +25,7 @@ class Replay:
 
     def __init__(self, context: Context, calls: Sequence[Call], overlap: bool, stamps: int = 0) -> None:
         self._context, self._calls = context, tuple(calls)
+        self._moved: dict[int, _Launch] = {}
         edges = [(a, b) for b, after in enumerate(dependencies([c.accesses for c in calls])) for a in after]
         with context:
             graph = checked(cu.cuGraphCreate(0))
@@ -43,10 +46,14 @@ class Replay:
                 context.release_with(self, cu.cuGraphDestroy, graph)
             context.release_with(self, cu.cuGraphExecDestroy, self._executable)
 
-    def move(self, number: int, call: Call) -> None:
-        """From the next run on, one call works on other memory. That must need no other order."""
-        with self._context, _kernel_node(call, 0) as node:
-            checked(cu.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[number], node))
+    def move(self, calls: Mapping[int, Pointers]) -> None:
+        """From the next run on, some calls work on other memory. That must need no other order."""
+        with self._context:
+            for number, pointers in calls.items():
+                if number not in self._moved:
+                    self._moved[number] = _Launch(self._calls[number])
+                node = self._moved[number].parameters(pointers)
+                checked(cu.cuGraphExecKernelNodeSetParams(self._executable, self._nodes[number], node))
 
     def __call__(self) -> None:
         with self._context:
@@ -79,24 +86,31 @@ def _encode(map: TensorMap, address: int) -> Any:
     )
 
 
+class _Launch:
+    """A kernel node's parameters, and what they point to. The driver makes its own copy of all that."""
+
+    def __init__(self, call: Call, stamps: int = 0) -> None:
+        self._maps = call.code.tensor_maps
+        self._encoded: dict[int, Any] = {}
+        self._pointers = np.array(
+            [*(each.memory.handle + each.offset for each in call.regions), stamps], "u8"
+        )
+        self._addresses = self._pointers.ctypes.data + 8 * np.arange(len(self._pointers), dtype="uint64")
+        node = self._node = cu.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = call.function.handle, self._addresses.ctypes.data
+        node.gridDimX, node.gridDimY, node.gridDimZ = call.code.blocks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = call.code.threads, 1, 1
+        node.sharedMemBytes = call.code.dynamic_shared_bytes
+
+    def parameters(self, moved: Pointers = ()) -> Any:
+        for parameter, pointer in moved:
+            self._pointers[parameter] = pointer
+        for each in self._maps:
+            self._encoded[each.parameter] = _encode(each, int(self._pointers[each.parameter]))
+            self._addresses[each.parameter] = self._encoded[each.parameter].getPtr()
+        return self._node
+
+
 def _add_kernel(graph: Any, call: Call, stamps: int) -> Any:
-    with _kernel_node(call, stamps) as node:
-        return checked(cu.cuGraphAddKernelNode(graph, None, 0, node))
-
-
-@contextlib.contextmanager
-def _kernel_node(call: Call, stamps: int) -> Iterator[Any]:
-    pointers = np.array(
-        [*(region.memory.handle + region.offset for region in call.regions), stamps], "uint64"
-    )
-    addresses = pointers.ctypes.data + 8 * np.arange(len(pointers), dtype="uint64")
-    # They must outlive the call that adds the node, which copies them.
-    maps = {each.parameter: _encode(each, int(pointers[each.parameter])) for each in call.code.tensor_maps}
-    for parameter, encoded in maps.items():
-        addresses[parameter] = encoded.getPtr()
-    node = cu.CUDA_KERNEL_NODE_PARAMS()
-    node.func, node.kernelParams = call.function.handle, addresses.ctypes.data
-    node.gridDimX, node.gridDimY, node.gridDimZ = call.code.blocks, 1, 1
-    node.blockDimX, node.blockDimY, node.blockDimZ = call.code.threads, 1, 1
-    node.sharedMemBytes = call.code.dynamic_shared_bytes
-    yield node
+    launch = _Launch(call, stamps)
+    return checked(cu.cuGraphAddKernelNode(graph, None, 0, launch.parameters()))

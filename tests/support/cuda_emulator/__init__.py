@@ -20,10 +20,11 @@ import numpy as np
 import pytest
 
 from gradkiln.backends import devices
+from gradkiln.backends.cpu.runtime.device import CpuDevice
 from gradkiln.backends.cpu.runtime.pool import aligned_zeros
 from gradkiln.backends.cuda import nvrtc
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.backends.runtime import Device, Memory
+from gradkiln.backends.runtime import Device, Memory, moved
 from gradkiln.ir.support.errors import DeviceError
 
 HERE = Path(__file__).parent
@@ -99,6 +100,11 @@ def _tensor_map(map, address):
 
 
 class EmulatedCard(Device):
+    """Its memory is the host's, so it can borrow that of a tensor on the CPU."""
+
+    borrowed_alignment = 16
+    borrow = CpuDevice.borrow
+
     def __init__(self, arch):
         self.spec = spec_for(arch, f"an emulated {arch}")
 
@@ -123,6 +129,13 @@ class EmulatedCard(Device):
 
     def record(self, calls):
         return lambda: [self._launch(*call[:3]) for call in calls]
+
+    def record_moving(self, calls, ports):
+        def run(addresses):
+            there = [self.borrow(at, port.nbytes, None) for port, at in zip(ports, addresses, strict=True)]
+            self.record(moved(calls, dict(zip(ports, there, strict=True))))()
+
+        return run
 
     def record_timed(self, calls):
         raise DeviceError("an emulated card has no clock")
