@@ -8,7 +8,7 @@ from ...ir.program import Builder, Value
 from ..analysis.ranges import Range
 from ..arguments import INT_MIN
 
-_WORD = 2.0**32
+_WORD, _FRACTION = 2.0**32, 23
 # An estimate of a quotient is lowered by more than float32 can be off by, so it gains this many bits.
 _MARGIN, _BITS_GAINED = 1 - 2.0**-19, 18
 
@@ -187,14 +187,15 @@ class Longs:
         return emit("where", is_small, small, large)
 
     def _truncated(self, size: Value) -> Long:
-        """Of a float from 0 to 2^64. Every step is exact."""
-        b, emit = self._b, self._emit
-        upper = size * (1 / _WORD)
-        upper = emit("where", emit("less", upper, 2.0**23), b.cast(b.cast(upper, "int32"), "float32"), upper)
-        words = size - upper * _WORD, upper
-        return Long(
-            *(b.cast(emit("where", emit("less", x, _WORD / 2), x, x - _WORD), "int32") for x in words)
-        )
+        """Of a float from 0 to 2^64. By its bits, since shader compilers regroup sums of floats."""
+        emit, word = self._emit, self._emit("float_word", size)
+        digits = emit("bit_or", emit("bit_and", word, 2**_FRACTION - 1), 2**_FRACTION)
+        exponent = emit("bit_and", emit("shift_right_unsigned", word, _FRACTION), 255) - (127 + _FRACTION)
+
+        def moved(up: Value) -> Value:
+            return emit("bit_or", emit("shift_left", digits, up), emit("shift_right_unsigned", digits, -up))
+
+        return Long(moved(exponent), moved(exponent - 32))
 
     def from_float(self, x: Value) -> Long:
         return self._negated_if(self._emit("less", x, 0.0), self._truncated(self._emit("abs", x)))

@@ -73,7 +73,22 @@ def _shift_right_reference(x: np.ndarray, count: np.ndarray) -> np.ndarray:
     return x.astype("uint32").view("int32") >> np.minimum(count, _BITS - 1).astype("int32")
 
 
+def _infer_float_word(x: TensorType) -> TensorType:
+    require(x.dtype == "float32", "float_word", "only float32", x)
+    return TensorType(x.shape, "int32")
+
+
+FLOAT_WORD = Op(
+    "float_word",
+    Kind.POINTWISE,
+    _infer_float_word,
+    lambda x: np.asarray(x, "float32").view("int32"),
+    None,
+    lambda m, x: _as(m, x, "int32"),
+)
+
 OPS = [
+    FLOAT_WORD,
     _op("bit_and", np.bitwise_and, lambda m, a, b: a & b),
     _op("bit_or", np.bitwise_or, lambda m, a, b: a | b),
     _op("bit_xor", np.bitwise_xor, lambda m, a, b: a ^ b),

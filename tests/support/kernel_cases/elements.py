@@ -59,7 +59,10 @@ def pointwise():
 
     edges = np.int32([-(2**31), -65537, -1, 0, 1, 5, 31, 32, 33, 65535, 65536, 123456789, 2**31 - 1])
     for op in words.OPS:
-        yield case(op.name, on_words(op.name), edges.repeat(len(edges)), np.tile(edges, len(edges)))
+        if op is not words.FLOAT_WORD:
+            yield case(op.name, on_words(op.name), edges.repeat(len(edges)), np.tile(edges, len(edges)))
+    floats = np.float32([0, -0.0, 1, -1.5, 3e38, INF, 2**-126])
+    yield case("float_word", lambda b, x: [b.emit("float_word", y) for y in (x, b.full(0.0))], floats)
 
     def draw(b, seed, step):
         return b.emit("random_bits", seed, step, 3, b.emit("iota", shape=(7, 151)))
