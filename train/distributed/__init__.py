@@ -1,1 +1,1 @@
-"""Data-parallel training over MPI. A process that was launched alone never imports mpi4py."""
+"""Data-parallel training over MPI or Gloo. A process that was launched alone never imports mpi4py."""

@@ -1,20 +1,37 @@
-"""The host steps of a plan, over MPI. Memory that is not the host's goes there and back."""
+"""The host steps of a plan. Memory that is not the host's goes there and back."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 
 from ...backends.runtime import Device, Memory, Region
+
+
+class Wire(NamedTuple):
+    """A library's collective operations, on contiguous arrays in the host's memory.
+
+    sum         in place
+    sum_shards  from a row for each rank, to the sum of this rank's rows
+    gather      from this rank's row, to a row for each rank
+    broadcast   in place, from the leader
+    """
+
+    name: str
+    rank: int
+    size: int
+    sum: Callable[[np.ndarray], object]
+    sum_shards: Callable[[np.ndarray, np.ndarray], object]
+    gather: Callable[[np.ndarray, np.ndarray], object]
+    broadcast: Callable[[np.ndarray], object]
 
 
 class Exchanges:
     """An Exchanger. `meet` waits until every rank is about to do the same."""
 
-    def __init__(self, world: Any, meet: Callable[[str], object]) -> None:
-        self._world, self._meet = world, meet
+    def __init__(self, wire: Wire, meet: Callable[[str], object]) -> None:
+        self._wire, self._meet = wire, meet
         self._staging = np.empty(0, "float32")
 
     def __call__(
@@ -38,7 +55,7 @@ class Exchanges:
 
     def _sum(self, device: Device, bucket: np.ndarray, sent: Sequence[Region], _: Sequence[Region]) -> None:
         """The gaps between the tensors hold zeros, and keep them."""
-        self._world.Allreduce(MPI.IN_PLACE, bucket)
+        self._wire.sum(bucket)
         if device.in_place(sent[0].memory) is None:
             device.write(sent[0].memory, bucket)
 
@@ -48,7 +65,7 @@ class Exchanges:
         table, own = self._stage(received)
         for region, columns in zip(sent, _columns(received), strict=True):
             table[:, columns] = _part(bucket, region).reshape(len(table), -1)
-        self._world.Reduce_scatter_block(table, own)
+        self._wire.sum_shards(table, own)
         for region, columns in zip(received, _columns(received), strict=True):
             device.write(region.memory, own[columns], region.offset)
 
@@ -57,13 +74,13 @@ class Exchanges:
     ) -> None:
         table, own = self._stage(sent)
         np.concatenate([_part(bucket, region) for region in sent], out=own)
-        self._world.Allgather(own, table)
+        self._wire.gather(own, table)
         for region, columns in zip(received, _columns(sent), strict=True):
             device.write(region.memory, table[:, columns].ravel(), region.offset)
 
     def _stage(self, shards: Sequence[Region]) -> tuple[np.ndarray, np.ndarray]:
         """A row for each rank's shards of all the tensors, and one more."""
-        rows, width = self._world.size + 1, sum(region.nbytes // 4 for region in shards)
+        rows, width = self._wire.size + 1, sum(region.nbytes // 4 for region in shards)
         if self._staging.size < rows * width:
             self._staging = np.empty(rows * width, "float32")
         table = self._staging[: rows * width].reshape(rows, width)

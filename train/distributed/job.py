@@ -17,12 +17,16 @@ _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _WIRING = ("PMI_SIZE", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE")
 
 
-def launched() -> int:
-    """How many ranks the launcher started. It is 1 with no launcher."""
+def _is_off() -> bool:
     switch = os.environ.get(SWITCH, "").strip().lower()
     if switch not in ("", "off"):
         raise InputError(f"{SWITCH} can only be 'off', but is {switch!r}")
-    if switch:
+    return bool(switch)
+
+
+def launched() -> int:
+    """How many ranks the launcher started. It is 1 with no launcher."""
+    if _is_off():
         return 1
     # `srun --pty` gives the terminal to one task, whose shell starts programs that the others never run.
     names = _SIZES[:-1] if "SLURM_PTY_PORT" in os.environ else _SIZES
@@ -68,6 +72,25 @@ def current() -> Ranks:
     os.environ[SWITCH] = "off"
     os.register_at_fork(after_in_child=current.cache_clear)
     return MpiRanks()
+
+
+def for_pytorch() -> Ranks:
+    """The ranks of a PyTorch script: those of its process group, if it has one."""
+    import torch.distributed as dist
+
+    # Joining MPI turns the switch off, for the processes that a rank starts.
+    if _is_off() and joined().size == 1:
+        return ALONE
+    if dist.is_available() and dist.is_initialized():
+        from .process_group import ranks_of
+
+        return ranks_of(dist.group.WORLD) if dist.get_world_size() > 1 else ALONE
+    if (size := os.environ.get("WORLD_SIZE", "")).isdecimal() and int(size) > joined().size:
+        raise InputError(
+            f"{size} ranks were launched, and would each train a model of their own: call "
+            f"torch.distributed.init_process_group() first. To run them independently, set {SWITCH}=off"
+        )
+    return current()
 
 
 def joined() -> Ranks:

@@ -1,4 +1,4 @@
-"""The processes that train together. This class is a process on its own; MpiRanks is one of several."""
+"""The processes that train together. This class is a process on its own; MeetingRanks is one of several."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -22,12 +22,14 @@ class Ranks:
     local_rank, local_size  among the ranks on this machine
     folder                  where those leave compiled plans for each other
     exchanger               runs the host steps of plans
+    carrier                 the library that it uses
     """
 
     rank, size = 0, 1
     local_rank, local_size = 0, 1
     folder: Path | None = None
     exchanger: Exchanger | None = None
+    carrier = ""
 
     @property
     def leads(self) -> bool:

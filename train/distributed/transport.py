@@ -1,4 +1,4 @@
-"""What carries the ranks' exchanges: NCCL where each has a CUDA card to itself, and otherwise MPI."""
+"""What carries the ranks' exchanges: NCCL where each has a CUDA card to itself, or else the host."""
 
 import functools
 import os
@@ -13,28 +13,29 @@ from .turns import Turns
 SWITCH = "GRADKILN_NCCL"
 
 _CHOOSING = "choosing how to exchange gradients"
-_THROUGH_HOST = "over MPI, through the host's memory"
 
 
 def choose_exchanger(ranks: Ranks, device: Device, names: Sequence[str]) -> tuple[Exchanger | None, str]:
     """The same choice on every rank, and its description. `names` are the ranks' devices."""
+    direct = f"over {ranks.carrier}"
+    through_host = f"{direct}, through the host's memory"
     if not all(name.startswith("cuda") for name in names):
-        return ranks.exchanger, "over MPI" if set(names) == {"cpu"} else _THROUGH_HOST
+        return ranks.exchanger, direct if set(names) == {"cpu"} else through_host
     own = os.environ.get(SWITCH, "").strip().lower(), nccl.card_of(device)
     switches, cards = zip(*ranks.collect(_CHOOSING, own), strict=True)
     if wrong := set(switches) - {"", "off"}:
         raise InputError(f"{SWITCH} can only be 'off', but is {min(wrong)!r}")
     if any(switches):
-        return ranks.exchanger, f"{_THROUGH_HOST}, since {SWITCH} is off"
+        return ranks.exchanger, f"{through_host}, since {SWITCH} is off"
     if len(set(cards)) < len(cards):
-        return ranks.exchanger, f"{_THROUGH_HOST}, since some share a card"
+        return ranks.exchanger, f"{through_host}, since some share a card"
     return _connect(ranks, device, cards), f"over NCCL {nccl.version()}"
 
 
 @functools.cache
 def _connect(ranks: Ranks, device: Device, cards: tuple[str, ...]) -> Exchanger:
     """Sessions on the same `cards` share it."""
-    remedy = f"To go through MPI and the host's memory instead, set {SWITCH}=off"
+    remedy = f"To go through {ranks.carrier} and the host's memory instead, set {SWITCH}=off"
     try:
         own = {"version": nccl.version(), "id": nccl.unique_id().hex() if ranks.leads else ""}
     except DeviceError as error:
