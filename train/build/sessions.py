@@ -1,11 +1,13 @@
 """The build functions."""
 
 import contextlib
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypedDict, Unpack
 
 from ...backends.devices import open_device
+from ...backends.runtime import Memory
 from ...frontend.analysis import size_info
 from ...frontend.graph import Graph
 from ...ir.state.schema import StateSchema
@@ -106,11 +108,13 @@ def build_engine(
     path: Path | None = None,
     loss_scale: float | None = None,
     ranks: Ranks = ALONE,
+    lent: Mapping[str, Memory] | None = None,
 ) -> Engine:
     """Checks the keywords and sets up the state. Nothing is compiled yet.
 
     `loss_scale` is where fp16's scale starts, or the fixed scale of another precision. Without `ranks`,
-    the engine is this process's alone, however that was launched.
+    the engine is this process's alone, however that was launched. `lent` is the memory of slots that
+    others may write unseen, so no half copies are kept with it.
     """
     known = (TrainingOptions if training else BuildOptions).__annotations__
     for keyword in keywords:
@@ -118,6 +122,7 @@ def build_engine(
     graph = options.check_graph(graph)
     chosen = options.check_precision(keywords.get("precision", "fp32"))
     precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
+    precision = dataclasses.replace(precision, copied=()) if lent else precision
     seed = whole_number(keywords.get("seed", 0), "seed")
     ema_decay = keywords.get("ema_decay")
     ema_decay = None if ema_decay is None else real_number(ema_decay, "ema_decay", below=1)
@@ -143,9 +148,8 @@ def build_engine(
     types = {name: size_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE
     with runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext():
-        state = State(
-            device, StateSchema(types, trained, precision=precision, ranks=team.size), seed, shared, team
-        )
+        schema = StateSchema(types, trained, precision=precision, ranks=team.size)
+        state = State(device, schema, seed, shared, team, lent)
         state.set_loss_scale(loss_scale)
         unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
         for name, words in initial_values(graph, unset, seed):

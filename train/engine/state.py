@@ -1,7 +1,7 @@
 """The device memory that a Session keeps from step to step: parameters, counters and optimizer state."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -39,12 +39,20 @@ def allocate(device: Device, type: TensorType, what: str) -> Memory:
 class State:
     """`averages_loaded` and `counters.position_loaded` hold from when the user loads those until the next
     update, so that the calls which set up a resumed run may come in any order.
+
+    `lent` has the slots whose memory, with its contents, is somebody else's.
     """
 
     def __init__(
-        self, device: Device, schema: StateSchema, seed: int, shared: "State | None", ranks: Ranks = ALONE
+        self,
+        device: Device,
+        schema: StateSchema,
+        seed: int,
+        shared: "State | None",
+        ranks: Ranks = ALONE,
+        lent: Mapping[str, Memory] | None = None,
     ) -> None:
-        self.ranks = ranks
+        self.ranks, self.lent = ranks, dict(lent or {})
         self.device, self.schema, self.is_shared = device, schema, shared is not None
         if shared:
             shared.is_shared = True
@@ -55,6 +63,8 @@ class State:
                 raise InputError(
                     f"cannot share {name!r}: it is {type} here, but {found.type} in that Session"
                 )
+            if memory := self.lent.get(slots.parameter(name)):
+                found = Parameter(memory, type, is_set=True, edited=True)
             self.parameters[name] = found or Parameter(allocate(device, type, f"parameter {name!r}"), type)
         self.memory = {slots.parameter(name): each.memory for name, each in self.parameters.items()}
         self.memory |= {slot: device.allocate(4) for slot in (slots.SEED, slots.DRAWS, slots.FAULT)}
@@ -84,6 +94,13 @@ class State:
             parameter.copiers.add(self)
             self.memory[half_copy(name)] = parameter.copies[precision.dtype]
         self.memory |= {slot: self.device.allocate(4) for slot in (SCALE, STREAK, SKIPPED) if slot in types}
+
+    def lend(self, lent: Mapping[str, Memory]) -> None:
+        """Also for slots that only the next optimizer has. Plans must be bound again afterwards."""
+        self.lent = dict(lent)
+        self.memory |= {slot: memory for slot, memory in lent.items() if slot in self.memory}
+        for name, parameter in self.parameters.items():
+            parameter.memory = self.memory[slots.parameter(name)]
 
     def set_seed(self, seed: int) -> None:
         """It is the leader's. Every other rank draws random numbers of its own."""
@@ -144,6 +161,7 @@ class State:
         regrouped = rule.accumulate != (counters.group > 1)
         if rule != self.schema.update:
             schema = dataclasses.replace(self.schema, update=rule)
+            self.memory |= self.lent
             added = {
                 slot: allocate(self.device, state.type, "optimizer state")
                 for slot, state in schema.update_slots.items()
