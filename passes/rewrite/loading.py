@@ -73,6 +73,8 @@ class Loaded:
             return self._leaf(value)
         if op == "cast":
             return self._term("unary", type, f"cast {attrs['dtype']}", *args)
+        if op == "matmul":
+            self.facts["dtype-row"] += [(arg, value.args[0].dtype) for arg in args]
         # A matmul in full precision must not be merged with others, so the rules do not see it as one.
         if op in ("where", "matmul") and not attrs:
             return self._term(op, type, *args)

@@ -258,6 +258,17 @@ def test_a_merge_that_would_make_a_cycle_is_not_taken():
     assert_same_values(module, rewritten(module))
 
 
+@pytest.mark.parametrize(("other", "count"), [("bfloat16", 1), ("float16", 2), ("float32", 2)])
+def test_only_products_of_one_dtype_are_summed_as_one(other, count):
+    def make(b, x, u, y, v):
+        return b.cast(x, "bfloat16") @ b.cast(u, "bfloat16") + b.cast(y, other) @ b.cast(v, other)
+
+    module = module_of(make, x=(3, 5), u=(5, 4), y=(3, 7), v=(7, 4))
+    result = rewritten(module)
+    assert operators(result).count("matmul") == count
+    assert_same_values(module, result)
+
+
 def test_the_cost_decides_whether_to_merge():
     module = module_of(lambda b, x, u, v: (x @ u, x @ v), x=(64, 64), u=(64, 512), v=(64, 512))
     counts = [operators(rewritten(module, context(launch_us=us))).count("matmul") for us in (2.0, 1e-4)]
