@@ -62,7 +62,7 @@ def pointwise():
         if op is not words.FLOAT_WORD:
             yield case(op.name, on_words(op.name), edges.repeat(len(edges)), np.tile(edges, len(edges)))
     floats = np.float32([0, -0.0, 1, -1.5, 3e38, INF, 2**-126])
-    yield case("float_word", lambda b, x: [b.emit("float_word", y) for y in (x, b.full(0.0))], floats)
+    yield case("float_word", lambda b, x: [b.emit("float_word", y) for y in (x, b.full(0.0, (7,)))], floats)
 
     def draw(b, seed, step):
         return b.emit("random_bits", seed, step, 3, b.emit("iota", shape=(7, 151)))
