@@ -36,7 +36,8 @@ def test_second_derivatives_match_pytorch(group):
     g, ours, theirs = bench.g, [], []
     for n, case in enumerate(bench.cases):
         leaves, result, loss = torch_case(torch, case, bench.incoming[n])
-        if not loss.requires_grad:
+        pytorch_has_none = case.name.startswith("grid_sample") and torch.__version__ < "2.13"
+        if not loss.requires_grad or pytorch_has_none:
             continue
         # Squaring makes the incoming gradient depend on the operands, so linear rules are tested too.
         tensors = list(bench.leaves[n].values())
