@@ -1,7 +1,6 @@
 """Session: a model's state on a device, and the entry points that use it."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -20,7 +19,7 @@ from .engine.engine import Engine
 from .engine.memory_summary import MemorySummary, memory_of
 from .engine.named_memory import DeviceArray, check_present
 from .engine.thread_outputs import ThreadOutputs
-from .optim.optimizer import Optimizer, check_optimizer
+from .optim.optimizer import Optimizer, at_rate, check_optimizer
 from .optim.schedules import Schedule
 from .runner import Runner
 
@@ -78,7 +77,7 @@ class Session:
     def set_learning_rate(self, lr: float) -> None:
         state = self._runner.trainable("set_learning_rate").state
         assert state.optimizer
-        state.set_optimizer(dataclasses.replace(state.optimizer, learning_rate=lr))
+        state.set_optimizer(at_rate(state.optimizer, lr))
 
     @_in_turn
     def set_schedule(self, schedule: Schedule | None, step: int | None = None) -> None:

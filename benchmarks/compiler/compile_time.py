@@ -15,12 +15,12 @@ from typing import Any
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.frontend.analysis import parameter_info
+from gradkiln.frontend.analysis import parameter_info, size_info
 from gradkiln.ir.state import slots
-from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.ir.support.imports import import_compiler
 from gradkiln.passes.context import PassContext
 from gradkiln.train.build.options import precision_for
+from gradkiln.train.optim.traced import rule_of
 
 
 def training_graph(layers: int, batch: int, context: int) -> gk.Graph:
@@ -42,7 +42,11 @@ def measure(layers: int, batch: int, context: int, precision: str) -> dict[str, 
     def mark(name: str, module: Any = None) -> None:
         marks[name] = time.process_time()
 
-    passes = PassContext(spec_for("sm_90"), UpdateRule("adamw"), slots.output(0), observer=mark)
+    types = {
+        name: size_info.tensor_type(graph.parameters[name], {}) for name in parameter_info.trainable(graph)
+    }
+    rule = rule_of(gk.Optimizer.adamw(1e-3, weight_decay=0), types)
+    passes = PassContext(spec_for("sm_90"), rule, slots.output(0), observer=mark)
     passes.precision = precision_for(graph, precision, True, None)[0]
     started = time.process_time()
     module = lower(graph, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(graph))

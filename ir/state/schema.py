@@ -35,8 +35,10 @@ class StateSchema:
 
     @functools.cached_property
     def update_slots(self) -> dict[str, StateSlot]:
-        trained = {name: self.parameters[name] for name in self.trained}
-        return self.update.slots(trained, self.ranks if self.sharded else 1) if self.update else {}
+        return self.update.slots(self.ranks if self.sharded else 1) if self.update else {}
+
+    def is_sharded(self, slot: str) -> bool:
+        return self.sharded and self.update is not None and slot in self.update.shardable
 
     @functools.cached_property
     def types(self) -> dict[str, TensorType]:

@@ -1,28 +1,21 @@
-"""An optimizer as the compiler sees it: which terms exist, and the slots that hold its numbers and state.
+"""An optimizer as the compiler sees it: each parameter's traced rule, and the slots of numbers and state.
 
-Every number is a run-time value, so a rule is all that a plan's key needs to know of an optimizer.
+Every number is a run-time value, so an UpdateRule is all that a plan's key needs to know of an optimizer.
 """
 
-import fnmatch
-import math
+import functools
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from ..support.errors import InputError
+from ..dtypes import is_half
 from ..types import TensorType
 from .ranks import shard_type
+from .rule_body import RATE, SHARE, VALUE, Operand, RuleBody
 
-KINDS = ("sgd", "adam", "adamw", "rmsprop", "adagrad")
-
-SETTINGS = "update:settings"  # a float32 vector laid out as Settings; the host writes it
+SETTINGS = "update:settings"  # a float32 vector laid out as UpdateRule.settings; the host writes it
 STEP = "update:step"  # int32 scalar: updates so far; zero it along with the moments
-
-# Written anew by each step of Adam, so that they are worked out once and not for each element.
-STEP_SIZE = "update:step_size"
-CORRECTION = "update:correction"
 
 # The loss of the n-th step, counted from zero, goes to LOSSES[n % RING]. Every entry of LOSS_CURSOR holds
 # n % RING: with one copy per thread, the kernel that stores a loss can also advance the cursor.
@@ -35,7 +28,6 @@ NO_LABELS = -(2.0**127)
 # The schedule's factor for the step that STEP counts as n is FACTORS[n % FACTOR_RING]. The host writes ahead.
 FACTOR_RING = 8192
 FACTORS = "update:factors"
-RATE = "update:rate"  # the learning rate times that factor, written anew by each step
 
 MAX_NORM = "update:max_norm"  # the host writes it
 NORM = "update:norm"  # of the latest gradients, before they were clipped
@@ -46,14 +38,11 @@ GROUP = "update:group"
 PENDING = "update:pending"
 PENDING_WEIGHT = "update:pending_weight"
 UPDATES = "update:updates"
-
-
-def matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatch.fnmatchcase(name, pattern)
+ACCUMULATED = "accumulated"  # the role of the state that holds the gradients' total
 
 
 def state(role: str, name: str) -> str:
-    """A tensor of the parameter's shape, or its shard, for one of a rule's `roles`. It starts as zeros."""
+    """A tensor that the parameter's rule keeps, or a shard of that. It starts as zeros."""
     return f"state:{role}:{name}"
 
 
@@ -67,40 +56,21 @@ def multiplier(name: str) -> str:
     return f"multiplier:{name}"
 
 
-class Settings(NamedTuple):
-    """The layout of the SETTINGS vector.
-
-    A decay arrives as its `share` (1 - decay) and its `horizon` (-log decay), worked out in float64,
-    because either would lose most of its digits if the device derived it from a float32 near one.
-    """
-
-    learning_rate: float
-    momentum: float
-    weight_decay: float
-    epsilon: float
-    lr_decay: float
-    first_share: float
-    second_share: float
-    first_horizon: float
-    second_horizon: float
-    average_share: float
+def once(name: str, group: int) -> str:
+    """A float32 scalar that each step writes anew, so that it is worked out once and not for each element."""
+    return f"update:{name}:{group}" if group else f"update:{name}"
 
 
-def settings(
-    learning_rate: float,
-    *,
-    momentum: float = 0.0,
-    weight_decay: float = 0.0,
-    epsilon: float = 0.0,
-    lr_decay: float = 0.0,
-    beta1: float = 0.0,
-    beta2: float = 0.0,
-    ema_decay: float = 0.0,
-) -> np.ndarray:
-    """The contents of SETTINGS. RMSProp's alpha is `beta2`."""
-    horizons = (-math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
-    numbers = learning_rate, momentum, weight_decay, epsilon, lr_decay, 1 - beta1, 1 - beta2
-    return np.array([*numbers, *horizons, 1 - ema_decay], "float32")
+class Setting(NamedTuple):
+    """An entry of the SETTINGS vector: a number of one group of parameters, in one form."""
+
+    group: int
+    operand: Operand
+
+
+LEARNING_RATE = Operand(VALUE, "learning_rate")
+# No rule's number has this name, since it is no identifier.
+AVERAGE_SHARE = Setting(0, Operand(SHARE, "moving average"))
 
 
 class StateSlot(NamedTuple):
@@ -110,82 +80,108 @@ class StateSlot(NamedTuple):
     initial: float | None
 
 
-@dataclass(frozen=True)
-class UpdateRule:
-    """The terms mean what PyTorch's do.
+class ParameterRule(NamedTuple):
+    group: int
+    body: RuleBody
 
-    momentum      SGD and RMSProp keep a velocity
-    nesterov      SGD looks ahead along it
-    weight_decay  added to the gradient, except that AdamW shrinks the weights directly
-    centered      RMSProp divides by the deviation rather than the root mean square
-    ema           a moving average of each trained parameter is kept
-    undecayed     patterns of the parameters that weight decay leaves alone
-    clip          the gradients are scaled together, so that their norm is at most MAX_NORM
-    accumulate    the gradients of a group of steps make one update
-    reduction     what the user says that the loss is, "mean" or "sum"
-    scheduled     the rate is multiplied by the step's entry of FACTORS
+
+@dataclass(frozen=True, eq=False)
+class UpdateRule:
+    """parameters  the group and the traced rule of each trained parameter, by name
+    settings    the layout of the SETTINGS vector
+    ema         a moving average of each trained parameter is kept
+    clip        the gradients are scaled together, so that their norm is at most MAX_NORM
+    accumulate  the gradients of several steps make one update
+    scheduled   the rates are multiplied by the step's entry of FACTORS
+    reduction   what the user says that the loss is, "mean" or "sum"
+    terms       what a person would call it. With the flags, they name a step in logs and tuning records
     """
 
-    kind: str = "sgd"
-    momentum: bool = False
-    nesterov: bool = False
-    weight_decay: bool = False
-    centered: bool = False
+    parameters: Mapping[str, ParameterRule]
+    settings: tuple[Setting, ...]
     ema: bool = False
-    undecayed: tuple[str, ...] = ()
     clip: bool = False
     accumulate: bool = False
     scheduled: bool = False
     reduction: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise InputError(f"unknown optimizer {self.kind!r}: use one of {', '.join(KINDS)}")
-        if self.momentum and self.kind not in ("sgd", "rmsprop"):
-            raise InputError(f"{self.kind} takes no momentum")
-        if self.nesterov and not (self.kind == "sgd" and self.momentum):
-            raise InputError("nesterov needs SGD with a momentum above zero")
-        if self.centered and self.kind != "rmsprop":
-            raise InputError("only RMSProp can be centered")
-
-    def decays(self, name: str) -> bool:
-        return self.weight_decay and not any(matches(name, pattern) for pattern in self.undecayed)
+    terms: Mapping[str, object] = field(default_factory=dict)
 
     @property
-    def roles(self) -> tuple[str, ...]:
-        """The state that each parameter has."""
-        present = {
-            "first_moment": self.kind in ("adam", "adamw") or self.centered,
-            "second_moment": self.kind != "sgd",
-            "velocity": self.momentum,
-            "accumulated": self.accumulate,
-        }
-        return tuple(role for role in present if present[role])
+    def flags(self) -> dict[str, bool]:
+        return {name: getattr(self, name) for name in ("ema", "clip", "accumulate", "scheduled")}
 
-    def slots(self, parameters: Mapping[str, TensorType], shards: int = 1) -> dict[str, StateSlot]:
-        """Every slot that the update of these parameters, by name, adds to a program."""
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all that the update computes."""
+        traced = [(name, group, body.digest) for name, (group, body) in self.parameters.items()]
+        return hashlib.sha256(repr((traced, self.settings, self.flags)).encode()).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UpdateRule) and (self.digest, self.reduction) == (
+            other.digest,
+            other.reduction,
+        )
+
+    @property
+    def has_halves(self) -> bool:
+        bodies = {body for _, body in self.parameters.values()}
+        return any(is_half(node.type.dtype) for body in bodies for node in body.nodes)
+
+    def roles(self, name: str) -> dict[str, TensorType]:
+        """The state that a parameter has, as whole tensors."""
+        body = self.parameters[name].body
+        return body.state_types | ({ACCUMULATED: body.nodes[body.weight].type} if self.accumulate else {})
+
+    @functools.cached_property
+    def moments(self) -> dict[str, TensorType]:
+        """The state of all the parameters, as whole tensors, by slot."""
+        return {
+            state(role, name): type for name in self.parameters for role, type in self.roles(name).items()
+        }
+
+    @functools.cached_property
+    def shardable(self) -> frozenset[str]:
+        """The moments of which a rank needs only its shard. A rule that mixes elements needs its whole."""
+        return frozenset(
+            state(role, name)
+            for name, (_, body) in self.parameters.items()
+            for role in self.roles(name)
+            if body.is_elementwise or role == ACCUMULATED
+        )
+
+    @functools.cached_property
+    def passing(self) -> tuple[str, ...]:
+        """The slots that each step writes anew before it reads them."""
+        rules = dict.fromkeys(self.parameters.values())
+        names = ((name, group) for group, body in rules for name in [*body.once, *[RATE] * self.scheduled])
+        return tuple(dict.fromkeys(once(*each) for each in names))
+
+    def slots(self, shards: int = 1) -> dict[str, StateSlot]:
+        """Every slot that the update adds to a program."""
+        number, counter = StateSlot(TensorType(()), 0), StateSlot(TensorType((), "int32"), 0)
         found = {
-            SETTINGS: StateSlot(TensorType((len(Settings._fields),)), None),
-            STEP: StateSlot(TensorType((), "int32"), 0),
+            SETTINGS: StateSlot(TensorType((len(self.settings),)), None),
+            STEP: counter,
             LOSSES: StateSlot(TensorType((RING,)), 0),
             LOSS_CURSOR: StateSlot(TensorType((RING,), "int32"), 0),
+            **dict.fromkeys(self.passing, number),
         }
-        if self.kind in ("adam", "adamw", "adagrad"):
-            found[STEP_SIZE] = StateSlot(TensorType(()), 0)
-        if self.kind in ("adam", "adamw"):
-            found[CORRECTION] = StateSlot(TensorType(()), 0)
-        number, counter = StateSlot(TensorType(()), 0), StateSlot(TensorType((), "int32"), 0)
         if self.scheduled:
-            found |= {FACTORS: StateSlot(TensorType((FACTOR_RING,)), None), RATE: number}
+            found[FACTORS] = StateSlot(TensorType((FACTOR_RING,)), None)
         if self.clip:
             found |= {MAX_NORM: StateSlot(TensorType(()), None), NORM: number}
         if self.accumulate:
             found[GROUP] = StateSlot(TensorType((2,), "int32"), None)
             found |= {PENDING: counter, PENDING_WEIGHT: number, UPDATES: counter}
-        for name, type in parameters.items():
+        for slot, type in self.moments.items():
+            found[slot] = StateSlot(
+                shard_type(type, shards) if shards > 1 and slot in self.shardable else type, 0
+            )
+        for name, (_, body) in self.parameters.items():
             found[multiplier(name)] = StateSlot(TensorType(()), 1)
-            held = type if shards == 1 else shard_type(type, shards)
-            found.update({state(role, name): StateSlot(held, 0) for role in self.roles})
             if self.ema:
-                found[average(name)] = StateSlot(type, None)
+                found[average(name)] = StateSlot(body.nodes[body.weight].type, None)
         return found

@@ -79,7 +79,7 @@ class _Parts:
         loss, share = program.results[context.loss], None
         results = {context.loss: self._again(loss, self._among_ranks)}
         if context.update and context.update.accumulate:
-            state_slots = context.update.slots({})
+            state_slots = context.update.slots()
             if RATIO in self.marks:
                 share, guarded = self._guarded(state_slots)
                 results |= dict(zip(GUARDED, guarded, strict=True))

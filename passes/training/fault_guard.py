@@ -6,17 +6,16 @@ A program whose ids come straight from its inputs has no fault slot, since the h
 
 from ...ir.copier import Copier
 from ...ir.program import Builder, IRModule, Value, read
-from ...ir.state import slots, update_rule
+from ...ir.state import slots
 from ..context import PassContext
 from ..distributed.buckets import COUNTS, Buckets
-
-# Each step writes these anew before it reads them.
-_PASSING = (update_rule.STEP_SIZE, update_rule.CORRECTION, update_rule.RATE)
 
 
 def guard(ir_module: IRModule, context: PassContext) -> IRModule:
     program = read(ir_module)
-    if slots.FAULT not in program.results or not any(map(_is_state, program.results)):
+    passing = context.update.passing if context.update else ()
+    state = [slot for slot in program.results if _is_state(slot) and slot not in passing]
+    if slots.FAULT not in program.results or not state:
         return ir_module
     b = Copier(program)
     results = b.run()
@@ -24,7 +23,7 @@ def guard(ir_module: IRModule, context: PassContext) -> IRModule:
     if context.sharing:
         results[slots.FAULT] = _of_any_rank(b, results[slots.FAULT])
     clean = b.emit("equal", results[slots.FAULT], 0)
-    for slot in filter(_is_state, list(results)):
+    for slot in state:
         new = results[slot]
         b.origin = new.origin
         results[slot] = b.emit("where", clean, new, b.slot(slot, new.type))
@@ -33,7 +32,7 @@ def guard(ir_module: IRModule, context: PassContext) -> IRModule:
 
 def _is_state(slot: str) -> bool:
     answers = slots.OUTPUTS, slots.gradient("")
-    return slot != slots.FAULT and slot not in _PASSING and not slot.startswith(answers)
+    return slot != slots.FAULT and not slot.startswith(answers)
 
 
 def _of_any_rank(b: Builder, code: Value) -> Value:

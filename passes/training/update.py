@@ -1,17 +1,19 @@
 """Puts the optimizer into the graph: each gradient result becomes an update of its parameter's slots."""
 
+import functools
 from collections import defaultdict
 
 from ...ir.copier import Copier
 from ...ir.program import Builder, IRModule, Value, read
-from ...ir.state import slots, update_rule
+from ...ir.state import rule_body, slots, update_rule
 from ...ir.state.ranks import BATCH_WEIGHT, GUARDED, LABELLED, RankSharing
-from ...ir.state.update_rule import NO_LABELS, RING, Settings, UpdateRule
+from ...ir.state.rule_body import Operand
+from ...ir.state.update_rule import ACCUMULATED, NO_LABELS, RING, ParameterRule, Setting, UpdateRule
 from ...ir.support.errors import CompileError
-from ...ir.types import TensorType
 from ..context import PassContext
 from ..distributed.sharding import Sharding
 from ..precision.loss_scale import Overflow, less_skipped
+from .rule_replay import replay, replay_together, stacks
 from .squared_norm import sum_of_squares
 
 
@@ -30,10 +32,7 @@ def update(ir_module: IRModule, context: PassContext) -> IRModule:
         trained[gradient].append(name)
 
     b, skips, sharing = Copier(program), context.precision.adapts, context.sharing
-    types = (
-        dict(sharing.trained) if sharing else {name: gradient.type for name, gradient in gradients.items()}
-    )
-    step = _Step(b, context.update, types, skips, sharing if sharing and sharing.sharded else None)
+    step = _Step(b, context.update, skips, sharing if sharing and sharing.sharded else None)
     together, overflow = context.update.clip or context.update.accumulate or skips or step.sharding, None
 
     def with_update(value: Value) -> Value:
@@ -57,6 +56,7 @@ def update(ir_module: IRModule, context: PassContext) -> IRModule:
         for name, gradient in (step.clipped(ready) if context.update.clip else ready).items():
             b.origin = gradients[name].origin
             step.apply(name, gradient)
+    step.apply_waiting(context.spec.max_buffer_bytes)
     kept = {slot: value for slot, value in results.items() if not slot.startswith(prefix)}
     for slot in (BATCH_WEIGHT, *GUARDED):
         kept.pop(slot, None)
@@ -68,41 +68,32 @@ def update(ir_module: IRModule, context: PassContext) -> IRModule:
 class _Step:
     """Emits one step of a rule, and gathers the new contents of the slots that it writes."""
 
-    def __init__(
-        self,
-        b: Builder,
-        rule: UpdateRule,
-        parameters: dict[str, TensorType],
-        skips: bool,
-        sharded: RankSharing | None,
-    ) -> None:
-        self.b, self.rule, self.parameters = b, rule, parameters
+    def __init__(self, b: Builder, rule: UpdateRule, skips: bool, sharded: RankSharing | None) -> None:
+        self.b, self.rule = b, rule
         self.sharding = Sharding(b, sharded) if sharded else None
-        self.state_slots = rule.slots(parameters, sharded.ranks if sharded else 1)
+        self.state_slots = rule.slots(sharded.ranks if sharded else 1)
         self.results: dict[str, Value] = {}
+        # The gradients of parameters whose rule has products, which those of one shape make together.
+        self._waiting: dict[ParameterRule, dict[str, Value]] = defaultdict(dict)
         vector = self.load(update_rule.SETTINGS)
-        self.setting = {name: b.element(vector, n) for n, name in enumerate(Settings._fields)}
+        self.setting = {setting: b.element(vector, n) for n, setting in enumerate(rule.settings)}
         done = self.load(update_rule.STEP)
         updates = self.store(update_rule.STEP, done + 1)
         # Where this is a value, parameters and their state change only if it is true.
         self.due: Value | None = None
         if rule.accumulate:
             updates = self._count_pending(done)
-        count = b.emit("cast", less_skipped(b, updates) if skips else updates, dtype="float32")
+        self.count = b.emit("cast", less_skipped(b, updates) if skips else updates, dtype="float32")
+        rules = dict.fromkeys(rule.parameters.values())
+        self.rates = {group: self.setting[Setting(group, update_rule.LEARNING_RATE)] for group, _ in rules}
         if rule.scheduled:
             entry = b.emit("remainder", done, update_rule.FACTOR_RING)
             factor = b.emit("take", self.load(update_rule.FACTORS), entry, axis=0)
-            self.setting["learning_rate"] = self.store(
-                update_rule.RATE, self.setting["learning_rate"] * factor
-            )
-        self.step_size = self.setting["learning_rate"]
-        if rule.kind in ("adam", "adamw"):
-            first, second = (_ramp(b, count * self.setting[f"{n}_horizon"]) for n in ("first", "second"))
-            self.step_size = self.store(update_rule.STEP_SIZE, self.step_size / first)
-            self.correction = self.store(update_rule.CORRECTION, b.emit("rsqrt", second))
-        elif rule.kind == "adagrad":
-            slowed = self.step_size / (1 + (count - 1) * self.setting["lr_decay"])
-            self.step_size = self.store(update_rule.STEP_SIZE, slowed)
+            for group, rate in self.rates.items():
+                self.rates[group] = self.store(update_rule.once(rule_body.RATE, group), rate * factor)
+        for group, body in rules:
+            values = replay(b, body, functools.partial(self._shared, group), body.once.values())
+            self.results |= {update_rule.once(name, group): values[n] for name, n in body.once.items()}
 
     def load(self, slot: str) -> Value:
         return self.b.slot(slot, self.state_slots[slot].type)
@@ -135,7 +126,7 @@ class _Step:
         b, totals = self.b, {}
         assert self.due
         for name, gradient in gradients.items():
-            b.origin, slot = gradient.origin, update_rule.state("accumulated", name)
+            b.origin, slot = gradient.origin, update_rule.state(ACCUMULATED, name)
             if weight is not None and weight.op != "full":
                 # What has no weight adds nothing, even if it is NaN.
                 gradient = b.emit("where", b.emit("equal", weight, 0.0), 0.0, gradient)
@@ -157,58 +148,65 @@ class _Step:
         return {name: gradient * scale for name, gradient in gradients.items()}
 
     def apply(self, name: str, gradient: Value) -> None:
-        b, home = self.b, slots.parameter(name)
-        weight = b.slot(home, self.parameters[name])
-        if self.sharding:
-            shard = self.sharding.own(weight)
-            new = self._updated(name, gradient, shard)
-            new = self.sharding.whole(name, b.emit("where", self.due, new, shard) if self.due else new)
+        rule = self.rule.parameters[name]
+        if self.sharding and not rule.body.is_elementwise:
+            # Every rank then makes the whole update, so the gradient travels in place of the new weight.
+            gradient = self.sharding.whole(name, gradient)
+        if rule.body.has_products:
+            self._waiting[rule][name] = gradient
         else:
-            new = self._updated(name, gradient, weight)
-        self.store(home, new)
+            self._keep(name, replay(self.b, rule.body, functools.partial(self._operand, name, gradient)))
+
+    def apply_waiting(self, most_bytes: int) -> None:
+        for (_, body), gradients in self._waiting.items():
+            for names in stacks(body, list(gradients), most_bytes):
+                self.b.origin = gradients[names[0]].origin
+                operands = [functools.partial(self._operand, name, gradients[name]) for name in names]
+                for name, values in zip(names, replay_together(self.b, body, operands), strict=True):
+                    self._keep(name, values)
+
+    def _shared(self, group: int, operand: Operand) -> Value:
+        if operand.kind == rule_body.COUNT:
+            return self.count
+        return self.rates[group] if operand.kind == rule_body.RATE else self.setting[Setting(group, operand)]
+
+    def _operand(self, name: str, gradient: Value, operand: Operand) -> Value:
+        match operand.kind:
+            case rule_body.GRADIENT:
+                return gradient
+            case rule_body.WEIGHT:
+                sharding = self._sharding_of(name)
+                return sharding.own(self._weight(name)) if sharding else self._weight(name)
+            case rule_body.STATE:
+                return self.load(update_rule.state(operand.name, name))
+            case rule_body.MULTIPLIER:
+                return self.load(update_rule.multiplier(name))
+        return self._shared(self.rule.parameters[name].group, operand)
+
+    def _sharding_of(self, name: str) -> Sharding | None:
+        return self.sharding if self.rule.parameters[name].body.is_elementwise else None
+
+    def _weight(self, name: str) -> Value:
+        body = self.rule.parameters[name].body
+        return self.b.slot(slots.parameter(name), body.nodes[body.weight].type)
+
+    def _keep(self, name: str, values: dict[int, Value]) -> None:
+        """Stores what a parameter's rule has made, if the update is due."""
+        b, body, home = self.b, self.rule.parameters[name].body, slots.parameter(name)
+        weight = values[body.weight]
+        new = {update_rule.state(role, name): values[number] for role, number in body.state.items()}
+        if sharding := self._sharding_of(name):
+            if self.due:
+                weight = b.emit("where", self.due, weight, sharding.own(self._weight(name)))
+            weight = sharding.whole(name, weight)
+        new[home] = weight
         if self.rule.ema:
-            self._approach(update_rule.average(name), new, self.setting["average_share"])
-        if self.due is not None:
-            kept = [update_rule.state(role, name) for role in self.rule.roles if role != "accumulated"]
-            kept += [home] * (not self.sharding) + [update_rule.average(name)] * self.rule.ema
-            for slot in kept:
-                old = b.slot(slot, self.results[slot].type)
-                self.store(slot, b.emit("where", self.due, self.results[slot], old))
-
-    def _updated(self, name: str, gradient: Value, weight: Value) -> Value:
-        rule, setting = self.rule, self.setting
-        multiplier = self.load(update_rule.multiplier(name))
-        if rule.decays(name) and rule.kind == "adamw":
-            weight = weight * (1 - setting["learning_rate"] * multiplier * setting["weight_decay"])
-        elif rule.decays(name):
-            gradient = gradient + setting["weight_decay"] * weight
-        direction = gradient if rule.kind == "sgd" else self._normalised(name, gradient)
-        if rule.momentum:
-            slot = update_rule.state("velocity", name)
-            velocity = self.store(slot, setting["momentum"] * self.load(slot) + direction)
-            direction = direction + setting["momentum"] * velocity if rule.nesterov else velocity
-        return weight - self.step_size * multiplier * direction
-
-    def _normalised(self, name: str, gradient: Value) -> Value:
-        """The direction of a rule that divides by the size of recent gradients."""
-        b, rule, setting = self.b, self.rule, self.setting
-        first, second = (update_rule.state(role, name) for role in ("first_moment", "second_moment"))
-        share = setting["second_share"]
-        if rule.kind == "adagrad":
-            power = self.store(second, self.load(second) + gradient * gradient)
-        else:
-            # Not by _approach, which would turn a square that has overflowed into NaN.
-            power = self.store(second, (1 - share) * self.load(second) + share * gradient * gradient)
-        if rule.kind in ("adam", "adamw"):
-            mean = self._approach(first, gradient, setting["first_share"])
-            return mean / (b.emit("sqrt", power) * self.correction + setting["epsilon"])
-        if rule.centered:
-            mean = self._approach(first, gradient, share)
-            power = power - mean * mean
-        return gradient / (b.emit("sqrt", power) + setting["epsilon"])
-
-    def _approach(self, slot: str, target: Value, share: Value) -> Value:
-        return self.store(slot, self.load(slot) + share * (target - self.load(slot)))
+            average, share = self.load(update_rule.average(name)), self.setting[update_rule.AVERAGE_SHARE]
+            new[update_rule.average(name)] = average + share * (weight - average)
+        for slot, value in new.items():
+            if self.due and not (sharding and slot == home):
+                value = b.emit("where", self.due, value, b.slot(slot, value.type))
+            self.store(slot, value)
 
     def remember(self, loss: Value, labelled: Value | None) -> None:
         b = self.b
@@ -220,11 +218,3 @@ class _Step:
         here = b.emit("equal", b.emit("remainder", b.emit("iota", shape=(RING,)) + 1, RING), cursor)
         losses = b.emit("where", here, b.reshape(loss, ()), self.load(update_rule.LOSSES))
         self.results |= {update_rule.LOSS_CURSOR: cursor, update_rule.LOSSES: losses}
-
-
-def _ramp(b: Builder, x: Value) -> Value:
-    """1 - exp(-x), by its series where the subtraction would cancel."""
-    series = 1 - x * (1 / 6)
-    for n in (5, 4, 3, 2):
-        series = 1 - x * (1 / n) * series
-    return b.emit("where", b.emit("less", x, 0.25), x * series, 1 - b.emit("exp", -x))

@@ -10,7 +10,6 @@ from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.state import slots
-from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.ir.support.errors import ShapeError
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
@@ -18,6 +17,7 @@ from gradkiln.passes.training.autodiff import autodiff
 
 from support.models import CASES, Pair, distance
 from support.plans import BRANCHING, SERIAL, plan_of
+from support.updates import ADAMW, rule_for
 
 
 def lowered(g):
@@ -79,7 +79,7 @@ def test_repeated_layers_share_their_kernels():
         g = gk.Graph()
         ids = g.input("ids", [4, 8], "int32")
         g.set_outputs([g.cross_entropy_loss(model(g, dataclasses.replace(config, layers=layers))(ids), ids)])
-        module = run_passes(lowered(g), PassContext(BRANCHING, UpdateRule("adamw", weight_decay=True)))
+        module = run_passes(lowered(g), PassContext(BRANCHING, rule_for(g, ADAMW)))
         _, distinct = plan_of(module, BRANCHING)
         kernels.append(len({kernel for launch in distinct for kernel in launch}))
         launches.append(len(distinct))

@@ -10,12 +10,13 @@ from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.state import slots, update_rule
-from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.ir.support.errors import CompileError, InputError
 from gradkiln.passes import pipeline
 from gradkiln.passes.context import PassContext, disabled_passes
+from gradkiln.train.optim.traced import settings_of
 
 from support.plans import BRANCHING, SERIAL, execute, plan_of
+from support.updates import SGD, rule_for
 
 NAMES = [
     "slice_early",
@@ -29,7 +30,7 @@ NAMES = [
     "split_reductions",
     "fuse",
 ]
-ADAMW = UpdateRule("adamw", weight_decay=True, ema=True)
+ADAMW = gk.Optimizer.adamw(0.1, 0.9, 0.99, 0.1, 0.1)
 
 
 def mlp(sizes=(7, 5, 3), batch=4):
@@ -41,9 +42,9 @@ def mlp(sizes=(7, 5, 3), batch=4):
 
 def test_each_pass_is_observed_timed_and_dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADKILN_DUMP_IR", str(tmp_path / "new"))
-    seen = []
-    context = PassContext(SERIAL, UpdateRule(), observer=lambda name, _: seen.append(name))
-    pipeline.run_passes(mlp()[1], context)
+    (g, module), seen = mlp(), []
+    context = PassContext(SERIAL, rule_for(g, SGD), observer=lambda name, _: seen.append(name))
+    pipeline.run_passes(module, context)
     record = context.record
     assert seen == list(record.seconds) == list(record.nodes) == NAMES
     assert record.kernels_before > record.kernels_after == record.nodes["fuse"][1]
@@ -67,14 +68,14 @@ def test_a_dump_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
 def test_a_planned_step_is_right_with_any_passes_off(spec, off, monkeypatch):
     (g, module), rng = mlp(), np.random.default_rng(0)
     types = {name: size_info.tensor_type(x, {}) for name, x in g.parameters.items()}
-    state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in ADAMW.slots(types).items()}
+    rule = rule_for(g, ADAMW, ema=True)
+    state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in rule.slots().items()}
     state |= {slots.parameter(name): rng.normal(size=type.shape) for name, type in types.items()}
     state |= {slots.input(name): rng.normal(size=x.shape) for name, x in g.inputs.items()}
-    numbers = {"beta1": 0.9, "beta2": 0.99, "epsilon": 0.1, "weight_decay": 0.1, "ema_decay": 0.5}
-    state[update_rule.SETTINGS] = update_rule.settings(0.1, **numbers)
+    state[update_rule.SETTINGS] = settings_of(ADAMW, rule, 0.5)
     monkeypatch.setenv("GRADKILN_DISABLE_PASSES", off)
     stages = {}
-    context = PassContext(spec, ADAMW, slots.output(0), observer=stages.__setitem__)
+    context = PassContext(spec, rule, slots.output(0), observer=stages.__setitem__)
     plan, launches = plan_of(pipeline.run_passes(module, context), spec)
     assert ("rewrite" in stages) == (not off)
     assert (context.record.kernels_after > 50) == ("fuse" in off)
@@ -110,10 +111,10 @@ def test_an_export_runs_each_pass_once_under_the_verifier(tmp_path, monkeypatch)
     assert checked[-8:] == ["lowering", "autodiff", "rewrite", "split_logits", *["fold_weights", "fuse"] * 2]
 
 
-@pytest.mark.parametrize("rule", [UpdateRule(), ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", [SGD, ADAMW], ids=["sgd", "adamw"])
 @pytest.mark.parametrize(("spec", "most"), [(SERIAL, 9), (BRANCHING, 16)], ids=["serial", "branching"])
-def test_a_step_of_four_layers_takes_few_dispatches(spec, most, rule):
-    module = pipeline.run_passes(
-        mlp((784, 256, 256, 256, 784), 64)[1], PassContext(spec, rule, slots.output(0))
-    )
+def test_a_step_of_four_layers_takes_few_dispatches(spec, most, optimizer):
+    g, module = mlp((784, 256, 256, 256, 784), 64)
+    rule = rule_for(g, optimizer, ema=optimizer is ADAMW)
+    module = pipeline.run_passes(module, PassContext(spec, rule, slots.output(0)))
     assert len(plan_of(module, spec)[0].dispatches) <= most

@@ -122,6 +122,32 @@ def fit(batch, device, folder):
     return learner.model() | learner.optim_record().state | {"history": history}
 
 
+def mixing(batch, device, folder):
+    """Rules that mix a tensor's elements beside one that does not, sharded, saved and resumed."""
+
+    def trust(g, weight, gradient, state, numbers):
+        mean = 0.5 * state["mean"] + gradient
+        return weight - numbers.lr * mean / g.sqrt(g.sum(mean * mean)), {"mean": mean}
+
+    def start():
+        optimizer = gk.Optimizer.adam(0.01).with_group(gk.Optimizer.muon(0.02), "hidden.weight")
+        optimizer = optimizer.with_group(gk.Optimizer.from_rule(trust, 0.05, ["mean"]), "head.*")
+        optimizer = optimizer.with_grad_clip(0.3).with_accumulation(2)
+        learner = gk.Learner(model(), optimizer, device=device, ema_decay=0.8)
+        learner.grad_sharded()
+        return learner
+
+    learner, ranks = start(), job.current()
+    for step in range(6):
+        data = samples(batch * ranks.size, seed=step)
+        learner.step({name: array[ranks.rank * batch :][:batch] for name, array in data.items()})
+        if step == 2:
+            learner.session().save_checkpoint(folder / "saved")
+            learner = start()
+            learner.session().load_checkpoint(folder / "saved")
+    return learner.model() | learner.optim_record().state
+
+
 def summed(batch, device, folder):
     """A sum beside other terms, and a fixed batch size, which drops the samples that fill no whole step."""
     session = gk.build_session(model(batch, "sum"), device=device, optimizer=gk.Optimizer.sgd(0.02))

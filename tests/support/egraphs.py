@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 
+from gradkiln import Optimizer
 from gradkiln.frontend.analysis import parameter_info
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -14,11 +15,12 @@ from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import Builder, read
 from gradkiln.ir.state import slots
-from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.ir.types import Constant, TensorType
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.training.autodiff import autodiff
 from gradkiln.passes.training.update import update
+
+from support.updates import rule_for
 
 GPU = DeviceSpec("cuda", "model", "sm_90", 132, launch_us=2.0, bytes_per_us=2.5e6, flops_per_us=3e7)
 CPU = DeviceSpec("cpu", "model", "avx2", 2, launch_us=0.5, bytes_per_us=1.5e4, flops_per_us=8e4)
@@ -46,7 +48,9 @@ def training_module(g, optimizer=None):
     module = autodiff(lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g)))
     if optimizer is None:
         return module
-    return update(module, PassContext(GPU, UpdateRule(optimizer), slots.output(0), disabled=()))
+    return update(
+        module, PassContext(GPU, rule_for(g, Optimizer(optimizer, 0.1)), slots.output(0), disabled=())
+    )
 
 
 def random_slots(module, seed=0):

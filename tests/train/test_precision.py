@@ -10,11 +10,12 @@ from gradkiln.frontend.lowering import lower
 from gradkiln.ir.dtypes import from_memory, rounded, to_memory
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
-from gradkiln.ir.state.update_rule import UpdateRule
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.plan.planning import make_plan
 from gradkiln.train.build.options import precision_for
+
+from support.updates import rule_for
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((5, 7), "float32"), RNG.standard_normal((7, 3), "float32")
@@ -160,9 +161,10 @@ def test_check_passes(any_device, precision):
     assert report, report
 
 
-def compiled(g, name, **terms):
+def compiled(g, name, clip=False):
     precision = precision_for(g, name, True, None)[0]
-    context = PassContext(spec_for("sm_90"), UpdateRule("adamw", **terms), precision=precision)
+    rule = rule_for(g, gk.Optimizer.adamw(0.1, weight_decay=0).with_grad_clip(1 if clip else None))
+    context = PassContext(spec_for("sm_90"), rule, precision=precision)
     lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
     module = run_passes(lowered, context)
     return read(module), sum(make_plan(module, context, lambda _: ([], [])).arenas)

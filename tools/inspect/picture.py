@@ -99,7 +99,7 @@ class _Drawing:
 
 
 def _is_setting(tensor: "Tensor") -> bool:
-    shared = update_rule.SETTINGS, update_rule.CORRECTION, update_rule.multiplier("")
+    shared = update_rule.SETTINGS, update_rule.once("correction", 0), update_rule.multiplier("")
     return not tensor.writer and (tensor.slot or "").startswith(shared)
 
 

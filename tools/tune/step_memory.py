@@ -1,5 +1,6 @@
 """The memory on which the measurer runs whole steps, and the checks that two steps compute the same."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from ...ir.plan import ExecutionPlan, written_slots
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
 from ...ir.types import TensorType
+from ...train.optim.optimizer import parts_of
+from ...train.optim.traced import numbers_of, settings_from
 from .bench import Wrong, mismatches
 
 if TYPE_CHECKING:
@@ -26,12 +29,8 @@ _SAMPLED = 2**16
 _NUDGE_PERIOD = 1009
 # With these a step updates at once, and every optimizer moves a weight smoothly with its gradient, and so far
 # that the change keeps the gradient's digits. The decay takes only a sixteenth, so as not to hide it.
-_REVEALING = {
-    update_rule.SETTINGS: update_rule.settings(
-        1024, momentum=0.5, weight_decay=2**-14, epsilon=1, beta1=0.5, beta2=0.5, ema_decay=0.5
-    ),
-    update_rule.GROUP: np.array([1, -1], "<i4"),
-}
+_REVEALING_RATE = 1024
+_REVEALING_NUMBERS = {"momentum": 0.5, "weight_decay": 2**-14, "epsilon": 1, "beta1": 0.5, "beta2": 0.5}
 
 Arrays = dict[str, np.ndarray]
 Types = Mapping[str, TensorType]
@@ -40,6 +39,7 @@ Run = Callable[[], None]
 
 def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """slots    the first contents of each slot that does not start as zeros
+    revealing  contents with which a step shows all that it computes
     settled  those that a step writes but, at a rate of zero, does not change
     watched  all that training changes, by kind; the trained weights are the first
     nudged   the parameters and their half copies, with the type of each
@@ -56,13 +56,17 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
     for name in schema.precision.copied:
         values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), schema.precision.dtype)
     parameters = [slots.parameter(name) for name, type in schema.parameters.items() if is_float(type.dtype)]
-    roles = schema.update.roles if schema.update else ()
+    by_role = defaultdict(list)
+    for name in schema.trained:
+        for role in schema.update.roles(name) if schema.update else ():
+            by_role[role].append(update_rule.state(role, name))
     return {
         "slots": {slot: np.frombuffer(array.tobytes(), "uint8") for slot, array in values.items()},
+        "revealing": _revealing(engine),
         "settled": [slot for kind in settled for slot in kind],
         "watched": [
             *settled,
-            *([update_rule.state(role, name) for name in schema.trained] for role in roles),
+            *by_role.values(),
             sorted({*parameters} - {*settled[0]}),
         ],
         "nudged": [
@@ -73,6 +77,21 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
     }
 
 
+def _revealing(engine: "Engine") -> Arrays:
+    """What the numbers of a user's rule mean is unknown, so they stay."""
+    optimizer, rule = engine.state.optimizer, engine.state.schema.update
+    if optimizer is None or rule is None:
+        return {}
+    numbers = [
+        numbers_of(part, _REVEALING_RATE) | ({} if part.rule else _REVEALING_NUMBERS | {"lr_decay": 0})
+        for part in parts_of(optimizer)
+    ]
+    return {
+        update_rule.SETTINGS: settings_from(numbers, rule, 0.5),
+        update_rule.GROUP: np.array([1, -1], "<i4"),
+    }
+
+
 class StepMemory:
     """`described` comes from `describe_memory`. Each check raises Wrong."""
 
@@ -80,7 +99,9 @@ class StepMemory:
         self._device, self._described = device, described
         self._first: Arrays = described["slots"]
         self._slots = {slot: device.allocate(data.size) for slot, data in self._first.items()}
-        self._revealing = {slot: words for slot, words in _REVEALING.items() if slot in self._first}
+        self._revealing = {
+            slot: words for slot, words in described["revealing"].items() if slot in self._first
+        }
         self._outputs: Arrays = {}
         self._changes: Arrays = {}
         self._allowed: dict[str, float] | None = None

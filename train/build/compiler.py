@@ -45,6 +45,7 @@ log = logging.getLogger("gradkiln")
 STEP, BACKWARD, RUN = "step", "backward", "run"
 # An update alone, from gradients that are slots.
 APPLY = "apply"
+_TRACED_RULE = "optimizer rule"
 
 
 class Entry(NamedTuple):
@@ -153,8 +154,9 @@ class Compiler:
         if entry.kind in (STEP, APPLY) and schema.update and self.loss is not None:
             context.update, context.samples = schema.update, entry.samples
             context.loss = slots.output(self.loss) if entry.kind == STEP else None
-            rule = vars(schema.update).items()
-            parts |= {f"optimizer {name}": value for name, value in rule if name != "reduction"}
+            terms = {**schema.update.terms, **schema.update.flags}
+            parts |= {f"optimizer {name}": value for name, value in terms.items()}
+            parts[_TRACED_RULE] = schema.update.digest
         # Not in lowering alone: a cached plan may be of a graph that differs only in the proof.
         if self.joined_terms(entry.kind, schema) and (reduction := self._reduction(schema)):
             parts["reduction"] = reduction
@@ -182,7 +184,8 @@ class Compiler:
         return RankSharing(schema.ranks, schema.sharded and kind != BACKWARD, trained, statistics)
 
     def step_key(self, parts: Mapping[str, Any]) -> str:
-        """An entry point's name in tuning records."""
+        """An entry point's name in tuning records, which know an optimizer by its terms alone."""
+        parts = {name: part for name, part in parts.items() if name != _TRACED_RULE}
         whole = key_of(graph_digest.fingerprint(self.graph, marks=False)), key_of(parts), self._disabled
         return hashlib.sha256(repr(whole).encode()).hexdigest()[:16]
 

@@ -21,7 +21,9 @@ from ..build.options import check_loss_scale
 from ..distributed.shards import read_moment, write_moment
 from ..engine.arrays import listed, read_word, real_number, to_storage, whole_number, word
 from ..engine.state import State
-from ..optim.optimizer import Optimizer, rule_of
+from ..optim.optimizer import Optimizer
+from ..optim.traced import rule_of
+from .stored_optimizer import as_fields, from_fields, with_functions
 from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, write_tensors
 
 log = logging.getLogger("gradkiln")
@@ -126,7 +128,8 @@ def write(checkpoint: Checkpoint, path: Path, like: Path | None = None) -> None:
 def metadata_of(header: Header | None) -> dict[str, str] | None:
     if header is None:
         return None
-    text = json.dumps({"version": VERSION, **dataclasses.asdict(header)})
+    fields = vars(header) | {"optimizer": header.optimizer and as_fields(header.optimizer)}
+    text = json.dumps({"version": VERSION, **fields})
     return {_HEADER: text, _HEADER_CHECKSUM: str(zlib.crc32(text.encode()))}
 
 
@@ -138,8 +141,8 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     optimizer = header.optimizer if header and set(header.trained) == set(state.schema.trained) else None
     kept = {}
     if optimizer:
-        roles = rule_of(optimizer, ema=False).roles
-        kept = {update_rule.state(role, name): types[name] for role in roles for name in state.schema.trained}
+        optimizer = with_functions(optimizer, state.optimizer, source)
+        kept = dict(rule_of(optimizer, {name: types[name] for name in state.schema.trained}).moments)
     averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:
         kept |= {update_rule.average(name): types[name] for name in state.schema.trained}
@@ -227,7 +230,7 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     if metadata.get(_HEADER_CHECKSUM) != str(zlib.crc32(metadata[_HEADER].encode())):
         raise ValueError("its header does not match its checksum")
     header = Header(**fields)
-    header.optimizer = fields["optimizer"] and Optimizer(**fields["optimizer"])
+    header.optimizer = fields["optimizer"] and from_fields(fields["optimizer"])
     header.steps = whole_number(header.steps, "steps")
     header.good_steps = whole_number(header.good_steps, "good_steps")
     header.skipped_steps = whole_number(header.skipped_steps, "skipped_steps")

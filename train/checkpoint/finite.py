@@ -57,7 +57,7 @@ def broken_sums(engine: Engine) -> list[str]:
     return [
         name
         for name in state.schema.trained
-        for role in state.schema.update.roles
+        for role in state.schema.update.roles(name)
         if np.isnan(state.read(update_rule.state(role, name)).max())
     ]
 

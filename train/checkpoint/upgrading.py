@@ -13,8 +13,9 @@ from ...ir.state import update_rule
 from ...ir.support.errors import DataError
 from ..engine.arrays import listed
 from ..engine.engine import Engine
-from ..optim.optimizer import rule_of
+from ..optim.traced import rule_of
 from .contents import STATE, Checkpoint
+from .stored_optimizer import with_functions
 from .tensor_file import Outline, Tensors
 
 
@@ -74,12 +75,15 @@ def upgraded(engine: Engine, saved: Checkpoint) -> Checkpoint:
         averaged = any(STATE + update_rule.average(name) in stored for name in header.trained)
         for name in newer:
             source = parted.get(name, name)
-            for role in rule_of(header.optimizer, ema=False).roles:
+            optimizer = with_functions(header.optimizer, engine.state.optimizer, "the checkpoint")
+            for role, type in (
+                rule_of(optimizer, {name: engine.state.schema.parameters[name]}).roles(name).items()
+            ):
                 moment = STATE + update_rule.state(role, name)
                 copy(moment, STATE + update_rule.state(role, source))
                 if source not in header.trained:
-                    outlines[moment] = outlines[name]
-                    added[moment] = partial(np.zeros, outlines[name].shape, "float32")
+                    outlines[moment] = Outline(type.shape, type.dtype)
+                    added[moment] = partial(np.zeros, type.shape, type.dtype)
             if averaged:
                 before = STATE + update_rule.average(source) if source in header.trained else name
                 copy(STATE + update_rule.average(name), before)

@@ -43,6 +43,8 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
 def describe_state(state: State) -> dict[str, object]:
     return {
         "optimizer": state.optimizer,
+        "what the optimizer computes": state.schema.update
+        and f"digest {state.schema.update.digest[:_DIGEST]}",
         **{f"the rate multiplier of {name!r}": f for name, f in sorted(state.multipliers.items()) if f != 1},
         "schedule": describe_schedule(state.counters.schedule),
         "the schedule's step": state.counters.position,

@@ -20,7 +20,7 @@ def write_together(state: State, saved: Checkpoint, store: Callable[[Checkpoint]
     `store` reads each tensor at most once, and in order. A GradkilnError from it is raised on every rank.
     """
     tensors, failure = Tensors.of(saved.tensors), None
-    sharded = (contents.STATE + slot for slot in state.moment_types() if state.schema.sharded)
+    sharded = (contents.STATE + slot for slot in state.moment_types() if state.schema.is_sharded(slot))
     ungathered = dict.fromkeys(name for name in sharded if name in tensors)
 
     def read(name: str) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...ir.state import update_rule
+from ...ir.state.precision import SKIPPED
 from .arrays import whole_number, word
 from .update_count import UpdateCount
 
@@ -38,6 +39,11 @@ class Counters(UpdateCount):
         self.recount()
         self.position, self.position_loaded = whole_number(position, "the schedule's step"), False
         self.forget()
+
+    def updates_made(self) -> int:
+        """Those that the optimizer has counted. It waits where a loss scale may have skipped some."""
+        self.recount()
+        return self.updates - (int(self._state.read(SKIPPED)) if self._state.schema.precision.adapts else 0)
 
     def rate(self) -> float:
         """Of the next update."""

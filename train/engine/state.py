@@ -14,8 +14,9 @@ from ...ir.state.schema import StateSchema
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
-from ..optim.optimizer import Optimizer, rule_of, settings_of
+from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
+from ..optim.traced import check_patterns, kinds_of, rule_of, settings_of, structure_of
 from .arrays import from_bytes, listed, word
 from .counters import Counters
 from .faults import Faults
@@ -80,6 +81,7 @@ class State:
             self.evaluation_draws = device.allocate(4)
             device.write(self.evaluation_draws, word(_FIRST_EVALUATION_DRAW))
         self.optimizer: Optimizer | None = None
+        self._structure: object = None
         self.ema_decay: float | None = None
         self.averages_started = self.averages_loaded = False
         self.multipliers: dict[str, float] = {}
@@ -146,40 +148,47 @@ class State:
             raise InputError(f"cannot {verb} {listed(averaged[:3])} inside `with session.use_ema()`")
 
     def set_optimizer(self, optimizer: Optimizer) -> None:
-        """State carries over between optimizers of one kind, and starts from zero otherwise."""
-        counters = self.counters
-        rule = rule_of(optimizer, ema=self.ema_decay is not None)
-        rule = dataclasses.replace(rule, scheduled=counters.schedule is not None)
-        for pattern in optimizer.no_decay:
-            if not any(update_rule.matches(name, pattern) for name in self.parameters):
-                raise InputError(
-                    f"without_decay({pattern!r}) matches no parameter; they are {listed(self.parameters)}"
-                )
+        """State carries over if each parameter keeps its kind of rule, and starts from zero otherwise."""
+        counters, rule, before = self.counters, self.schema.update, self.optimizer
+        flags = self.ema_decay is not None, counters.schedule is not None
+        structure = structure_of(optimizer), flags
+        if rule is None or structure != self._structure:
+            check_patterns(optimizer, self.parameters)
+            trained = {name: self.schema.parameters[name] for name in self.schema.trained}
+            rule = rule_of(optimizer, trained, *flags)
+        settings = settings_of(optimizer, rule, self.ema_decay)
         # A new rate, which may come before every step, must not wait for the device.
         if counters.count_lost or rule != self.schema.update or optimizer.accumulation != counters.group:
             counters.recount()
         regrouped = rule.accumulate != (counters.group > 1)
-        if rule != self.schema.update:
-            schema = dataclasses.replace(self.schema, update=rule)
-            self.memory |= self.lent
-            added = {
-                slot: allocate(self.device, state.type, "optimizer state")
-                for slot, state in schema.update_slots.items()
-                if slot not in self.memory
-            }
-            self.memory = {slot: added.get(slot) or self.memory[slot] for slot in schema.types}
-            self.schema = schema
-            for slot in added:
-                if schema.update_slots[slot].initial:
-                    self.fill(slot, schema.update_slots[slot].initial or 0)
-            if self.optimizer and self.optimizer.kind != optimizer.kind:
+        if structure != self._structure:
+            reshaped = self._set_rule(rule)
+            if before and (
+                reshaped or kinds_of(before, self.schema.trained) != kinds_of(optimizer, self.schema.trained)
+            ):
                 self.restart_optimizer()
-        self.optimizer = optimizer
-        self.write(update_rule.SETTINGS, settings_of(optimizer, self.ema_decay))
-        if optimizer.grad_clip is not None:
+        self.optimizer, self._structure = optimizer, structure
+        self.write(update_rule.SETTINGS, settings)
+        if optimizer.grad_clip is not None and not (before and before.grad_clip == optimizer.grad_clip):
             self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
         if optimizer.accumulation != counters.group:
             counters.set_group(optimizer.accumulation, regrouped)
+
+    def _set_rule(self, rule: update_rule.UpdateRule) -> bool:
+        """Keeps the memory of each slot that keeps its type. Says whether a moment did not."""
+        schema, old = dataclasses.replace(self.schema, update=rule), self.schema.types
+        added = {
+            slot: allocate(self.device, state.type, "optimizer state")
+            for slot, state in schema.update_slots.items()
+            if old.get(slot) != state.type and slot not in self.lent
+        }
+        memory = self.memory | self.lent | added
+        self.memory = {slot: memory[slot] for slot in schema.types}
+        self.schema = schema
+        for slot in added:
+            if initial := schema.update_slots[slot].initial:
+                self.fill(slot, initial)
+        return any(slot in old and slot in rule.moments for slot in added)
 
     def set_schedule(self, schedule: Schedule | None, position: int | None = None) -> None:
         """Each update of a fused step moves it on, from `position` or from where the last one stood.
@@ -194,8 +203,7 @@ class State:
 
     def moment_types(self) -> dict[str, TensorType]:
         """Of the whole tensors, by slot, even where the ranks hold them in shards."""
-        roles, types = self.schema.update.roles if self.schema.update else (), self.schema.parameters
-        return {update_rule.state(role, name): types[name] for role in roles for name in self.schema.trained}
+        return self.schema.update.moments if self.schema.update else {}
 
     def allocate_gradients(self) -> dict[str, Memory]:
         return {

@@ -1,5 +1,6 @@
 """Checking that a checkpoint belongs to the fit at hand, and going on from it."""
 
+import dataclasses
 import hashlib
 import logging
 from pathlib import Path
@@ -8,10 +9,12 @@ from ...frontend.analysis import graph_digest
 from ...ir.support.errors import DataError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
+from ..checkpoint.stored_optimizer import has_functions
 from ..checkpoint.upgrading import upgraded
 from ..data.loader import DataLoader, sampler_of
 from ..engine.arrays import listed
 from ..engine.state import State
+from ..optim.optimizer import Optimizer
 from ..optim.schedules import describe_schedule
 from ..session import Session, engine_of
 from .artifacts import NEW_DATA, other_data
@@ -105,6 +108,10 @@ def resume(
                 f"ask for more than {place.epoch}"
             )
         place.data, place.first_epoch = {}, place.epoch
+    if saved.header.optimizer and not has_functions(saved.header.optimizer, optimizer):
+        # The state of a rule that is gone is dropped, as that of any other kind of optimizer would be.
+        stand_in = Optimizer.sgd(0).with_accumulation(saved.header.optimizer.accumulation)
+        saved = saved._replace(header=dataclasses.replace(saved.header, optimizer=stand_in))
     contents.restore(state, saved, f"the checkpoint {path}")
     if "optimizer" in changes:
         state.set_optimizer(optimizer)

@@ -1,39 +1,21 @@
 import numpy as np
 import pytest
 
-from gradkiln.ir import reference
+import gradkiln as gk
 from gradkiln.ir.program import Builder, read
 from gradkiln.ir.state import slots, update_rule
-from gradkiln.ir.state.update_rule import RING, UpdateRule
+from gradkiln.ir.state.update_rule import RING
 from gradkiln.ir.support.errors import InputError
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.training.update import update
+from gradkiln.train.optim.optimizer import at_rate
+from gradkiln.train.optim.traced import rule_of
 
 from support.plans import SERIAL
+from support.updates import SGD, Stepper
 
 TYPES = {"w": TensorType((3, 5)), "scale": TensorType(())}
-LOSS = slots.output(0)
-
-
-class Stepper:
-    """Applies gradients that are slots. State is rounded to float32 between steps, as on a device."""
-
-    def __init__(self, rule, weights):
-        b = Builder()
-        results = {slots.gradient(name): b.slot(slots.gradient(name), TYPES[name]) for name in TYPES}
-        results[LOSS] = b.slot("loss", TensorType((1,)))
-        self.program = read(update(b.finish(results), PassContext(SERIAL, rule, LOSS)))
-        schema = rule.slots(TYPES)
-        self.state = {name: np.full(slot.type.shape, slot.initial or 0) for name, slot in schema.items()}
-        for name, value in weights.items():
-            self.state[slots.parameter(name)] = self.state[update_rule.average(name)] = value
-
-    def step(self, gradients, settings, loss=0.0):
-        given = {slots.gradient(name): value for name, value in gradients.items()}
-        given |= {update_rule.SETTINGS: settings, "loss": loss}
-        arrays = reference.trace(self.program, self.state | given)
-        self.state |= {slot: arrays[x].astype(x.dtype) for slot, x in self.program.results.items()}
 
 
 def draw(rng):
@@ -59,18 +41,19 @@ def test_fifty_steps_match_pytorch(name, options):
     torch = pytest.importorskip("torch")
     rng = np.random.default_rng(1)
     weights, multipliers = draw(rng), {"w": 1.0, "scale": 0.25}
-    flags = {flag: bool(options.get(flag)) for flag in ("momentum", "nesterov", "weight_decay", "centered")}
-    ours = Stepper(UpdateRule(name.lower(), **flags, ema=True), weights)
+    beta1, beta2 = options.get("betas", (0, options.get("alpha", 0)))
+    shared = {key: value for key, value in options.items() if key not in ("betas", "alpha", "eps")}
+    described = gk.Optimizer(
+        name.lower(), 1, beta1=beta1, beta2=beta2, epsilon=options.get("eps", 0), **shared
+    )
+    ours = Stepper(described, weights, ema_decay=0.9)
     ours.state[update_rule.multiplier("scale")] = multipliers["scale"]
     theirs = {key: torch.tensor(value, dtype=torch.float64) for key, value in weights.items()}
     optimizer = getattr(torch.optim, name)([{"params": [x]} for x in theirs.values()], lr=1.0, **options)
-    beta1, beta2 = options.get("betas", (0, options.get("alpha", 0)))
-    numbers = {key: options.get(key, 0) for key in ("momentum", "weight_decay", "lr_decay")}
-    numbers |= {"beta1": beta1, "beta2": beta2, "epsilon": options.get("eps", 0), "ema_decay": 0.9}
     averages = dict(weights)
     for step in range(50):
         gradients, rate = draw(rng), 0.1 / (1 + step % 3)
-        ours.step(gradients, update_rule.settings(rate, **numbers))
+        ours.step(gradients, at_rate(described, rate))
         for group, key in zip(optimizer.param_groups, theirs, strict=True):
             group["lr"], theirs[key].grad = rate * multipliers[key], torch.tensor(gradients[key]).double()
         optimizer.step()
@@ -83,18 +66,18 @@ def test_fifty_steps_match_pytorch(name, options):
 
 def test_an_overflowed_square_stops_a_weight_and_makes_no_nan():
     rng = np.random.default_rng(2)
-    stepper = Stepper(UpdateRule("adam"), weights := draw(rng))
+    stepper = Stepper(adam := gk.Optimizer.adam(0.1), weights := draw(rng))
     stepper.state[update_rule.state("second_moment", "w")] = np.full((3, 5), np.inf)
-    stepper.step(draw(rng), update_rule.settings(0.1, beta1=0.9, beta2=0.999))
+    stepper.step(draw(rng), adam)
     np.testing.assert_array_equal(stepper.state[slots.parameter("w")], weights["w"])
 
 
 def test_the_ring_wraps_and_keeps_a_nan_to_itself():
     rng = np.random.default_rng(3)
-    stepper = Stepper(UpdateRule(), draw(rng))
+    stepper = Stepper(SGD, draw(rng))
     stepper.state[update_rule.LOSS_CURSOR] += RING - 2
     for loss in (1.0, np.nan, 3.0, np.inf):
-        stepper.step(draw(rng), update_rule.settings(0.1), loss)
+        stepper.step(draw(rng), SGD, loss)
     np.testing.assert_array_equal(
         np.roll(stepper.state[update_rule.LOSSES], 2)[:5], [1, np.nan, 3, np.inf, 0]
     )
@@ -104,13 +87,13 @@ def test_gradients_stop_being_results_only_with_a_rule():
     b = Builder()
     module = b.finish({slots.gradient("w"): b.slot(slots.parameter("w"), TYPES["w"]) * 2})
     assert update(module, PassContext(SERIAL)) is module
-    updated = read(update(module, PassContext(SERIAL, UpdateRule())))
+    updated = read(update(module, PassContext(SERIAL, rule_of(SGD, {"w": TYPES["w"]}))))
     assert set(updated.results) == {slots.parameter("w"), update_rule.STEP}
 
 
 @pytest.mark.parametrize(
-    "fields", [{"kind": "lion"}, {"nesterov": True}, {"kind": "adam", "momentum": True}, {"centered": True}]
+    "fields", [{"kind": "lamb"}, {"nesterov": True}, {"kind": "adam", "momentum": 0.9}, {"centered": True}]
 )
 def test_impossible_rules_are_refused(fields):
     with pytest.raises(InputError):
-        UpdateRule(**fields)
+        gk.Optimizer(**{"kind": "sgd", "learning_rate": 0.1} | fields)
