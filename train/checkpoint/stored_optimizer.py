@@ -17,9 +17,7 @@ def as_fields(optimizer: Optimizer) -> dict[str, Any]:
     if optimizer.rule:
         fields["rule"] = optimizer.rule.name
     if optimizer.groups:
-        fields["groups"] = [
-            group._replace(optimizer=as_fields(group.optimizer)) for group in optimizer.groups
-        ]  # type: ignore[arg-type]
+        fields["groups"] = [(patterns, as_fields(own), beside) for patterns, own, beside in optimizer.groups]
     return fields
 
 

@@ -7,7 +7,7 @@ import importlib
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,7 +19,7 @@ from ..optim.rules import VELOCITY
 from ..optim.traced import terms_of
 from .optimizer_options import MEANINGS, Meaning, read_group, values_of
 
-TorchOptimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+TorchOptimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 # The package hides this file of its own.
 _BASE: Any = importlib.import_module("torch.optim.optimizer")

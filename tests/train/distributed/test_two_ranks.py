@@ -25,6 +25,7 @@ RUNS = [
     "guarded",
     "gradients",
     "fit",
+    "mixing",
     "apart",
     "overflow",
     "refusals",
@@ -140,6 +141,10 @@ def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
     written = {path.name for path in (job.folder / "fit").iterdir()}
     assert written == {path.name for path in tmp_path.iterdir()}
     assert len(list(job.folder.glob("fit/tensorboard/*"))) == len(list(tmp_path.glob("tensorboard/*")))
+
+
+def test_rules_that_mix_elements_are_those_of_one_process_under_sharding(job, tmp_path):
+    assert_all_have(job, "mixing", rank_runs.mixing(BATCH * RANKS, job.first, tmp_path))
 
 
 def test_ranks_start_from_the_leaders_weights_and_average_running_statistics(job):
