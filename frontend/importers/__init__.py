@@ -26,15 +26,16 @@ def _import_extra(package: str) -> None:
 
 
 @contextlib.contextmanager
-def _collecting_later() -> Iterator[None]:
+def turn_to_trace() -> Iterator[None]:
     """A trace makes millions of objects that stay alive, which Python's collector would sweep many times."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
+    with _ONE_TRACE:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 def load_onnx(
@@ -89,7 +90,7 @@ def from_torch(
     from .pytorch.short_slices import read_for_any_length
     from .pytorch.trace import trace
 
-    with _ONE_TRACE, _collecting_later():
+    with turn_to_trace():
         g = read_for_any_length(
             lambda: trace(module, example_inputs, named_sizes), lambda traced: graph_of(traced, int64_inputs)
         )

@@ -42,7 +42,7 @@ def _is_count(name: str) -> bool:
     return name.endswith("num_batches_tracked")
 
 
-class _Importer:
+class Importer:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.g, self.refusals = trace, Graph(), Refusals()
         self.inputs: dict[str, Value] = {}
@@ -57,7 +57,7 @@ class _Importer:
         g, trace = self.g, self.trace
         self._declare_inputs(int64_inputs)
         self._declare_state()
-        outputs = self._read(trace.training, False)
+        outputs = self._read(trace.training, trace.evaluating)
         evaluated = outputs if trace.evaluation is None else self._read(trace.evaluation, True)
         self.refusals.raise_if_any(type(trace.module).__name__)
         if trace.training.by_name and evaluated is not outputs:
@@ -217,4 +217,4 @@ class _Importer:
 
 
 def graph_of(trace: Trace, int64_inputs: Any = ()) -> Graph:
-    return _Importer(trace).graph(int64_inputs)
+    return Importer(trace).graph(int64_inputs)

@@ -42,7 +42,7 @@ def is_own_file(path: str) -> bool:
     return not path.startswith(_LIBRARIES)
 
 
-def _is_own(x: Any) -> bool:
+def is_own(x: Any) -> bool:
     """Of a function, a class or a Python module. A notebook's have no file."""
     if isinstance(x, types.FunctionType):
         return is_own_file(x.__code__.co_filename)
@@ -53,10 +53,10 @@ def _is_own(x: Any) -> bool:
     return is_own_file(file) if file else home.__name__ == "__main__"
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
-        yield from _names_in(inner) if isinstance(inner, types.CodeType) else ()
+        yield from names_used(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _entries(path: str, store: Any, keys: Any, form: str = "{}.{}") -> Iterator[tuple[str, Any, Any]]:
@@ -66,15 +66,15 @@ def _entries(path: str, store: Any, keys: Any, form: str = "{}.{}") -> Iterator[
 
 def _of_function(path: str, function: Any) -> Iterator[tuple[str, Any, Any]]:
     yield from _entries(path, vars(function), list(vars(function)))
-    names = dict.fromkeys(_names_in(function.__code__)) if _is_own(function) else {}
+    names = dict.fromkeys(names_used(function.__code__)) if is_own(function) else {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
-            if _is_own(function) or isinstance(cell.cell_contents, types.FunctionType):
+            if is_own(function) or isinstance(cell.cell_contents, types.FunctionType):
                 yield f"{path}.{name}", cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-    if _is_own(function):
+    if is_own(function):
         yield f"{path}.__defaults__", function.__defaults__, None
     homes = [function.__globals__]
-    homes += [vars(x) for x in map(homes[0].get, names) if isinstance(x, types.ModuleType) and _is_own(x)]
+    homes += [vars(x) for x in map(homes[0].get, names) if isinstance(x, types.ModuleType) and is_own(x)]
     for home in homes:
         yield from _entries(home.get("__name__", ""), home, [name for name in names if name in home])
 
@@ -86,7 +86,7 @@ def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
     elif isinstance(x, types.MethodType | staticmethod | classmethod):
         yield f"{path}.__func__", x.__func__, None
     elif isinstance(x, type):
-        for each in filter(_is_own, x.__mro__):
+        for each in filter(is_own, x.__mro__):
             for name, value in list(vars(each).items()):
                 if not name.startswith("__") or name == "__call__":
                     yield f"{each.__qualname__}.{name}", value, functools.partial(setattr, each, name)
@@ -94,10 +94,10 @@ def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
         keys = list(x) if isinstance(x, dict) else range(len(x))
         for name, value, write in _entries(path, x, keys, "{}[{!r}]"):
             yield name, value, None if isinstance(x, tuple) else write
-    elif not isinstance(x, torch.nn.Module | torch.Tensor) and (type(x) in _NAMESPACES or _is_own(type(x))):
+    elif not isinstance(x, torch.nn.Module | torch.Tensor) and (type(x) in _NAMESPACES or is_own(type(x))):
         fields = getattr(x, "__dict__", {})
         yield from _entries(path, fields, list(fields))
-        members = (each for kind in filter(_is_own, type(x).__mro__) for each in vars(kind).items())
+        members = (each for kind in filter(is_own, type(x).__mro__) for each in vars(kind).items())
         for name, slot in (each for each in members if isinstance(each[1], types.MemberDescriptorType)):
             with contextlib.suppress(AttributeError):  # The slot is empty.
                 yield f"{path}.{name}", slot.__get__(x), functools.partial(slot.__set__, x)
@@ -129,15 +129,18 @@ def places(module: Any) -> dict[str, Place]:
 
 @contextlib.contextmanager
 def restoring(module: Any) -> Iterator[None]:
-    """A trace would leave its own tensors, which have no values, in the user's globals and objects."""
-    before = {name: place for name, place in places(module).items() if place.outer}
+    """A trace would leave its own tensors, which have no values, in the user's globals and objects.
+
+    And `torch.export` would leave copies in place of a module's lists and dicts.
+    """
+    before = places(module)
     filled = [(x, copy.copy(x)) for x, _, _ in before.values() if type(x) in _CONTAINERS]
     try:
         yield
     finally:
         after = places(module)
-        for name, (value, write, _) in before.items():
-            if write and name in after and after[name].value is not value:
+        for name, (value, write, outer) in before.items():
+            if write and (not outer or (name in after and after[name].value is not value)):
                 with contextlib.suppress(IndexError):
                     write(value)
         for container, contents in filled:

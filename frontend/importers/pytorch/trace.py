@@ -63,6 +63,8 @@ class Trace(NamedTuple):
     axes: Axes
     training: Traced
     evaluation: Traced | None
+    # Whether `training` is the only trace, and serves evaluation alone.
+    evaluating: bool = False
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
@@ -143,10 +145,12 @@ class _Flat(torch.nn.Module):
         return self.call(self.module, tensors)
 
 
-def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool) -> Traced:
-    flat.train(training)
-    for each in flat.frozen():
-        each.training = False
+def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool | None) -> Traced:
+    """With None for `training`, each submodule stays in the mode that it is in."""
+    if training is not None:
+        flat.train(training)
+        for each in flat.frozen():
+            each.training = False
     varying = tuple(dict.fromkeys(axes.get(name, ()), torch.export.Dim.AUTO) for name in examples)
     # A module that answers autocast with a half type of its own choice is read as it is without.
     for autocast in (seeming_autocast, contextlib.nullcontext):
@@ -187,7 +191,7 @@ def _plainly_holds(program: Traced, sizes: dict[Any, int]) -> bool:
 
 
 def _with_ones_checked(
-    flat: _Flat, program: Traced, examples: dict[str, Any], axes: Axes, training: bool
+    flat: _Flat, program: Traced, examples: dict[str, Any], axes: Axes, training: bool | None
 ) -> Traced:
     """With a condition against each size of 1 at which the module computes something else."""
     needs: dict[str, Any] = {}
@@ -234,17 +238,21 @@ def _decomposed(program: Traced) -> Traced:
     return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
 
 
-def _traced(flat: _Flat, axes: Axes) -> Trace:
+def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:
     examples: dict[str, Any] = {}
-    sizes: dict[str, int] = {}
     for name, x in flat.examples().items():
-        sizes |= {size: x.shape[axis] for axis, size in axes.get(name, {}).items()}
         # PyTorch takes an axis of size 1 to be fixed, and one tensor given twice to be one input.
         repeats = [2 if size == 1 and axis in axes.get(name, ()) else 1 for axis, size in enumerate(x.shape)]
         # The order of its axes in memory stays, since `as_strided` depends on it.
         order = list(range(x.ndim) if x.is_contiguous() or 0 in x.stride() else x.dim_order())
         repeated = x.detach().permute(order).repeat([repeats[axis] for axis in order])
         examples[name] = repeated.permute([order.index(axis) for axis in range(x.ndim)]).detach()
+    return examples
+
+
+def _traced(flat: _Flat, axes: Axes) -> Trace:
+    examples = _fit_to_trace(flat, axes)
+    sizes = {size: flat.examples()[name].shape[axis] for name in axes for axis, size in axes[name].items()}
     refuse_if_modes_change_weights(flat.module)
     evaluation = _exported(flat, examples, axes, False)
     given = {symbol: sizes[name] for symbol, name in evaluation.names.items()}
@@ -293,23 +301,47 @@ def _cause(error: Exception, module: Any, written: list[str]) -> str:
     return failure_of_export(error)
 
 
+@contextlib.contextmanager
+def _explaining(flat: _Flat) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = _cause(error, flat.module, flat.found().get("written", []))
+        raise GraphError(f"{type(flat.module).__name__} cannot be imported: {cause}") from error
+
+
+@contextlib.contextmanager
+def _ready_to_trace(module: Any) -> Iterator[None]:
+    with tracing(module), quietly(), economising():
+        if hooks := list(standing_hooks(module)):
+            raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
+        yield
+
+
+def trace_one_mode(module: Any, example_inputs: Any, axes: Axes, evaluating: bool) -> Trace:
+    """In `eval()`, or else with each submodule in the mode that it is in."""
+    flat, training = _Flat(module, example_inputs), False if evaluating else None
+    with _ready_to_trace(module), _explaining(flat):
+        if evaluating:
+            refuse_if_modes_change_weights(module)
+        examples = _fit_to_trace(flat, axes)
+        program = _exported(flat, examples, axes, training)
+        program = _with_ones_checked(flat, program, examples, axes, training)
+        return Trace(module, examples, axes, _decomposed(program), None, evaluating)
+
+
 def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"from_torch needs a torch.nn.Module, but got a {type(module).__name__}")
     flat = _Flat(module, example_inputs)
     axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
-    with tracing(module), quietly(), economising():
-        if hooks := list(standing_hooks(module)):
-            raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
+    with _ready_to_trace(module):
         if named_sizes is None and rows:
             try:
                 first = next(iter(rows.values()))
                 return _traced(flat, {name: {0: "batch"} for name in rows if rows[name] == first})
             except Exception as error:
                 log.info("the batch size of %s stays fixed: %s", type(module).__name__, first_line(error))
-        try:
+        with _explaining(flat):
             return _traced(flat, axes)
-        except Exception as error:
-            cause = _cause(error, module, flat.found().get("written", []))
-            raise GraphError(f"{type(module).__name__} cannot be imported: {cause}") from error
