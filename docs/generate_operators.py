@@ -64,8 +64,8 @@ reduce groups follow NumPy. `python docs/generate_operators.py` writes this page
 A Tensor has `.shape` and `.dtype`, and no methods. It takes `+ - * / ** @ < <= > >=`, unary minus, `abs` and
 indexing, and a bool one takes `& | ~`. `q, k, v = x` unpacks a first axis of fixed size. A Python number
 or an array may stand wherever a tensor does. The dtypes are `float32`, `int32` and `bool`. Tensors of
-different dtypes never mix without `g.cast`. A tensor has from 1 to 2^31 - 1 elements.
-Only logits that go into a loss, and are no output, may have more.
+different dtypes never mix without `g.cast`. A tensor has from 1 to 2^40 elements, and at most 2^31 - 1 along
+one axis; see [large tensors](../guide/sessions.md#large-tensors).
 `==` and `!=` ask whether two tensors are one object, and operators refuse their result: use `g.equal`.
 
 Shapes are checked as the graph is built:

@@ -2,14 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..ir.support.dlpack import from_dlpack
 from ..ir.support.errors import ShapeError
-from ..ir.types import MAX_ELEMENTS, Shape, show
+from ..ir.types import MAX_ELEMENTS, MAX_INDEX, Shape, show
 from .sizes import Dim, Dims, Size, is_int, is_negative, named
 from .tensor import Tensor
 
@@ -38,16 +37,22 @@ def _fixed_count(shape: Dims) -> int:
     return math.prod(size for size in shape if not isinstance(size, Size))
 
 
-def must_fit(op: str, operands: Iterable[Dims]) -> bool:
-    """Logits, their comparison with the labels and what follows need not, since a pass may cut them."""
-    return op not in ("matmul", "equal") and all(_fixed_count(shape) <= MAX_ELEMENTS for shape in operands)
-
-
-def check_extent(shape: Dims, whole: bool = True) -> None:
+def check_extent(shape: Dims) -> None:
     if any(is_negative(size) if isinstance(size, Size) else size < 1 for size in shape):
         raise ShapeError(f"the shape {show(shape)} has an empty or negative size")
-    if whole and _fixed_count(shape) > MAX_ELEMENTS:
+    if _fixed_count(shape) > MAX_ELEMENTS:
         raise ShapeError(f"the shape {show(shape)} has more than {MAX_ELEMENTS:,} elements")
+    if any(_fixed_count((size,)) > MAX_INDEX for size in shape):
+        raise ShapeError(f"the shape {show(shape)} has more than {MAX_INDEX:,} elements along one axis")
+
+
+def check_countable(shape: Dims) -> None:
+    """For positions in such a shape, and for sums of that many integers."""
+    if _fixed_count(shape) > MAX_INDEX:
+        raise ShapeError(
+            f"cannot count the elements of {show(shape)}, since int32 ends at {MAX_INDEX:,}: "
+            "take one axis at a time"
+        )
 
 
 def as_list(value: Any) -> list[Any]:
@@ -63,9 +68,9 @@ def as_size(value: Any, what: str = "sizes that are ints or names") -> Dim:
     return value if isinstance(value, Size) else int(value)
 
 
-def as_shape(value: Any, whole: bool = True) -> Dims:
+def as_shape(value: Any) -> Dims:
     shape = tuple(map(as_size, as_list(value)))
-    check_extent(shape, whole)
+    check_extent(shape)
     return shape
 
 

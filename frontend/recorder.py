@@ -34,7 +34,7 @@ from ..ir.support.errors import GradkilnError, GraphError, ShapeError
 from ..ir.support.origins import describe
 from ..ir.support.source_tree import PACKAGES, ROOT
 from ..ir.types import Constant, Origin, TensorType
-from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_extent, must_fit, need
+from .arguments import INT_MAX, INT_MIN, Needs, as_array, check_countable, check_extent, need
 from .provenance import Provenance
 from .sizes import Dim, Dims, Size
 from .tensor import Operand, Tensor
@@ -139,7 +139,7 @@ class Recorder:
         return vars(self) | {"_memo": {}}
 
     def _node(self, op: str, args: tuple[Tensor, ...], type: TensorType, **attrs: Any) -> Tensor:
-        check_extent(type.shape, must_fit(op, (arg._type.shape for arg in args)))
+        check_extent(type.shape)
         if self._successors:
             args = current_operands(self._successors, op, args)
         self._nodes.append(Tensor(cast(Any, self), op, args, attrs, type))
@@ -159,6 +159,7 @@ class Recorder:
         return self._emit("full", value=number_as(value, dtype), shape=shape, dtype=dtype)
 
     def _iota(self, *shape: Dim) -> Tensor:
+        check_countable(shape)
         return self._emit("iota", shape=shape)
 
     def _random_bits(self, shape: Dims) -> Tensor:

@@ -53,6 +53,11 @@ class DeviceSpec:
         return self.backend == "cpu" or self.arch == "software"
 
     @property
+    def has_int64(self) -> bool:
+        """Whether kernels can compute 64-bit offsets."""
+        return not self.runs_shaders
+
+    @property
     def runs_shaders(self) -> bool:
         """Whether a graphics driver compiles each kernel as it loads, and binds few buffers to it."""
         return self.backend in ("vulkan", "metal")

@@ -11,8 +11,9 @@ from .dtypes import DTYPES, is_integer
 
 Shape = tuple[int, ...]
 
-# Kernels index with 32-bit integers.
-MAX_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**40
+# Ids and positions are int32, so no axis is longer. A kernel needs 64-bit offsets only for more elements.
+MAX_INDEX = 2**31 - 1
 
 
 class TensorType(NamedTuple):

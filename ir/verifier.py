@@ -8,7 +8,6 @@ from . import encoding
 from .ops import Kind
 from .program import IRModule, Program, Value, read
 from .support.errors import CompileError, ShapeError
-from .types import MAX_ELEMENTS
 
 
 class Stage(IntEnum):
@@ -16,8 +15,7 @@ class Stage(IntEnum):
 
     LOWERED = 0
     DIFFERENTIATED = 1  # no markers
-    SIZED = 2  # nothing but views has more elements than kernels can index
-    FUSED = 3  # only slots, constants, collectives and calls of legal kernels
+    FUSED = 2  # only slots, constants, collectives and calls of legal kernels
 
 
 def verify(ir_module: IRModule, stage: Stage, after: str) -> Program:
@@ -49,21 +47,10 @@ def _refuse(value: Value, problem: str) -> None:
     raise CompileError(f"{value.var.name} ({value.op}{place}) {problem}")
 
 
-def is_oversize(value: Value) -> bool:
-    """A view is never stored, and its positions fold into those of its operand."""
-    return value.type.size > MAX_ELEMENTS and (value.op == "fused" or value.kind is not Kind.MOVEMENT)
-
-
 def _check_value(value: Value, stage: Stage) -> None:
     given, expected = value.var.ty, encoding.relax_type(value.type)
     if not given.same_as(expected) and given != expected:
         _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
-    if stage >= Stage.SIZED and is_oversize(value):
-        _refuse(
-            value,
-            f"is {value.type}, which is past the {MAX_ELEMENTS:,} elements that kernels can index: "
-            "use a smaller batch",
-        )
     if value.op == "fused":
         kernel = value.attrs["kernel"]
         if stage < Stage.FUSED:

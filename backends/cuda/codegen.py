@@ -97,6 +97,8 @@ __device__ __forceinline__ void stamp_end(Stamp* stamps) {
 }
 """
 
+_LONG_TYPES = "typedef long long int64_t;\ntypedef unsigned long long uint64_t;\n"
+
 _LAUNCHES_PER_PROGRAM = 16
 _SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.Lock()
@@ -181,7 +183,8 @@ def _source(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> str:
         with _source_only():
             source = build(tvm.IRModule({name: made.function}), _target(spec)).inspect_source("cuda")
         kernels += _with_stamps(source[source.rindex('extern "C" __global__') :])
-    return f"{_PREAMBLE}\n{instructions.definitions(kernels)}{kernels}"
+    longs = _LONG_TYPES if "int64_t" in kernels else ""
+    return f"{_PREAMBLE}{longs}\n{instructions.definitions(kernels)}{kernels}"
 
 
 def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> str:

@@ -115,7 +115,7 @@ def _drafted(
     shared_sizes: dict[tuple[str, int], int] = {}
     quads = True
     while True:
-        draft = _Draft(launch, chosen, math, preamble, shared_sizes, quads)
+        draft = _Draft(launch, chosen, spec, math, preamble, shared_sizes, quads)
         # An operand that is seen both ways is bound twice, which the device may have no room for.
         if quads and len(draft.operands) <= spec.max_operands < len(draft.parameters):
             quads = False
@@ -141,6 +141,7 @@ class _Draft:
         self,
         launch: Launch,
         choices: Sequence[Settings],
+        spec: DeviceSpec,
         math: Callable[[Writer], Math],
         preamble: Callable[[Writer, int], None] | None,
         shared_sizes: dict[tuple[str, int], int],
@@ -166,7 +167,8 @@ class _Draft:
         first_blocks = itertools.accumulate(counts, initial=0)
         first_operands = itertools.accumulate((len(kernel.operands) for kernel in launch), initial=0)
         for kernel, settings, count in zip(launch, choices, counts, strict=True):
-            own, guard = within(number - next(first_blocks), count)
+            self.writer.serve(kernel, spec.has_int64)
+            own, guard = within(number - next(first_blocks), self.writer.counted(count))
             scalar, before = math(self.writer), self.writer.iterations
             scalar.coarse = _rounds_every_function(kernel)
             first = next(first_operands)

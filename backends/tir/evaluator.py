@@ -11,7 +11,7 @@ from ...ir.ops import OPS, Kind
 from ...ir.types import Shape, with_rank
 from .index import ALWAYS, NEVER, Guard, Index, exact_quotient, flatten, unflatten, within
 from .scalar import Math
-from .writer import Array, Expr, Writer, dtype_of, integer
+from .writer import Array, Expr, Writer, converted, dtype_of, integer
 
 # Where their guard fails, these give what their operand gives.
 _PLAIN_MOVES = ("reshape", "transpose", "broadcast_to", "slice")
@@ -124,7 +124,8 @@ class Evaluator:
         if node.op == "full":
             return self.math.literal(node.attr["value"], node.type.dtype)
         if node.op == "iota":
-            return self.writer.index(position)
+            # Only random bits read one that wraps.
+            return converted(self.writer.offset(position), "int32")
         if node.op == "reshape":
             return self.value(node.args[0], position, guard)
         if node.op == "broadcast_to":
@@ -281,6 +282,7 @@ class Load(NamedTuple):
 def loads_of(kernel: Kernel, read: Callable[[Evaluator], object]) -> list[Load]:
     """What `read` would load. No code is kept."""
     writer, loads = Writer(), []
+    writer.serve(kernel)
 
     class Probe(Operands):
         def load(self, operand: int, position: Index, guard: Guard) -> Expr:

@@ -30,6 +30,11 @@ class Atom:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
 
+    def reach(self) -> int:
+        if self.kind in ("expr", "mod"):
+            return max(-self.lo, self.hi)
+        return self.inner.reach() // self.n + 1 if self.kind == "div" else self.inner.reach()
+
 
 def _atom_order(term: tuple[Atom, int]) -> tuple[Any, ...]:
     return term[0].key
@@ -59,7 +64,7 @@ class Index:
 
     @staticmethod
     def variable(expr: Any, extent: int, start: int = 0) -> "Index":
-        """An int32 TIR expression that lies in range(start, start + extent)."""
+        """An integer TIR expression that lies in range(start, start + extent)."""
         return _atom("expr", expr, 0, start, start + extent - 1)
 
     def __hash__(self) -> int:
@@ -149,6 +154,10 @@ class Index:
                 inner = atom.inner.at(values)
                 total += c * {"div": inner // atom.n, "mod": inner % atom.n, "range": inner}[atom.kind]
         return total
+
+    def reach(self) -> int:
+        """How far from zero it, or a part of its sum, may be. Unlike `lo` and `hi`, this needs no guard."""
+        return abs(self.const) + sum(abs(c) * atom.reach() for atom, c in self.terms.items())
 
     def __repr__(self) -> str:
         return f"Index{self.key}"

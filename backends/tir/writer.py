@@ -9,10 +9,16 @@ from typing import Any, TypeVar
 
 from tvm import ir, tirx
 
+from ...ir.kernel import Kernel
+from ...ir.support.errors import DeviceError
+from ...ir.types import MAX_INDEX
 from .index import Atom, Guard, Index, Integer
 
 Expr = Any
 T = TypeVar("T")
+
+# In a kernel with more elements than this, whatever may get as far is computed in 64 bits.
+SHORT_REACH = MAX_INDEX
 
 
 @functools.lru_cache(maxsize=4096)
@@ -22,6 +28,12 @@ def integer(value: int, dtype: str = "int32") -> Expr:
 
 def dtype_of(expr: Expr) -> str:
     return str(expr.ty.dtype)
+
+
+def converted(x: Expr, element: str) -> Expr:
+    """A number or a vector of them."""
+    before, by, lanes = dtype_of(x).partition("x")
+    return x if before == element else tirx.Cast(element + by + lanes, x)
 
 
 @dataclass
@@ -38,19 +50,28 @@ class Array:
         self.writer, self.buffer = writer, buffer
 
     def __getitem__(self, position: Integer) -> Expr:
-        return tirx.BufferLoad(self.buffer, [self.writer.index(position)])
+        return tirx.BufferLoad(self.buffer, [self.writer.offset(position)])
 
     def __setitem__(self, position: Integer, value: Expr) -> None:
-        self.writer.emit(tirx.BufferStore(self.buffer, value, [self.writer.index(position)]))
+        self.writer.emit(tirx.BufferStore(self.buffer, value, [self.writer.offset(position)]))
 
 
 class Writer:
+    """An Index becomes an `offset`, which has as many bits as it needs, or an `index`, which is int32."""
+
     def __init__(self) -> None:
+        self._large: Kernel | None = None
+        self._has_int64 = True
         self._scopes = [_Scope()]
         self._declarations: list[Any] = []
         self._serials = itertools.count()
         # Applied to each value that is bound, for a code generator that must not look inside.
         self.seal: Callable[[Expr], Expr] = lambda value: value
+
+    def serve(self, kernel: Kernel, has_int64: bool = True) -> None:
+        """What is written from here on belongs to this kernel."""
+        is_large = any(node.type.size > SHORT_REACH for node in kernel.nodes)
+        self._large, self._has_int64 = kernel if is_large else None, has_int64
 
     def name(self, stem: str) -> str:
         return f"{stem}{next(self._serials)}"
@@ -113,7 +134,7 @@ class Writer:
             last = Index.of(stop).hi - 1
             position = first + counter
             if position.hi > last >= first.lo:
-                position = Index.variable(self.index(position), last - first.lo + 1, first.lo)
+                position = Index.variable(self.offset(position), last - first.lo + 1, first.lo)
             yield position
 
     @contextmanager
@@ -123,13 +144,44 @@ class Writer:
         with self.scope(lambda body: body if condition is None else tirx.IfThenElse(condition, body, None)):
             yield
 
-    def index(self, index: Integer) -> Expr:
+    def width(self, index: Integer) -> str:
+        """The dtype of its offset."""
+        if self._large is None or Index.of(index).reach() <= SHORT_REACH:
+            return "int32"
+        if not self._has_int64:
+            raise self._too_far()
+        return "int64"
+
+    def offset(self, index: Integer) -> Expr:
+        dtype = self.width(index)
         if isinstance(index, int):
-            return integer(index)
-        terms = [self._atom(atom) if c == 1 else self._atom(atom) * c for atom, c in index.terms.items()]
+            return integer(index, dtype)
+        terms = []
+        for atom, c in index.terms.items():
+            factor = converted(self._atom(atom), dtype) if self._large else self._atom(atom)
+            terms.append(factor if c == 1 else factor * integer(c, dtype))
         if index.const or not terms:
-            terms.append(integer(index.const))
+            terms.append(integer(index.const, dtype))
         return self._sum(terms)
+
+    def index(self, index: Integer) -> Expr:
+        if self._large is None:
+            return self.offset(index)
+        self.counted(max(-Index.of(index).lo, Index.of(index).hi))
+        return converted(self.offset(index), "int32")
+
+    def counted(self, count: int) -> int:
+        """Refuses one that int32 cannot hold."""
+        if self._large and count > MAX_INDEX:
+            raise self._too_far()
+        return count
+
+    def _too_far(self) -> DeviceError:
+        assert self._large
+        return DeviceError(
+            f"{self._large.name} of {self._large.domain} would have to count past {MAX_INDEX:,} in 32 bits: "
+            "use a smaller batch"
+        )
 
     def _sum(self, terms: list[Expr]) -> Expr:
         return functools.reduce(tirx.Add, terms)
@@ -138,22 +190,28 @@ class Writer:
         if atom.kind == "expr":
             return atom.inner
         if atom.kind == "range":
-            return self.index(atom.inner)
+            return self.offset(atom.inner)
+        return self.once(atom, lambda: self._divided(atom))
 
-        # Under its guard the dividend is never negative, and unsigned division is the cheaper one.
-        def divide() -> Expr:
-            operator = tirx.Div if atom.kind == "div" else tirx.Mod
-            dividend = tirx.Cast("uint32", self._dividend(atom))
-            return self.let(tirx.Cast("int32", operator(dividend, integer(atom.n, "uint32"))))
-
-        return self.once(atom, divide)
+    def _divided(self, atom: Atom) -> Expr:
+        """Under its guard the dividend is never negative, and unsigned division is the cheaper one."""
+        unsigned, operator = f"u{self.width(atom.inner)}", tirx.Div if atom.kind == "div" else tirx.Mod
+        dividend = converted(self._dividend(atom), unsigned)
+        result = operator(*self._matched(dividend, integer(atom.n, unsigned)))
+        return self.let(converted(result, self.width(atom.reach())))
 
     def _dividend(self, atom: Atom) -> Expr:
-        return self.index(atom.inner)
+        return self.offset(atom.inner)
+
+    def _matched(self, *xs: Expr) -> list[Expr]:
+        return list(xs)
+
+    def _not_negative(self, x: Expr) -> Expr:
+        return tirx.GE(*self._matched(x, integer(0, dtype_of(x).partition("x")[0])))
 
     def holds(self, guard: Guard) -> Expr:
         def test() -> Expr:
-            tests = [tirx.GE(self.index(slack), integer(0)) for slack in sorted(guard, key=lambda i: i.key)]
+            tests = [self._not_negative(self.offset(slack)) for slack in sorted(guard, key=lambda i: i.key)]
             return self.let(functools.reduce(tirx.And, tests)) if tests else tirx.const(True, "bool")
 
         return self.once(guard, test)

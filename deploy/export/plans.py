@@ -9,6 +9,7 @@ from ...frontend.lowering import lower
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...ir.state.precision import Precision
+from ...ir.support.errors import ShapeError
 from ...ir.support.progress import progress_bar
 from ...passes.context import PassContext
 from ...passes.fold_weights import FoldedWeights
@@ -16,6 +17,7 @@ from ...passes.pipeline import run_passes
 from ...passes.plan.planning import draft_plan
 from ...train.build.compiler import compile_tuned
 from ..module.contents import FOLDED, slot
+from ..module.manifest import MOST_ELEMENTS
 
 
 class Plans(NamedTuple):
@@ -47,12 +49,23 @@ def compile_plans(
             drafts.append(draft_plan(run_passes(folded.finish(), context, "fold_weights"), context))
         else:
             drafts.append((ExecutionPlan((), (), {}, (), (), ()), []))
+        for plan, _ in drafts:
+            _refuse_oversize(plan)
         bar.show(note="generating code")
         launches = list(dict.fromkeys(launch for _, used in drafts for launch in used))
         binaries, kernels = compile_tuned(launches, spec, settings, "export")
     code = dict(zip(launches, kernels, strict=True))
     *runs, folding = (_with_code(plan, binaries, [code[each] for each in used]) for plan, used in drafts)
     return Plans(runs, folding, tuple(value.type.nbytes for value in folded.slots))
+
+
+def _refuse_oversize(plan: ExecutionPlan) -> None:
+    for buffer in plan.buffers:
+        if buffer.type.size > MOST_ELEMENTS:
+            raise ShapeError(
+                f"a module's tensors have at most {MOST_ELEMENTS:,} elements, "
+                f"but {buffer.slot or 'one in between'} is {buffer.type}"
+            )
 
 
 def _with_code(

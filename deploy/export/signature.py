@@ -11,7 +11,7 @@ from ...frontend.sizes import is_int, named, names_in
 from ...frontend.tensor import Tensor
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
-from ...ir.types import MAX_ELEMENTS
+from ...ir.types import MAX_INDEX
 from ...train.build.options import output_indices
 from ...train.engine.arrays import check_name, one_or_several, whole_number
 from ..module.contents import IdRange, Port, Variant
@@ -118,8 +118,8 @@ class Signature:
         if name in given:
             listed = itertools.islice(one_or_several(given[name]), MOST_VARIANTS + 1)
             values = [whole_number(n, f"the size {name!r}", 1) for n in listed]
-            if not values or max(values) > MAX_ELEMENTS:
-                raise InputError(f"the size {name!r} needs values from 1 to {MAX_ELEMENTS:,}")
+            if not values or max(values) > MAX_INDEX:
+                raise InputError(f"the size {name!r} needs values from 1 to {MAX_INDEX:,}")
             return sorted(values)
         if name == self.batch:
             return DEFAULT_BATCHES

@@ -12,13 +12,13 @@ from ..sizes import name_of, names_in, resolve
 from ..tensor import Tensor
 
 
-def tensor_type(tensor: Tensor, sizes: Mapping[str, int], whole: bool = True) -> TensorType:
+def tensor_type(tensor: Tensor, sizes: Mapping[str, int]) -> TensorType:
     """As it is held."""
     if 0 in tensor.shape:
         return TensorType((), tensor.dtype)
     try:
         shape = resolve(tensor.shape, sizes)
-        check_extent(shape, whole)
+        check_extent(shape)
     except ShapeError as error:
         raise at_sizes(tensor, str(error), sizes) from None
     return TensorType(shape, tensor.dtype)

@@ -21,7 +21,7 @@ from ..analysis.loss_forms import Use
 from ..analysis.loss_terms import LossTerms
 from ..analysis.segments import OUTSIDE, segments
 from ..analysis.traversal import lowered, operands, operands_with_joint, source_of
-from ..arguments import INT_MAX, INT_MIN, must_fit
+from ..arguments import INT_MAX, INT_MIN, check_countable
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..recorder import known_values, range_problem
@@ -117,8 +117,7 @@ class _Lowering:
         for node in nodes:
             self.b.origin = node._origin
             given = self._operands(node, live)
-            whole = must_fit(node._op, (values[arg].shape for arg in given))
-            type = size_info.tensor_type(node, self.sizes, whole)
+            type = size_info.tensor_type(node, self.sizes)
             args = [self.marked(operand(node, arg), (node, place)) for place, arg in enumerate(given)]
             if node._op == "incoming" or not unknown.isdisjoint(given):
                 unknown.add(node)
@@ -221,6 +220,10 @@ class _Lowering:
             case _:
                 if node._op == "slice":
                     _check_slice(args[0], **attrs)
+                elif node._op == "iota":
+                    check_countable(type.shape)
+                elif node._op == "sum" and args[0].dtype == "int32":
+                    check_countable(tuple(args[0].shape[axis] for axis in attrs["axes"]))
                 return b.emit(node._op, *args, **attrs)
         return args[0]
 

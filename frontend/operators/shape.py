@@ -49,7 +49,7 @@ class Shaping(Recorder):
         """The same elements in row-major order. One size may be -1, which stands for the rest."""
         x, sizes = self._tensor(x), [as_size(size) for size in as_list(shape)]
         need(sizes.count(-1) <= 1, "at most one -1", sizes)
-        rest, total = math.prod(as_shape([size for size in sizes if size != -1], whole=False)), x._type.size
+        rest, total = math.prod(as_shape([size for size in sizes if size != -1])), x._type.size
         fits = rest == total if -1 not in sizes else bool(names_in((total, rest))) or total % rest == 0
         need(fits, f"a tensor that fills {show(tuple(sizes))}", x)
         return self._reshape(x, tuple(total // rest if size == -1 else size for size in sizes))

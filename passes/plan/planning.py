@@ -3,17 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ...ir.device import DeviceSpec
 from ...ir.dtypes import to_memory
 from ...ir.kernel import Launch
 from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
 from ...ir.program import IRModule, read
-from ...ir.support.errors import DeviceError
 from ..context import PassContext
 from ..work import narrow_format, work
 from .memory import place_tensors
 from .ordering import Group, order_tasks
-from .tasks import Task, Tensor, find_tasks
+from .sizes import check_sizes
+from .tasks import Tensor, find_tasks
 
 Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
 
@@ -22,7 +21,7 @@ def dispatch_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     """The tasks of each dispatch, in the plan's order."""
     tasks = find_tasks(read(ir_module))
     for task in tasks:
-        _check_sizes(task, context.spec)
+        check_sizes(task, context.spec)
     return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 
@@ -86,14 +85,3 @@ def _label(group: Group) -> str:
     if group[0].collective:
         return f"{group[0].collective} of {len(group[0].inputs)} tensors"
     return " + ".join(f"{task.kernel.name} {task.kernel.domain}" for task in group)
-
-
-def _check_sizes(task: Task, spec: DeviceSpec) -> None:
-    for tensor in (*task.inputs, *task.outputs):
-        if tensor.type.nbytes > spec.max_buffer_bytes:
-            what = "an intermediate tensor" if tensor.slot is None else repr(tensor.slot)
-            place = f"\n  at {task.origins[0].file}:{task.origins[0].line}" if task.origins else ""
-            raise DeviceError(
-                f"{what} of {tensor.type} takes {tensor.type.nbytes:,} bytes, but {spec.name} allows "
-                f"{spec.max_buffer_bytes:,} in one buffer: use a smaller batch, or another device{place}"
-            )

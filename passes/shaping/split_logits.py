@@ -10,10 +10,7 @@ from ...ir.copier import Copier
 from ...ir.ops import Kind
 from ...ir.program import IRModule, Program, Value, needed, read
 from ...ir.state import slots
-from ...ir.support.errors import ShapeError
-from ...ir.support.origins import describe
-from ...ir.types import MAX_ELEMENTS, TensorType, ceil_div, round_up, show
-from ...ir.verifier import is_oversize
+from ...ir.types import MAX_INDEX, TensorType, ceil_div, round_up
 from ..context import PassContext
 from .row_pieces import in_pieces, region_of
 
@@ -42,14 +39,11 @@ def split_logits(ir_module: IRModule, context: PassContext) -> IRModule:
             program = Program([x for x in b.values if x in live], results)
             pending = [(b.copies[x], rows) for x, rows in pending if b.copies.get(x) in live]
             context.record.rules["logits-in-pieces"] += 1
-    _refuse_oversize(program)
     return b.finish(program.results) if b else ir_module
 
 
 def whole_logits(ir_module: IRModule, context: PassContext) -> IRModule:
-    program = read(ir_module)
-    _note_outputs(program, context)
-    _refuse_oversize(program)
+    _note_outputs(read(ir_module), context)
     return ir_module
 
 
@@ -57,15 +51,6 @@ def _note_outputs(program: Program, context: PassContext) -> None:
     for slot, x in program.results.items():
         if slot.startswith(slots.OUTPUTS) and x.type.nbytes >= LARGE_OUTPUT:
             context.record.large_outputs[f"{slot} {x.type}"] = x.type.nbytes
-
-
-def _refuse_oversize(program: Program) -> None:
-    for value in program.values:
-        if is_oversize(value) or (value.type.size > MAX_ELEMENTS and value in program.results.values()):
-            raise ShapeError(
-                f"the shape {show(value.shape)} has more than {MAX_ELEMENTS:,} elements, which only logits "
-                f"that go into a loss and no output may: use a smaller batch\n  {describe(value.origin)}"
-            )
 
 
 def widens(x: Value) -> bool:
@@ -81,7 +66,7 @@ def _piece_rows(product: Value, program: Program, context: PassContext) -> int:
         if nbytes > min(MOST_BYTES, MOST_SHARE * step):
             pieces = math.ceil(nbytes / min(MOST_BYTES, PIECE_SHARE * step))
             length = max(round_up(ceil_div(rows, pieces), TILE_ROWS), LEAST_ROWS)
-    fitting = min(MAX_ELEMENTS // columns, context.spec.max_buffer_bytes // row_bytes)
+    fitting = min(MAX_INDEX // columns, context.spec.max_buffer_bytes // row_bytes)
     return length if length <= fitting else max(fitting // TILE_ROWS * TILE_ROWS, TILE_ROWS)
 
 

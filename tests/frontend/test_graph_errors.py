@@ -23,7 +23,7 @@ def i(g, *shape):
 SHAPE_ERRORS = {
     "input: the shape [0, 3] has an empty": lambda g: f(g, 0, 3),
     "input: the shape [-1, 3] has an empty or negative": lambda g: f(g, -1, 3),
-    "input: the shape [65536, 32768] has more than": lambda g: f(g, 2**16, 2**15),
+    "input: the shape [2147483648] has more than 2,147,483,647 elements along": lambda g: f(g, 2**31),
     "input: the shape [4294967296, 4294967296] has more": lambda g: f(g, np.int64(2**32), np.int64(2**32)),
     "input needs sizes that are ints or names, but got 2.5": lambda g: f(g, 2.5),
     "input needs sizes that are ints or names, but got None": lambda g: f(g, None, 3),
@@ -46,7 +46,7 @@ SHAPE_ERRORS = {
     "mean needs a tensor or an array of real numbers, but got the result": lambda g: g.mean(
         np.arange(2) == i(g, 2)
     ),
-    "add of float32[65536, 1] and float32[65536]: the shape": lambda g: f(g, 2**16, 1) + f(g, 2**16),
+    "add of float32[2097152, 1] and float32[2097152]: the shape": lambda g: f(g, 2**21, 1) + f(g, 2**21),
     "mul needs operands of one dtype (convert with g.cast), but got float32[2] and int32[2]": lambda g: (
         f(g, 2) * i(g, 2)
     ),

@@ -108,7 +108,7 @@ def test_an_export_runs_each_pass_once_under_the_verifier(tmp_path, monkeypatch)
     session = gk.build_inference_session(g, device="cpu")
     session.set_parameter("w", np.ones(3, "float32"))
     gk.export(session, tmp_path / "model.gkm")
-    assert checked[-8:] == ["lowering", "autodiff", "rewrite", "split_logits", *["fold_weights", "fuse"] * 2]
+    assert checked[-7:] == ["lowering", "autodiff", "rewrite", *["fold_weights", "fuse"] * 2]
 
 
 @pytest.mark.parametrize("optimizer", [SGD, ADAMW], ids=["sgd", "adamw"])

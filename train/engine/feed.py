@@ -12,7 +12,7 @@ import numpy as np
 
 from ...backends.runtime import Call, Memory, Region, bind
 from ...ir.state import slots, update_rule
-from ...ir.types import MAX_ELEMENTS, TensorType
+from ...ir.types import MAX_INDEX, TensorType
 from .arrays import to_storage, word
 from .engine import BoundPlan, Engine
 from .replay import Replay, replay_of
@@ -31,7 +31,7 @@ def _data(name: str) -> str:
 def rows_that_fit(engine: Engine, samples: Mapping[str, TensorType], share_of_free: float) -> int:
     """How many samples a Feed can hold in the given share of the device's free memory."""
     widest = max(type.in_words.size for type in samples.values())
-    in_one_buffer = min(MAX_ELEMENTS, engine.device.spec.max_buffer_bytes // 4) // widest
+    in_one_buffer = min(MAX_INDEX, engine.device.spec.max_buffer_bytes // 4) // widest
     row_bytes = 4 + sum(type.nbytes for type in samples.values())
     return min(in_one_buffer, int(engine.device.free_bytes() * share_of_free) // row_bytes)
 

@@ -72,6 +72,7 @@ class Frame:
         self.kernel, self.tasks, self.work = kernel, 0, 0.0
         self.shapes = {node.type.shape for node in kernel.nodes}
         self.w = LaneWriter(INSTRUCTION_SETS[spec.arch])
+        self.w.serve(kernel)
         self.math = VectorMath(self.w)
         operands = VectorOperands(self.w, self.math, table, kernel.operands)
         self.e, self.buffers = _Evaluator(kernel, operands), operands.buffers
@@ -82,7 +83,7 @@ class Frame:
         )
 
     def task(self, count: int) -> Index:
-        self.tasks = count
+        self.tasks = self.w.counted(count)
         return Index.variable(self._task, count)
 
     def matrix(self, rows: int, columns: int) -> Matrix:

@@ -69,44 +69,40 @@ class LaneWriter(Writer):
 
     def narrowed(self, index: Index, extent: int) -> Index:
         """An index that is known to lie in range(extent), though its terms do not show it."""
-        return index if index.lo >= 0 and index.hi < extent else self.variable(self.index(index), extent)
+        return index if index.lo >= 0 and index.hi < extent else self.variable(self.offset(index), extent)
 
     def least(self, index: Index, bound: int) -> Index:
         if index.hi <= bound or index.lo >= bound:
             return index if index.hi <= bound else Index.of(bound)
-        return self.variable(tirx.Min(self.index(index), integer(bound)), bound - index.lo + 1, index.lo)
+        least = tirx.Min(self.offset(index), integer(bound, self.width(index)))
+        return self.variable(least, bound - index.lo + 1, index.lo)
 
     def _sum(self, terms: list[Expr]) -> Expr:
         return functools.reduce(lambda a, b: tirx.Add(*matched(a, b)), sorted(terms, key=lanes_of))
 
-    def _atom(self, atom: Atom) -> Expr:
-        if atom.kind in ("expr", "range") or not varies(atom):
-            return super()._atom(atom)
+    def _matched(self, *xs: Expr) -> list[Expr]:
+        return matched(*xs)
 
-        def divide() -> Expr:
+    def _divided(self, atom: Atom) -> Expr:
+        if varies(atom):
             self.cost += 6
             self.irregular += 1
-            dividend = tirx.Cast(f"uint32x{self.lanes}", self._dividend(atom))
-            operator = tirx.Div if atom.kind == "div" else tirx.Mod
-            result = operator(*matched(dividend, integer(atom.n, "uint32")))
-            return self.let(tirx.Cast(f"int32x{self.lanes}", result))
-
-        return self.once(atom, divide)
+        return super()._divided(atom)
 
     def _dividend(self, atom: Atom) -> Expr:
         """Loads here also run where their guard fails, at a clamped position.
 
         A negative dividend would then give a huge quotient, and LLVM drops the clamp of a sum that overflows.
         """
-        dividend = self.index(atom.inner)
+        dividend = self.offset(atom.inner)
         if atom.kind == "mod" or all(term.kind in ("expr", "mod", "div") for term in atom.inner.terms):
             return dividend
-        return tirx.Max(*matched(dividend, integer(0)))
+        return tirx.Max(*matched(dividend, integer(0, element_of(dividend))))
 
     def holds(self, guard: Guard) -> Expr:
         def test() -> Expr:
-            slacks = sorted((self.index(s) for s in sorted(guard, key=lambda i: i.key)), key=lanes_of)
-            tests = [tirx.GE(*matched(slack, integer(0))) for slack in slacks] or [tirx.const(True, "bool")]
+            slacks = sorted((self.offset(s) for s in sorted(guard, key=lambda i: i.key)), key=lanes_of)
+            tests = [self._not_negative(slack) for slack in slacks] or [tirx.const(True, "bool")]
             return self.let(functools.reduce(lambda a, b: tirx.And(*matched(a, b)), tests))
 
         return self.once(guard, test)

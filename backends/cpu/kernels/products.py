@@ -47,6 +47,9 @@ def stored(f: Frame, view: Contraction, side: int) -> Matrix | None:
     source = before_moves(f.kernel, view.node.args[side if is_matmul else 1 - side])
     if source.op != "slot" or source.type.dtype != "float32":
         return None
+    # The routines that would read it count in 32 bits.
+    if f.w.width(source.type.size) != "int32":
+        return None
     shape = (view.batch, view.k, view.n) if side else (view.batch, view.m, view.k)
     batch, i, j = map(anywhere, shape)
     read, at = (view.b, (j, i)) if side else (view.a, (i, j))

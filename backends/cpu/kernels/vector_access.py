@@ -8,7 +8,7 @@ from ....ir.dtypes import DTYPES, is_half
 from ....ir.types import TensorType, ceil_div
 from ...tir.evaluator import Operands, Store
 from ...tir.index import ALWAYS, Atom, Guard, Index, within
-from ...tir.writer import Array, Expr, integer
+from ...tir.writer import Array, Expr, converted, integer
 from .lanes import LaneWriter, element_of, intrinsic, lanes_of, like, matched, varies
 from .vector_math import VectorMath
 
@@ -61,8 +61,12 @@ class Buffer:
         step = next(iter(moving.terms.values()), 0)
         return whole - moving, step if moving == self.w.lane * step else None
 
+    def _width(self, position: Index) -> str:
+        """A dtype that holds both it and the size."""
+        return max(self.w.width(position), self.w.width(self.size))
+
     def _run(self, base: Index) -> Expr:
-        return tirx.Ramp(self.w.index(base), integer(1), self.w.lanes)
+        return tirx.Ramp(self.w.offset(base), integer(1, self.w.width(base)), self.w.lanes)
 
     def load(self, position: Index, guard: Guard = ALWAYS) -> Expr:
         """Zero where the guard fails."""
@@ -76,7 +80,9 @@ class Buffer:
             safe = whole.lo >= 0 and whole.hi < self.size and all(map(_always_in_range, whole.terms))
             if mask is not None and not safe:
                 # If any lane is wanted, this is where the position already is.
-                inside = tirx.Min(tirx.Max(w.index(base), integer(0)), integer(self.size - 1))
+                dtype = self._width(base)
+                inside = tirx.Max(converted(w.offset(base), dtype), integer(0, dtype))
+                inside = tirx.Min(inside, integer(self.size - 1, dtype))
                 value = tirx.BufferLoad(self.array.buffer, [inside])
         else:
             w.irregular += 1
@@ -98,10 +104,12 @@ class Buffer:
 
     def _load_apart(self, position: Index, base: Index, step: int | None, mask: Expr | None) -> Expr:
         w = self.w
-        places = w.let(w.index(position))
+        places, dtype = w.let(w.offset(position)), w.width(position)
+        # The processor's permutations and gathers take 32-bit places.
+        native = self.avx512 and self._width(position) == "int32"
         spread = _spread(position) if step is None else abs(step) * (w.lanes - 1)
         count = min(spread, self.size - 1) // w.lanes + 1
-        if self.avx512 and count <= WINDOW_VECTORS:
+        if native and count <= WINDOW_VECTORS:
             if step is None:
                 wanted = places if mask is None else tirx.Select(*matched(mask, places, integer(self.size)))
                 first = intrinsic("int32", "vector.reduce.smin", wanted)
@@ -110,11 +118,11 @@ class Buffer:
             w.cost += 6 if step is None else 0
             return self._load_window(places, first, count)
         w.cost += GATHER_COST
-        if self.avx512 and (step is None or mask is not None):
+        if native and (step is None or mask is not None):
             return self._gather(places, w.wide(w.holds(ALWAYS) if mask is None else mask))
         if mask is not None:
-            places = w.let(tirx.Select(*matched(mask, places, integer(0))))
-        elif step is not None:
+            places = w.let(tirx.Select(*matched(mask, places, integer(0, dtype))))
+        elif step is not None and dtype == "int32":
             places = tirx.Ramp(w.let(w.index(base)), integer(step), w.lanes)
         return tirx.BufferLoad(self.array.buffer, [places])
 
@@ -154,11 +162,12 @@ class Buffer:
         else:
             w.irregular += 1
             w.cost += 2 * GATHER_COST
-            places = tirx.Select(*matched(w.holds(guard), w.index(position), integer(-1)))
-            spilled = [w.array(w.lanes, dtype) for dtype in ("int32", self.dtype)]
+            width = w.width(position)
+            places = tirx.Select(*matched(w.holds(guard), w.offset(position), integer(-1, width)))
+            spilled = [w.array(w.lanes, dtype) for dtype in (width, self.dtype)]
             for array, each in zip(spilled, (places, value), strict=True):
                 w.emit(tirx.BufferStore(array.buffer, w.wide(each), [self._run(Index())]))
-            with w.loop(w.lanes) as lane, w.when(tirx.GE(spilled[0][lane], integer(0))):
+            with w.loop(w.lanes) as lane, w.when(tirx.GE(spilled[0][lane], integer(0, width))):
                 w.emit(tirx.BufferStore(self.array.buffer, spilled[1][lane], [spilled[0][lane]]))
 
     def _store_spaced(self, base: Index, step: int, value: Expr, mask: Expr) -> None:

@@ -18,7 +18,7 @@ from ....ir.types import ceil_div
 from ...gpu.block import Block
 from ...tir.evaluator import Evaluator, Operands
 from ...tir.index import ALWAYS, Guard, Index, Integer, unflatten, within
-from ...tir.writer import Array, Expr, integer
+from ...tir.writer import Array, Expr, dtype_of, integer
 from .instructions import address, do, get
 
 ROW_BYTES = 128
@@ -165,10 +165,12 @@ class Panels:
         writer, array = self.writer, self.block.evaluator.operands.array
         if len(sources) == 1:
             operand, position, guard = sources[0]
-            index, size = writer.index(position), integer(16)
+            index, size = writer.offset(position), integer(16)
             if guard:
                 # A copy of no bytes fills the chunk with zeros.
-                index, size = (tirx.Select(writer.holds(guard), each, integer(0)) for each in (index, size))
+                index, size = (
+                    tirx.Select(writer.holds(guard), x, integer(0, dtype_of(x))) for x in (index, size)
+                )
             do(
                 writer,
                 how,

@@ -9,7 +9,7 @@ from ....ir.ops.base import with_size
 from ....ir.ops.contraction import TO_FIRST, suits_strips
 from ....ir.ops.full_precision import precision_of
 from ....ir.program import Builder, Value
-from ....ir.types import MAX_ELEMENTS, Shape, ceil_div, round_up
+from ....ir.types import MAX_INDEX, Shape, ceil_div, round_up
 from ...cost import on_tensor_cores
 
 CONVOLUTIONS = ("conv2d", "conv2d_input_grad", "conv2d_weight_grad")
@@ -38,7 +38,7 @@ def channels_last(b: Builder, op: str, left: Value, right: Value, attrs: Attrs, 
         spans = tuple(
             (size - 1) * step + 1 for size, step in zip(weights[1:3], attrs["dilation"], strict=True)
         )
-        fits = max(math.prod(image), math.prod(result)) * math.prod(spans) <= MAX_ELEMENTS
+        fits = max(math.prod(image), math.prod(result)) * math.prod(spans) <= MAX_INDEX
         if attrs["groups"] == image[3] == result[3] and fits:
             return b.reshape(_depthwise(b, op, left, right, spans, attrs), shape)
         return b.emit(op, left, right, **attrs)

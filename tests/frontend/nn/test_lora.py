@@ -99,10 +99,11 @@ def test_a_language_model_keeps_its_layers_and_never_sums_a_weight(tmp_path):
         (([], 2, 4), "lora needs names as targets"),
         (("turned", 0, 4), "rank to be a 32-bit int of at least 1"),
         (("turned", 2, 0), "a positive alpha"),
-        (("table", 2**28, 4), "elements"),
+        (("wide", 2**30, 4), "elements"),
     ],
 )
 def test_a_refusal_changes_nothing(g, arguments, words):
+    gk.nn.Linear(g, "wide", 3, 2**11)(g.input("narrow", [1, 3]))
     gk.nn.lora(g, "plain", RANK, ALPHA)
     before = graph_digest.fingerprint(g)
     with pytest.raises(gk.GraphError, match=words):

@@ -71,13 +71,6 @@ def test_an_odd_vocabulary_is_copied_whole_and_its_logits_are_stored_twice_only(
     assert [x.dtype for x in fused if x.type.size >= 2000 * 5003] == ["bfloat16"] * 2
 
 
-def test_logits_that_padding_takes_past_what_kernels_index_are_refused_unless_cut(monkeypatch):
-    monkeypatch.setenv("GRADKILN_DISABLE_PASSES", "split_logits")
-    assert 42_720 * 50_257 < 2**31 < 42_720 * 50_304
-    with pytest.raises(gk.ShapeError, match=r"42720, 50304.*2,147,483,647 elements.*smaller batch"):
-        stages(lambda g: language_model(g, 42_720, 64, 50_257))
-
-
 def test_small_products_and_cards_without_tensor_cores_are_left_alone():
     found = stages(language_model)
     assert found["pad_rows"] is found["place_casts"]

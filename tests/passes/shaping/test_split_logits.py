@@ -85,7 +85,7 @@ def test_logits_that_are_needed_together_stay_whole(name, at_any_size):
     assert split_logits.split_logits(whole, PassContext(spec_for("sm_90"))) is whole
 
 
-def test_logits_past_what_kernels_index_take_the_memory_of_one_piece():
+def test_logits_past_what_int32_counts_take_the_memory_of_one_piece():
     plan, _ = planned(model(plain, 8, 2048, 64, 151_936))
     largest = max(x.type.nbytes for x in plan.buffers)
     assert largest < 2**29 and sum(plan.arenas) < largest + 2**27
@@ -98,9 +98,9 @@ def test_shifted_logits_are_cut_too_and_the_copy_engine_fetches_their_operands()
     assert context.record.rules["logits-in-pieces"] == 1 and all(map(boxes_of, products))
 
 
-def test_anything_else_of_that_size_is_refused():
-    with pytest.raises(gk.ShapeError, match=r"16384, 151936.*2,147,483,647(.|\n)*test_split_logits.py"):
-        planned(model(WHOLE["no softmax"], 8, 2048, 64, 151_936))
+def test_an_output_of_that_size_is_stored_whole():
+    plan, _ = planned(model(WHOLE["an output"], 8, 2048, 64, 151_936))
+    assert [x.type.shape for x in plan.buffers if x.slot == "output:1"] == [(8, 2048, 151_936)]
 
 
 def test_the_report_names_a_large_output():

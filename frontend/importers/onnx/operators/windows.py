@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ....arguments import check_countable
 from ....sizes import Size
 from ....tensor import Tensor
 from ...common import arithmetic, indexing, windows
@@ -110,6 +111,7 @@ def _places_of_largest(n: Node) -> Tensor:
     if n.attrs.get("storage_order"):
         by_columns = g.reshape(g.transpose(g._iota(*image[::-1])), -1)
         places = g._emit("take", by_columns, places, axis=0)
+    check_countable(x.shape)
     return places + g._iota(*x.shape[:2], *(1 for _ in image)) * math.prod(image)
 
 
