@@ -13,6 +13,7 @@ def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
     """Rounds the operands of contractions and attention right where they are read.
 
     It comes after fusion, so that a template finds the rounding beside its anchor whatever was stored.
+    The halves that an optimizer's rule multiplies stay as they are.
     """
     if context.precision.name != "tf32":
         return ir_module
@@ -22,7 +23,7 @@ def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
         args = b.operands(value)
         if value.op == "fused":
             return b.call_again(value, with_tf32(value.attrs["kernel"]), args)
-        if count := narrow_operands(value.op, value.kind, value.attrs):
+        if (count := narrow_operands(value.op, value.kind, value.attrs)) and args[0].dtype == "float32":
             args[:count] = (b.emit("round_tf32", arg) for arg in args[:count])
             return b.emit(value.op, *args, **value.attrs)
         return None
@@ -37,7 +38,7 @@ def _with_tf32(kernel: Kernel) -> Kernel:
     for n, node in enumerate(kernel.nodes):
         args = [number[arg] for arg in node.args]
         for position, arg in enumerate(args[: narrow_operands(node.op, node.kind, node.attr)]):
-            if nodes[arg].op != "round_tf32" and arg not in rounded:
+            if nodes[arg].op != "round_tf32" and nodes[arg].type.dtype == "float32" and arg not in rounded:
                 rounded[arg] = len(nodes)
                 nodes.append(Node("round_tf32", (arg,), (), nodes[arg].type))
             args[position] = rounded.get(arg, arg)
