@@ -94,7 +94,7 @@ def muon(
 ) -> Update:
     if len(weight.shape) != 2:
         raise InputError(
-            f"Muon updates only matrices, but got {show(weight.shape)}: give it as a group's rule"
+            f"Muon updates only matrices, but got {show(weight.shape)}: choose them with with_group"
         )
     mean = _approach(state[FIRST], gradient, numbers.one_minus("momentum"))
     direction = _approach(mean, gradient, numbers.one_minus("momentum")) if nesterov else mean

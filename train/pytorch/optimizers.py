@@ -185,7 +185,8 @@ class OptimizerReading:
             for group in each.param_groups:
                 found += group, *group["params"]
             found += each.state.values()
-            found += itertools.chain.from_iterable(map(dict.values, each.state.values()))
+            entries = filter(dict.__instancecheck__, each.state.values())
+            found += itertools.chain.from_iterable(map(dict.values, entries))
         return found
 
     def _note_structure(self) -> None:

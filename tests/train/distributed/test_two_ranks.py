@@ -46,11 +46,11 @@ def job(request, need, tmp_path_factory):
     return SimpleNamespace(devices=devices, first=first, folder=folder, log=done.stdout, **results)
 
 
-def assert_all_have(job, run, expected):
+def assert_all_have(job, run, expected, atol=1e-6):
     results = getattr(job, run)
     for result in results:
         for name, value in expected.items():
-            np.testing.assert_allclose(result[name], value, rtol=1e-5, atol=1e-6, err_msg=name)
+            np.testing.assert_allclose(result[name], value, rtol=1e-5, atol=atol, err_msg=name)
             if "," not in job.devices:
                 np.testing.assert_array_equal(result[name], results[0][name])
 
@@ -144,7 +144,8 @@ def test_a_sharded_fit_with_every_option_is_that_of_one_process(job, tmp_path):
 
 
 def test_rules_that_mix_elements_are_those_of_one_process_under_sharding(job, tmp_path):
-    assert_all_have(job, "mixing", rank_runs.mixing(BATCH * RANKS, job.first, tmp_path))
+    # Summing in another order may round one of Muon's bfloat16 the other way: 2% of its updates of 0.02.
+    assert_all_have(job, "mixing", rank_runs.mixing(BATCH * RANKS, job.first, tmp_path), atol=4e-4)
 
 
 def test_ranks_start_from_the_leaders_weights_and_average_running_statistics(job):
