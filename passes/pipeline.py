@@ -64,6 +64,12 @@ def _has_tensor_halves(context: PassContext) -> bool:
     return context.precision.is_half and bool(context.spec.tensor_cores)
 
 
+def _multiplies_halves(context: PassContext) -> bool:
+    """An optimizer's rule may, in any precision."""
+    in_rule = context.update is not None and context.update.has_halves
+    return (context.precision.is_half or in_rule) and bool(context.spec.tensor_cores)
+
+
 def _splits_images(context: PassContext) -> bool:
     return context.spec.has_blocks and "split_reductions" not in context.disabled
 
@@ -85,7 +91,7 @@ PASSES = (
     Pass("layout", layout, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
     Pass("rewrite", rewrite, Stage.DIFFERENTIATED),
     Pass("place_casts", place_casts, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
-    Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
+    Pass("pad_rows", pad_rows, Stage.DIFFERENTIATED, serves=_multiplies_halves),
     Pass("split_logits", split_logits, Stage.DIFFERENTIATED, instead=whole_logits),
     Pass("pack_masks", pack_masks, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),

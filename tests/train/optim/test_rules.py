@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.cuda.runtime.discovery import spec_for
+from gradkiln.frontend.lowering import lower
+from gradkiln.ir.program import read
 from gradkiln.ir.state import slots, update_rule
+from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import TensorType
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.pipeline import run_passes
 from gradkiln.train.optim.traced import rule_of
 from gradkiln.train.session import engine_of
 
 from support.train import Twin, assert_same, close, parameters, regression, samples
-from support.updates import SGD, Stepper
+from support.updates import SGD, Stepper, rule_for
 
 Optimizer = gk.Optimizer
 
@@ -138,6 +144,36 @@ def test_muon_is_pytorchs_on_every_device(device):
     for name, x in theirs.items():
         moved = x.detach().numpy() - starts[name]
         assert np.linalg.norm(session.read_param(name) - starts[name] - moved) < 0.02 * np.linalg.norm(moved)
+
+
+def test_muons_products_take_aligned_halves_in_a_build_of_another_precision():
+    g = gk.Graph()
+    g.set_outputs([sum(g.sum(g.sin(g.parameter(name, [301, 403]))) for name in "ab")])
+    rule = rule_for(g, Optimizer.muon(0.1, ns_steps=1))
+    context = PassContext(spec_for("sm_90"), rule, precision=Precision("tf32"))
+    lowered = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=["a", "b"])
+    kernels = {x.attrs["kernel"] for x in read(run_passes(lowered, context)).values if x.op == "fused"}
+    factors = [k.nodes[arg].type for k in kernels for x in k.nodes if x.op == "matmul" for arg in x.args]
+    assert len(factors) == 6
+    assert all(x.dtype == "bfloat16" and x.shape[0] == 2 and x.shape[-1] % 8 == 0 for x in factors)
+
+
+def test_a_fit_resumes_with_its_rule_or_goes_on_with_another_optimizer(any_device, tmp_path, caplog):
+    def fit(folder, optimizer, epochs):
+        builder = gk.LearnerBuilder(tmp_path / folder).with_file_checkpointer().num_epochs(epochs)
+        learner = builder.build(regression(), optimizer, device=any_device)
+        learner.fit(gk.DataLoader(samples(8), batch_size=4))
+        return learner
+
+    fit("stopped", own(), 1)
+    resumed = fit("stopped", own(), 2)
+    assert_same(resumed.model(), fit("whole", own(), 2).model())
+    assert "other settings" not in caplog.text
+    twin = Twin()
+    twin.values = {name: x.astype("f8") for name, x in resumed.model().items()}
+    twin.epoch(samples(8), 4, 2, lr=0.1)
+    twin.assert_matches(fit("stopped", SGD, 3).session())
+    assert "other settings: optimizer" in caplog.text
 
 
 def scaled(factor, g, weight, gradient, state, numbers):
