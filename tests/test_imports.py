@@ -13,13 +13,14 @@ TREES = {
 }
 FILES = {path.with_suffix("").parts[: -1 if path.stem == "__init__" else None]: path for path in TREES}
 
-# Underscore names of Python's and TVM's, which have no public form.
+# Underscore names of Python's, PyTorch's and TVM's, which have no public form.
 FOREIGN = {
     "_replace",
     "_asdict",
     "_fields",
     "_make",
     "_exit",
+    "_assert_async",
     "_getframe",
     "_update_type",
     "_get_convert_map",

@@ -5,6 +5,7 @@ DRAWS = "draws"  # int32 scalar; a program that draws random numbers reads it an
 FAULT = "fault"  # int32 scalar; set to the code of an index that was found out of range
 FAULT_ELSEWHERE = 2**31 - 1  # the code of a fault that only another rank met
 OUTPUTS = "output:"  # how the names of outputs start
+INCOMING = "input:gradient of "  # how the names of the outputs' gradients start, where a caller gives them
 RULES = "rule:"  # how the names of users' gradient rules start
 STATISTICS = "statistic:"  # how the names of accumulators start
 
@@ -20,6 +21,15 @@ def parameter(name: str) -> str:
 
 def gradient(name: str) -> str:
     return f"gradient:{name}"
+
+
+def incoming(index: int) -> str:
+    return f"{INCOMING}{index}"
+
+
+def saved(number: int) -> str:
+    """What a forward pass that runs on its own keeps for its backward pass."""
+    return f"saved:{number}"
 
 
 def rule(number: int) -> str:

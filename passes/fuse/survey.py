@@ -8,6 +8,7 @@ from ...ir.dtypes import is_half
 from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.gather import LOOKUPS
 from ...ir.program import Program, Value
+from ...ir.state import slots
 from ...ir.types import Shape, with_rank
 from .pinning import pinned_reads
 
@@ -76,6 +77,7 @@ def _sort(found: Survey, values: list[Value]) -> None:
 
     A kernel can then load whatever does not depend on it, short of work on a longer path. What an exchange
     among ranks delivers comes after all that does not need it, so no kernel lies on both sides of one.
+    So does a gradient that the caller gives after the forward pass.
     """
     rank: dict[Value | None, tuple[int, int]] = {None: (0, -1)}
     for number, value in enumerate(values):
@@ -83,8 +85,8 @@ def _sort(found: Survey, values: list[Value]) -> None:
         if value.kind in ANCHORS:
             rank[value] = rank[home][0] + 1, number
             home = value
-        elif "turn" in value.attrs:
-            rank[value] = value.attrs["turn"] * len(values), number
+        elif turn := value.attrs.get("turn") or value.attrs.get("slot", "").startswith(slots.INCOMING):
+            rank[value] = turn * len(values), number
             home = value
         found.home[value], found.level[value] = home, rank[home][0]
     found.order = sorted(values, key=lambda value: rank[found.home[value]])

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...ir.ops import Kind
 from ...ir.program import Program, Value
+from ...ir.state import slots
 from ...ir.types import Origin, Shape, TensorType
 from .folding import fold
 
@@ -62,6 +63,9 @@ class Loaded:
     def _leaf(self, value: Value) -> int:
         number = self._term("leaf", value.type)
         self.leaves[number] = value
+        # A product of the forward pass must not be merged with one that waits for a gradient.
+        if not value.attrs.get("slot", "").startswith(slots.INCOMING):
+            self.facts["weight-row"].append((number,))
         return number
 
     def _load(self, value: Value) -> int:

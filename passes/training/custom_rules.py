@@ -20,7 +20,7 @@ _ADDING = ("add", "sub", "neg", "sum", "cumsum", "cast", "where")
 _RULELESS = -1
 
 
-def _is_linear(value: Value, varying: Sequence[bool]) -> bool:
+def is_linear(value: Value, varying: Sequence[bool]) -> bool:
     """In the operands that are `varying`, all together."""
     if not is_float(value.dtype):
         return False
@@ -106,7 +106,7 @@ class _Application:
         varying = [x in self._varying for x in value.args]
         if any(varying):
             self._varying.add(value)
-        if any(varying) and _is_linear(value, varying):
+        if any(varying) and is_linear(value, varying):
             self._scaled.add(value)
             args = [
                 self._with_scale(x) if varies and is_float(x.dtype) else self._without_scale(x)

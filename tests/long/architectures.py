@@ -2,6 +2,7 @@
 
 python -m tests.long.architectures --reference               # on the NumPy reference
 python -m tests.long.architectures --device cuda --jobs 16   # compiled
+python -m tests.long.architectures --back-end                # through torch.compile, on the CPU
 python -m tests.long.architectures --only Bloom "convnext*" speech
 """
 
@@ -13,6 +14,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
+from .architecture_cases.comparison import BACK_END
 from .architecture_cases.outcomes import CASES, outcome_of
 
 NEEDED_SHARE = 0.95
@@ -32,6 +34,9 @@ def main() -> int:
     where.add_argument("--device", default="cpu")
     where.add_argument(
         "--reference", action="store_true", help="use the NumPy reference, and compile nothing"
+    )
+    where.add_argument(
+        "--back-end", dest="device", action="store_const", const=BACK_END, help="go through torch.compile"
     )
     parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
     parser.add_argument("--only", nargs="+", default=["*"], help="beginnings of names, fields or libraries")

@@ -253,8 +253,9 @@ def compile_ir(
     context: PassContext,
     name: str,
     settings: Mapping[str, str] | None = None,
+    after: str = "lowering",
 ) -> ExecutionPlan:
-    """`settings` holds those of tuned kernels."""
+    """`settings` holds those of tuned kernels. `after` is the pass that made the IRModule."""
     used: dict[str, str] = {}
 
     def generate(launches: Sequence[Launch]) -> tuple[list[bytes], list[KernelCode]]:
@@ -283,9 +284,9 @@ def compile_ir(
         bar.show(note="lowering")
         ir_module = make_ir()
         context.record.seconds["lower"] = time.perf_counter() - started
-        after_pass("lowering", ir_module)
+        after_pass(after, ir_module)
         context.observer = after_pass
-        ir_module = run_passes(ir_module, context)
+        ir_module = run_passes(ir_module, context, after)
         bar.show(note="generating code")
         plan = dataclasses.replace(make_plan(ir_module, context, generate), tuning=used)
         laps.end("plan", ago=context.record.seconds["codegen"])

@@ -116,9 +116,8 @@ def _renamed(program: Any) -> dict[str, str]:
     return names
 
 
-def prepare(program: Any) -> dict[str, str]:
-    """Marks dropout and the results of `detach` and `no_grad`. Returns the module's name for each weight."""
-    mark_gradients(program)
+def keep_whole(program: Any) -> None:
+    """Renames the calls that decomposition must leave alone, such as dropout."""
     for module in program.graph_module.modules():
         for node in list(module.graph.nodes):
             if node.target in _DROPOUTS:
@@ -127,4 +126,10 @@ def prepare(program: Any) -> dict[str, str]:
             elif node.target in _KEPT_WHOLE:
                 node.target = _KEPT_WHOLE[node.target]
         module.recompile()
+
+
+def prepare(program: Any) -> dict[str, str]:
+    """Marks dropout and the results of `detach` and `no_grad`. Returns the module's name for each weight."""
+    mark_gradients(program)
+    keep_whole(program)
     return _renamed(program)

@@ -1,7 +1,7 @@
 """Edits of a trace that say where gradients stop, are hooked and are taken. Decomposition would lose that."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -58,10 +58,10 @@ def _stop_before(node: Any, operand: Any) -> None:
 
 
 class _Stops:
-    def __init__(self, program: Any) -> None:
+    def __init__(self, program: Any, state: Iterable[str]) -> None:
         signature = program.graph_signature
         frozen = (name for name, own in signature.inputs_to_parameters.items() if _is_frozen(program, own))
-        self._state = {*signature.inputs_to_buffers, *frozen}
+        self._state = {*signature.inputs_to_buffers, *frozen, *state}
         self._top = program.graph
         self._hoisted: set[Any] = set()
         # What each placeholder of a block stands for outside it, and what each of its results inside.
@@ -137,8 +137,9 @@ def _is_frozen(program: Any, name: str) -> bool:
     return not program.state_dict[name].requires_grad
 
 
-def mark_gradients(program: Any) -> None:
-    stops = _Stops(program)
+def mark_gradients(program: Any, state: Iterable[str] = ()) -> None:
+    """`state` names inputs that never have a gradient, as buffers do not."""
+    stops = _Stops(program, state)
     nodes = [node for module in program.graph_module.modules() for node in module.graph.nodes]
     for node in nodes:
         # A hook that was removed has no rule to use its incoming gradient.

@@ -13,6 +13,7 @@ from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.state import slots
 from gradkiln.passes.training.autodiff import autodiff
+from gradkiln.train.pytorch.backend import backend
 
 from .cases import Case, Inputs
 
@@ -23,6 +24,8 @@ ROUNDING_FACTOR = 10
 # That does not recur on other inputs, as a fault would.
 COMPILED_DRAWS = 3
 LOSS = "the loss"
+# In place of a device's name.
+BACK_END = "torch.compile"
 
 Values = dict[str, np.ndarray]
 
@@ -41,8 +44,11 @@ def _switch_off_dropout(module: Any) -> None:
                     setattr(holder, name, 0.0)
 
 
-def _pytorch(module: Any, inputs: Inputs, dtype: Any) -> Values:
+def _pytorch(module: Any, inputs: Inputs, dtype: Any, compiled: bool = False) -> Values:
     module = copy.deepcopy(module).to(dtype)
+    if compiled:
+        torch.compiler.reset()
+        module.compile(backend=backend)
     inputs = {name: x.to(dtype) if _is_float(x) else x for name, x in inputs.items()}
     torch.set_default_dtype(dtype)
     try:
@@ -120,6 +126,12 @@ def _compare_compiled(
     return distances, faults
 
 
+def _compare_back_end(module: Any, inputs: Inputs) -> tuple[dict[str, float], list[str]]:
+    expected = _pytorch(module, inputs, torch.float64)
+    distances = _distances(_pytorch(module, inputs, torch.float32, compiled=True), expected)
+    return distances, _beyond(distances, _distances(_pytorch(module, inputs, torch.float32), expected))
+
+
 def _draws_at_random(module: Any, inputs: Inputs) -> bool:
     before = torch.get_rng_state()
     _pytorch(module, inputs, torch.float32)
@@ -136,16 +148,21 @@ def compare(case: Case, device: str | None) -> float:
         for weights in module.parameters():
             weights += 0.05 * torch.randn_like(weights)
     if _draws_at_random(module, inputs):
-        dropped = _on_reference(_imported(module, inputs), inputs)
+        if device == BACK_END:
+            dropped = _pytorch(module, inputs, torch.float32, compiled=True)
+        else:
+            dropped = _on_reference(_imported(module, inputs), inputs)
         if not all(np.isfinite(x).all() for x in dropped.values()):
             raise DisagreementError("with dropout on, the loss or a gradient is not finite")
         _switch_off_dropout(module)
-    g = _imported(module, inputs)
-    if device is None:
-        distances = _distances(_on_reference(g, inputs), _pytorch(module, inputs, torch.float64))
+    if device == BACK_END:
+        distances, faults = _compare_back_end(module, inputs)
+    elif device is None:
+        found = _on_reference(_imported(module, inputs), inputs)
+        distances = _distances(found, _pytorch(module, inputs, torch.float64))
         faults = _beyond(distances, {})
     else:
-        distances, faults = _compare_compiled(g, module, inputs, device)
+        distances, faults = _compare_compiled(_imported(module, inputs), module, inputs, device)
     if faults:
         raise DisagreementError(f"{faults[0]}, and {len(faults) - 1} more of {len(distances)} are off")
     return max(distances.values())

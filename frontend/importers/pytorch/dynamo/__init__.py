@@ -1,0 +1,1 @@
+"""Reading the graphs that `torch.compile` captures, each at one set of sizes."""

@@ -1,0 +1,132 @@
+"""From a captured graph to ATen operators that write to nothing, with autocast's casts spelt out."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ...common.refusals import UnsupportedError, refuse_unless
+from ..aten.call import array_of
+from ..aten.table import decompositions
+from ..economies import economising
+from ..failures import quietly
+from ..intercepts import intercepting
+from ..modes import keep_whole
+from ..stops import mark_gradients
+from ..writes import keep_idle_dropouts_as_views
+from .captured import CHECKPOINT, Captured
+from .survey import Survey
+
+aten = torch.ops.aten
+
+
+class Trace(NamedTuple):
+    """`writes` has the new value of each input that is changed with no gradient, by the input's number."""
+
+    module: Any
+    inputs: list[Any]
+    constants: dict[Any, Any]
+    results: list[Any]
+    writes: dict[int, Any]
+
+
+@contextlib.contextmanager
+def apart_from_caller() -> Iterator[None]:
+    """A trace is made in the middle of the user's call, where a checkpoint would count what it saves."""
+    grad_enabled, cached = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
+            warnings.catch_warnings(),
+            quietly(),
+            economising(),
+        ):
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _norm_and_statistics(
+    x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
+) -> tuple[Any, ...]:
+    """With the new statistics as values, written as Graph's batch norm has them so as to share its sums."""
+    results = aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    axes, count, seen = [0, *range(2, x.ndim)], x.numel() // x.shape[1], x.detach().float()
+    mean = seen.mean(axes, keepdim=True)
+    variance = ((seen - mean) ** 2).mean(axes, keepdim=True) * count / (count - 1)
+    pairs = (means, mean), (variances, variance)
+    return *results, *((old * (1 - momentum) + new.flatten() * momentum).to(old.dtype) for old, new in pairs)
+
+
+def _exported(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any], survey: Survey) -> Any:
+    grad_enabled, with_gradients = torch.is_grad_enabled(), bool(survey.differentiable)
+
+    class Call(torch.nn.Module):
+        def forward(self, *tensors: Any) -> list[Any]:
+            with intercepting(self, tensors, {}) as mode:
+                given = [x.clone() if n in survey.rewritten else x for n, x in enumerate(tensors)]
+                if with_gradients and not grad_enabled:
+                    torch.set_grad_enabled(False)
+                stand_ins: dict[Any, Any] = {torch.ops.higher_order.cond: mode.cond}
+                if not with_gradients:
+                    stand_ins[torch._C._set_grad_enabled] = lambda _: None
+                values = captured.run(given, numbers, stand_ins)
+                if torch.is_grad_enabled() != with_gradients:
+                    torch.set_grad_enabled(with_gradients)
+                results = [values[result.node] for result in survey.results]
+                # A check needs a result to be part of.
+                return mode.finish([*results, torch.zeros((), device="cpu")])
+
+    # Fresh ones, since a trace takes tensors that share memory to be one. They are never touched.
+    examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs]
+    for example, x in zip(examples, inputs, strict=True):
+        example.requires_grad_(x.requires_grad and with_gradients)
+    with torch.set_grad_enabled(with_gradients):
+        return torch.export.export(Call(), tuple(examples), strict=False)
+
+
+def trace(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any], survey: Survey) -> Trace:
+    exported = _exported(captured, inputs, numbers, survey)
+    keep_idle_dropouts_as_views(exported.graph_module)
+    if survey.differentiable:
+        names = zip(exported.graph_signature.user_inputs, inputs, strict=True)
+        state = [
+            name for n, (name, x) in enumerate(names) if not x.requires_grad and n not in survey.rewritten
+        ]
+        mark_gradients(exported, state)
+    keep_whole(exported)
+    table = decompositions()
+    table[aten._native_batch_norm_legit_functional.default] = _norm_and_statistics
+    with torch.no_grad():
+        return _parts(exported.run_decompositions(table))
+
+
+def _parts(core: Any) -> Trace:
+    signature, graph = core.graph_signature, core.graph
+    found = Trace(core.graph_module, [], {}, [], {})
+    for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            found.inputs.append(node)
+        elif spec.kind is InputKind.CONSTANT_TENSOR:
+            found.constants[node] = array_of(core.constants[spec.target])
+        else:
+            raise UnsupportedError("it has an effect outside its tensors, such as printing")
+    numbers = {node.name: n for n, node in enumerate(found.inputs)}
+    for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            found.results.append(node)
+        else:
+            refuse_unless(spec.kind is OutputKind.USER_INPUT_MUTATION, "it changes a constant")
+            found.writes[numbers[spec.target]] = node
+    # The reader makes a scope of each layer, and scopes are what is computed again.
+    for node in graph.nodes:
+        name = node.meta.get("custom", {}).get(CHECKPOINT)
+        node.meta["nn_module_stack"] = {name: (f"module.{name}", None)} if name else {}
+    return found
