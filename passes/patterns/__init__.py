@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from ...ir.copier import Copier
+from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Program, Value, read
 from ..context import PassContext
-from .fused_attention import fused_attention
+from .fused_attention import WIDEST_HEAD, fused_attention
 from .lean_attention import lean_attention
 from .norms import deviation, division_by_root
 from .rotary import rotary_by_halves, rotary_by_turning
@@ -30,6 +31,8 @@ def patterns(ir_module: IRModule, context: PassContext) -> IRModule:
     program = read(ir_module)
     search = Search(program)
     found = _matches(search, _RULES)
+    if context.spec.tensor_cores and context.precision.name != "fp32":
+        _note_slow_attention(search, context.precision.is_half)
     context.record.rules.update(search.fired)
     context.record.missed += search.missed
     return _replaced(program, found) if found else ir_module
@@ -42,6 +45,15 @@ def with_fused_draws(ir_module: IRModule) -> IRModule:
     found = _matches(search, {"matmul": fused_attention})
     found = {value: new for value, new in found.items() if value in search.redrawn}
     return _replaced(program, found) if found else ir_module
+
+
+def _note_slow_attention(search: Search, in_halves: bool) -> None:
+    for y in (*search.program.values, *search.b.values):
+        if y.op == "attention" and FULL not in y.attrs:
+            if not in_halves:
+                search.miss(y, "attention gets no tensor cores: they take it only in bf16 or fp16")
+            elif max(x.shape[3] for x in y.args[:3]) > WIDEST_HEAD:
+                search.miss(y, f"attention gets no tensor cores: its heads are wider than {WIDEST_HEAD}")
 
 
 def _matches(search: Search, rules: Mapping[str, Rule]) -> dict[Value, Value]:

@@ -9,11 +9,12 @@ from ...ir.types import Shape, with_rank
 from .lean_attention import lean_attention
 from .masks import HIDES, blind_rows, joined, may_hide, parts_of, terms_of, unless_blind
 from .search import Search, either_way, number
-from .spelt_out import SpeltOut, read_weights
+from .spelt_out import SpeltOut, hidden_weights, read_weights
 
 # With fewer queries or keys the scores are small, and the operator's tiles would be mostly empty.
 _FEWEST_ROWS = 16
-_WIDEST_HEAD = 256
+WIDEST_HEAD = 256
+_STORES = "softmax between two products stores its scores"
 
 
 class _Missed(Exception):
@@ -21,13 +22,19 @@ class _Missed(Exception):
 
 
 def fused_attention(s: Search, mixed: Value) -> Value | None:
-    found = read_weights(mixed.args[0]) if len(mixed.shape) > 2 else None
-    if found is None or min(mixed.args[0].shape[-2:]) < _FEWEST_ROWS:
+    if len(mixed.shape) == 2:
+        return None
+    found = read_weights(mixed.args[0])
+    if found is None:
+        if (hidden := hidden_weights(mixed)) and min(with_rank(hidden[0].shape, 2)[-2:]) >= _FEWEST_ROWS:
+            s.miss(hidden[0], f"{_STORES}: {hidden[1]}")
+        return None
+    if min(mixed.args[0].shape[-2:]) < _FEWEST_ROWS:
         return None
     try:
         result = _fused(s, mixed, found)
     except _Missed as why:
-        s.miss(found.weights, f"softmax between two products stores its scores: {why}")
+        s.miss(found.weights, f"{_STORES}: {why}")
         return None
     s.fired["attention"] += 1
     if found.dropout:
@@ -41,8 +48,8 @@ def _fused(s: Search, mixed: Value, found: SpeltOut) -> Value:
         raise _Missed("they are not a product that is only scaled, capped, biased and masked")
     _require_private(s, mixed, product, found)
     q, turned, v = *product.args, mixed.args[1]
-    if max(q.shape[-1], v.shape[-1]) > _WIDEST_HEAD:
-        raise _Missed(f"its heads are wider than {_WIDEST_HEAD}")
+    if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
+        raise _Missed(f"its heads are wider than {WIDEST_HEAD}")
     if precision_of(product.attrs) != precision_of(mixed.attrs):
         raise _Missed("the products differ in precision")
     shape = batch, heads, *_ = _scores_shape(found, product)

@@ -1,9 +1,11 @@
 """Reads attention that is written as two products and a softmax."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...ir.ops import Kind
 from ...ir.program import Value
 from .search import either_way, number, unreshaped
 
@@ -50,6 +52,40 @@ def read_weights(x: Value) -> SpeltOut | None:
         return None
     product, steps = _from_product(scores, _MOST_STEPS) or (None, [])
     return SpeltOut(weights, product, steps, dropout, bits, blind is not None)
+
+
+def hidden_weights(mixed: Value) -> tuple[Value, str] | None:
+    """A softmax of one product that reaches another in a way that `read_weights` does not know, and how."""
+    for side, operand in enumerate(mixed.args):
+        path = _way_back(operand, lambda x: x.op == "div" and x.args[0].op == "exp")
+        if not path or unreshaped(total := path[-1].args[1]).op != "sum":
+            continue
+        *between, weights = path
+        if not _way_back(weights.args[0], lambda x: x.op == "matmul" and len(x.shape) > 2):
+            continue
+        if total.shape[-1] > 1:
+            return weights, "it is not over the last axis"
+        if side or any(x.op == "transpose" for x in between):
+            return weights, "its weights are transposed, or on the right of the second product"
+        steps = dict.fromkeys(x.op for x in reversed(between) if x.op != "reshape")
+        return weights, f"its weights go through {', '.join(steps)}" if steps else "it is not a plain softmax"
+    return None
+
+
+def _way_back(x: Value, is_end: Callable[[Value], bool]) -> list[Value]:
+    """From `x` to the nearest such value that it comes from element by element, or nothing."""
+    paths = {x: [x]}
+    for _ in range(_MOST_STEPS):
+        if found := next((path for value, path in paths.items() if is_end(value)), None):
+            return found
+        paths = {
+            arg: [*path, arg]
+            for value, path in paths.items()
+            if value.kind in (Kind.POINTWISE, Kind.MOVEMENT, Kind.MARKER)
+            for arg in value.args
+            if arg.dtype == "float32" and 2 * arg.type.size > x.type.size
+        }
+    return []
 
 
 def _same_rows(x: Value) -> Value:

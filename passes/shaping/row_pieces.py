@@ -24,12 +24,17 @@ class Region(NamedTuple):
     totals: set[Value]
 
 
-def _is_wide(x: Value, product: Value) -> bool:
+class Obstacle(NamedTuple):
+    value: Value
+    why: str
+
+
+def is_wide(x: Value, product: Value) -> bool:
     return 2 * x.type.size > product.type.size
 
 
-def region_of(product: Value, program: Program) -> Region | None:
-    """None if something as large is a result, or is needed again after rows have met or another product."""
+def region_of(product: Value, program: Program) -> Region | Obstacle:
+    """Nothing as large may be a result, or be needed again after rows have met or another product."""
     rows, later, readers = {product: range(1)}, {product}, []
     wide = {product}
     for value in program.values:
@@ -40,13 +45,16 @@ def region_of(product: Value, program: Program) -> Region | None:
         if follows and (found := _rows_of(value, rows)):
             rows[value] = found
         if not wide.isdisjoint(value.args):
-            if not follows or (value not in rows and not _is_total(value, rows)):
-                return None
+            if not follows:
+                return Obstacle(value, f"{value.op} needs them again, after work on all their rows")
+            if value not in rows and not _is_total(value, rows):
+                return Obstacle(value, f"{value.op} moves or mixes their rows")
             readers.append(value)
-            if value in rows and _is_wide(value, product):
+            if value in rows and is_wide(value, product):
                 wide.add(value)
-    if not wide.isdisjoint(program.results.values()):
-        return None
+    for slot, value in program.results.items():
+        if value in wide:
+            return Obstacle(value, f"they, or something as large, go to {slot}")
     inside = needed(readers) & later
     values = [value for value in program.values if value in inside]
     return Region(values, {x: rows[x] for x in values if x in rows}, inside.difference(rows))
@@ -68,6 +76,8 @@ def _rows_of(value: Value, rows: dict[Value, Rows]) -> Rows | None:
         return None if any(axis in axes for axis in value.attrs["axes"]) else axes
     if value.op == "matmul" and len(value.shape) == 2 and len(given) == 1:
         return axes if axes.start == value.args.index(x) and len(axes) == 1 else None
+    if value.op == "gather":
+        return axes if value.attrs["axis"] not in axes and all(each == axes for _, each in given) else None
     if value.op == "transpose":
         first = value.attrs["axes"].index(axes.start)
         together = value.attrs["axes"][first : first + len(axes)] == tuple(axes)
@@ -127,7 +137,7 @@ class _Piece:
     def _operand(self, x: Value, rows: Rows, whole: Shape) -> Value:
         """From outside the region. What is as large as the product, such as a mask, is computed in pieces."""
         is_computed = x.kind is Kind.POINTWISE or x.op == "broadcast_to"
-        if not (is_computed and x.shape == whole and _is_wide(x, self._product)):
+        if not (is_computed and x.shape == whole and is_wide(x, self._product)):
             return self._of(x, rows, whole)
         if (x, rows, whole) not in self._outer:
             self._outer[x, rows, whole] = self._again(x, rows)

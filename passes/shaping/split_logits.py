@@ -10,9 +10,11 @@ from ...ir.copier import Copier
 from ...ir.ops import Kind
 from ...ir.program import IRModule, Program, Value, needed, read
 from ...ir.state import slots
-from ...ir.types import MAX_INDEX, TensorType, ceil_div, round_up
+from ...ir.support.origins import describe
+from ...ir.support.reachable import reachable
+from ...ir.types import MAX_INDEX, TensorType, ceil_div, round_up, show
 from ..context import PassContext
-from .row_pieces import in_pieces, region_of
+from .row_pieces import Obstacle, in_pieces, is_wide, region_of
 
 # Logits are cut if they have more than the first, and either the second or that share of the step's memory.
 LEAST_BYTES, MOST_BYTES, MOST_SHARE = 2**28, 2**30, 1 / 8
@@ -32,7 +34,12 @@ def split_logits(ir_module: IRModule, context: PassContext) -> IRModule:
     b = None
     while pending:
         product, length = pending.pop()
-        if (region := region_of(product, program)) and any(x.kind is Kind.REDUCE for x in region.rows):
+        region = region_of(product, program)
+        if isinstance(region, Obstacle):
+            if _meets_softmax(product, program):
+                problem = f"logits of {show(product.shape)} are stored whole: {region.why}"
+                context.record.missed.append(f"{problem}, {describe(region.value.origin)}")
+        elif any(x.kind is Kind.REDUCE for x in region.rows):
             b = Copier(program)
             results = in_pieces(b, region, length)
             live = needed(results.values())
@@ -51,6 +58,16 @@ def _note_outputs(program: Program, context: PassContext) -> None:
     for slot, x in program.results.items():
         if slot.startswith(slots.OUTPUTS) and x.type.nbytes >= LARGE_OUTPUT:
             context.record.large_outputs[f"{slot} {x.type}"] = x.type.nbytes
+
+
+def _meets_softmax(product: Value, program: Program) -> bool:
+    """Which tells logits from a wide hidden layer."""
+    users = program.users()
+
+    def as_wide(x: Value) -> list[Value]:
+        return [y for y in users[x] if y.kind in (Kind.POINTWISE, Kind.MOVEMENT) and is_wide(y, product)]
+
+    return any(x.op == "exp" and any(y.op == "sum" for y in users[x]) for x in reachable([product], as_wide))
 
 
 def widens(x: Value) -> bool:

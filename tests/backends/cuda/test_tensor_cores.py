@@ -87,3 +87,5 @@ def test_the_report_says_which_instruction_a_card_gets(monkeypatch, arch, precis
     compiler = Compiler(g, spec_for(arch), None, precision_for(g, precision, False, None)[0])
     compiler.plan(Entry(RUN, (0, 1)), StateSchema({}))
     assert f"tensor cores   attention ({attention}) 1, matmul ({matmul}) 1" in str(compiler.report)
+    missed = ["only in bf16" in text and "g.attention(q, q, q)" in text for text in compiler.report.missed]
+    assert missed == [True] * (precision == "tf32")

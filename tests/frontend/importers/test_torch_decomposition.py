@@ -6,8 +6,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradkiln as gk
+from gradkiln.frontend.lowering import lower
+from gradkiln.passes.context import PassContext
+from gradkiln.passes.patterns import patterns
 
 from support.importers import Lambda, assert_evaluates_alike, assert_trains_alike, randomised
+from support.plans import SERIAL
 
 
 def seen_through_a_view(h):
@@ -78,6 +82,21 @@ def test_each_refusal_has_its_line_and_advice():
     for reason, place, (advice, source) in zip(lines[::2], lines[1::2], expected, strict=True):
         assert advice in reason
         assert source in place
+
+
+class Unfused(nn.Module):
+    def forward(self, x):
+        scores = (x @ x.mT).relu()
+        weights = scores.softmax(-1)
+        return weights @ x
+
+
+def test_a_report_names_the_line_in_the_module():
+    g = gk.from_torch(Unfused(), torch.ones(2, 16, 4), named_sizes={})
+    context = PassContext(SERIAL)
+    patterns(lower(g, sizes={}, training=False, outputs=[0]), context)
+    (missed,) = context.record.missed
+    assert missed.endswith("weights = scores.softmax(-1)")
 
 
 @pytest.mark.parametrize(

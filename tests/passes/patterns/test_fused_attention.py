@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.program import read
+from gradkiln.ir.state.precision import Precision
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.patterns import patterns
 
@@ -96,6 +98,10 @@ def penalised(g, q, k, v):
         (spelt(lambda g, s: s * -1.0), "scaled by -1"),
         (spelt(lambda g, s: g.relu(s)), "not a product"),
         (spelt(lambda g, s: s + s * 2), "read elsewhere"),
+        (lambda g, q, k, v: g.softmax(g.matmul_bt(q, k), -2) @ v, "not over the last axis"),
+        (lambda g, q, k, v: g.where(FUTURE, 0.0, g.softmax(g.matmul_bt(q, k))) @ v, "go through where"),
+        (lambda g, q, k, v: g.softmax(g.matmul_bt(q, k))[..., 1:] @ v[:, :, 1:], "go through slice"),
+        (lambda g, q, k, v: g.matmul_bt(g.transpose(v, [0, 1, 3, 2]), g.softmax(g.matmul_bt(q, k))), "right"),
     ],
 )
 def test_what_cannot_be_fused_stays_and_is_reported_with_its_line(build, why):
@@ -104,9 +110,54 @@ def test_what_cannot_be_fused_stays_and_is_reported_with_its_line(build, why):
     assert not found.ops("attention") and why in missed and "test_fused_attention.py:" in missed
 
 
-def test_a_softmax_over_the_queries_is_not_attention():
-    found = found_in(lambda g, q, k, v: g.softmax(g.matmul_bt(q, k), -2) @ v, *HEADS)
+def test_a_softmax_of_no_product_is_not_attention():
+    found = found_in(lambda g, gates, v: (g.softmax(gates) * 2) @ v, (2, 3, N, N), HEADS[0])
     assert not found.record.rules and not found.record.missed
+
+
+@pytest.mark.parametrize(("width", "count"), [(256, 0), (264, 1)])
+def test_heads_that_are_too_wide_for_tensor_cores_are_reported(width, count):
+    graph, _ = graph_of(lambda g, q: g.attention(q, q, q), [(1, 1, N, width)], {})
+    context = PassContext(spec_for("sm_90"), precision=Precision("bf16"))
+    patterns(lower(graph, sizes={}, training=True, outputs=[1]), context)
+    assert ["wider than 256, at test_fused" in text for text in context.record.missed] == [True] * count
+
+
+def random_mask(g, rng, fed, depth=0):
+    """Fixed or fed, and spread along any axes. Many hide some rows whole."""
+    ahead = np.arange(N) - np.arange(N)[:, None]
+    shape = [rng.choice([size, 1]) for size in (2, 3, N, N)][rng.integers(3) :]
+    match rng.integers(3 if depth > 1 else 5):
+        case 0:
+            return g.constant((ahead <= rng.choice([0, 0, -1, 2])) & (ahead > -rng.choice([N, 1, 4])))
+        case 1:
+            return g.constant(rng.random(shape) < rng.choice([0.1, 0.8]))
+        case 2:
+            return g.reshape(fed[: math.prod(shape)], shape)
+        case 3:
+            return ~(~random_mask(g, rng, fed, depth + 1) | ~random_mask(g, rng, fed, depth + 1))
+    return g.equal(g.where(random_mask(g, rng, fed, depth + 1), 0.0, -1e9), 0.0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_masks_and_biases_give_what_is_written(seed):
+    rng = np.random.default_rng(seed)
+    fill = [LOWEST, -1e9, -math.inf][seed % 3]
+
+    def change(g, scores, bias, fed):
+        steps = [
+            lambda x: g.where(random_mask(g, rng, fed), x, fill),
+            lambda x: x + g.where(random_mask(g, rng, fed), 0.0, fill),
+            lambda x: g.where(~random_mask(g, rng, fed), fill, bias) + x,
+            lambda x: x * 0.5,
+        ]
+        for step in rng.choice(steps, rng.integers(1, 4)):
+            scores = step(scores)
+        return scores
+
+    fed = rng.random(6 * N * N) < 0.7
+    found = found_in(spelt(change), *HEADS, (3, 1, N), fed=fed, gradients=fill > -math.inf)
+    assert found.ops("attention") or found.record.missed
 
 
 def test_a_build_reports_what_it_missed():

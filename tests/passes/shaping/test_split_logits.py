@@ -51,6 +51,14 @@ CUT = {
         g.cross_entropy_loss(x, y, weight=np.linspace(1, 2, 37), label_smoothing=0.1)
     ],
     "gather": lambda g, x, y: [-g.mean(g.gather(g.log_softmax(x), y[..., None], 2))],
+    "weighted gather": lambda g, x, y: [
+        -g.mean(g.gather(g.log_softmax(x) * np.linspace(1, 2, 37), y[..., None], 2))
+    ],
+    "gather of the likeliest": lambda g, x, y: [
+        *plain(g, x, y),
+        g.gather(g.tanh(x), g.argmax(x, 2, True), 2),
+        g.gather(g.input("teacher", [3, 7, 37]), g.argmax(x, 2, True), 2),
+    ],
     "for each position": lambda g, x, y: plain(g, x * g.input("heat", [7, 1]), y),
     "dense labels": lambda g, x, y: plain(g, x, g.softmax(g.input("teacher", [3, 7, 37]))),
     "predictions": lambda g, x, y: [*plain(g, x, y), g.argmax(x, 2), g.max(x)],
@@ -61,6 +69,10 @@ WHOLE = {
     "rows that meet": lambda g, x, y: plain(g, x - g.mean(x, 1, True), y),
     "rows that move": lambda g, x, y: plain(g, x[:, 1:], y[:, 1:]),
     "a total for each sequence": lambda g, x, y: plain(g, x * g.parameter("heat", [3, 1, 1]), y),
+    "a gather across rows": lambda g, x, y: [
+        *plain(g, x, y),
+        g.gather(x, g.input("which", [3, 1, 37], dtype="int32"), 1),
+    ],
     "no softmax": lambda g, x, y: [g.mean(x * x)],
 }
 
@@ -82,7 +94,10 @@ def test_pieces_give_what_the_whole_gives(name, at_any_size):
 @pytest.mark.parametrize("name", WHOLE)
 def test_logits_that_are_needed_together_stay_whole(name, at_any_size):
     whole = autodiff(lowered(model(WHOLE[name])))
-    assert split_logits.split_logits(whole, PassContext(spec_for("sm_90"))) is whole
+    context = PassContext(spec_for("sm_90"))
+    assert split_logits.split_logits(whole, context) is whole
+    missed = ["stored whole" in text and "at test_split_logits.py" in text for text in context.record.missed]
+    assert missed == [True] * (name != "no softmax")
 
 
 def test_logits_past_what_int32_counts_take_the_memory_of_one_piece():

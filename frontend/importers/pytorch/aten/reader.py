@@ -71,8 +71,9 @@ class Reader:
             self.refusals.add(label_of(node), "the trace still writes in place", origin=line_of(node))
         self.halves.begin(module, values)
         for node in (node for node in module.graph.nodes if node in live):
+            line, start = line_of(node), len(self.g._nodes)
             with (
-                self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1], line_of(node)),
+                self.refusals.noting(label_of(node), (layers_of(node) or [""])[-1], line),
                 self.g._precise_if(in_full_precision(node)),
                 contextlib.ExitStack() as scopes,
             ):
@@ -83,6 +84,9 @@ class Reader:
                 elif node.op == "get_attr":
                     held = operator.attrgetter(node.target)(module)
                     values[node] = array_of(held) if isinstance(held, torch.Tensor) else held
+            # They took the line that called the importer, which would be all that reports could name.
+            for made in self.g._nodes[start:]:
+                made._origin = line
 
     def _convert(self, node: Any, values: dict[Any, Value]) -> None:
         """It leaves the node without a value if an operand has none, which has been refused already."""
