@@ -45,6 +45,7 @@ from .train.metrics.classification import (
 from .train.metrics.metric import LearningRateMetric, LossMetric, Metric, ThroughputMetric
 from .train.optim import schedules
 from .train.optim.optimizer import Optimizer
+from .train.pytorch.entry import compile
 from .train.session import Session
 from .train.trainer import TrainConfig, Trainer
 
@@ -87,6 +88,7 @@ __all__ = [
     "build_session_cached",
     "build_session_with_report",
     "check",
+    "compile",
     "export",
     "from_torch",
     "load",

@@ -83,6 +83,7 @@ class PassContext:
     precision the type of the operands of contractions and attention, and what goes with it
     recompute whether lowering has marked segments to compute again
     guarded   whether a fault keeps the program from changing any state
+    even      whether accumulated batches count alike, whatever they hold, as PyTorch's `loss / n` has them
     sharing   how ranks share the step, or None where there is one
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     folded    in an export, gathers what depends only on weights
@@ -100,4 +101,10 @@ class PassContext:
     sharing: RankSharing | None = None
     tile_sums: bool = True
     guarded: bool = False
+    even: bool = False
     folded: "FoldedWeights | None" = None
+
+    @property
+    def weighs_batches(self) -> bool:
+        """Whether accumulated batches are to make the update that they would as one batch."""
+        return bool(self.update and self.update.accumulate) and not self.even

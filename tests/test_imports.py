@@ -24,6 +24,19 @@ FOREIGN = {
     "_getframe",
     "_update_type",
     "_get_convert_map",
+    # For working in a model's own tensors.
+    "_C",
+    "_cdata",
+    "_DisableTorchDispatch",
+    "_foreach_add_",
+    "_foreach_copy_",
+    "_lazy_clone",
+    "_make_wrapper_subclass",
+    "_opt_called",
+    "_storage_Use_Count",
+    "_swap_tensor_impl",
+    "_use_count",
+    "_version",
 }
 
 

@@ -28,7 +28,7 @@ def all_reduce(ir_module: IRModule, context: PassContext) -> IRModule:
         weight = weighted(own, present)
         whole = total(weight)
         share = 1 / b.emit("where", b.emit("equal", whole, 0.0), 1.0, whole)
-        if context.update and context.update.accumulate:
+        if context.weighs_batches:
             results[BATCH_WEIGHT] = whole
     summed = total(weighted(loss, weight))
     results[context.loss] = summed / whole if share else summed

@@ -42,7 +42,7 @@ def batch_weight(ir_module: IRModule, context: PassContext) -> IRModule:
     for value in program.values:
         if value.op == "term":
             marks[value.attrs["kind"]].append(value)
-    joins = context.sharing or (context.update and context.update.accumulate)
+    joins = context.sharing or context.weighs_batches
     if not joins and LABELS not in marks:
         return ir_module
     b = Copier(program)
@@ -78,7 +78,7 @@ class _Parts:
         assert context.loss
         loss, share = program.results[context.loss], None
         results = {context.loss: self._again(loss, self._among_ranks)}
-        if context.update and context.update.accumulate:
+        if context.update and context.weighs_batches:
             state_slots = context.update.slots()
             if RATIO in self.marks:
                 share, guarded = self._guarded(state_slots)

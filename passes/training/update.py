@@ -49,7 +49,7 @@ def update(ir_module: IRModule, context: PassContext) -> IRModule:
             ready = {name: step.sharding.own(gradient) for name, gradient in ready.items()}
         if context.update.accumulate:
             given = [results[slot] for slot in (BATCH_WEIGHT, *GUARDED) if slot in results]
-            ready = step.accumulated(ready, *(given if context.loss else [b.full(1.0)]))
+            ready = step.accumulated(ready, *(given if context.loss and not context.even else [b.full(1.0)]))
         if skips:
             overflow = Overflow(b, ready.values(), step.due, step.sharding.total if step.sharding else None)
             step.due = overflow.goes_ahead

@@ -79,6 +79,8 @@ class Compiler:
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
         # Whether its plans leave all state alone once they have met a fault.
         self.guarded = True
+        # Whether accumulated batches count alike.
+        self.even_batches = False
         self.reduction = reduction
         self._joined: dict[tuple[Any, ...], LossTerms] = {}
         self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
@@ -122,7 +124,9 @@ class Compiler:
 
     def joined_terms(self, kind: str, schema: StateSchema) -> LossTerms | None:
         """The marks on a loss whose batch is one of several. Raises where they cannot be proved."""
-        accumulates = kind == STEP and bool(schema.update and schema.update.accumulate)
+        accumulates = (
+            kind == STEP and bool(schema.update and schema.update.accumulate) and not self.even_batches
+        )
         if self.loss is None or kind not in (STEP, BACKWARD) or not (accumulates or schema.ranks > 1):
             return None
         key = accumulates, self._reduction(schema)
@@ -142,7 +146,9 @@ class Compiler:
             "sizes": dict(entry.sizes),
         }
         context = self.context()
-        context.guarded = self.guarded
+        context.guarded, context.even = self.guarded, self.even_batches
+        if self.even_batches:
+            parts["even batches"] = True
         if self.precision != Precision():
             parts |= {"precision": self.precision.name, "loss scaling": self.precision.scaled}
         if entry.kind != RUN:

@@ -1,0 +1,119 @@
+"""The model and the optimizer stay PyTorch's: each script gives the same with and without `gk.compile`."""
+
+import copy
+import io
+import warnings
+from types import SimpleNamespace
+
+import pytest
+
+import gradkiln as gk
+
+torch = pytest.importorskip("torch")
+
+from support.own_loop_scripts import batch, mlp, mse
+from support.own_loops import assert_alike, assert_same_script, compiled_on, counted_traces, snapshot
+
+nn = torch.nn
+
+
+def test_what_is_done_between_steps_acts_as_without_us(device):
+    def script(make_step):
+        model = mlp()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=30)
+        early_view, step = model[2].bias.detach()[1:], make_step(model, optimizer, mse, clip=0.5)
+
+        def two_steps():
+            for _ in range(2):
+                yield step(*batch())
+                scheduler.step()
+
+        yield from two_steps()
+        yield early_view.clone()
+        saved = snapshot(model, optimizer)
+        early_view.mul_(2)
+        model[0].weight.data.mul_(0.5)
+        yield from two_steps()
+        for _ in range(3):
+            model[0].weight.data = model[0].weight.data.clamp(-0.2, 0.2)
+            yield from two_steps()
+        with torch.no_grad():
+            yield model(batch()[0]), copy.deepcopy(model)(batch()[0])
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        yield from two_steps()
+        optimizer.zero_grad()
+        mse(model, *batch()).backward()
+        optimizer.step()
+        optimizer.state[model[0].bias]["exp_avg"].zero_()
+        yield from two_steps()
+        file = io.BytesIO()
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+        yield torch.load(io.BytesIO(file.getvalue()))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_same_script(script, device)
+
+
+def test_numbers_and_tensors_that_change_are_inputs(any_device, monkeypatch):
+    traces = counted_traces(monkeypatch)
+
+    def script(make_step):
+        model, options, target = nn.Linear(5, 3), SimpleNamespace(weight=1.0), None
+        model.temperature, model.offset, model.epoch = 2.0, torch.zeros(3), 0
+
+        def loss(model, x, done):
+            y = model(x) / model.temperature + model.offset
+            return (y - target).square().mean() * min(1, done / 4) + (1 - options.weight) * y.mean()
+
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.1), loss)
+        for n in range(1, 9):
+            model.temperature, options.weight, model.epoch = 2 / n, 0.9**n, n
+            x, target = batch()
+            model.offset.data.add_(0.1)
+            yield step(x, n)
+        yield snapshot(model)
+
+    assert_same_script(script, any_device)
+    # One more when `min` takes its other side.
+    assert len(traces) == 3
+
+
+def test_bad_input_is_refused_and_changes_nothing(any_device):
+    model = nn.Sequential(nn.Embedding(4, 5), nn.Linear(5, 3))
+    optimizer, make_step = torch.optim.Adam(model.parameters()), compiled_on(any_device)
+    before, ids = snapshot(model, optimizer), torch.tensor([1, 3])
+
+    def refused(words):
+        return pytest.raises(gk.InputError, match=words)
+
+    with refused("4 of the optimizer's 4 parameters belong to neither"):
+        make_step(model, torch.optim.Adam(mlp().parameters()))
+    with refused(r"one floating-point number, but is torch.float32\[2, 3\]"):
+        make_step(model, optimizer)(ids)
+    with refused("the model is split: '0.0.weight' is on cpu, '1.weight' is on meta"):
+        make_step(nn.Sequential(model, nn.Linear(3, 1, device="meta")), optimizer)
+    step = make_step(model, optimizer, lambda model, ids: model(ids).square().mean())
+    for bad, words in ((4, "out of range"), (2**32 + 1, "needs more than 32 bits")):
+        with refused(words):
+            step(torch.tensor([1, bad]))
+            step.sync()
+    with refused("call step.evaluate"), torch.no_grad():
+        step(ids)
+    with refused("precision='bf16'"), torch.autocast("cpu"):
+        step(ids)
+    bias, model[1].bias = model[1].bias, nn.Parameter(torch.zeros(3))
+    with refused("'1.bias' was replaced"):
+        step(ids)
+    model[1].bias = bias
+    model.double()
+    with refused("'0.weight' was torch.float32.* moved after gk.compile to torch.float64"):
+        step(ids)
+    model.float()
+    assert_alike(snapshot(model)[0], before[0], 0)
+    assert all(state["step"] == 0 and not state["exp_avg"].any() for state in optimizer.state.values())
+    step(ids)
+    assert [state["step"] for state in optimizer.state.values()] == [1] * 3
+    assert not torch.equal(model[1].bias, before[0]["1.bias"])

@@ -1,0 +1,38 @@
+"""The function `gk.compile`, which imports PyTorch only when it is called."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from ...ir.support.errors import InputError
+from ..build.sessions import BuildOptions
+
+if TYPE_CHECKING:
+    from .step import CompiledStep
+
+
+class StepOptions(BuildOptions, total=False):
+    recompute: int | None
+    reduction: str | None
+
+
+def compile(
+    model: Any,
+    optimizer: Any,
+    loss: Callable[..., Any] | None = None,
+    *,
+    clip: float | None = None,
+    accumulate: int = 1,
+    **keywords: Unpack[StepOptions],
+) -> "CompiledStep":
+    """A function that makes one [training step](../guide/your-own-loop.md) of a PyTorch model and optimizer.
+
+    `loss(model, *args, **kwargs)` returns the loss, or a tuple that starts with it. By default that is the
+    model's result, or its `loss`. The keywords are device, precision, seed, tuning, recompute and reduction.
+    """
+    if "torch" not in sys.modules:
+        raise InputError(f"gk.compile needs a torch.nn.Module, but got a {type(model).__name__}")
+    from .settings import Settings
+    from .step import CompiledStep
+
+    return CompiledStep(Settings(model, optimizer, loss, clip, accumulate, keywords))

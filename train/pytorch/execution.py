@@ -1,0 +1,252 @@
+"""Running a Variant: its Session, on the memory of the model and the optimizer."""
+
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+
+from ...backends.devices import name_of
+from ...backends.runtime import Memory
+from ...ir.plan import written_slots
+from ...ir.state import slots, update_rule
+from ...ir.state.precision import SCALE, STREAK
+from ...ir.support.errors import InputError
+from ...ir.types import TensorType
+from ..build import options
+from ..build.compiler import STEP
+from ..build.sessions import TrainingOptions, build_engine
+from ..distributed.ranks import ALONE
+from ..engine.state import State, allocate
+from ..optim.traced import kinds_of
+from ..session import Session, runner_of
+from .holdings import InPlace
+from .mirrors import Mirrored
+from .optimizers import Change
+from .ports import Ports, PortsInPlace
+from .settings import Settings
+from .tensors import borrow, ordered
+from .updates import Update, update_for
+from .variant import Match, Variant
+
+_MOST_BOUND = 8
+# A GPU's faults are looked for once in so many calls, among the steps that were queued the time before.
+_CALLS_BETWEEN_LOOKS = 8
+
+
+class Execution:
+    """`totals` has the memory of accumulated gradients, which all of a step's Executions share."""
+
+    def __init__(self, variant: Variant, settings: Settings, totals: dict[tuple[str, Any], Memory]) -> None:
+        self.variant, self._settings, self._device = variant, settings, settings.device
+        self._is_training = variant.optimized is not None
+        names = options.trained_names(variant.graph, 0, None)[0] if self._is_training else ()
+        self.trained = {name: variant.parameters[name] for name in names}
+        self._totals = {}
+        for name, x in self.trained.items() if settings.accumulate > 1 else ():
+            if (name, x.shape) not in totals:
+                totals[name, x.shape] = allocate(self._device, TensorType(tuple(x.shape)), "a gradient")
+            self._totals[update_rule.state(update_rule.ACCUMULATED, name)] = totals[name, x.shape]
+        self._moved_before: set[int] = set()
+        self._restless: set[int] = set()
+        self._seed = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._build()
+
+    def _build(self) -> None:
+        settings = self._settings
+        self._update: Update | None = update_for(settings, self.trained, 0) if self._is_training else None
+        self._ports: OrderedDict[Any, Ports] = OrderedDict()
+        self._current: Ports | None = None
+        self._calls = self._made = self._counted = 0
+        self._earlier_faults: Callable[[], None] | None = None
+        keywords = settings.keywords_for(self._is_training) | {"device": name_of(self._device)}
+        keywords |= {"optimizer": self._update.optimizer} if self._update else {}
+        ranks = settings.ranks if self._is_training else ALONE
+        engine = build_engine(
+            self.variant.graph,
+            cast(TrainingOptions, keywords),
+            self._is_training,
+            ranks=ranks,
+            lent=self._hold(),
+        )
+        engine.compiler.even_batches = True
+        engine.compiler.joined_terms(STEP, engine.state.schema)
+        self.session, self._engine = Session(engine), engine
+        self._runner, self._zero = runner_of(self.session), self._device.allocate(4)
+
+    def _hold(self) -> dict[str, Memory]:
+        self._parameters = self.variant.parameters
+        self._tensors = {slots.parameter(name): x for name, x in self._parameters.items()}
+        self._tensors |= self._update.tensors if self._update else {}
+        self._kinds = {id(x): (x.shape, x.device) for x in self._tensors.values()}
+        self._holdings: InPlace | Mirrored
+        if self._settings.in_place:
+            self._holdings = InPlace(self._device, self._tensors, self._restless)
+        else:
+            self._holdings = Mirrored(self._device, self._tensors, self._weak_settle())
+        return self._holdings.memory | self._totals
+
+    def _weak_settle(self) -> Callable[[], None]:
+        """For tensors that outlive this."""
+        method = weakref.WeakMethod(self.settle)
+
+        def settle() -> None:
+            if alive := method():
+                alive()
+
+        return settle
+
+    def _hold_again(self) -> None:
+        self._engine.state.lend(self._hold())
+        self._engine.bound.clear()
+        self._ports.clear()
+        self._current = None
+
+    def is_housed(self) -> bool:
+        """Follows the tensors that were given other memory. Not if one has another type or device too."""
+        if moved := self._holdings.moved():
+            self._settings.check_model()
+            if any((x.shape, x.device) != self._kinds[id(x)] for x in moved):
+                return False
+            self._restless |= self._moved_before.intersection(map(id, moved))
+            self._moved_before.update(map(id, moved))
+        if moved or self.variant.parameters is not self._parameters:
+            self._hold_again()
+        return True
+
+    def _follow_optimizer(self, update: Update) -> None:
+        change = update.poll()
+        if change is Change.NONE:
+            return
+        state = self._engine.state
+        if change is Change.STRUCTURE:
+            self.settle()
+            old, update = update, update_for(self._settings, self.trained, self._made)
+            if kinds_of(old.optimizer, state.schema.trained) != kinds_of(
+                update.optimizer, state.schema.trained
+            ):
+                # This Session would start the new kind's state from zero.
+                self._build()
+                return self._take_over(state)
+            self._update = update
+            if list(map(id, old.tensors.values())) != list(map(id, update.tensors.values())):
+                self._hold_again()
+        rule = state.schema.update
+        state.set_optimizer(update.optimizer)
+        if state.schema.update is not rule:
+            self._hold_again()
+
+    def _ports_for(self, match: Match) -> Ports:
+        ports, settings = self._ports.get(match.shapes), self._settings
+        if ports is None:
+            given = self._engine, match.sizes, self._weak_settle()
+            with torch.inference_mode(False):
+                ports = PortsInPlace(*given, settings.place) if settings.in_place else Ports(*given)
+            self._ports[match.shapes] = ports
+            if len(self._ports) > _MOST_BOUND:
+                self._ports.popitem(last=False)
+        if ports is not self._current:
+            self._ports.move_to_end(match.shapes)
+            ports.make_current()
+            self._current, written = ports, written_slots(ports.bound.plan)
+            self._draws = slots.DRAWS in written and "seed" not in settings.keywords
+            # Ranks may give any of them the leader's values.
+            self._holdings.expect_writes(self._tensors if self._engine.state.ranks.size > 1 else written)
+        return ports
+
+    def run(self, leaves: Sequence[Any], match: Match) -> Any:
+        variant, device = self.variant, self._device
+        with self._runner.lock:
+            # Behind the steps that were made through the Session, or were cut short.
+            self._runner.engine()
+            self._publish()
+            if self._update:
+                self._follow_optimizer(self._update)
+            engine, ports = self._engine, self._ports_for(match)
+            ports.take(variant.inputs(leaves, match))
+            self._holdings.before_step()
+            try:
+                with ordered(device):
+                    if self._draws:
+                        device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
+                        device.copy(engine.state.memory[slots.DRAWS], self._zero)
+                    engine.launch(ports.bound)
+            finally:
+                self._holdings.after_step()
+            results = ports.give(variant.dtypes)
+            if ports.bound.may_fault:
+                self._look_for_faults(results)
+            if variant.counts:
+                torch._foreach_add_(variant.counts, variant.times_counted)
+            self._publish()
+            return variant.result(results)
+
+    def _look_for_faults(self, results: list[torch.Tensor]) -> None:
+        if self._device.host_clock:
+            return self.settle()
+        if self._settings.in_place and results[0].is_floating_point():
+            # PyTorch reads the loss without us, and the error comes only some calls later.
+            code = torch.empty((), dtype=torch.int32, device=self._settings.place)
+            with ordered(self._device):
+                self._device.copy(borrow(self._device, code), self._engine.state.memory[slots.FAULT])
+            results[0].masked_fill_(code != 0, math.nan)
+        self._calls += 1
+        if self._calls % _CALLS_BETWEEN_LOOKS == 1:
+            check, self._earlier_faults = self._earlier_faults, self._engine.faults_later()
+            if check:
+                self._raise_from(check)
+
+    def settle(self) -> None:
+        """Raises if a step met a fault. It waits, unless none can have."""
+        self._raise_from(self._engine.check_faults)
+
+    def _raise_from(self, check: Callable[[], None]) -> None:
+        try:
+            check()
+        except InputError:
+            self._earlier_faults = None
+            self._publish()
+            raise
+
+    def _publish(self) -> None:
+        if self._update:
+            state = self._engine.state
+            if state.counters.count_lost or self._counted != state.counters.updates:
+                asks = state.counters.count_lost or state.schema.precision.adapts
+                self._made = state.counters.updates_made() if asks else state.counters.updates
+                self._counted = state.counters.updates
+                self._update.publish(self._made)
+
+    def continue_from(self, other: "Execution") -> None:
+        other.settle()
+        self._take_over(other._engine.state)
+
+    def _take_over(self, theirs: State) -> None:
+        """The loss scale, the count of draws, and an update that is half made."""
+        ours = self._engine.state
+        if pending := theirs.counters.pending:
+            if ours.schema.trained != theirs.schema.trained:
+                raise InputError(
+                    f"other parameters would train than in the {pending} batches that have been "
+                    "accumulated: make that change after an update"
+                )
+            progress = theirs.counters.progress()
+            begun = {name: progress[name] for name in ("pending", "weight")}
+            ours.counters.restore_progress(ours.counters.progress() | begun)
+            theirs.counters.restore_progress(progress | dict.fromkeys(begun, 0))
+        for slot in ours.memory.keys() & {SCALE, STREAK, slots.DRAWS}:
+            self._device.copy(ours.memory[slot], theirs.memory[slot])
+
+    def mark_edited(self) -> None:
+        """Among ranks, the next step starts from the leader's values."""
+        for parameter in self._engine.state.parameters.values():
+            parameter.edited = True
+
+    def bring_to_device(self) -> None:
+        """For what the user does with the Session."""
+        if self.is_housed():
+            self._holdings.before_step()
+            with ordered(self._device):
+                pass

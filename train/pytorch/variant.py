@@ -1,0 +1,107 @@
+"""One trace of a step, and the test of whether it serves a call."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...frontend.importers.pytorch.live_call import NUMBERS, Request, Returned, is_input
+from ...frontend.importers.pytorch.live_graph import live_graph
+from ...frontend.importers.pytorch.nests import Form, rebuilt
+from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated
+from ...frontend.sizes import resolve
+from .arguments import Axes, Signature, check_detached
+from .watch import Changed, Watch
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Match(NamedTuple):
+    """A call that a Variant serves. `sources` are its values that vary."""
+
+    shapes: tuple[torch.Size, ...]
+    sizes: dict[str, int]
+    sources: list[Any]
+
+
+class Variant:
+    """`parameters` has the tensor for each of the Graph's. It is a new dict whenever one is another."""
+
+    def __init__(self, request: Request, axes: Axes, place: torch.device) -> None:
+        live = live_graph(request, axes, place)
+        for x in live.inputs.values():
+            check_detached(x, f"a tensor of shape {list(x.shape)} that the loss reads")
+        self.graph, self.parameters, self.reachable = live.graph, live.parameters, live.reachable
+        self.counts, self.times_counted = [x for x, _ in live.counts], [times for _, times in live.counts]
+        self.optimized = request.optimized
+        self.dtypes = [x.dtype for x in live.results if isinstance(x, Returned)]
+        self._held, self._formulas, self._conditions = live.inputs, live.formulas, live.conditions
+        self._form, self._results = live.result_form, live.results
+        self._varying = request.varying
+        self._kinds = list(map(type, self._sources(request.leaves)))
+        positions = {each for each in request.varying if isinstance(each, int)}
+        self.signature = Signature(request.form, request.names, request.leaves, axes, positions)
+        self._given = [(n, request.names[n]) for n, x in enumerate(request.leaves) if is_input(x)]
+        ignored = {each.key for each in request.varying if not isinstance(each, int)}
+        if request.optimized is None:
+            ignored |= {(id(vars(each)), "training") for each in live.modules}
+        self._watch = Watch(live.surroundings, ignored, live.compiled_in)
+        self._trainable = [x for x in live.parameters.values() if id(x) in (request.optimized or ())]
+        self._trains = list(map(_requires_grad, self._trainable))
+        self._held_kinds = [(x.shape, x.dtype) for x in self._held.values()]
+        self._sizes: dict[tuple[torch.Size, ...], dict[str, int] | None] = {}
+
+    def _sources(self, leaves: Sequence[Any]) -> list[Any]:
+        return [leaves[each] if isinstance(each, int) else each.read() for each in self._varying]
+
+    def look(self, form: Form, leaves: Sequence[Any]) -> Match | Changed:
+        shapes, replaced = self.signature.look(form, leaves), self._watch.look()
+        if isinstance(replaced, Changed):
+            also = shapes.varying if isinstance(shapes, Changed) else ()
+            return Changed(replaced.label, (*replaced.varying, *also))
+        if replaced:
+            self._replace(replaced)
+        if isinstance(shapes, Changed):
+            return shapes
+        if list(map(_requires_grad, self._trainable)) != self._trains:
+            return Changed("requires_grad")
+        if self._held and [(x.shape, x.dtype) for x in self._held.values()] != self._held_kinds:
+            return Changed("the type of a tensor that the loss reads")
+        sources = self._sources(leaves) if self._varying else []
+        if sources and not (list(map(type, sources)) == self._kinds and self._formulas.hold_for(sources)):
+            labels = (self.signature.names[x] if isinstance(x, int) else x.label for x in self._varying)
+            return Changed(" or ".join(labels))
+        if shapes not in self._sizes:
+            self._sizes[shapes] = self._sizes_for(shapes)
+        sizes = self._sizes[shapes]
+        return Changed("a shape") if sizes is None else Match(shapes, sizes, sources)
+
+    def _sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
+        sizes = self.signature.sizes(shapes)
+        holds = sizes is not None and all(resolve(margin, sizes) > 0 for margin in self._conditions)
+        return sizes if holds else None
+
+    def serves_shapes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return self._sizes_for(shapes) is not None
+
+    def _replace(self, replaced: dict[int, torch.Tensor]) -> None:
+        self._held = {name: replaced.get(id(x), x) for name, x in self._held.items()}
+        self.counts = [replaced.get(id(x), x) for x in self.counts]
+        if any(id(x) in replaced for x in self.parameters.values()):
+            self.parameters = {name: replaced.get(id(x), x) for name, x in self.parameters.items()}
+
+    def inputs(self, leaves: Sequence[Any], match: Match) -> dict[str, torch.Tensor]:
+        inputs = {name: leaves[n] for n, name in self._given}
+        inputs.update(self._held)
+        if self._formulas.numbers:
+            numbers = [float(evaluated(formula, match.sources)) for formula in self._formulas.numbers]
+            numbers += [0.0] * (MOST_NUMBERS - len(numbers))
+            inputs[NUMBERS] = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+        return inputs
+
+    def result(self, tensors: list[torch.Tensor]) -> Any:
+        if self._form is None:
+            return tensors[0]
+        remaining = iter(tensors)
+        return rebuilt(self._form, (next(remaining) if isinstance(x, Returned) else x for x in self._results))
