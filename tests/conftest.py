@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,6 +20,8 @@ EMULATED = os.environ.get("GRADKILN_TEST_EMULATE")
 
 # Builds, here and in child processes, must not depend on what this machine has been tuned to.
 os.environ["GRADKILN_TUNING"] = "off"
+# With more threads, which of PyTorch's repeated writes stays is a race. Workers would compete for cores, too.
+os.environ["OMP_NUM_THREADS"] = "1"
 # Child processes import support/ and programs/ as the tests do.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 
@@ -53,7 +56,24 @@ def _lacks_a_card():
     return "GRADKILN_TEST_DEVICES" not in os.environ and "cuda" not in REQUIRED and _problem("cuda")
 
 
-def pytest_configure():
+def pytest_collection_modifyitems(config, items):
+    if "GRADKILN_TEST_DEVICES" in os.environ:
+        return
+    turns, left_out = collections.Counter(), []
+    for item in items:
+        if item.get_closest_marker("dealt_to_devices"):
+            device = item.callspec.params["device"]
+            turns[item.function, device] += 1
+            if device == ("cpu", "vulkan")[turns[item.function, device] % 2]:
+                left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "dealt_to_devices: the CPU and Vulkan take the cases in turn, unless the devices are named"
+    )
     if EMULATED and "cuda" in REQUIRED:
         raise pytest.UsageError("GRADKILN_TEST_REQUIRE asks for a card, and GRADKILN_TEST_EMULATE for none")
 
