@@ -23,9 +23,9 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_the_readmes_example_learns(any_device, monkeypatch):
+def test_the_readmes_graph_learns(any_device, monkeypatch):
     monkeypatch.setenv("GRADKILN_DEVICE", any_device)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[-1]
     names = {}
     exec(code, names)
     assert names["accuracy"] > 0.95
