@@ -1,0 +1,124 @@
+"""Checks and times a PyTorch script's own loop, with a scheduler and another batch in each step.
+
+loop      `gk.compile` beside the bare Session and the eager script
+back_end  `torch.compile` with our back end beside mode="reduce-overhead", both with PyTorch's fused AdamW
+muon      `gk.compile` beside the eager script, on a small GPT whose matrices Muon updates
+
+On CUDA the imported models run in bf16. The diffusion MLP, and all on the CPU, run in f32.
+"""
+
+import argparse
+import json
+import os
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from gradkiln.backends.devices import open_device
+
+from benchmarks.common import loop_jobs as jobs
+from benchmarks.common.imported_models import SUITES, Model
+from benchmarks.common.side_by_side import Fields, Job, side_by_side
+from benchmarks.common.workloads import WORKLOADS as MLPS
+
+
+def _gpt(batch: int, length: int, layers: int, width: int, vocabulary: int) -> Model:
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": max(width // 64, 1), "n_positions": length}
+    tokens = {"vocab_size": vocabulary, "bos_token_id": 0, "eos_token_id": 0}
+    return Model("CausalLM", "gpt2", batch, length, sizes | tokens)
+
+
+WORKLOADS: dict[str, jobs.Workload] = {
+    "diffusion": jobs.MlpWorkload(MLPS["diffusion"]),
+    "small-gpt": _gpt(16, 256, layers=6, width=384, vocabulary=1024),
+    "tiny-gpt": _gpt(2, 8, layers=1, width=16, vocabulary=32),
+    **SUITES["cuda"],
+    **SUITES["cpu"],
+}
+
+
+class Section(NamedTuple):
+    ours: jobs.Loop
+    optimizers: jobs.Optimizers
+    others: dict[str, partial[Iterator[Fields]]]
+
+
+_EAGER = {"eager": partial(jobs.timed, jobs.script)}
+SECTIONS = {
+    "loop": Section(jobs.one_plan, jobs.adamw, {"session": partial(jobs.bare_session), **_EAGER}),
+    "back_end": Section(
+        jobs.back_end, jobs.adamw, {"reduce-overhead": partial(jobs.timed, jobs.reduce_overhead)}
+    ),
+    "muon": Section(jobs.one_plan, jobs.muon, _EAGER),
+}
+
+
+def _row(section: Section, name: str, args: argparse.Namespace) -> Fields:
+    """A rate is ours over the other's, so above 1 we are the faster."""
+    precision = "bf16" if args.device == "cuda" and name != "diffusion" else "fp32"
+    setting = jobs.Setting(WORKLOADS[name], args.device, precision, section.optimizers)
+    contest: dict[str, Job] = {
+        "check": partial(jobs.checked, section.ours, setting),
+        "ours": partial(jobs.timed, section.ours, setting),
+        **{other: partial(job, setting) for other, job in section.others.items()},
+    }
+    found = dict(side_by_side(contest, args.deadline))
+    timed = [other for other in section.others if "ms" in found[other] and "ms" in found["ours"]]
+    return found | {"rates": {other: found[other]["ms"] / found["ours"]["ms"] for other in timed}}
+
+
+def _line(name: str, row: Fields) -> str:
+    parts = []
+    if "agrees" in (check := row["check"]):
+        parts.append(f"{'agrees' if check['agrees'] else 'DOES NOT AGREE'} ({check['distance']:.1e})")
+    for side, fields in row.items():
+        if "ms" in fields:
+            rate = f" ({row['rates'][side]:.2f}x)" if side in row["rates"] else ""
+            parts.append(f"{side} {fields['ms']:.3f} ms{rate}")
+        if "error" in fields:
+            parts.append(f"{side} FAILED: {fields['error']:.300}")
+    return f"  {name:<16}" + ", ".join(parts)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", choices=SUITES, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, metavar="NAME", help=" ".join(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--deadline", type=float, default=900, help="seconds for one workload's builds")
+    parser.add_argument("--json", metavar="FILE", default=os.devnull, help="also write each row to this file")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args, failed = _arguments(), False
+    card, suite = open_device(args.device).spec.name, list(SUITES[args.device])
+    defaults = {"loop": ["diffusion", *suite], "back_end": suite, "muon": ["small-gpt"]}
+    print(card, flush=True)
+    with open(args.json, "w") as file:
+        for title in args.only:
+            print(title, flush=True)
+            rates: dict[str, list[float]] = {}
+            for name in args.workload or defaults[title]:
+                row = _row(SECTIONS[title], name, args)
+                failed |= not row["check"].get("agrees") or any("error" in each for each in row.values())
+                print(_line(name, row), flush=True)
+                print(
+                    json.dumps({"section": title, "card": card, "workload": name} | row),
+                    file=file,
+                    flush=True,
+                )
+                for other, rate in row["rates"].items() if name != "diffusion" else ():
+                    rates.setdefault(other, []).append(rate)
+            for other, each in rates.items():
+                print(
+                    f"  beside {other}: {statistics.geometric_mean(each):.2f}x, geometric mean of {len(each)}"
+                )
+    raise SystemExit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
