@@ -1,4 +1,4 @@
-"""Runs every script of `compiled_cases.py` with and without the back end of `torch.compile`.
+"""Runs every script in `tests/support/compiled_cases/` with and without the back end of `torch.compile`.
 
 python -m tests.long.back_end
 python -m tests.long.back_end --emulate sm_90 --only language_model_under_autocast

@@ -49,6 +49,8 @@ def fits(tensor: torch.Tensor) -> bool:
         and tensor.is_contiguous()
         and not tensor.is_neg()
         and tensor.nbytes % 4 == 0
+        # Autograd has tensors of zeros with no memory.
+        and (tensor.data_ptr() != 0 or not tensor.nbytes)
         and tensor.data_ptr() % (4 if tensor.is_cpu else _ALIGNMENT) == 0
     )
 

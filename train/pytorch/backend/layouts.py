@@ -26,7 +26,10 @@ def lies_ready(x: Any, layout: Layout, place: torch.device) -> bool:
 def in_memory(x: Any, layout: Layout, place: torch.device) -> Any:
     """A view where that will do, and otherwise a copy."""
     x = x.permute(layout.order) if layout.permuted else x
-    return stored(x if x.device == place else x.to(place), layout.type.dtype)
+    if x.device != place:
+        # The driver has read memory that is not pinned by the time that it returns.
+        x = x.to(place, non_blocking=not x.is_pinned())
+    return stored(x, layout.type.dtype)
 
 
 def from_memory(raw: Any, layout: Layout) -> Any:

@@ -14,6 +14,7 @@ from ....tensor import Tensor
 from ...common.values import Contents, Value
 from ..aten.halves import Halves
 from ..aten.nodes import tensors_of
+from ..stops import shared_operand
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -23,6 +24,16 @@ def _precision_of(product: Tensor, example: Any) -> str:
         return _NAMES[example.dtype]
     library = torch.backends.cudnn.conv if "conv" in product._op else torch.backends.cuda.matmul
     return "tf32" if example.is_cuda and library.fp32_precision == "tf32" else "fp32"
+
+
+def _is_widened(node: Any, dtype: Any) -> bool:
+    """Itself, or through a view."""
+    return any(
+        _is_widened(user, dtype)
+        if shared_operand(user)[0] is node
+        else any(x.dtype != dtype for x in tensors_of(user)[:1])
+        for user in node.users
+    )
 
 
 class TracedPrecision(Halves):
@@ -39,7 +50,7 @@ class TracedPrecision(Halves):
     def _rounds(self, node: Any, made: Sequence[Tensor]) -> bool:
         dtype = node.meta["val"].dtype
         converts = node.target is torch.ops.aten._to_copy.default and node.args[0].meta["val"].dtype != dtype
-        return converts and any(x.dtype != dtype for user in node.users for x in tensors_of(user)[:1])
+        return converts and _is_widened(node, dtype)
 
     def settle(self) -> str:
         """The build's precision. Products that have another are kept in float32."""

@@ -84,10 +84,14 @@ def _exported(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, A
                 # A check needs a result to be part of.
                 return mode.finish([*results, torch.zeros((), device="cpu")])
 
-    # Fresh ones, since a trace takes tensors that share memory to be one. They are never touched.
-    examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs]
-    for example, x in zip(examples, inputs, strict=True):
-        example.requires_grad_(x.requires_grad and with_gradients)
+    examples, seen = [], set()
+    for x in inputs:
+        # A trace would take tensors that share memory to do so in every call.
+        own = x.detach()
+        if x.is_inference() or x.untyped_storage()._cdata in seen:
+            own = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        examples.append(own.requires_grad_(x.requires_grad and with_gradients))
+        seen.add(x.untyped_storage()._cdata)
     with torch.set_grad_enabled(with_gradients):
         return torch.export.export(Call(), tuple(examples), strict=False)
 
