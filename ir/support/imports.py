@@ -22,12 +22,12 @@ _hiding = threading.RLock()
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C takes effect on the way out. A package whose import is cut short stays broken until exit."""
-    with loading(), _interrupt_put_off():
+    with loading(), interrupt_put_off():
         yield
 
 
 @contextlib.contextmanager
-def _interrupt_put_off() -> Iterator[None]:
+def interrupt_put_off() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(
         signal.getsignal(signal.SIGINT)
     ):

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import math
-import pickle
 import sys
 import weakref
 
@@ -15,6 +14,7 @@ import transformers
 from torch import nn
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 
 from support.own_loop_scripts import SCRIPTS, batch, check_script, mlp, mse, tiny_llama
 from support.own_loops import assert_alike, assert_same_script, counted_traces, snapshot
@@ -62,21 +62,6 @@ def test_modes_freezing_and_groups(device, traces):
 
     assert_same_script(script, device, 1e-4)
     assert len(traces) == 5
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam])
-def test_sizes_change_while_gradients_accumulate(kind, device, traces, caplog):
-    def script(make_step):
-        model = mlp()
-        optimizer = kind(model.parameters(), 0.02)
-        step = make_step(model, optimizer, mse, clip=0.3, accumulate=3)
-        for rows in (6, 4, 6, 1, 4, 6):
-            yield step(*batch(rows))
-        yield snapshot(model, optimizer)
-
-    assert_same_script(script, device)
-    assert traces == [{}, {"x": {0: "size_0"}, "y": {0: "size_0"}}]
-    assert ("runs as itself" in caplog.text) == (kind is torch.optim.NAdam)
 
 
 def test_a_hook_on_the_optimizer_keeps_its_state(any_device):
@@ -170,6 +155,67 @@ def test_values_that_must_be_fixed_are_traced_again(any_device, monkeypatch):
         Head.gain = globals()["SCALE"] = 1.0
 
     assert_same_script(script, any_device)
+
+
+def test_gradient_hooks_and_functions_follow_what_they_read(device, monkeypatch):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * SCALE
+
+    def script(make_step):
+        model, mask, gain = mlp(), torch.ones(7, 5), torch.ones(3, requires_grad=True)
+        optimizer = torch.optim.SGD([*model.parameters(), gain], 0.1)
+        step = make_step(model, optimizer, lambda m, x, y: F.mse_loss(Scaled.apply(m(x)) * gain, y))
+        yield step(*batch())
+        handle = model[0].weight.register_hook(lambda gradient: gradient * mask * SCALE)
+        gain.register_hook(lambda gradient: -gradient)
+        for n in range(4):
+            monkeypatch.setitem(globals(), "SCALE", 2.0 + n)
+            mask.data[n] = 0
+            yield step(*batch())
+        handle.remove()
+        yield step(*batch()), snapshot(model), gain.detach()
+        globals()["SCALE"] = 1.0
+
+    assert_same_script(script, device)
+
+
+def test_captured_tensors_and_other_networks_may_be_replaced(any_device, traces):
+    def script(make_step):
+        model, teachers = mlp(), {"now": mlp()}
+        settings = transformers.PretrainedConfig(weight=1.0)
+
+        def loss(model, x):
+            return F.mse_loss(model(x), teachers["now"](x).detach()) * settings.weight
+
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.1), loss)
+        for n in range(5):
+            yield step(batch()[0])
+            settings.weight, settings.unread = 1 / (n + 2), n
+            teachers["now"][0].bias.data.add_(0.5)
+            if n == 2:
+                teachers["now"] = copy.deepcopy(model)
+        yield snapshot(model)
+
+    assert_same_script(script, any_device)
+    assert len(traces) == 3
+
+
+def test_an_optimizer_that_runs_as_itself_makes_no_update_for_a_fault(device):
+    model = nn.Embedding(4, 5)
+    step = gk.compile(
+        model, torch.optim.NAdam(model.parameters()), lambda m, ids: m(ids).sum(), device=device
+    )
+    step(torch.tensor([1, 2]))
+    before = snapshot(model)
+    with pytest.raises(gk.InputError, match="out of range"):
+        step(torch.tensor([1, 4]))
+    assert_alike(snapshot(model), before, 0)
 
 
 def test_state_of_other_types_and_layouts(device):
@@ -284,63 +330,6 @@ def test_what_cannot_be_kept_is_refused(any_device):
     assert outside == 0
 
 
-def test_vulkan_leaves_tensors_on_the_device_and_none_is_ever_stale(need, monkeypatch):
-    from gradkiln.backends.devices import open_device
-
-    model, array = mlp(), np.zeros(3, "float32")
-    model[2].bias = nn.Parameter(torch.from_numpy(array))
-    optimizer, twin = torch.optim.Adam(model.parameters(), 0.02), copy.deepcopy(model)
-    twins = gk.compile(twin, torch.optim.Adam(twin.parameters(), 0.02), mse, device="cpu")
-    step, weight = gk.compile(model, optimizer, mse, device=need("vulkan")), model[0].weight
-
-    def both():
-        given = batch()
-        return step(*given), twins(*given)
-
-    def assigned():
-        other = torch.zeros(7, 5)
-        other.data = weight
-        return other.clone()
-
-    readers = [
-        lambda: weight.detach().clone(),
-        lambda: copy.deepcopy(weight).detach(),
-        lambda: pickle.loads(pickle.dumps(weight)).detach(),
-        lambda: torch.stack([weight])[0].detach(),
-        lambda: torch.tensor(weight.tolist()),
-        lambda: torch.zeros(7, 5).copy_(other=weight).detach(),
-        lambda: torch.tensor(weight),
-        lambda: torch.Tensor(weight).detach().clone(),
-        lambda: torch.zeros(0).set_(weight).detach().clone(),
-        assigned,
-    ]
-    for n, read in enumerate(readers):
-        both()
-        assert_alike(torch.from_numpy(array), twin[2].bias.detach())
-        try:
-            assert_alike(read(), twin[0].weight.detach())
-        except (gk.InputError, RuntimeError) as error:
-            assert n > 5 and ("incompatible" if read is assigned else "step.sync()") in str(error)
-            step.sync()
-            assert_alike(read(), twin[0].weight.detach())
-    model[2].bias.data = model[2].bias.data.clone()
-    both()
-    device, traffic = open_device("vulkan"), []
-    for name in ("write", "read_later"):
-        original = getattr(device, name)
-        monkeypatch.setattr(device, name, lambda m, *a, f=original: (traffic.append(m.nbytes), f(m, *a))[1])
-    losses = both()
-    model.zero_grad()
-    assert weight.shape == (7, 5) and isinstance(weight, nn.Parameter)
-    assert sorted(traffic) == [4, 6 * 3 * 4, 6 * 5 * 4]
-    both()
-    assert_alike(*losses)
-    step = None
-    gc.collect()
-    assert_alike(snapshot(model), snapshot(twin))
-    assert type(weight) is nn.Parameter and not vars(weight)
-
-
 def test_a_fault_on_a_gpu_comes_to_light_unasked(need):
     model = nn.Embedding(4, 5)
     optimizer = torch.optim.Adam(model.parameters())
@@ -351,7 +340,39 @@ def test_a_fault_on_a_gpu_comes_to_light_unasked(need):
     assert optimizer.state[model.weight]["step"] == 2
 
 
-def test_a_step_keeps_nothing_alive(device, caplog):
+def test_a_device_that_works_behind_pytorch_gives_nan_until_its_fault_is_raised(need, monkeypatch):
+    model, device = nn.Embedding(4, 5), open_device(need("cpu"))
+    optimizer = torch.optim.Adam(model.parameters())
+    step = gk.compile(model, optimizer, lambda model, ids: model(ids).sum(), device="cpu")
+    step(torch.tensor([1, 2]))
+    monkeypatch.setattr(device, "spec", dataclasses.replace(device.spec, backend="cuda"))
+    assert step(torch.tensor([1, 2])).isfinite()
+    before = snapshot(model, optimizer)
+    assert step(torch.tensor([1, 4])).isnan() and step(torch.tensor([1, 2])).isnan()
+    with pytest.raises(gk.InputError, match="out of range"):
+        step.sync()
+    assert_alike(snapshot(model, optimizer), before, 0)
+
+
+def test_cudas_kernels_give_the_same(need_or_emulate):
+    check_script("convnet", need_or_emulate("cuda"), [(True, False, 4)])
+
+
+def test_a_number_that_must_be_fixed_leaves_the_others_free(any_device, traces):
+    def script(make_step):
+        model = mlp()
+
+        def loss(model, x, weight, fill):
+            return (model(x) * torch.full((3,), fill)).square().mean() * weight
+
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.1), loss)
+        yield [step(batch()[0], 1 / (n + 1), 1.0 + n % 2) for n in range(8)]
+
+    assert_same_script(script, any_device)
+    assert len(traces) == 3
+
+
+def test_a_step_keeps_nothing_alive(device):
     model = mlp()
     step = gk.compile(model, torch.optim.Adam(model.parameters()), mse, device=device)
     given = batch()

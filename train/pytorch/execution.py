@@ -1,9 +1,10 @@
 """Running a Variant: its Session, on the memory of the model and the optimizer."""
 
+import contextlib
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -28,7 +29,7 @@ from .optimizers import Change
 from .ports import Ports, PortsInPlace
 from .settings import Settings
 from .tensors import borrow, ordered
-from .updates import Update, update_for
+from .updates import OwnUpdate, Update, update_for
 from .variant import Match, Variant
 
 _MOST_BOUND = 8
@@ -75,7 +76,22 @@ class Execution:
         engine.compiler.joined_terms(STEP, engine.state.schema)
         self.session, self._engine = Session(engine), engine
         self._runner, self._zero = runner_of(self.session), self._device.allocate(4)
+        if ranks.size > 1:
+            # Ranks may give any tensor the leader's values, now or in a later step.
+            self._holdings.expect_writes(self._tensors)
+            with self._tensors_on_device():
+                engine.align()
 
+    @contextlib.contextmanager
+    def _tensors_on_device(self) -> Iterator[None]:
+        self._holdings.before_step()
+        try:
+            with ordered(self._device):
+                yield
+        finally:
+            self._holdings.after_step()
+
+    @torch.inference_mode(False)
     def _hold(self) -> dict[str, Memory]:
         self._parameters = self.variant.parameters
         self._tensors = {slots.parameter(name): x for name, x in self._parameters.items()}
@@ -152,7 +168,6 @@ class Execution:
             ports.make_current()
             self._current, written = ports, written_slots(ports.bound.plan)
             self._draws = slots.DRAWS in written and "seed" not in settings.keywords
-            # Ranks may give any of them the leader's values.
             self._holdings.expect_writes(self._tensors if self._engine.state.ranks.size > 1 else written)
         return ports
 
@@ -166,15 +181,11 @@ class Execution:
                 self._follow_optimizer(self._update)
             engine, ports = self._engine, self._ports_for(match)
             ports.take(variant.inputs(leaves, match))
-            self._holdings.before_step()
-            try:
-                with ordered(device):
-                    if self._draws:
-                        device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
-                        device.copy(engine.state.memory[slots.DRAWS], self._zero)
-                    engine.launch(ports.bound)
-            finally:
-                self._holdings.after_step()
+            with self._tensors_on_device():
+                if self._draws:
+                    device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
+                    device.copy(engine.state.memory[slots.DRAWS], self._zero)
+                engine.launch(ports.bound)
             results = ports.give(variant.dtypes)
             if ports.bound.may_fault:
                 self._look_for_faults(results)
@@ -184,7 +195,8 @@ class Execution:
             return variant.result(results)
 
     def _look_for_faults(self, results: list[torch.Tensor]) -> None:
-        if self._device.host_clock:
+        if self._device.spec.backend == "cpu" or isinstance(self._update, OwnUpdate):
+            # An optimizer that runs as itself must not be given the gradients of an earlier step.
             return self.settle()
         if self._settings.in_place and results[0].is_floating_point():
             # PyTorch reads the loss without us, and the error comes only some calls later.
@@ -247,6 +259,5 @@ class Execution:
     def bring_to_device(self) -> None:
         """For what the user does with the Session."""
         if self.is_housed():
-            self._holdings.before_step()
-            with ordered(self._device):
+            with self._tensors_on_device():
                 pass

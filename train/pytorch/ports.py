@@ -60,7 +60,7 @@ class Ports:
         results = []
         for (type, memory), dtype in zip(self.bound.outputs.values(), dtypes, strict=True):
             with torch.inference_mode(False):
-                results.append(torch.empty(type.shape, dtype=dtype))
+                results.append(torch.empty(type.shape, dtype=dtype, device="cpu"))
             if type.size:
                 fill = functools.partial(_fill, self._engine.device.read_later(memory), type, self._settle)
                 if not put_to_sleep(results[-1], fill):

@@ -18,6 +18,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...ir.support.errors import InputError
+from ...ir.support.imports import interrupt_put_off
 
 _SLEEP = "_gradkiln_sleep"
 _PROPERTIES = (
@@ -96,19 +97,17 @@ def is_asleep(x: torch.Tensor) -> bool:
     return isinstance(x, _Asleep)
 
 
-def version_of(x: torch.Tensor) -> int:
-    """PyTorch's count of the writes to it."""
-    return (sleep.contents if (sleep := vars(x).get(_SLEEP)) else x)._version
+def contents_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For what is not their values, such as their gradients or their versions."""
+    return [vars(x)[_SLEEP].contents if _SLEEP in vars(x) else x for x in tensors] if _sleepers else tensors
 
 
 def put_to_sleep(x: torch.Tensor, fill: Callable[[torch.Tensor], None]) -> bool:
     """For a tensor that is private. It fails if PyTorch itself has a weak reference to it."""
     kind: type = type(x)
-    with _lock, torch.inference_mode(False):
+    with _lock, interrupt_put_off(), torch.inference_mode(False):
         # On the CPU, `other.data = x` would take over its lack of memory, and crash later.
-        hollow = torch.Tensor._make_wrapper_subclass(
-            _asleep(kind), x.shape, x.stride(), dtype=x.dtype, device="meta", dispatch_device=True
-        )
+        hollow = torch.Tensor._make_wrapper_subclass(_asleep(kind), x.shape, dtype=x.dtype, device="meta")
         try:
             torch._C._swap_tensor_impl(x, hollow)
         except RuntimeError:
@@ -125,7 +124,9 @@ def _unobserved() -> Iterator[None]:
 
 
 def wake(x: torch.Tensor) -> torch.Tensor:
-    with _lock:
+    if _SLEEP not in vars(x):
+        return x
+    with _lock, interrupt_put_off():
         if sleep := vars(x).get(_SLEEP):
             with _unobserved():
                 sleep.fill(sleep.contents)

@@ -13,7 +13,7 @@ from ...ir.support.errors import InputError
 from ..session import Session
 from .execution import Execution
 from .settings import Settings
-from .sleep import version_of, wake_all
+from .sleep import contents_of, wake_all
 from .tracer import Tracer
 from .updates import drop_gradients
 from .variant import Match
@@ -46,7 +46,7 @@ class CompiledStep:
                 if self._last:
                     execution.continue_from(self._last)
                 self._last = execution
-            drop_gradients(self._optimized)
+            drop_gradients(contents_of(self._optimized))
             result = execution.run(leaves, match)
             for optimizer in self._settings.optimizers:
                 optimizer._opt_called = True
@@ -117,7 +117,7 @@ class CompiledStep:
         return -1, None, changes
 
     def _versions_now(self) -> list[int]:
-        return [version_of(x) for x in self._optimized]
+        return [x._version for x in contents_of(self._optimized)]
 
     def _ranks_agree(self, position: int) -> bool:
         """On which trace to use. If one has none or another, they all make one that serves every rank."""

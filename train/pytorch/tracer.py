@@ -18,6 +18,7 @@ from .watch import Changed
 log = logging.getLogger("gradkiln")
 
 _TRACES_BEFORE_WARNING = 8
+_MOST_TRIED_APART = 3
 
 
 class Tracer:
@@ -79,8 +80,10 @@ class Tracer:
     def _freest(self, request: Request, axes: Axes, shapes: list[Any]) -> Variant:
         """It has to serve all the `shapes`."""
         free, place = dict(self._free_values(request)), self._settings.place
-        axes = {} if repr(axes) in self._fixed else axes
-        attempts = [(named, values) for values in (free, {}) for named in (axes, {})]
+        # One value that must be fixed should not fix the others.
+        all_but_one = [{key: each for key, each in free.items() if key != left} for left in free]
+        choices = [free, *all_but_one[-_MOST_TRIED_APART:], {}]
+        attempts = [(named, values) for values in choices for named in (axes, {})]
         for named, values in (each for n, each in enumerate(attempts) if each not in attempts[:n]):
             try:
                 variant = Variant(request._replace(varying=list(values.values())), named, place)

@@ -1,5 +1,6 @@
 """One trace of a step, and the test of whether it serves a call."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from ...frontend.importers.pytorch.nests import Form, rebuilt
 from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated
 from ...frontend.sizes import resolve
 from .arguments import Axes, Signature, check_detached
+from .sleep import contents_of
 from .watch import Changed, Watch
 
 _requires_grad = operator.attrgetter("requires_grad")
+_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Match(NamedTuple):
@@ -48,9 +51,15 @@ class Variant:
             ignored |= {(id(vars(each)), "training") for each in live.modules}
         self._watch = Watch(live.surroundings, ignored, live.compiled_in)
         self._trainable = [x for x in live.parameters.values() if id(x) in (request.optimized or ())]
-        self._trains = list(map(_requires_grad, self._trainable))
+        self._training = [tuple(map(copy.copy, each)) for each in self._training_now()]
         self._held_kinds = [(x.shape, x.dtype) for x in self._held.values()]
         self._sizes: dict[tuple[torch.Size, ...], dict[str, int] | None] = {}
+
+    def _training_now(self) -> list[tuple[Any, ...]]:
+        trains = tuple(map(_requires_grad, contents_of(self._trainable)))
+        # A tensor that sleeps keeps its hooks itself.
+        with torch._C.DisableTorchFunctionSubclass():
+            return [trains, *map(_hooks_of, self._trainable)]
 
     def _sources(self, leaves: Sequence[Any]) -> list[Any]:
         return [leaves[each] if isinstance(each, int) else each.read() for each in self._varying]
@@ -64,8 +73,8 @@ class Variant:
             self._replace(replaced)
         if isinstance(shapes, Changed):
             return shapes
-        if list(map(_requires_grad, self._trainable)) != self._trains:
-            return Changed("requires_grad")
+        if self._training_now() != self._training:
+            return Changed("requires_grad, or a hook on a parameter")
         if self._held and [(x.shape, x.dtype) for x in self._held.values()] != self._held_kinds:
             return Changed("the type of a tensor that the loss reads")
         sources = self._sources(leaves) if self._varying else []

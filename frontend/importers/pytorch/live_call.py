@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ....ir.support.errors import InputError
 from ..torch_names import COUNT_OF_BATCHES
+from .intercepts import Intercepts
 from .nests import Form, flatten, rebuilt
 from .surroundings import Spot, Surroundings
 from .varying import Formulas, Varying
@@ -107,6 +108,10 @@ class LiveCall:
         for name, leaf in zip(request.names, request.leaves, strict=True):
             if not is_input(leaf):
                 self.surroundings.see(leaf, name)
+        held = (x for each in (request.model, *reached.modules.values()) for x in each.parameters())
+        for x in (*held, *reached.tensors.values()):
+            for hook in (x._backward_hooks or {}).values():
+                self.surroundings.see(hook, "a gradient hook")
         self.module = self._module()
         self._homes = {
             id(x): (store, name, x)
@@ -144,6 +149,10 @@ class LiveCall:
     def _capture(self, name: str, x: Any) -> None:
         if isinstance(x, torch.nn.Parameter) or id(x) in (self.request.optimized or ()):
             alias = torch.nn.Parameter(x.detach(), x.requires_grad)
+            for hook in (x._backward_hooks or {}).values():
+                alias.register_hook(hook)
+            for hook in (x._post_accumulate_grad_hooks or {}).values():
+                alias.register_post_accumulate_grad_hook(hook)
             self.module.register_parameter(name, alias)
             self.aliases[id(alias)], self._homes[id(x)] = x, (self.module._parameters, name, alias)
         else:
@@ -185,6 +194,7 @@ class LiveCall:
         with self._varying(leaves), _Substitutes(substitute), self.surroundings.noting_reads():
             args, kwargs = rebuilt(request.form, iter(leaves))
             returned = request.function(request.model, *args, **kwargs)
+            self._trace_hooks()
         outputs = self._outputs(returned, lambda x: substitute(x, None, ()))
         if self.found_more:
             self._reached.is_whole = True
@@ -195,6 +205,12 @@ class LiveCall:
         added = {key: stand_ins[key]._version - versions[id(stand_ins[key])] for key in counters}
         self.counts = [(counters[key], times) for key, times in added.items() if times]
         return outputs
+
+    def _trace_hooks(self) -> None:
+        """Here, so that what they read counts as what the loss does."""
+        for mode in torch.overrides._get_current_function_mode_stack():
+            if isinstance(mode, Intercepts):
+                mode.hooks.trace()
 
     def _newly_found(self, x: Any) -> Any:
         """What stands for it until this attempt is over."""
@@ -256,4 +272,4 @@ class Returned(NamedTuple):
 
 def is_input(x: Any) -> bool:
     """Of an argument. A parameter is itself, as it would be in a closure."""
-    return isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter)
+    return type(x) is torch.Tensor or (isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter))

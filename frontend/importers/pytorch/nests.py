@@ -15,11 +15,14 @@ Form = tuple[type, tuple[Any, ...] | None, tuple[Any, ...]] | None
 def flatten(value: Any, leaves: list[Any]) -> Form:
     """Adds to `leaves`."""
     kind, keys = type(value), None
+    if kind is torch.Tensor:
+        leaves.append(value)
+        return None
     if kind is tuple or kind is list or (isinstance(value, tuple) and _is_named_tuple(kind)):
         parts = value
     elif kind is dict or kind is OrderedDict or isinstance(value, UserDict):
         keys, parts = tuple(value), value.values()
-    elif kind is not torch.Tensor and _is_record(value):
+    elif _is_record(value):
         names = vars(value) if hasattr(value, "__dict__") else (x.name for x in dataclasses.fields(value))
         keys = tuple(names)
         parts = [getattr(value, name) for name in keys]

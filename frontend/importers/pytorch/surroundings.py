@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -147,6 +147,10 @@ class Surroundings:
             values.append(function.__globals__[name])
         homes: list[Any] = [kind for x in values if isinstance(x, type) for kind in x.__mro__]
         homes += [x for x in values if isinstance(x, types.ModuleType)]
+        # The function may make an object of such a class, or apply it as an `autograd.Function`.
+        for kind in (x for x in homes if isinstance(x, type) and is_own(x)):
+            methods = ["forward"] if issubclass(kind, torch.nn.Module) else list(vars(kind))
+            self._see_all((x for x in map(vars(kind).get, methods) if hasattr(x, "__get__")), kind.__name__)
         for home in filter(is_own, homes):
             for name in names.keys() & vars(home).keys():
                 self._entry(vars(home), name, f"{home.__name__}.{name}")
@@ -177,7 +181,7 @@ class Surroundings:
         fields = getattr(x, "__dict__", x)
         if (label := self._labels.get(id(fields))) is None:
             return
-        if name == "__dict__" and is_own_file(reader):
+        if name == "__dict__" and (is_own_file(reader) or not isinstance(x, torch.nn.Module)):
             self.see(fields, label)
         if name.startswith("__") or (name in _MACHINERY and isinstance(x, torch.nn.Module)):
             return
@@ -233,4 +237,6 @@ def _values(x: Any) -> Any:
 def _may_hold_settings(kind: type) -> bool:
     """Not Python's own objects, such as loggers and files, which change by themselves."""
     is_pythons = kind.__module__.partition(".")[0] in sys.stdlib_module_names and not is_own(kind)
-    return not kind.__flags__ & _IMMUTABLE_TYPE and (kind is argparse.Namespace or not is_pythons)
+    return not kind.__flags__ & _IMMUTABLE_TYPE and (
+        kind in (argparse.Namespace, ChainMap, UserDict, UserList) or not is_pythons
+    )

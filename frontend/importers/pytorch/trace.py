@@ -321,9 +321,12 @@ def _ready_to_trace(module: Any) -> Iterator[None]:
 def trace_one_mode(module: Any, example_inputs: Any, axes: Axes, evaluating: bool) -> Trace:
     """In `eval()`, or else with each submodule in the mode that it is in."""
     flat, training = _Flat(module, example_inputs), False if evaluating else None
-    with _ready_to_trace(module), _explaining(flat):
+    with _ready_to_trace(module), _explaining(flat), contextlib.ExitStack() as afterwards:
         if evaluating:
             refuse_if_modes_change_weights(module)
+            # A `train()` of the module's own may do more than set the flags.
+            for each in reversed([x for x in module.modules() if type(x).train is not torch.nn.Module.train]):
+                afterwards.callback(each.train, each.training)
         examples = _fit_to_trace(flat, axes)
         program = _exported(flat, examples, axes, training)
         program = _with_ones_checked(flat, program, examples, axes, training)

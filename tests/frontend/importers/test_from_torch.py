@@ -193,3 +193,11 @@ def test_a_write_that_gradients_do_not_see_is_refused(write):
 def test_bad_arguments(arguments, sizes, message):
     with pytest.raises(gk.GradkilnError, match=message):
         gk.from_torch(*arguments, named_sizes=sizes)
+
+
+def test_a_module_keeps_its_own_lists_and_dicts():
+    module = torch.nn.Linear(2, 2)
+    module.scales = scales = {"first": [1.0]}
+    first = scales["first"]
+    gk.from_torch(module, torch.zeros(3, 2))
+    assert module.scales is scales and scales["first"] is first

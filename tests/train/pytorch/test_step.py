@@ -1,13 +1,17 @@
 """The model and the optimizer stay PyTorch's: each script gives the same with and without `gk.compile`."""
 
 import copy
+import gc
 import io
+import pickle
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 
 torch = pytest.importorskip("torch")
 
@@ -117,3 +121,76 @@ def test_bad_input_is_refused_and_changes_nothing(any_device):
     step(ids)
     assert [state["step"] for state in optimizer.state.values()] == [1] * 3
     assert not torch.equal(model[1].bias, before[0]["1.bias"])
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam])
+def test_sizes_change_while_gradients_accumulate(kind, any_device, monkeypatch, caplog):
+    traces = counted_traces(monkeypatch)
+
+    def script(make_step):
+        model = mlp()
+        optimizer = kind(model.parameters(), 0.02)
+        step = make_step(model, optimizer, mse, clip=0.3, accumulate=3)
+        for rows in (6, 4, 6, 1, 4, 6):
+            yield step(*batch(rows))
+        yield snapshot(model, optimizer)
+
+    assert_same_script(script, any_device)
+    assert traces == [{}, {"x": {0: "size_0"}, "y": {0: "size_0"}}]
+    assert ("runs as itself" in caplog.text) == (kind is torch.optim.NAdam)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_vulkan_leaves_tensors_on_the_device_and_none_is_ever_stale(need, monkeypatch):
+    model, array = mlp(), np.zeros(3, "float32")
+    model[2].bias = nn.Parameter(torch.from_numpy(array))
+    optimizer, twin = torch.optim.Adam(model.parameters(), 0.02), copy.deepcopy(model)
+    twins = gk.compile(twin, torch.optim.Adam(twin.parameters(), 0.02), mse, device="cpu")
+    step, weight = gk.compile(model, optimizer, mse, device=need("vulkan")), model[0].weight
+
+    def both():
+        given = batch()
+        return step(*given), twins(*given)
+
+    def assigned():
+        other = torch.zeros(7, 5)
+        other.data = weight
+        return other.clone()
+
+    readers = [
+        lambda: weight.detach().clone(),
+        lambda: copy.deepcopy(weight).detach(),
+        lambda: pickle.loads(pickle.dumps(weight)).detach(),
+        lambda: torch.stack([weight])[0].detach(),
+        lambda: torch.tensor(weight.tolist()),
+        lambda: torch.zeros(7, 5).copy_(other=weight).detach(),
+        lambda: torch.tensor(weight),
+        lambda: torch.Tensor(weight).detach().clone(),
+        lambda: torch.zeros(0).set_(weight).detach().clone(),
+        assigned,
+    ]
+    for n, read in enumerate(readers):
+        both()
+        assert_alike(torch.from_numpy(array), twin[2].bias.detach())
+        try:
+            assert_alike(read(), twin[0].weight.detach())
+        except (gk.InputError, RuntimeError) as error:
+            assert n > 5 and ("incompatible" if read is assigned else "step.sync()") in str(error)
+            step.sync()
+            assert_alike(read(), twin[0].weight.detach())
+    model[2].bias.data = model[2].bias.data.clone()
+    both()
+    device, traffic = open_device("vulkan"), []
+    for name in ("write", "read_later"):
+        original = getattr(device, name)
+        monkeypatch.setattr(device, name, lambda m, *a, f=original: (traffic.append(m.nbytes), f(m, *a))[1])
+    losses = both()
+    model.zero_grad()
+    assert weight.shape == (7, 5) and isinstance(weight, nn.Parameter)
+    assert sorted(traffic) == [4, 6 * 3 * 4, 6 * 5 * 4]
+    both()
+    assert_alike(*losses)
+    step = None
+    gc.collect()
+    assert_alike(snapshot(model), snapshot(twin))
+    assert type(weight) is nn.Parameter and not vars(weight)
