@@ -17,7 +17,7 @@ import gradkiln as gk
 from gradkiln.backends.devices import open_device
 
 from support.own_loop_scripts import SCRIPTS, batch, check_script, mlp, mse, tiny_llama
-from support.own_loops import assert_alike, assert_same_script, counted_traces, snapshot
+from support.own_loops import EagerStep, assert_alike, assert_same_script, counted_traces, snapshot
 from support.paths import EXAMPLES
 
 F = nn.functional
@@ -216,6 +216,75 @@ def test_an_optimizer_that_runs_as_itself_makes_no_update_for_a_fault(device):
     with pytest.raises(gk.InputError, match="out of range"):
         step(torch.tensor([1, 4]))
     assert_alike(snapshot(model), before, 0)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_critic_with_spectral_norm_and_a_gradient_penalty(norm, device, traces):
+    def script(make_step):
+        generator, critic = nn.Linear(5, 5), nn.Sequential(norm(nn.Linear(5, 7)), nn.Tanh(), nn.Linear(7, 1))
+
+        def critic_loss(critic, real):
+            scores = critic(real.requires_grad_())
+            (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+            return slope.square().sum(1).mean() - scores.mean()
+
+        steps = (
+            make_step(critic, torch.optim.SGD(critic.parameters(), 0.1), critic_loss),
+            make_step(
+                generator, torch.optim.SGD(generator.parameters(), 0.1), lambda g, z, d: d(g(z)).mean()
+            ),
+        )
+        for _ in range(3):
+            yield steps[0](batch()[0]), steps[1](batch()[0], critic), critic(batch()[0]).detach()
+        yield snapshot(generator, critic)
+
+    assert_same_script(script, device, 1e-4)
+    assert len(traces) == 2
+
+
+def test_muon_beside_adamw_under_a_loss_that_is_a_method(any_device, traces):
+    class Run:
+        def __init__(self):
+            self.history, self.smoothing, self.criterion = [], 0.1, nn.CrossEntropyLoss(torch.rand(3))
+
+        def loss(self, model, ids, labels):
+            result = transformers.modeling_outputs.SequenceClassifierOutput(logits=model(ids).mean(1))
+            return self.criterion(
+                result.logits, labels
+            ) + self.smoothing * result.logits.square().mean(), result
+
+    def script(make_step):
+        layer, run = nn.TransformerEncoderLayer(6, 2, 9, 0.0, "gelu", batch_first=True, bias=False), Run()
+        model = nn.Sequential(nn.Embedding(9, 6), layer, nn.Linear(6, 3))
+        matrices, others = ([x for x in model.parameters() if x.ndim == n] for n in (2, 1))
+        optimizers = [torch.optim.Muon(matrices, 0.01), torch.optim.AdamW(others, 0.01)]
+        step = make_step(model, optimizers, run.loss, clip=1.0)
+        for _ in range(4):
+            loss, result = step(torch.randint(9, (5, 4)), torch.randint(3, (5,)))
+            run.history.append(loss.item())
+            run.criterion.weight.mul_(torch.rand(3) + 0.5)
+            yield loss, result.logits, result["logits"]
+        yield snapshot(model, *optimizers)
+
+    # Muon rounds to bfloat16.
+    assert_same_script(script, any_device, 5e-3)
+    assert len(traces) == 1
+
+
+def test_weights_of_bfloat16_train(device):
+    def in_float32(model, x, y):
+        """A build's precision decides how operators round, and not the weights' dtype."""
+        weights = {name: each.float() for name, each in model.named_parameters()}
+        return F.mse_loss(torch.func.functional_call(model, weights, x.float()), y.float()).bfloat16()
+
+    def script(make_step):
+        model = mlp().bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), 0.2, 0.5)
+        step = make_step(model, optimizer, in_float32 if make_step is EagerStep else mse)
+        yield [step(*(x.bfloat16() for x in batch())) for _ in range(4)], snapshot(model, optimizer)
+
+    assert_same_script(script, device, 3e-2)
 
 
 def test_state_of_other_types_and_layouts(device):

@@ -60,7 +60,7 @@ class Watch:
                 return Changed(label)
         for now, before in self._constants:
             if kind_of(now) != kind_of(before) or not torch.allclose(now, before, 0, 0, equal_nan=True):
-                return Changed("a tensor of float64")
+                return Changed("a tensor that is compiled in, such as one of float64,")
         if all(map(operator.is_, map(operator.call, self._readers), self._values)):
             return {}
         return self._compare(list(map(operator.call, self._readers)))

@@ -132,11 +132,15 @@ def _attempt(call: LiveCall, axes: Axes) -> LiveGraph:
     evaluating = call.request.optimized is None
     graph = read_for_any_length(lambda: trace_one_mode(call.module, call.examples, axes, evaluating), read)
     last = importers[-1]
+    # Those that PyTorch took in by a way that no mode hears of.
+    reached = {id(spot.read()) for spot in call.surroundings.spots.values()} | call.surroundings.unplaced
+    constants = last.trace.training.exported.constants.values()
+    unheard = [x for x in constants if id(x) in reached and id(x) not in call.compiled_in]
     return LiveGraph(
         graph,
         last.parameters,
         last.held_inputs,
-        last.compiled_in,
+        last.compiled_in + unheard,
         list(call.module.modules()),
         [call.aliases.get(id(x), x) for x in call.module.parameters()],
         list(last.trace.training.conditions.values()),

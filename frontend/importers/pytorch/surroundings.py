@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from .places import MOST_ENTRIES, is_own, is_own_file, names_used
 from .varying import Varying
@@ -186,7 +187,8 @@ class Surroundings:
         if name.startswith("__") or (name in _MACHINERY and isinstance(x, torch.nn.Module)):
             return
         label = f"{label}.{name}"
-        if fields is not x:
+        # A traced tensor was put there by this very call, as the older weight norms do.
+        if fields is not x and not isinstance(fields.get(name), FakeTensor):
             self._entry(fields, name, label)
         for kind in (kind for kind in type(x).__mro__ if name in vars(kind)):
             found = vars(kind)[name]
