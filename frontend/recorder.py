@@ -145,6 +145,9 @@ class Recorder:
         self._nodes.append(Tensor(cast(Any, self), op, args, attrs, type))
         return self._nodes[-1]
 
+    def _check_comparison(self, other: object) -> None:
+        """Told of what one of its tensors is compared with by `==` or `!=`."""
+
     def _emit(self, op: str, *args: Tensor, **attrs: Any) -> Tensor:
         return self._node(op, args, OPS[op].infer(*(arg._type for arg in args), **attrs), **attrs)
 

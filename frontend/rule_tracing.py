@@ -14,7 +14,7 @@ from ..ir.support.origins import describe
 from ..ir.types import Origin, Shape, TensorType
 from .analysis.traversal import operands, ordered, source_of
 from .graph import Graph
-from .recorder import known_values, operator, range_problem, user_line
+from .recorder import is_number, known_values, operator, range_problem, user_line
 from .sizes import names_in
 from .tensor import Operand, Tensor
 
@@ -38,6 +38,14 @@ class RuleGraph(Graph):
         if OPS[op].kind in (Kind.CONTRACTION, Kind.ATTENTION):
             attrs[FULL] = 1
         return super()._emit(op, *args, **attrs)
+
+    def _check_comparison(self, other: object) -> None:
+        # `if numbers.step == 1` would never hold.
+        if is_number(other) and not self._operator:
+            raise GraphError(
+                "a Tensor has no value while a rule is traced: choose with g.where(g.equal(x, number), a, b)"
+                f"\n  {describe(user_line())}"
+            )
 
     def _half(self, x: Tensor) -> Tensor | None:
         if x._op == "cast" and x._args[0].dtype == "bfloat16":

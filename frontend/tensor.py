@@ -142,9 +142,11 @@ class Tensor:
         return self._graph._not(self)
 
     def __eq__(self, other: object) -> Any:
+        self._graph._check_comparison(other)
         return Identity(self is other)
 
     def __ne__(self, other: object) -> Any:
+        self._graph._check_comparison(other)
         return Identity(self is not other)
 
     __hash__ = object.__hash__

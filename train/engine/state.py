@@ -16,7 +16,7 @@ from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
-from ..optim.traced import check_patterns, kinds_of, rule_of, settings_of, structure_of
+from ..optim.traced import check_patterns, kinds_of, own_states, rule_of, settings_of, structure_of
 from .arrays import from_bytes, listed, word
 from .counters import Counters
 from .faults import Faults
@@ -162,10 +162,9 @@ class State:
             counters.recount()
         regrouped = rule.accumulate != (counters.group > 1)
         if structure != self._structure:
+            other_kind = self._is_other_kind(optimizer, rule)
             reshaped = self._set_rule(rule)
-            if before and (
-                reshaped or kinds_of(before, self.schema.trained) != kinds_of(optimizer, self.schema.trained)
-            ):
+            if before and (reshaped or other_kind):
                 self.restart_optimizer()
         self.optimizer, self._structure = optimizer, structure
         self.write(update_rule.SETTINGS, settings)
@@ -173,6 +172,15 @@ class State:
             self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
         if optimizer.accumulation != counters.group:
             counters.set_group(optimizer.accumulation, regrouped)
+
+    def _is_other_kind(self, optimizer: Optimizer, rule: update_rule.UpdateRule) -> bool:
+        if not (self.optimizer and self.schema.update):
+            return False
+        old, new = (
+            (kinds_of(each, self.schema.trained), own_states(each, traced))
+            for each, traced in ((self.optimizer, self.schema.update), (optimizer, rule))
+        )
+        return old != new
 
     def _set_rule(self, rule: update_rule.UpdateRule) -> bool:
         """Keeps the memory of each slot that keeps its type. Says whether a moment did not."""

@@ -20,9 +20,12 @@ _LARGEST = float(np.finfo("float32").max)
 _TAKEN = {*dir(Numbers), HEAD_START, LEARNING_RATE.name}
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class OwnRule:
-    """One that was read from a checkpoint has only its name."""
+    """One that was read from a checkpoint has only its name.
+
+    No two are equal, since a function computes something else once a variable that it reads has changed.
+    """
 
     name: str
     function: Rule | None = None

@@ -144,6 +144,12 @@ def kinds_of(optimizer: Optimizer, names: Iterable[str]) -> list[tuple[str, str]
     return [kinds[group] for group in groups_of(optimizer, names).values()]
 
 
+def own_states(optimizer: Optimizer, rule: UpdateRule) -> dict[str, dict[str, TensorType]]:
+    """Of each parameter that has a user's rule. Two such rules may have one name, as lambdas do."""
+    parts = parts_of(optimizer)
+    return {name: body.state_types for name, (group, body) in rule.parameters.items() if parts[group].rule}
+
+
 def rule_of(
     optimizer: Optimizer, trained: Mapping[str, TensorType], ema: bool = False, scheduled: bool = False
 ) -> UpdateRule:

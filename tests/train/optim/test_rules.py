@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -203,6 +204,23 @@ def test_plans_are_cached_by_what_a_rule_computes(any_device, tmp_path):
     subprocess.run([sys.executable, "-c", WARM_START, tmp_path / "plans", any_device], check=True, timeout=60)
 
 
+def test_a_rule_is_traced_anew_and_starts_afresh_with_other_state(any_device):
+    @dataclasses.dataclass
+    class Counting:
+        factor: float
+
+        def __call__(self, g, weight, gradient, state, numbers):
+            return weight + self.factor * numbers.step * gradient, state
+
+    g, rule = gk.Graph(), Counting(1)
+    g.set_outputs([g.sum(g.parameter("w", [3], init=0.0))])
+    session = gk.build_session(g, device=any_device)
+    for rule.factor, state, total in ((1, "a", 1), (10, "a", 21), (10, "b", 31)):
+        session.set_optimizer(Optimizer.from_rule(rule, 0, [state]))
+        session.step()
+        assert session.read_param("w")[0] == total
+
+
 def wrong_shape(g, weight, gradient, state, numbers):
     new = g.sum(weight - gradient, 0)
     return new, state
@@ -221,6 +239,8 @@ def wrong_shape(g, weight, gradient, state, numbers):
         (lambda g, w, d, s, n: w, "the new weight and a dict of its state.*\n  at test_rules"),
         (lambda g, w, d, s, n: (w, {}), r"state is \['m'\], but it returned \[\]"),
         (lambda g, w, d, s, n: (w * n.beta, s), "no number 'beta', but only lr, step, size\n  at test_rules"),
+        (lambda g, w, d, s, n: (w if n.step == 1 else d, s), r"g.equal.*\n  at test_rules"),
+        (lambda g, w, d, s, n: (w if g.sum(w) != 0 else d, s), r"g.equal.*\n  at test_rules"),
         (lambda g, w, d, s, n: (w + g.random_normal(w.shape), s), "cannot use random_normal"),
         (lambda g, w, d, s, n: (w + g.input("x", w.shape), s), "cannot use input"),
         (lambda g, w, d, s, n: (w * n.bias_correction("size"), s), "size to be at least 0 and less than 1"),
