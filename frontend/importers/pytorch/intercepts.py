@@ -21,7 +21,7 @@ from .scalars import Scalars, kept_from_size_solver
 from .size_questions import Questions
 from .stand_ins import STAND_INS
 
-_COND = torch.cond
+_COND, _INFERENCE_MODE = torch.cond, torch._C._InferenceMode
 _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
@@ -52,7 +52,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         self.tokens: list[Any] = []
         self.hooks, self.branches = Hooks(self.tokens), Branches(self.tokens)
         self._thread, self._in_pytorch = threading.get_ident(), False
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled, self._inferring = torch.is_grad_enabled(), False
         self.functions: set[Any] = set()
         self.scalars, self.questions = Scalars(inputs), Questions(self._in_module)
 
@@ -63,7 +63,8 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         self.questions.note_call(func)
         if func is torch._C._set_grad_enabled:
-            self._grad_enabled = args[0]
+            self._grad_enabled = args[0] and not self._inferring
+            args = (self._grad_enabled,)
         if func is torch.autograd.grad:
             with self:
                 self.hooks.trace()
@@ -93,6 +94,17 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             result = (result[0], *(x.long() for x in result[1:]))
         self.branches.note(func, args, kwargs, result)
         return result
+
+    @contextlib.contextmanager
+    def _as_grad_mode(self, inferring: bool) -> Iterator[None]:
+        """A trace has no record of inference mode, and would pass gradients through it."""
+        outer, self._inferring = self._inferring, inferring
+        switches = torch.is_grad_enabled() == inferring
+        with torch.set_grad_enabled(not inferring) if switches else contextlib.nullcontext():
+            try:
+                yield
+            finally:
+                self._inferring = outer
 
     def _register(self, func: Any, x: Any, hook: Callable[[Any], Any]) -> Any:
         place = f"{name_of(hook)} on a tensor in forward"
@@ -159,9 +171,13 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             else:
                 check_with(error_type, cond, message)
 
+        def inference_mode(enabled: bool) -> Any:
+            return (self._as_grad_mode if self._in_module() else _INFERENCE_MODE)(enabled)
+
         yield from self.questions.replacements()
         yield type(torch.autograd.Function), "__getattribute__", attribute
         yield torch, "_check_with", check
+        yield torch._C, "_InferenceMode", inference_mode
         yield from ((FakeTensor, "__bool__", truth), (FakeTensor, "item", item))
 
     def cond(self, *args: Any, **kwargs: Any) -> Any:

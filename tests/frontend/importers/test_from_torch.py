@@ -168,6 +168,21 @@ def test_all_that_is_unsupported_is_listed():
     ]
 
 
+def test_inference_mode_stops_the_gradient(any_device):
+    def forward(m, x):
+        with torch.inference_mode():
+            fixed = x * 2
+            with torch.enable_grad():
+                also_fixed = x * 3
+        return ((fixed + also_fixed) * x).sum()
+
+    x = torch.arange(3.0)
+    g = gk.from_torch(Lambda(forward), x, named_sizes={})
+    ((name, given),) = g.inputs.items()
+    g.set_outputs([g.grad(g.outputs[0], given)])
+    np.testing.assert_array_equal(gk.build_inference_session(g, device=any_device).run({name: x})[0], 5 * x)
+
+
 @pytest.mark.parametrize("write", [lambda h: h.detach()[0].mul_(2), torch.no_grad()(lambda h: h.mul_(2))])
 def test_a_write_that_gradients_do_not_see_is_refused(write):
     def forward(m, x):
