@@ -18,5 +18,6 @@ QUICK = (
     "layouts_and_dtypes",
     "outputs_share_memory",
     "autocast",
+    "saved_tensors_come_back_in_another_layout",
     "products_that_share_an_operand",
 )

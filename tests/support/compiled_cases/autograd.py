@@ -104,3 +104,27 @@ def grad_modes_that_the_graph_sets(compile):
     with torch.enable_grad():
         seen += [compile(left_off)(x), torch.is_grad_enabled()]
     return seen, torch.autograd.grad(seen[0][1].sum(), x)
+
+
+@case
+def saved_tensors_come_back_in_another_layout(compile):
+    def turned(x):
+        return x.mT.contiguous().mT if x.ndim == 2 else x
+
+    x, w, run = leaf(4, 3), leaf(3, 5), compile(lambda x, w: (x @ w).tanh())
+    with torch.autograd.graph.saved_tensors_hooks(turned, lambda x: x):
+        hooked = run(x, w)
+    assigned = run(x, w)
+    w.data = turned(w.data)
+    return [torch.autograd.grad(y.square().sum(), (x, w)) for y in (hooked, assigned)]
+
+
+@case
+def inference_mode_inside(compile):
+    def function(x):
+        with torch.inference_mode():
+            fixed = x.exp()
+        return x * fixed.clone()
+
+    x = leaf(3)
+    return torch.autograd.grad(compile(function)(x).sum(), x)

@@ -71,7 +71,9 @@ def changing_sizes(compile):
 @case
 def changing_floats(compile):
     def function(x, heat, eps):
-        return F.layer_norm(x * (1 - heat), (3,), eps=eps), heat * 2
+        total = heat
+        total += x.sum()
+        return F.layer_norm(x * (1 - heat), (3,), eps=eps) + total + x * heat, heat * 2
 
     x, run, seen = leaf(2, 3), compile(function, dynamic=True), []
     for heat, eps in ((0.999, 1e-5), (0.5, 1e-5), (0.25, 0.5)):

@@ -1,5 +1,7 @@
 """A region's backward pass. It is compiled for the results whose gradients come, when they first do."""
 
+import functools
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -10,9 +12,13 @@ import torch
 from ....backends.runtime import Device
 from ....frontend.importers.pytorch.dynamo.region import Region
 from ....ir.state import slots
+from ....ir.support.errors import GradientError
+from ..tensors import fits
 from .launcher import Home, Launcher, packed
 from .layouts import in_memory
 from .plans import Plans
+
+_KIND, _IS_CONTIGUOUS = operator.attrgetter("nbytes", "dtype", "device"), torch.Tensor.is_contiguous
 
 
 class _Pass(NamedTuple):
@@ -27,6 +33,23 @@ class _Pass(NamedTuple):
     blocks: list[tuple[int, Any]]
     views: list[tuple[int, int, tuple[Any, ...]]]
     zeros: list[int]
+
+
+def kinds_of(kept: Sequence[Any]) -> list[Any]:
+    return list(map(_KIND, kept))
+
+
+def _as_saved(kept: Sequence[Any], kinds: list[Any], alignment: int) -> Sequence[Any]:
+    """Hooks on saved tensors, and assignments to `.data`, may give back other memory than was saved."""
+    addresses = list(map(torch.Tensor.data_ptr, kept))
+    if kinds_of(kept) != kinds or 0 in addresses:
+        raise GradientError(
+            "a tensor that the backward pass needs has been freed, or given another size, dtype or device, "
+            "since the forward pass"
+        )
+    if functools.reduce(operator.or_, addresses, 0) % alignment or not all(map(_IS_CONTIGUOUS, kept)):
+        return [x if fits(x) else x.clone(memory_format=torch.contiguous_format) for x in kept]
+    return kept
 
 
 class Backward:
@@ -46,9 +69,10 @@ class Backward:
         self._passes: dict[tuple[int, ...], _Pass] = {}
         self._elsewhere = [n for n, layout in enumerate(region.survey.inputs) if layout.device != place]
 
-    def __call__(self, kept: Sequence[Any], incoming: Sequence[Any]) -> list[Any]:
+    def __call__(self, kept: Sequence[Any], kinds: list[Any], incoming: Sequence[Any]) -> list[Any]:
         """The gradient of each input. As in eager PyTorch it is None unless one that came reaches it."""
         survey, place = self._region.survey, self._place
+        kept = _as_saved(kept, kinds, self._device.borrowed_alignment)
         present = tuple([n for n, x in enumerate(incoming) if x is not None])
         launch, sizes, views, zeros = self._passes.get(present) or self._compile(present, len(kept))
         blocks = [torch.empty(count, dtype=dtype, device=place) for count, dtype in sizes]

@@ -13,7 +13,7 @@ from ....frontend.importers.pytorch.dynamo.survey import Number, Output
 from ....ir.state import slots
 from ....ir.support.errors import GradientError, InputError
 from ..tensors import blank, device_of
-from .backward import Backward
+from .backward import Backward, kinds_of
 from .launcher import Home, Launcher, packed
 from .layouts import SharedMemoryCheck, common_place, from_memory, in_memory, lies_ready
 from .plans import Plans
@@ -49,6 +49,8 @@ class Compiled:
         }
         weights = [n for n, number in enumerate(self._kept) if number in region.weights]
         self.backward = Backward(region, plans, device, place, kept, weights)
+        # Of the kept tensors. They are the same in every call.
+        self.kinds: list[Any] = []
         self.constant = [n for n, result in enumerate(survey.results) if not result.reaches]
 
     def _homes(self, plans: Plans) -> tuple[dict[str, Home], int]:
@@ -133,6 +135,7 @@ class _Step(torch.autograd.Function):
     def forward(context: Any, compiled: Compiled, *inputs: Any) -> tuple[Any, ...]:
         results, kept = compiled.forward(inputs)
         context.compiled = compiled
+        compiled.kinds = compiled.kinds or kinds_of(kept)
         context.save_for_backward(*kept)
         context.set_materialize_grads(False)
         context.mark_non_differentiable(*[results[n] for n in compiled.constant])
@@ -146,4 +149,4 @@ class _Step(torch.autograd.Function):
                 "the gradkiln back end has no double backward, which create_graph=True asks for: "
                 "leave that part of the model uncompiled, or use gk.compile"
             )
-        return None, *context.compiled.backward(context.saved_tensors, incoming)
+        return None, *context.compiled.backward(context.saved_tensors, context.compiled.kinds, incoming)

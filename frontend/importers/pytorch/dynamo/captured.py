@@ -16,15 +16,15 @@ CHECKPOINT = "gradkiln_checkpoint"
 _CHECKPOINTED = torch.ops.higher_order.tag_activation_checkpoint
 _STAND_INS = {**FAST_PATHS, torch._C._autograd._get_data_attr: lambda x: x.detach()}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_IN_PLACE = {
+    getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")
+}
 # These take a tensor of no axes as they do a float.
-_ARITHMETIC = (
-    *(getattr(operator, f"{kind}{name}") for kind in ("", "i") for name in ("add", "sub", "mul", "truediv")),
-    *(operator.lt, operator.le, operator.gt, operator.ge),
-)
+_ARITHMETIC = (*_IN_PLACE, *_IN_PLACE.values(), operator.lt, operator.le, operator.gt, operator.ge)
 
 
 def _example(node: Any) -> Any:
-    return node.meta.get("example_value")
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
 
 
 def _copy_into(module: Any, source: Any, values: dict[Any, Any], checkpoint: str | None) -> Any:
@@ -44,6 +44,9 @@ def _copy_into(module: Any, source: Any, values: dict[Any, Any], checkpoint: str
             values[node] = values[node.args[0]][node.args[1]]
         else:
             copy = values[node] = graph.node_copy(node, values.__getitem__)
+            # A float that is passed as a tensor must not change with `total += x`.
+            if copy.target in _IN_PLACE and isinstance(_example(copy.args[0]), torch.SymFloat):
+                copy.target = _IN_PLACE[copy.target]
             if checkpoint:
                 copy.meta["custom"] = {**copy.meta.get("custom", {}), CHECKPOINT: checkpoint}
             if node.op in ("get_attr", "call_module"):
@@ -72,11 +75,16 @@ def _takes_tensor_as_float(node: Any) -> bool:
     return is_arithmetic and (result.ndim > 0 or result.dtype is torch.float32)
 
 
+def _names_offset(node: Any) -> bool:
+    return "as_strided" in str(node.target) and (len(node.args) > 3 or "storage_offset" in node.kwargs)
+
+
 class Captured:
     """held     tensors that follow Dynamo's arguments in each call
     tensors  the positions of the arguments that are tensors
     weights  of those that are parameters
     varying  the floats that are only used in arithmetic with tensors, and so need no trace for each value
+    placed   the calls that name an offset in their operand's storage
     """
 
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
@@ -96,6 +104,7 @@ class Captured:
         self.tensors = [n for n, node in enumerate(self.arguments) if node not in plain]
         self.weights = {n for n in self.tensors if isinstance(examples[n], torch.nn.Parameter)}
         self._resized = [n for n in self.tensors if self._may_change_shape(_example(self.arguments[n]))]
+        self.placed = [x for x in self.module.graph.nodes if x.op.startswith("call") and _names_offset(x)]
         self._computed: list[Any] = []
         known = set(plain)
         for node in self.module.graph.nodes if self._floats else ():
@@ -127,7 +136,8 @@ class Captured:
     def key(self, args: Sequence[Any], numbers: Mapping[Any, Any]) -> tuple[Any, ...]:
         """All that a trace depends on, and that Dynamo's guards leave open."""
         fixed = [repr(numbers[x]) for x in self._fixed]
-        return *fixed, *[(args[n].shape, args[n].stride()) for n in self._resized]
+        offsets = [args[n].storage_offset() > 0 for n in self.tensors] if self.placed else ()
+        return *fixed, *offsets, *[(args[n].shape, args[n].stride()) for n in self._resized]
 
     def inputs(self, args: Sequence[Any], numbers: Mapping[Any, Any]) -> list[Any]:
         """The tensors that a trace takes."""

@@ -176,7 +176,19 @@ class _Surveyor:
         )
         return Number(None, value)
 
+    def _check_offsets(self) -> None:
+        """Dynamo lets an input start anywhere in its storage from one call to the next."""
+        shifted = {
+            _memory(x) for x, own in zip(self._inputs, self._given, strict=True) if own.storage_offset()
+        }
+        for node in self._captured.placed:
+            refuse_unless(
+                _memory(self._values[node.all_input_nodes[0]]) not in shifted,
+                "as_strided names an offset in an input that does not start its storage: give it a clone",
+            )
+
     def survey(self) -> Survey:
+        self._check_offsets()
         outputs, rewritten = self._outputs(), {}
         for n, position in enumerate(self._captured.tensors):
             x = self._inputs[n]

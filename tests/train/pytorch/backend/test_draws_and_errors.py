@@ -46,6 +46,17 @@ def test_what_autograd_cannot_be_given_is_an_error():
         x += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+    y = run(x)
+    x.data = x.data.bfloat16()
+    with pytest.raises(gk.GradientError, match="another size, dtype or device"):
+        y.backward()
+
+
+def test_an_offset_in_an_inputs_storage_is_right_or_refused():
+    x, run = torch.arange(10.0), compiled(lambda x: x.as_strided((2,), (1,), 3) * 2)
+    assert run(x[:8]).tolist() == [6, 8]
+    with pytest.raises(gk.GraphError, match="does not start its storage"):
+        run(x[2:])
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
