@@ -21,6 +21,9 @@ _HOISTED = (ops.hooked.default, ops.watched.default)
 def shared_operand(node: Any) -> tuple[Any, bool]:
     """The operand whose memory a call's result shares, or None, and whether the call writes to it."""
     schema = getattr(node.target, "_schema", None)
+    # `torch.tensor(x)` is such a call.
+    if schema and schema.name == "aten::to" and arguments(node)["copy"]:
+        return None, False
     for each in schema.arguments if schema else ():
         if each.alias_info and isinstance(operand := arguments(node)[each.name], torch.fx.Node):
             return operand, each.alias_info.is_write

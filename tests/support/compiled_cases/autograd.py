@@ -48,7 +48,7 @@ def own_and_stopped_gradients(compile):
     def function(x, w):
         with torch.no_grad():
             scale = x.exp()
-        return _Straight.apply(x * w) * scale * x.detach() * w.data * 3
+        return _Straight.apply(x * w) * scale * x.detach() * w.data * torch.tensor(x).mul_(3)
 
     x, w = leaf(7), leaf(7)
     y = compile(function)(x, w)
