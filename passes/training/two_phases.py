@@ -35,10 +35,10 @@ def _copied(b: Builder, x: Value) -> Value:
 class Phases:
     """`saved` has the slots that the forward phase writes for the backward one alone.
 
-    `read` has all that must last from one to the other.
+    `read` has all that must last from one to the other. Slots that are `fleeting` need not.
     """
 
-    def __init__(self, fused: IRModule) -> None:
+    def __init__(self, fused: IRModule, fleeting: Collection[str] = ()) -> None:
         program = self._program = read(fused)
         calls = self._calls = _calls(program)
         self._gradients = {s: x for s, x in program.results.items() if s.startswith(slots.gradient(""))}
@@ -51,17 +51,18 @@ class Phases:
         # Where the backward phase finds each value that it does not compute.
         self._homes: dict[Value, str] = {}
         self.saved: dict[str, TensorType] = {}
+        changing = {*results, *fleeting}
         for value in filter(late.__contains__, program.values):
             if value in homes:
                 self._homes[value] = homes[value]
-            elif value.attrs.get("slot") in results or (value.op == "fused" and value in self._early):
+            elif value.attrs.get("slot") in changing or (value.op == "fused" and value in self._early):
                 self._homes[value] = slots.saved(len(self.saved))
                 self.saved[self._homes[value]] = value.type
         given = (x.attrs["slot"] for x in late if x.op == "slot" and x not in self._homes)
         self.read = {*self._homes.values(), *(slot for slot in given if not slot.startswith(slots.INCOMING))}
 
     def forward(self) -> IRModule:
-        """Still fused. What lies in a slot that the phase updates is saved as a copy."""
+        """Still fused. What lies in a slot that may change is saved as a copy."""
         b, copies = Builder(), dict[Value, Value]()
         for value in self._program.values:
             if value.op != "fused":

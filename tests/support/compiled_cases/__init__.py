@@ -18,6 +18,7 @@ QUICK = (
     "layouts_and_dtypes",
     "outputs_share_memory",
     "autocast",
+    "buffers_change_before_the_backward_pass",
     "saved_tensors_come_back_in_another_layout",
     "products_that_share_an_operand",
 )

@@ -103,3 +103,16 @@ def spectral_norm_called_twice(compile):
     run = compile(model)
     (run(torch.randn(2, 3)).sum() + run(torch.randn(2, 3)).square().sum()).backward()
     return gradients(model), dict(model.state_dict())
+
+
+@case
+def buffers_change_before_the_backward_pass(compile):
+    def function(x, ids, half):
+        return (x - norm.running_mean + ids + half).sin()
+
+    norm, x, ids, half = nn.BatchNorm1d(3), leaf(5, 3), torch.arange(3), torch.randn(5, 3).bfloat16()
+    y = compile(function)(x, ids, half)
+    norm(x + 5)
+    ids.data.add_(1)
+    half.zero_()
+    return torch.autograd.grad(y.sum(), x)

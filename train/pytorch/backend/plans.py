@@ -32,8 +32,14 @@ class Plans:
         from ....passes.pipeline import run_passes
         from ....passes.training.two_phases import Phases
 
-        self.phases = Phases(run_passes(lower_region(self._region), self._context()))
+        self.phases = Phases(run_passes(lower_region(self._region), self._context()), self._fleeting())
         return self.phases.forward()
+
+    def _fleeting(self) -> list[str]:
+        """Buffers and batches that eager PyTorch is done with. Writes such as batch norm's leave no sign."""
+        region, survey = self._region, self._region.survey
+        lasting = survey.saved.union(region.weights, *(result.reaches for result in survey.results))
+        return [slot for number, slot in region.sources.items() if number not in lasting]
 
     def backward(self, absent: Collection[str], wanted: Collection[str]) -> ExecutionPlan:
         return compile_ir(

@@ -69,13 +69,17 @@ class Number(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """`rewritten` has, for each input that is changed in a way that has a gradient, its result."""
+    """`rewritten` has, for each input that is changed in a way that has a gradient, its result.
+
+    `saved` are the inputs that eager PyTorch's backward pass reads.
+    """
 
     inputs: list[Layout]
     results: list[Result]
     outputs: list[Output | Number]
     rewritten: dict[int, int]
     grad_enabled_after: bool
+    saved: frozenset[int]
 
     @property
     def differentiable(self) -> list[int]:
@@ -121,7 +125,11 @@ class _Surveyor:
             self._inputs = [x if not x.requires_grad else self._like(x).copy_(x) for x in leaves]
             self._steps = {x.grad_fn: n for n, x in enumerate(self._inputs) if x.grad_fn}
             torch.set_grad_enabled(grad_enabled)
-            self._values = captured.run(self._inputs, numbers, {})
+            self._saved: set[int] = set()
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda x: self._saved.add(_memory(x)), lambda _: None
+            ):
+                self._values = captured.run(self._inputs, numbers, {})
             self._grad_enabled_after = torch.is_grad_enabled()
         refuse_unless(_autocast_state() == autocast, "it leaves autocast switched: use `with torch.autocast`")
         self._results: dict[Any, Result] = {}
@@ -195,7 +203,8 @@ class _Surveyor:
             if x.requires_grad and self._steps.get(x.grad_fn) != n:
                 rewritten[n] = self._result(self._captured.arguments[position])
         layouts, results = list(map(layout_of, self._given)), list(self._results.values())
-        return Survey(layouts, results, outputs, rewritten, self._grad_enabled_after)
+        saved = frozenset(n for n, x in enumerate(self._inputs) if _memory(x) in self._saved)
+        return Survey(layouts, results, outputs, rewritten, self._grad_enabled_after, saved)
 
 
 def survey(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any]) -> Survey:
