@@ -48,7 +48,10 @@ def checking(holds):
         (lambda x: ~(x < 0).any() & x.isfinite().all(), True),
         (lambda x: (x.min() >= 0) & (x.max() < 9) & ((x < 0).sum() == 0), True),
         (
-            lambda x: (x.sum(1) > 0).all() & torch.distributions.Normal(x, x).log_prob(x).isfinite().all(),
+            lambda x: (
+                (x.sum(1) > 0).all()
+                & torch.distributions.Normal(x, x, validate_args=True).log_prob(x).isfinite().all()
+            ),
             True,
         ),
         (lambda x: (x > 0).any(), False),

@@ -48,7 +48,10 @@ def asserting(x):
         (lambda x: torch._check_value((x < 0).sum().item() * 20 < len(x)) or x, "a check failed"),
         (lambda x: torch._check((x > 0).all().item()) or x, "a check failed"),
         (lambda x: F.gaussian_nll_loss(x * 2, x, x, reduction="none"), "var has negative"),
-        (lambda x: distributions.Normal(x, x).log_prob(x * 2), "Expected parameter scale"),
+        (
+            lambda x: distributions.Normal(x, x, validate_args=True).log_prob(x * 2),
+            "Expected parameter scale",
+        ),
     ],
 )
 def test_a_check_is_made_on_the_device(check, message):
