@@ -9,6 +9,7 @@ import torch
 
 from ...frontend.importers.pytorch.live_call import NUMBERS, is_input
 from ...frontend.importers.pytorch.nests import Form, paths
+from ...frontend.importers.pytorch.places import is_feed
 from ...frontend.importers.pytorch.varying import can_vary
 from ...ir.support.errors import InputError
 from .watch import Changed, are_equal
@@ -34,11 +35,17 @@ def argument_names(form: Form, function: Callable[..., Any], skipped: int) -> li
     return names[1:]
 
 
-def check_argument(name: str, x: Any) -> None:
+def check_argument(name: str, x: Any, optimized: Collection[int] | None) -> None:
     if isinstance(x, np.ndarray):
         raise InputError(f"the argument {name!r} is a NumPy array: pass torch.from_numpy of it")
+    if is_feed(x):
+        raise InputError(f"the argument {name!r} is an iterator or a queue: pass its next item")
     if is_input(x):
         check_detached(x, f"the argument {name!r}")
+        if id(x) in (optimized or ()):
+            raise InputError(
+                f"the argument {name!r} is the optimizer's: make it a torch.nn.Parameter to train it"
+            )
 
 
 def check_detached(x: torch.Tensor, what: str) -> None:

@@ -28,6 +28,7 @@ from .mirrors import Mirrored
 from .optimizers import Change
 from .ports import Ports, PortsInPlace
 from .settings import Settings
+from .sleep import is_asleep
 from .tensors import borrow, ordered
 from .updates import OwnUpdate, Update, update_for
 from .variant import Match, Variant
@@ -50,6 +51,7 @@ class Execution:
             if (name, x.shape) not in totals:
                 totals[name, x.shape] = allocate(self._device, TensorType(tuple(x.shape)), "a gradient")
             self._totals[update_rule.state(update_rule.ACCUMULATED, name)] = totals[name, x.shape]
+        self._doubles = self._count_doubles()
         self._moved_before: set[int] = set()
         self._restless: set[int] = set()
         self._seed = torch.zeros(1, dtype=torch.int32, device="cpu")
@@ -121,16 +123,24 @@ class Execution:
         self._current = None
 
     def is_housed(self) -> bool:
-        """Follows the tensors that were given other memory. Not if one has another type or device too."""
-        if moved := self._holdings.moved():
+        """Follows the tensors that were given other memory, unless in another type, or another tensor's."""
+        moved, replaced = self._holdings.moved(), self.variant.parameters is not self._parameters
+        if (moved or replaced or self._holdings.copies_any()) and self._count_doubles() > self._doubles:
+            return False
+        if moved:
             self._settings.check_model()
             if any((x.shape, x.device) != self._kinds[id(x)] for x in moved):
                 return False
             self._restless |= self._moved_before.intersection(map(id, moved))
             self._moved_before.update(map(id, moved))
-        if moved or self.variant.parameters is not self._parameters:
+        if moved or replaced:
             self._hold_again()
         return True
+
+    def _count_doubles(self) -> int:
+        """The tensors that start where another does, as after `a.data = b.data`. None that sleeps can."""
+        starts = [x.data_ptr() for x in self.variant.parameters.values() if not is_asleep(x)]
+        return len(starts) - len(set(starts))
 
     def _follow_optimizer(self, update: Update) -> None:
         change = update.poll()
@@ -192,7 +202,7 @@ class Execution:
             if variant.counts:
                 torch._foreach_add_(variant.counts, variant.times_counted)
             self._publish()
-            return variant.result(results)
+            return variant.result(results, match)
 
     def _look_for_faults(self, results: list[torch.Tensor]) -> None:
         if self._device.spec.backend == "cpu" or isinstance(self._update, OwnUpdate):

@@ -48,6 +48,10 @@ class InPlace:
             found += [x for x, now, before in pairs if now != before]
         return found
 
+    def copies_any(self) -> bool:
+        """Whether the next step copies a tensor, whose memory may then have changed without being `moved`."""
+        return bool(self._copies)
+
     def expect_writes(self, slots: Collection[str]) -> None:
         written = [slot for slot in self._tensors if slot in slots]
         self._written = [self._tensors[slot] for slot in written if slot not in self._copies]

@@ -79,6 +79,9 @@ class Mirrored:
         awake = (each for each in self._mirrors.values() if not each.holds_values)
         return [each.tensor for each in awake if kind_of(each.tensor) != each.kind]
 
+    def copies_any(self) -> bool:
+        return not all(each.holds_values for each in self._mirrors.values())
+
     def expect_writes(self, slots: Collection[str]) -> None:
         self._written = dict.fromkeys(mirror for slot, mirror in self._mirrors.items() if slot in slots)
 

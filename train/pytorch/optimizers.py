@@ -128,7 +128,8 @@ class OptimizerReading:
         self._whole = {name: getattr(whole, name) for name in ("grad_clip", "accumulation", "reduction")}
         self.tensors: dict[str, torch.Tensor] = {}
         self._groups: list[_Group] = []
-        self._unpublished: list[_Entry] = []
+        self._entries: list[_Entry] = []
+        self._is_installed = False
         # One tensor on each device, of which the `step` entries are views, so that one call advances them.
         self._steps: list[torch.Tensor] = []
         names = {id(parameter): name for name, parameter in trained.items()}
@@ -165,7 +166,7 @@ class OptimizerReading:
             if tensors:
                 on_device = options.get("fused") or options.get("capturable")
                 device = parameter.device if on_device else torch.device("cpu")
-                self._unpublished.append(_Entry(source.state, parameter, tensors, steps, device))
+                self._entries.append(_Entry(source.state, parameter, tensors, steps, device))
         group.cohorts = {start: tuple(patterns) for start, patterns in cohorts.items()}
         group.read()
         self._groups.append(group)
@@ -191,18 +192,20 @@ class OptimizerReading:
 
     def _note_structure(self) -> None:
         self._objects = self._structure()
-        theirs = (entry.state.get(entry.parameter, {}).get("step") for entry in self._unpublished)
-        self._counters = self._steps or [x for x in theirs if isinstance(x, torch.Tensor)]
-        self._versions = self._counter_versions()
+        theirs = (entry.state.get(entry.parameter, {}).get("step") for entry in self._entries)
+        self._counters = [x for x in theirs if isinstance(x, torch.Tensor)]
+        self._marks = self._counter_marks()
 
-    def _counter_versions(self) -> list[int]:
-        return list(map(operator.attrgetter("_version"), self._counters))
+    def _counter_marks(self) -> list[Any]:
+        """A version misses writes through `.data`, but values on a card cannot be had without waiting."""
+        values = [x.tolist() if x.is_cpu else x._version for x in self._steps or self._counters]
+        return values + list(map(torch.Tensor.data_ptr, self._counters))
 
     def poll(self) -> Change:
         """What has changed since the last call. With NUMBERS, `optimizer` has the new ones."""
         now = self._structure()
         same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
-        if not same or self._counter_versions() != self._versions:
+        if not same or self._counter_marks() != self._marks:
             return Change.STRUCTURE
         change = Change.NONE
         for group in self._groups:
@@ -220,15 +223,15 @@ class OptimizerReading:
         """Brings PyTorch's state to what it is once the Session has made so many updates."""
         if made == self._made:
             return
-        if self._unpublished:
+        if not self._is_installed:
             self._install()
         for steps in self._steps:
             steps.add_(made - self._made)
-        self._made, self._versions = made, self._counter_versions()
+        self._made, self._marks = made, self._counter_marks()
 
     @torch.inference_mode(False)
     def _install(self) -> None:
-        entries, self._unpublished = self._unpublished, []
+        entries, self._is_installed = self._entries, True
         counting = [entry for entry in entries if entry.steps is not None]
         for device in dict.fromkeys(entry.steps_device for entry in counting):
             here = [entry for entry in counting if entry.steps_device == device]

@@ -98,7 +98,11 @@ class PortsInPlace(Ports):
     def take(self, inputs: Mapping[str, torch.Tensor]) -> None:
         for name, slot in self._taking:
             x = inputs[name]
-            slot.copy_(x.detach() if x.requires_grad else x, True)
+            x = x.detach() if x.requires_grad else x
+            if slot.is_cuda and x.is_cpu and x.is_pinned():
+                # The card reads pinned memory later, when the caller may have filled it again.
+                x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
+            slot.copy_(x, slot.is_cuda)
 
     def give(self, dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
         return [

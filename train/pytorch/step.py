@@ -113,7 +113,7 @@ class CompiledStep:
             elif execution.is_housed():
                 return position, (execution, found), changes
             else:
-                changes.append(Changed("the type of a tensor"))
+                changes.append(Changed("the type or the memory of a tensor"))
         return -1, None, changes
 
     def _versions_now(self) -> list[int]:

@@ -38,7 +38,7 @@ class Tracer:
         is_default = settings.loss is models_loss
         names = argument_names(form, settings.model.forward if is_default else settings.loss, not is_default)
         for name, x in zip(names, leaves, strict=True):
-            check_argument(name, x)
+            check_argument(name, x, optimized)
         shapes = shapes_of(names, leaves)
         everyones = [shapes] if optimized is None else settings.ranks.collect("tracing the step", shapes)
         axes = varying_axes([*self._shapes, *everyones, shapes])

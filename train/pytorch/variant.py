@@ -10,7 +10,7 @@ import torch
 from ...frontend.importers.pytorch.live_call import NUMBERS, Request, Returned, is_input
 from ...frontend.importers.pytorch.live_graph import live_graph
 from ...frontend.importers.pytorch.nests import Form, rebuilt
-from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated
+from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated, value_for
 from ...frontend.sizes import resolve
 from .arguments import Axes, Signature, check_detached
 from .sleep import contents_of
@@ -109,8 +109,11 @@ class Variant:
             inputs[NUMBERS] = torch.tensor(numbers, dtype=torch.float32, device="cpu")
         return inputs
 
-    def result(self, tensors: list[torch.Tensor]) -> Any:
+    def result(self, tensors: list[torch.Tensor], match: Match) -> Any:
         if self._form is None:
             return tensors[0]
         remaining = iter(tensors)
-        return rebuilt(self._form, (next(remaining) if isinstance(x, Returned) else x for x in self._results))
+        leaves = (
+            next(remaining) if type(x) is Returned else value_for(x, match.sources) for x in self._results
+        )
+        return rebuilt(self._form, leaves)

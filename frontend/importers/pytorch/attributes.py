@@ -20,10 +20,10 @@ from torch.utils import _pytree as pytree
 
 from ....ir.support.reachable import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
-from .places import MOST_ENTRIES, places, restoring
+from .feeds import feeds_closed
+from .places import GENERATORS, MOST_ENTRIES, places, restoring, shown
 from .state import on_copies
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # A count past any warm-up, at which most things that happen every so many calls do.
 _LATE = math.lcm(*range(1, 17), 2**10, 10**6)
 
@@ -37,22 +37,24 @@ def _contents(value: Any) -> list[Any]:
         return [value.tobytes()]
     if isinstance(value, set) or (isinstance(value, dict | list | tuple) and len(value) > MOST_ENTRIES):
         return list(map(id, value.values() if isinstance(value, dict) else value))
-    shown = numbers.Number | str | itertools.count
-    return [repr(x) if isinstance(x, shown) else id(x) for x in pytree.tree_leaves(value)]
+    legible = numbers.Number | str | itertools.count
+    return [repr(x) if isinstance(x, legible) else id(x) for x in pytree.tree_leaves(value)]
 
 
 def _random_states(attributes: dict[str, Any]) -> bytes:
-    own = [value for value in attributes.values() if type(value) in _GENERATORS]
+    own = [value for value in attributes.values() if type(value) in GENERATORS]
     return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), own])
 
 
 @contextlib.contextmanager
 def noting_changes(module: Any, changed: list[str]) -> Iterator[None]:
     """Adds the names of the attributes that the block changes, and refuses it if Python draws a number."""
-    attributes = _attributes(module)
+    found = places(module)
+    attributes = {name: place.value for name, place in found.items()}
     before, states = {name: _contents(x) for name, x in attributes.items()}, _random_states(attributes)
-    yield
-    changed += [name for name, x in _attributes(module).items() if _contents(x) != before.get(name)]
+    with feeds_closed(found):
+        yield
+    changed += [shown(name) for name, x in _attributes(module).items() if _contents(x) != before.get(name)]
     refuse_unless(
         _random_states(attributes) == states,
         "it draws from `random` or NumPy, which a trace would do only once: draw with torch.rand",
@@ -88,6 +90,12 @@ class _Repeated(torch.nn.Module):
         return results
 
 
+def _is_idle_cast(node: Any) -> bool:
+    """It returns its operand itself, which the trace then knows by this node."""
+    is_cast = getattr(node.target, "overloadpacket", None) is torch.ops.aten.to
+    return is_cast and node.meta["val"].dtype is node.args[0].meta["val"].dtype
+
+
 def _same_each_time(program: Any, count: int) -> bool:
     """`count` is how many tensors a call returns."""
     nodes, signature = list(program.graph.nodes), program.graph_signature
@@ -97,7 +105,7 @@ def _same_each_time(program: Any, count: int) -> bool:
     numbered: dict[Any, int] = {}
     for node in nodes:
         constant = program.constants.get(signature.inputs_to_lifted_tensor_constants.get(node.name))
-        if node in copies:
+        if node in copies or _is_idle_cast(node):
             numbered[node] = numbered[node.args[0]]
             continue
         if constant is not None:

@@ -1,14 +1,22 @@
 """What the user is told when a module's forward pass fails under `torch.export`."""
 
 import contextlib
+import itertools
 import logging
+import os
 import traceback
 from collections.abc import Iterator
 from unittest import mock
 
+import torch
+
 from ....ir.support.origins import describe, printable
+from ....ir.support.source_tree import PACKAGES, ROOT
 from ..common.refusals import first_line
 from .aten.nodes import own_line
+from .places import is_own_file
+
+_NOT_THE_USERS = (contextlib.__file__, *(os.path.join(ROOT, each, "") for each in PACKAGES))
 
 
 @contextlib.contextmanager
@@ -23,9 +31,25 @@ def quietly() -> Iterator[None]:
         logger.disabled = before
 
 
+def _own_frames(_: object, frames: traceback.StackSummary) -> traceback.StackSummary:
+    inside = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
+    users = (x for x in inside if not x.filename.startswith(_NOT_THE_USERS))
+    return traceback.StackSummary.from_list(
+        x for x in users if x.name == "forward" or is_own_file(x.filename)
+    )
+
+
+@contextlib.contextmanager
+def noting_own_lines() -> Iterator[None]:
+    """PyTorch notes only the lines of functions named `forward`, which a loss is not."""
+    with mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _own_frames, create=True):
+        yield
+
+
 def failure_of_export(error: BaseException) -> str:
-    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    stack = (*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__))
+    frames = [(x.filename, x.lineno) for x in stack if not x.filename.startswith(_NOT_THE_USERS)]
     reason = f"torch.export failed: {first_line(error)}"
     if ".numpy()" in reason:
         reason = "it hands a tensor to NumPy, which a trace cannot follow: compute with PyTorch's operators"
-    return f"{reason}\n  {printable(describe(own_line(x for x in frames if x[0] != contextlib.__file__)))}"
+    return f"{reason}\n  {printable(describe(own_line(frames)))}"

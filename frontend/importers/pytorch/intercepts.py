@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensor
 
 from ..common.refusals import UnsupportedError
 from .branches import Branches
+from .freezing import Freezing
 from .hooks import hooks_refused
 from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
@@ -54,13 +55,18 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         self._thread, self._in_pytorch = threading.get_ident(), False
         self._grad_enabled, self._inferring = torch.is_grad_enabled(), False
         self.functions: set[Any] = set()
+        self._freezing = Freezing()
         self.scalars, self.questions = Scalars(inputs), Questions(self._in_module)
 
     def _in_module(self) -> bool:
         return threading.get_ident() == self._thread and not self._in_pytorch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if self._freezing.is_switch(func, args):
+            return self._freezing.switch(*args, **(kwargs or {}))
+        args, kwargs = self._freezing.applied_to((args, kwargs or {}))
+        if kwargs.get("generator") is not None:
+            raise UnsupportedError("it draws from a generator of its own: drop generator=, or draw outside")
         self.questions.note_call(func)
         if func is torch._C._set_grad_enabled:
             self._grad_enabled = args[0] and not self._inferring
@@ -133,6 +139,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
 
     def finish(self, outputs: list[Any]) -> list[Any]:
         """The outputs that the trace must return."""
+        self._freezing.check_end(outputs)
         self.hooks.trace()
         return ops.finish(outputs, self.tokens) if self.tokens and outputs else outputs
 

@@ -89,7 +89,7 @@ class LiveCall:
     captured  the tensors from outside that are inputs, by name
     aliases   the user's tensor for each parameter that stands for one, by the parameter's id
     counts    batch norms' counts of batches, each with what a call adds to it
-    results   the leaves of the result, with the dtype in place of each tensor
+    results   the leaves of the result, with the dtype in place of each tensor. Numbers may vary
     refusal   the words of an InputError, which are to reach the user as they are
     """
 
@@ -258,7 +258,7 @@ class LiveCall:
         leaves: list[Any] = []
         self.result_form = flatten(returned, leaves)
         for x in leaves:
-            if type(x) is Varying or not (isinstance(x, torch.Tensor) or is_plain(x)):
+            if not (type(x) is Varying or isinstance(x, torch.Tensor) or is_plain(x)):
                 raise InputError(
                     f"a compiled step can return tensors and constants, but not a {type(x).__name__}"
                 )

@@ -7,7 +7,13 @@ import argparse
 import contextlib
 import copy
 import functools
+import io
+import itertools
+import multiprocessing.queues
+import numbers
 import operator
+import queue
+import random
 import sys
 import sysconfig
 import types
@@ -15,6 +21,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ....ir.support.source_tree import ROOT
@@ -26,6 +33,9 @@ _LIBRARIES = (
 )
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
+METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # A longer container is data, and counts as a whole.
 MOST_ENTRIES = 256
 
@@ -53,6 +63,18 @@ def is_own(x: Any) -> bool:
     return is_own_file(file) if file else home.__name__ == "__main__"
 
 
+def is_feed(x: Any) -> bool:
+    """An iterator or a queue. A file is mostly a log, and a count or an own object can be seen to change."""
+    kind = type(x)
+    is_other = issubclass(kind, io.IOBase | itertools.count | torch.nn.Module)
+    return issubclass(kind, _QUEUES) or (issubclass(kind, Iterator) and not is_other and not is_own(kind))
+
+
+def shown(name: str) -> str:
+    """A place's name, without the attribute through which a live call reaches its loss and arguments."""
+    return name.removeprefix("reaches.")
+
+
 def names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
@@ -72,29 +94,51 @@ def _of_function(path: str, function: Any) -> Iterator[tuple[str, Any, Any]]:
             if is_own(function) or isinstance(cell.cell_contents, types.FunctionType):
                 yield f"{path}.{name}", cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     if is_own(function):
-        yield f"{path}.__defaults__", function.__defaults__, None
+        for name in ("__defaults__", "__kwdefaults__"):
+            yield f"{path}.{name}", getattr(function, name), functools.partial(setattr, function, name)
     homes = [function.__globals__]
     homes += [vars(x) for x in map(homes[0].get, names) if isinstance(x, types.ModuleType) and is_own(x)]
     for home in homes:
         yield from _entries(home.get("__name__", ""), home, [name for name in names if name in home])
 
 
+def _of_partial(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
+    yield path + ".func", x.func, None
+    yield path + ".args", x.args, lambda args: x.__setstate__((x.func, args, x.keywords, vars(x)))
+    yield from _entries(path, x.keywords, list(x.keywords))
+
+
+def _of_library_object(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Only its counters and sources. A counter is not put back, since a thread may be what changes it."""
+    fields = getattr(x, "__dict__", {})
+    for name, value in list(fields.items()):
+        if is_feed(value):
+            yield from _entries(path, fields, [name])
+        elif issubclass(type(value), (numbers.Number, *GENERATORS)):
+            yield f"{path}.{name}", value, None
+
+
 def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
     """The name, value and writer of each place in `x`."""
     if isinstance(x, types.FunctionType):
         yield from _of_function(path, x)
-    elif isinstance(x, types.MethodType | staticmethod | classmethod):
-        yield f"{path}.__func__", x.__func__, None
+    elif isinstance(x, (*METHODS, staticmethod, classmethod)):
+        yield f"{path}.__func__", getattr(x, "__func__", None), None
+        yield f"{path}.self", getattr(x, "__self__", None), None
+    elif isinstance(x, functools.partial):
+        yield from _of_partial(path, x)
     elif isinstance(x, type):
         for each in filter(is_own, x.__mro__):
             for name, value in list(vars(each).items()):
-                if not name.startswith("__") or name == "__call__":
+                if not name.startswith("__") or name in ("__call__", "__next__", "__getitem__"):
                     yield f"{each.__qualname__}.{name}", value, functools.partial(setattr, each, name)
     elif isinstance(x, dict | list | tuple) and len(x) <= MOST_ENTRIES:
         keys = list(x) if isinstance(x, dict) else range(len(x))
         for name, value, write in _entries(path, x, keys, "{}[{!r}]"):
             yield name, value, None if isinstance(x, tuple) else write
-    elif not isinstance(x, torch.nn.Module | torch.Tensor) and (type(x) in _NAMESPACES or is_own(type(x))):
+    elif isinstance(x, torch.nn.Module | torch.Tensor):
+        return
+    elif type(x) in _NAMESPACES or is_own(type(x)):
         fields = getattr(x, "__dict__", {})
         yield from _entries(path, fields, list(fields))
         members = (each for kind in filter(is_own, type(x).__mro__) for each in vars(kind).items())
@@ -102,6 +146,8 @@ def _inside(path: str, x: Any) -> Iterator[tuple[str, Any, Any]]:
             with contextlib.suppress(AttributeError):  # The slot is empty.
                 yield f"{path}.{name}", slot.__get__(x), functools.partial(slot.__set__, x)
         yield f"{path}.__class__", type(x), None
+    elif type(x).__module__.partition(".")[0] not in sys.stdlib_module_names:
+        yield from _of_library_object(path, x)
 
 
 def places(module: Any) -> dict[str, Place]:

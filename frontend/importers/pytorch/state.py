@@ -117,6 +117,8 @@ def tracing(module: Any) -> Iterator[None]:
     try:
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
+            # Such attributes are checked here, and refused where they matter.
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)

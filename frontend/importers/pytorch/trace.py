@@ -20,7 +20,7 @@ from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
 from .branches import real_branch
 from .economies import economising
-from .failures import failure_of_export, quietly
+from .failures import failure_of_export, noting_own_lines, quietly
 from .hooks import backward_steps, hooks_refused, is_hooked, standing_hooks, weight_hooks
 from .intercepts import intercepting
 from .modes import outline, prepare, same_path
@@ -321,7 +321,7 @@ def _ready_to_trace(module: Any) -> Iterator[None]:
 def trace_one_mode(module: Any, example_inputs: Any, axes: Axes, evaluating: bool) -> Trace:
     """In `eval()`, or else with each submodule in the mode that it is in."""
     flat, training = _Flat(module, example_inputs), False if evaluating else None
-    with _ready_to_trace(module), _explaining(flat), contextlib.ExitStack() as afterwards:
+    with _ready_to_trace(module), _explaining(flat), noting_own_lines(), contextlib.ExitStack() as afterwards:
         if evaluating:
             refuse_if_modes_change_weights(module)
             # A `train()` of the module's own may do more than set the flags.

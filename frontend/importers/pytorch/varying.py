@@ -80,6 +80,11 @@ class Varying:
         return NotImplemented
 
 
+def value_for(x: Any, sources: Sequence[Any]) -> Any:
+    """What `x` of the trace is in a call with these sources."""
+    return evaluated(x._formula, sources) if type(x) is Varying else x
+
+
 def _pinned(x: Any) -> Any:
     if type(x) is not Varying:
         return x

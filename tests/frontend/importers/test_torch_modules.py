@@ -1,6 +1,8 @@
 """What a module means beyond its operators: modes, shared memory and hooks."""
 
 import contextlib
+import functools
+import queue
 import random
 from unittest import mock
 
@@ -15,6 +17,8 @@ from support.operators import assert_close, run_slots
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+from torch.nn.utils import prune
 
 from support.importers import Lambda, assert_evaluates_alike, assert_trains_alike, evaluated, randomised
 
@@ -322,6 +326,11 @@ def _counts_in_an_array(m, x, count=np.zeros(1)):  # noqa: B008
     return x * count.item()
 
 
+def _counts_in_a_library(m, x, counter):
+    counter.calls = getattr(counter, "calls", 0) + 1
+    return x * counter.calls
+
+
 def _remembers_in_a_closure():
     seen = []
     return lambda m, x: seen.append(x) or sum(seen)
@@ -336,12 +345,44 @@ def _remembers_in_a_closure():
         _Slotted(),
         _counts_in_an_array,
         _remembers_in_a_closure(),
+        _Slotted().__call__,
+        functools.partial(_counts_in_an_array, count=np.zeros(1)),
+        functools.partial(_counts_in_a_library, counter=torch.optim.Adam([torch.zeros(1)])),
     ],
 )
 def test_state_beyond_attributes_is_refused(forward):
     with pytest.raises(gk.GraphError, match="a later call gives other results"):
         gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
     assert CALLS == _Clock.ticks == 0
+
+
+def test_taking_an_item_is_refused_and_loses_none():
+    items, waiting, made = iter([1.0, 2.0]), queue.Queue(), (float(n) for n in range(1, 3))
+    waiting.put(1.0)
+    pair, take, bound = (made, None), items.__next__, functools.partial(next, made)
+    forwards = [
+        lambda m, x: x * next(items),
+        lambda m, x: x * sum(pair[0]),
+        lambda m, x: x * take(),
+        lambda m, x: x * bound(),
+        lambda m, x: x * waiting.get(),
+    ]
+    for forward in forwards:
+        with pytest.raises(gk.GraphError, match="it takes an item from"):
+            gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
+    assert [next(items), bound(), waiting.get_nowait()] == [1, 1, 1]
+
+
+def test_a_pruned_layer_is_no_state():
+    module, x = prune.l1_unstructured(nn.Linear(3, 2), "weight", 2), torch.randn(4, 3)
+    (found,) = evaluated(gk.from_torch(module, x, named_sizes={}), [x])
+    assert_close(found, module(x).detach().numpy(), 1e-5, "result")
+
+
+def test_a_permutation_is_drawn():
+    module, x = Lambda(lambda m, x: x[torch.randperm(37)]), torch.arange(37.0)
+    (found,) = evaluated(gk.from_torch(module, x, named_sizes={}), [x])
+    assert sorted(found) == x.tolist() != found.tolist()
 
 
 def test_a_global_cache_is_kept_free_of_traces():

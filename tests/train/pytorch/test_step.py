@@ -194,3 +194,58 @@ def test_vulkan_leaves_tensors_on_the_device_and_none_is_ever_stale(need, monkey
     gc.collect()
     assert_alike(snapshot(model), snapshot(twin))
     assert type(weight) is nn.Parameter and not vars(weight)
+
+
+def test_a_loss_freezes_weights_for_a_while_and_returns_a_number(any_device, monkeypatch):
+    traces = counted_traces(monkeypatch)
+
+    def loss(model, x, weight):
+        model.weight.requires_grad = False
+        model.bias.requires_grad_(False)
+        target = model(x)
+        model.requires_grad_(True)
+        return (target * model(x + 1)).mean() * weight, {"twice": 2 * weight}
+
+    def script(make_step):
+        model = nn.Linear(5, 3)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        step, state = make_step(model, optimizer, loss), optimizer.state[model.bias]
+        for n in range(1, 6):
+            yield step(batch()[0], 1 / n)
+            if n == 2:
+                state["step"].data.zero_()
+            if n == 3:
+                state["step"].data = state["step"].clone()
+        yield snapshot(model, optimizer)
+
+    assert_same_script(script, any_device)
+    assert len(traces) == 2
+
+
+def test_weights_that_come_to_share_memory_are_refused(device):
+    model, x = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)), batch()[0]
+    step = compiled_on(device)(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).sum())
+    step(x)
+    model[1].weight.data = model[0].weight.data
+    for _ in range(2):
+        with pytest.raises(gk.GraphError, match="share memory"):
+            step(x)
+
+
+def test_a_loss_that_no_trace_can_follow_is_refused(any_device):
+    model, x, generator = nn.Linear(5, 3), batch()[0], torch.Generator()
+    model.bias.requires_grad_(False)
+    optimizer, make_step = torch.optim.SGD([*model.parameters(), x], 0.1), compiled_on(any_device)
+    losses = {
+        r"item.*\n.*test_step.py:\d+: .*lambda m: m": lambda m: m(x).sum() * x.sum().item(),
+        "a generator of its own": lambda m: m(torch.randn(5, generator=generator)).sum(),
+        "of a frozen weight": lambda m: m.requires_grad_()(x).sum(),
+        "leaves it frozen": lambda m: m(x).sum() + m.requires_grad_(False)(x).sum(),
+    }
+    for words, loss in losses.items():
+        with pytest.raises(gk.GraphError, match=words):
+            make_step(model, optimizer, loss)()
+    for words, given in (("its next item", iter([x])), ("make it a torch.nn.Parameter", x)):
+        with pytest.raises(gk.InputError, match=words):
+            make_step(model, optimizer, lambda m, x: m(x).sum())(given)
+    assert model.weight.requires_grad and not model.bias.requires_grad

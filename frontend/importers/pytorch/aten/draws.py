@@ -58,6 +58,7 @@ DRAWS: dict[str, Converter] = {
     "cauchy.default": _drawn(_cauchy),
     "geometric.default": _drawn(_geometric),
     "multinomial.default": _drawn(_multinomial),
+    "randperm.default": _drawn(lambda c: c.g.argsort(c.g.random_int(0, 2**30, c.shape))),
     **each(
         "randint randint_like",
         _drawn(lambda c: c.g.random_int(c.args.get("low", 0), c["high"], c.shape)),
