@@ -23,6 +23,8 @@ from .size_questions import Questions
 from .stand_ins import STAND_INS
 
 _COND, _INFERENCE_MODE = torch.cond, torch._C._InferenceMode
+_FORK_RNG = torch.random.fork_rng.__wrapped__.__code__
+_SEEDS = "it sets the random generator, which a compiled draw does not follow: draw outside, and pass that in"
 _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.equal, torch.Tensor.equal), torch.eq),
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
@@ -181,7 +183,23 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         def inference_mode(enabled: bool) -> Any:
             return (self._as_grad_mode if self._in_module() else _INFERENCE_MODE)(enabled)
 
+        def seeding(function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                # PyTorch puts the state back by itself, as after `fork_rng`.
+                if self._in_module() and sys._getframe(1).f_code is not _FORK_RNG:
+                    raise UnsupportedError(_SEEDS)
+                return function(*args, **kwargs)
+
+            return call
+
         yield from self.questions.replacements()
+        # `torch.manual_seed` starts with the second, under whatever name it is called.
+        for owner, name in (
+            (torch, "set_rng_state"),
+            (torch.cuda, "manual_seed_all"),
+            (torch.cuda, "manual_seed"),
+        ):
+            yield owner, name, seeding(getattr(owner, name))
         yield type(torch.autograd.Function), "__getattribute__", attribute
         yield torch, "_check_with", check
         yield torch._C, "_InferenceMode", inference_mode

@@ -373,6 +373,17 @@ def test_taking_an_item_is_refused_and_loses_none():
     assert [next(items), bound(), waiting.get_nowait()] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("seed", [torch.manual_seed, lambda _: torch.set_rng_state(torch.get_rng_state())])
+def test_seeding_in_forward_is_refused(seed):
+    def forward(m, x):
+        with torch.random.fork_rng(devices=[]):
+            seed(7)
+            return x + torch.randn(2)
+
+    with pytest.raises(gk.GraphError, match="it sets the random generator"):
+        gk.from_torch(Lambda(forward), torch.ones(2), named_sizes={})
+
+
 def test_a_pruned_layer_is_no_state():
     module, x = prune.l1_unstructured(nn.Linear(3, 2), "weight", 2), torch.randn(4, 3)
     (found,) = evaluated(gk.from_torch(module, x, named_sizes={}), [x])
