@@ -233,7 +233,7 @@ def _patterns(given: Any, method: str) -> tuple[str, ...]:
 def at_rate(optimizer: Optimizer, rate: float) -> Optimizer:
     """A copy with another rate. That may be wanted before every step, so the rest is not checked again."""
     rate = real_number(rate, "learning_rate")
-    if rate and not all(group.beside for group in optimizer.groups):
+    if not all(group.beside for group in optimizer.groups):
         raise InputError("a group's rate keeps its ratio to the optimizer's, which was 0: make it anew")
     return unchecked_copy(optimizer, learning_rate=rate)
 

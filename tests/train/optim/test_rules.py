@@ -15,6 +15,7 @@ from gradkiln.ir.state.precision import Precision
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.train.optim.optimizer import at_rate
 from gradkiln.train.optim.traced import rule_of
 from gradkiln.train.session import engine_of
 
@@ -286,3 +287,8 @@ def test_only_the_state_of_an_elementwise_rule_is_sharded():
         "rows:b": (3,),
         **dict.fromkeys(["first_moment:c", "second_moment:c", *(f"accumulated:{x}" for x in "abc")], (5,)),
     }
+
+
+def test_a_rate_cannot_be_set_where_a_group_has_no_ratio_to_it():
+    with pytest.raises(gk.InputError, match="which was 0"):
+        at_rate(Optimizer.sgd(0).with_group(Optimizer.sgd(0.1), "fc.*"), 0)
