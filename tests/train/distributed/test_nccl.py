@@ -22,6 +22,8 @@ class Twins(Ranks):
 
     size = 2
 
+    carrier = "MPI"
+
     def __init__(self, *answers):
         self.answers = list(answers)
 
