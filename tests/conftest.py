@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -56,24 +55,7 @@ def _lacks_a_card():
     return "GRADKILN_TEST_DEVICES" not in os.environ and "cuda" not in REQUIRED and _problem("cuda")
 
 
-def pytest_collection_modifyitems(config, items):
-    if "GRADKILN_TEST_DEVICES" in os.environ:
-        return
-    turns, left_out = collections.Counter(), []
-    for item in items:
-        if item.get_closest_marker("dealt_to_devices"):
-            device = item.callspec.params["device"]
-            turns[item.function, device] += 1
-            if device == ("cpu", "vulkan")[turns[item.function, device] % 2]:
-                left_out.append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
-
-
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "dealt_to_devices: the CPU and Vulkan take the cases in turn, unless the devices are named"
-    )
+def pytest_configure():
     if EMULATED and "cuda" in REQUIRED:
         raise pytest.UsageError("GRADKILN_TEST_REQUIRE asks for a card, and GRADKILN_TEST_EMULATE for none")
 

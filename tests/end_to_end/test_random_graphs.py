@@ -10,7 +10,6 @@ SEEDS = [seed for seed in SHORT if seed not in TWICE][:20] + TWICE[:3]
 SEEDS.append(next(seed for seed in range(1, 200, 2) if "pool" in RandomGraph(seed, 0).groups[:5]))
 
 
-@pytest.mark.dealt_to_devices
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_trains_as_the_reference_does(device, seed):
     assert graphs.mismatches(seed, device) == []

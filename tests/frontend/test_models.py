@@ -35,7 +35,6 @@ def test_the_reference_gradients_are_pytorchs(case):
         assert distance(got[slots.gradient(name)], expected) < 1e-5, name
 
 
-@pytest.mark.dealt_to_devices
 @pytest.mark.parametrize("case", ["gpt", "llama", "resnet", "unet"])
 def test_training_agrees_with_pytorch(case, device):
     pair, rate = Pair(case), 0.2

@@ -29,7 +29,6 @@ def graph_and_answers(group, size):
     return g, bench.inputs, evaluate(g, list(outputs.values()), bench.inputs)
 
 
-@pytest.mark.dealt_to_devices
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("group", GROUPS)
 def test_values_and_gradients(device, group, size):
