@@ -92,7 +92,7 @@ LATE_ERRORS = {
     "var needs more than ddof=3 values": lambda g, x: g.var(x, 0, ddof=3),
     "split: ": lambda g, x: g.split(x, 2)[0],
     "take: index 3 is out of range": lambda g, x: g.take(x, [3], 0),
-    "tile: the shape .* has more than": lambda g, x: g.tile(x, [2**29, 2**10]),
+    "tile: the shape .* has more than": lambda g, x: g.tile(x, [2**29, 2**9]),
     "no input gives the named size 'other'": lambda g, x: g.random_normal(["other"]),
 }
 
