@@ -1,13 +1,13 @@
 """Models from ONNX and PyTorch as Graphs. onnx and torch are imported only when a model is read."""
 
 import contextlib
-import gc
 import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from ...ir.support.collector import collector_paused
 from ...ir.support.errors import GradkilnError
 from ..graph import Graph
 from ..provenance import provenance_of
@@ -27,15 +27,8 @@ def _import_extra(package: str) -> None:
 
 @contextlib.contextmanager
 def turn_to_trace() -> Iterator[None]:
-    """A trace makes millions of objects that stay alive, which Python's collector would sweep many times."""
-    with _ONE_TRACE:
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collects:
-                gc.enable()
+    with _ONE_TRACE, collector_paused():
+        yield
 
 
 def load_onnx(
