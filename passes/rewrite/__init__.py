@@ -26,7 +26,8 @@ def rewrite(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> I
     for _ in range(ROUNDS):
         if not egraph.run("(run simplify) (saturate (run shapes))"):
             break
-    egraph.run(f"(saturate (run find-siblings)) (repeat {MERGE_ROUNDS} (run merge) (saturate (run shapes)))")
+    egraph.run("(saturate (run find-siblings))")
+    egraph.run(f"(repeat {MERGE_ROUNDS} (run find-sums) (run merge) (saturate (run shapes)))")
 
     found = read_alternatives(egraph, loaded)
     record.egraphs["rewrite"] = found.size
