@@ -1,10 +1,10 @@
 """How each primitive is spelt in Relax: as Relax's own operator where one fits, else as `gradkiln.*`."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from tvm import ir, relax, runtime
+from tvm import get_global_func, ir, relax, runtime
 
 from .ops import OPS
 from .support.errors import CompileError
@@ -13,8 +13,19 @@ from .types import Constant, Origin, TensorType
 Attrs = dict[str, Any]
 
 
+# TVM's Python wrappers of these take several times as long as the functions do, and run for every value.
+_call, _dataflow_var, _array_item, _array_size = map(
+    get_global_func, ("ir.Call", "relax.DataflowVar", "ffi.ArrayGetItem", "ffi.ArraySize")
+)
+_TO_INFER = ir.Type.missing()
+
+
+def items(array: Any) -> list[Any]:
+    return [_array_item(array, n) for n in range(_array_size(array))]
+
+
 def _ints(values: Any) -> tuple[int, ...]:
-    return tuple(map(int, values[:]))
+    return tuple(map(int, items(values)))
 
 
 def _reduction(name: str) -> tuple[Callable[..., Any], Callable[[Any], Attrs]]:
@@ -69,6 +80,10 @@ def relax_type(type: TensorType) -> Any:
     return relax.TensorType(type.shape, type.dtype)
 
 
+def variable(name: str, type: TensorType) -> Any:
+    return _dataflow_var(name, relax_type(type), None)
+
+
 def tuple_type(types: Iterable[TensorType]) -> Any:
     return ir.TupleType([relax_type(type) for type in types])
 
@@ -96,24 +111,37 @@ def read_origin(expr: Any) -> Origin | None:
     return None if found is None else origin_of(found)
 
 
-def encode(op: str, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
-    """`type` is Relax's, and a tuple's where the operator has several results."""
-    if op == "constant":
-        # `relax.const` would import ml_dtypes, which takes a second.
-        return ir.GenericConst(runtime.tensor(attrs["data"].array.copy()), type)
-    if op == "matmul" and attrs:
-        return _typed_call(_FULL_MATMUL, operands, attrs, type, origin)
-    if op in _NATIVE:
-        call = _NATIVE[op][0](*operands, **attrs)
-        return ir.Call(call.op, call.args, call.attrs, span=span(origin))
-    if OPS[op].relax:
-        return ir.Call(_RELAX_OPS[op], operands, span=span(origin))
-    return _typed_call(_RELAX_OPS[op], operands, attrs, type, origin)
+class Encoder:
+    """Equal attributes become one object, so that a repeated layer's are written, and read back, once."""
+
+    def __init__(self) -> None:
+        self._spelt: dict[tuple[str, str], tuple[Any, ...]] = {}
+
+    def encode(self, op: str, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
+        """`type` is Relax's, and a tuple's where the operator has several results."""
+        if op == "constant":
+            # `relax.const` would import ml_dtypes, which takes a second.
+            return ir.GenericConst(runtime.tensor(attrs["data"].array.copy()), type)
+        key = op, repr(attrs) if attrs else ""
+        if key not in self._spelt:
+            self._spelt[key] = _spell(op, operands, attrs)
+        relax_op, shape, relax_attrs, is_ours = self._spelt[key]
+        if is_ours:
+            # Given its type, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
+            return _call(type, relax_op, operands, relax_attrs, (type,), span(origin))
+        args = [ir.Tuple(operands)] if op == "concat" else [*operands, *shape]
+        return _call(_TO_INFER, relax_op, args, relax_attrs, (), span(origin))
 
 
-def _typed_call(op: Any, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
-    # With its type given, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
-    return ir.Call(op, operands, attrs or None, [type], span(origin), type)
+def _spell(op: str, operands: Sequence[Any], attrs: Attrs) -> tuple[Any, list[Any], Any, bool]:
+    """The operator, the shape that may follow its operands, its attributes, and whether it is ours."""
+    if not OPS[op].relax or (op == "matmul" and attrs):
+        relax_op = _FULL_MATMUL if op == "matmul" else _RELAX_OPS[op]
+        return relax_op, [], ir.DictAttrs(attrs) if attrs else None, True
+    if op not in _NATIVE:
+        return _RELAX_OPS[op], [], None, False
+    call = _NATIVE[op][0](*operands, **attrs)
+    return call.op, items(call.args)[len(operands) :], call.attrs, False
 
 
 def _plain(value: Any) -> Any:
@@ -122,18 +150,36 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float) else _ints(value)
 
 
-def decode(expr: Any) -> tuple[str, list[Any], Attrs]:
-    """A binding's right-hand side as (primitive, operands, attributes)."""
-    op = _PRIMITIVES.get(expr.op.__chandle__()) if isinstance(expr, ir.Call) else None
-    if op is None:
-        if isinstance(expr, ir.GenericConst):
-            return "constant", [], {"data": Constant(expr.value.numpy())}
-        raise CompileError(f"not in gradkiln's dialect: {expr}")
-    # A slice asks TVM for the length once, where iterating asks for each element.
-    operands = expr.args[:]
-    ours = not OPS[op].relax or (op == "matmul" and expr.op.same_as(_FULL_MATMUL))
-    if op in _NATIVE and not ours:
-        tensors = operands[0].fields[:] if op == "concat" else operands[: 2 if op == "matmul" else 1]
-        return op, tensors, _NATIVE[op][1](expr)
-    attrs = expr.attrs if ours else None
-    return op, operands, {} if attrs is None else {str(key): _plain(value) for key, value in attrs.items()}
+class Decoder:
+    """Knows attributes by their address, so it must not outlive the function that it reads."""
+
+    def __init__(self) -> None:
+        self._read: dict[Hashable, Attrs] = {}
+
+    def decode(self, expr: Any) -> tuple[str, list[Any], Attrs, Hashable]:
+        """A binding's right-hand side as (primitive, operands, attributes, key).
+
+        Where keys are equal, so are the primitives and the attributes.
+        """
+        relax_op = expr.op.__chandle__() if isinstance(expr, ir.Call) else None
+        if relax_op not in _PRIMITIVES:
+            if isinstance(expr, ir.GenericConst):
+                data = Constant(expr.value.numpy())
+                return "constant", [], {"data": data}, data
+            raise CompileError(f"not in gradkiln's dialect: {expr}")
+        op, operands = _PRIMITIVES[relax_op], items(expr.args)
+        holder = operands.pop() if op in ("reshape", "broadcast_to") else expr.attrs
+        if op == "concat":
+            operands = items(operands[0].fields)
+        if holder is None:
+            return op, operands, {}, op
+        key = relax_op, holder.__chandle__()
+        if key not in self._read:
+            self._read[key] = _attributes(op, expr)
+        return op, operands, self._read[key].copy(), key
+
+
+def _attributes(op: str, call: Any) -> Attrs:
+    if not OPS[op].relax or call.op.same_as(_FULL_MATMUL):
+        return {str(key): _plain(value) for key, value in call.attrs.items()}
+    return _NATIVE[op][1](call) if op in _NATIVE else {}

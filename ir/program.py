@@ -40,7 +40,7 @@ class IRModule(Protocol):
 class Value:
     """One Relax variable with its binding decoded. While its Builder is open, it takes arithmetic."""
 
-    __slots__ = ("args", "attrs", "builder", "op", "origin", "type", "var")
+    __slots__ = ("args", "attrs", "builder", "kind", "op", "origin", "type", "var")
 
     def __init__(
         self,
@@ -54,6 +54,9 @@ class Value:
     ) -> None:
         self.var, self.op, self.args, self.attrs = var, op, tuple(args), attrs
         self.type, self.origin, self.builder = type, origin, builder
+        # A call of a kernel has none.
+        if op != "fused":
+            self.kind: Kind = OPS[op].kind
 
     @property
     def shape(self) -> Shape:
@@ -62,10 +65,6 @@ class Value:
     @property
     def dtype(self) -> str:
         return self.type.dtype
-
-    @property
-    def kind(self) -> Kind:
-        return OPS[self.op].kind
 
     @property
     def call(self) -> Hashable:
@@ -151,7 +150,9 @@ class Builder:
         self.values: list[Value] = []
         self._slots: dict[str, Value] = {}
         self._known: dict[tuple[Any, ...], Value] = {}
+        self._types: dict[tuple[Any, ...], TensorType] = {}
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
+        self._encoder = encoding.Encoder()
 
     def slot(self, name: str, type: TensorType) -> Value:
         if name not in self._slots:
@@ -162,17 +163,26 @@ class Builder:
 
     def emit(self, op: str, *operands: Operand, **attrs: Any) -> Value:
         """A Python number among the operands takes the dtype of the last value beside it."""
-        dtype = next((x.dtype for x in reversed(operands) if isinstance(x, Value)), "float32")
-        if op == "where" and not any(isinstance(x, Value) for x in operands[1:]):
-            dtype = "float32"
-        args = [x if isinstance(x, Value) else self.full(x, (), dtype) for x in operands]
+        args = self._as_values(op, operands)
         if attrs.get(RESULT) == 0:
             del attrs[RESULT]
         key = _key(op, args, attrs)
-        if key not in self._known:
-            type = OPS[op].infer(*(arg.type for arg in args), **attrs)
-            self._known[key] = self._keep(Value(self._var(type), op, args, attrs, type, self.origin, self))
-        return self._known[key]
+        if (value := self._known.get(key)) is None:
+            types = [arg.type for arg in args]
+            signature = op, key[-1], *types
+            if (type := self._types.get(signature)) is None:
+                type = self._types[signature] = OPS[op].infer(*types, **attrs)
+            value = Value(self._var(type), op, args, attrs, type, self.origin, self)
+            self._known[key] = self._keep(value)
+        return value
+
+    def _as_values(self, op: str, operands: Sequence[Operand]) -> list[Value]:
+        values = [x for x in operands if isinstance(x, Value)]
+        if len(values) == len(operands):
+            return values
+        only_condition = op == "where" and not any(isinstance(x, Value) for x in operands[1:])
+        dtype = values[-1].dtype if values and not only_condition else "float32"
+        return [x if isinstance(x, Value) else self.full(x, (), dtype) for x in operands]
 
     def emit_all(self, op: str, *operands: Operand, **attrs: Any) -> list[Value]:
         """Every result of the operator. `emit` gives one, which is the first unless `result=` says."""
@@ -208,7 +218,7 @@ class Builder:
         self.origin = value.origin
         if value.op == "slot":
             return self.slot(value.attrs["slot"], value.type)
-        return self.emit(value.op, *(copies[arg] for arg in value.args), **value.attrs)
+        return self.emit(value.op, *[copies[arg] for arg in value.args], **value.attrs)
 
     def call(self, kernel: Kernel, args: Sequence[Value], origins: Iterable[Origin] = ()) -> list[Value]:
         """Calls a fused kernel, which becomes a private function marked Primitive."""
@@ -256,7 +266,7 @@ class Builder:
                 expr = ir.TupleGetItem(tuples[call], item)
             else:
                 operands, type = [arg.var for arg in value.args], encoding.relax_type(value.type)
-                expr = encoding.encode(value.op, operands, value.attrs, type, value.origin)
+                expr = self._encoder.encode(value.op, operands, value.attrs, type, value.origin)
             bindings.append(relax.VarBinding(value.var, expr))
         return bindings
 
@@ -267,10 +277,10 @@ class Builder:
             spans = ir.SequentialSpan([encoding.span(origin) for origin in item.attrs["origins"]])
             return ir.Call(name, operands, span=spans, ret_ty=function.ret_ty)
         type = encoding.tuple_type(each.type for each in _results(item.op, item.args, item.attrs))
-        return encoding.encode(item.op, operands, for_result(item.attrs), type, item.origin)
+        return self._encoder.encode(item.op, operands, for_result(item.attrs), type, item.origin)
 
     def _var(self, type: TensorType) -> Any:
-        return relax.DataflowVar(f"v{len(self.values)}", encoding.relax_type(type))
+        return encoding.variable(f"v{len(self.values)}", type)
 
     def _keep(self, value: Value) -> Value:
         self.values.append(value)
@@ -345,16 +355,17 @@ def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Val
     by_var: dict[int, Value] = {}
     calls: dict[int, list[Value]] = {}
     kernels: dict[str, Kernel] = {}
+    decoder, types = encoding.Decoder(), dict[Hashable, TensorType]()
 
     def values_of(variables: Sequence[Any]) -> list[Value]:
         return [by_var[var.__chandle__()] for var in variables]
 
-    for var in function.params[:]:
+    for var in encoding.items(function.params):
         type = encoding.read_type(var)
         by_var[var.__chandle__()] = Value(
             var, "slot", (), {"slot": str(var.name), "shape": type.shape, "dtype": type.dtype}, type
         )
-    *bindings, last = function.body.blocks[0].bindings[:]
+    *bindings, last = encoding.items(function.body.blocks[0].bindings)
     for binding in bindings:
         var, expr = binding.var, binding.value
         if isinstance(expr, ir.TupleGetItem):
@@ -364,17 +375,20 @@ def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Val
             name = expr.op.name_hint
             if name not in kernels:
                 kernels[name] = _read_kernel(ir_module[name])
-            origins = tuple(map(encoding.origin_of, expr.span.spans[:]))
-            calls[var.__chandle__()] = _fused_values(kernels[name], values_of(expr.args[:]), origins)
+            origins = tuple(map(encoding.origin_of, encoding.items(expr.span.spans)))
+            args = values_of(encoding.items(expr.args))
+            calls[var.__chandle__()] = _fused_values(kernels[name], args, origins)
         else:
-            op, operands, attrs = encoding.decode(expr)
+            op, operands, attrs, key = decoder.decode(expr)
             args, origin = values_of(operands), encoding.read_origin(expr)
             if OPS[op].results:
                 calls[var.__chandle__()] = _results(op, args, attrs, origin)
             else:
-                type = OPS[op].infer(*[arg.type for arg in args], **attrs)
-                by_var[var.__chandle__()] = Value(var, op, args, attrs, type, origin)
-    return list(by_var.values()), values_of(last.value.fields[:])
+                signature = key, *[arg.type for arg in args]
+                if (inferred := types.get(signature)) is None:
+                    inferred = types[signature] = OPS[op].infer(*signature[1:], **attrs)
+                by_var[var.__chandle__()] = Value(var, op, args, attrs, inferred, origin)
+    return list(by_var.values()), values_of(encoding.items(last.value.fields))
 
 
 def _read_kernel(function: Any) -> Kernel:

@@ -42,7 +42,8 @@ class Math:
         if dtype == "float32":
             return self.real(value)
         if is_half(dtype):
-            return self.real(float(rounded(value, dtype)))
+            # Most are zeros, and the first rounding to bfloat16 takes half a second to import its library.
+            return self.real(float(rounded(value, dtype) if value else value))
         return tirx.const(bool(value), "bool") if dtype == "bool" else integer(int(value), dtype)
 
     def from_bits(self, bits: Expr) -> Expr:
