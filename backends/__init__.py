@@ -10,6 +10,7 @@ from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel, Launch
 from ..ir.ops import Kind
 from ..ir.plan import KernelCode
+from ..ir.support.cache_folder import CacheFolder
 from .settings import as_text
 from .table import BACK_ENDS
 
@@ -21,15 +22,16 @@ def compile_launches(
     spec: DeviceSpec,
     chosen: Mapping[str, str] | None = None,
     tensor_cores: Counter[str] | None = None,
+    cache: CacheFolder | None = None,
 ) -> tuple[list[bytes], list[KernelCode]]:
     """Binaries, and the code of each launch. It needs no device.
 
     `chosen` has the text of some kernels' settings, by their `key`. The others get their defaults.
     For a CUDA card, `tensor_cores` counts each distinct contraction and attention under its instruction, or
-    under the reason why it has none.
+    under the reason why it has none. Only what is not in the `cache` is compiled.
     """
     settings = _settings_from(launches, spec, chosen)
-    code = BACK_ENDS[spec.backend].codegen().compile_launches(launches, spec, settings)
+    code = BACK_ENDS[spec.backend].codegen().compile_launches(launches, spec, settings, cache)
     if tensor_cores is not None and BACK_ENDS[spec.backend].has_tensor_cores:
         tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..ir.support.errors import GradkilnError
 from ..ir.support.version import __version__
-from . import devices, export, inspect, profile, run, train, tune
+from . import cache, devices, export, inspect, profile, run, train, tune
 
 COMMANDS = {
     "devices": devices,
@@ -18,6 +18,7 @@ COMMANDS = {
     "inspect": inspect,
     "export": export,
     "run": run,
+    "cache": cache,
 }
 
 

@@ -18,10 +18,7 @@ def encode_plan(plan: ExecutionPlan, store: Callable[[bytes], str]) -> dict[str,
         "buffers": [vars(buffer) | {"bytes": buffer.type.nbytes} for buffer in plan.buffers],
         "constants": [{"buffer": index, "data": store(data)} for index, data in plan.constants.items()],
         "binaries": list(map(store, plan.binaries)),
-        "kernels": [
-            vars(code) | {"tensor_maps": [each._asdict() for each in code.tensor_maps]}
-            for code in plan.kernels
-        ],
+        "kernels": list(map(encode_kernel, plan.kernels)),
         "dispatches": list(map(vars, plan.dispatches)),
         "tuning": plan.tuning,
     }
@@ -33,7 +30,7 @@ def decode_plan(plan: dict[str, Any], load: Callable[[str], bytes]) -> Execution
         arenas=tuple(plan["arenas"]),
         constants={each["buffer"]: load(each["data"]) for each in plan["constants"]},
         binaries=tuple(map(load, plan["binaries"])),
-        kernels=tuple(map(_kernel, plan["kernels"])),
+        kernels=tuple(map(decode_kernel, plan["kernels"])),
         dispatches=tuple(
             Dispatch(**_fields(each, origins=tuple(map(Origin._make, each.get("origins", ())))))
             for each in plan["dispatches"]
@@ -48,7 +45,11 @@ def _buffer(record: dict[str, Any]) -> Buffer:
     return Buffer(TensorType(tuple(shape), dtype), record["slot"], record["arena"], record["offset"])
 
 
-def _kernel(record: dict[str, Any]) -> KernelCode:
+def encode_kernel(code: KernelCode) -> dict[str, Any]:
+    return vars(code) | {"tensor_maps": [each._asdict() for each in code.tensor_maps]}
+
+
+def decode_kernel(record: dict[str, Any]) -> KernelCode:
     maps = tuple(TensorMap(**_fields(each)) for each in record["tensor_maps"])
     return KernelCode(**_fields(record, tensor_maps=maps))
 

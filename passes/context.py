@@ -56,6 +56,7 @@ class Record:
     seconds     by pass, then for "plan" and "codegen"       (the pipeline, planning)
     kernels_before, kernels_after   with one kernel per operator, and as fused   (the pipeline)
     dispatches, distinct_launches   after joining, and how many were compiled    (planning)
+    from_cache  whether all this is of an earlier build      (the cache)
     """
 
     rules: Counter[str] = field(default_factory=Counter)
@@ -70,6 +71,7 @@ class Record:
     kernels_after: int = 0
     dispatches: int = 0
     distinct_launches: int = 0
+    from_cache: bool = False
 
 
 @dataclass

@@ -19,6 +19,8 @@ EMULATED = os.environ.get("GRADKILN_TEST_EMULATE")
 
 # Builds, here and in child processes, must not depend on what this machine has been tuned to.
 os.environ["GRADKILN_TUNING"] = "off"
+# Nor on what an earlier test, or the user, has built. The tests of the cache give it a folder of their own.
+os.environ["GRADKILN_CACHE"] = "off"
 # With more threads, which of PyTorch's repeated writes stays is a race. Workers would compete for cores, too.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Child processes import support/ and programs/ as the tests do.
@@ -102,6 +104,13 @@ def nothing_is_left():
     with _until_the_test_ends:
         yield
     trace.switch(None)
+
+
+@pytest.fixture
+def user_cache(tmp_path, monkeypatch):
+    """Turns the cache on, for child processes too, and gives the folder of its entries."""
+    monkeypatch.setenv("GRADKILN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "compiled"
 
 
 @pytest.fixture(scope="session")

@@ -44,12 +44,11 @@ class Session:
     def __init__(self, engine: Engine, share: "Session | None" = None) -> None:
         self._runner: Runner = Runner(engine, share._runner if share else None)
         self._backlog, self._token, self._outputs = self._runner.backlog, object(), ThreadOutputs()
-        cache = engine.compiler.cache
-        self._from_cache = cache.loaded > 0 and cache.compiled == 0
+        self._from_cache = engine.compiler.cache.served_all
 
     @property
     def from_cache(self) -> bool:
-        """Whether the build found its plans in the cache file and compiled nothing."""
+        """Whether the build found its plans in the cache, or in its own file, and compiled nothing."""
         return self._from_cache
 
     @_in_turn

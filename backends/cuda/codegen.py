@@ -13,10 +13,12 @@ from tvm import tirx
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
+from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Settings
 from ..gpu.launch import DeviceFunction, device_function
+from ..kernel_cache import compile_missing, symbol
 from ..tir.scalar import Math
 from ..tir.writer import Expr, Writer, dtype_of, integer
 from . import nvrtc
@@ -199,17 +201,34 @@ def _cubin(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> bytes:
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, choices: Sequence[Sequence[Settings] | None] | None = None
+    launches: Sequence[Launch],
+    spec: DeviceSpec,
+    choices: Sequence[Sequence[Settings] | None] | None = None,
+    cache: CacheFolder | None = None,
 ) -> tuple[list[bytes], list[KernelCode]]:
+    if cache:
+        return compile_missing(
+            cache, launches, choices, lambda new, own: _compile(new, spec, own, apart=True)
+        )
+    return _compile(launches, spec, choices, apart=False)
+
+
+def _compile(
+    launches: Sequence[Launch],
+    spec: DeviceSpec,
+    choices: Sequence[Sequence[Settings] | None] | None,
+    apart: bool,
+) -> tuple[list[bytes], list[KernelCode]]:
+    """Launches that are not kept `apart` share programs, which saves NVRTC a little time."""
     workers = core_count()
-    size = max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
+    size = 1 if apart else max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
     programs: list[Future[bytes]] = []
     kernels = []
     with Workers(workers) as pool:
         for first in range(0, len(launches), size):
             functions = {}
             for number, launch in enumerate(launches[first : first + size], first):
-                name = f"{launch[0].name}_{number}"
+                name = symbol(*launch) if apart else f"{launch[0].name}_{number}"
                 made = functions[name] = _function(launch, spec, name, choices[number] if choices else None)
                 shape = made.blocks, made.threads, made.arguments, made.dynamic_shared_bytes, made.tensor_maps
                 kernels.append(KernelCode(name, len(programs), *shape))

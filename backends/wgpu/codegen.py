@@ -9,10 +9,12 @@ from tvm import tirx
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
+from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.types import ceil_div
 from ..gpu.block import THREADS, Settings
 from ..gpu.launch import LONE_HALVES, DeviceFunction, device_function
+from ..kernel_cache import compile_missing
 from .grid import fold
 from .kernels.functions import link
 from .kernels.scalar import WgslMath, seal_bindings
@@ -88,8 +90,13 @@ def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings]
 
 
 def compile_launches(
-    launches: Sequence[Launch], spec: DeviceSpec, choices: Sequence[Sequence[Settings] | None] | None = None
+    launches: Sequence[Launch],
+    spec: DeviceSpec,
+    choices: Sequence[Sequence[Settings] | None] | None = None,
+    cache: CacheFolder | None = None,
 ) -> tuple[list[bytes], list[KernelCode]]:
+    if cache:
+        return compile_missing(cache, launches, choices, lambda new, own: compile_launches(new, spec, own))
     binaries, kernels = [], []
     for number, launch in enumerate(launches):
         name = f"{launch[0].name}_kernel"

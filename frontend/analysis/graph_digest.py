@@ -1,12 +1,14 @@
 """What tells one Graph from another in plan caches and tuning records."""
 
 import hashlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir.ops.widths import WIDTH_MARKERS
+from ...ir.types import Origin
 from ..graph import Graph
 from ..sizes import names_in
 from ..tensor import Tensor
+from .fault_info import asserted_by, later_faults
 from .traversal import operands, ordered_with_rules
 
 
@@ -44,4 +46,44 @@ def fingerprint(graph: Graph, marks: bool = True) -> dict[str, str]:
             [(number.get(x), order[each]) for x, each in graph._must_fit.items()],
             *(number.get(x) for x, each in graph._must_fit.items() if x._op == "cast" and each.bits == 32),
         )
-    return {name: hashlib.sha256(repr(part).encode()).hexdigest() for name, part in parts.items()}
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+def details(graph: Graph) -> dict[str, str]:
+    """Digests of the rest that lowering reads. The fingerprint cannot grow, since stored files hold it."""
+    nodes = ordered_with_rules(graph, graph._outputs)
+    number = {node: n for n, node in enumerate(nodes)}
+    codes = {source: n for n, source in enumerate(later_faults(graph))}
+    parts = {
+        # A loss is weighted by the method that made it: a mean is not a sum that is divided.
+        "methods": [(node._op, node._operator) for node in nodes],
+        "order": [number[node] for node in graph._nodes if node in number],
+        "scopes": [node._scope for node in nodes],
+        # A metric may read one that no output does.
+        "inputs": [(name, x._type) for name, x in graph._inputs.items()],
+        # Checks that no output needs have codes too, and those of one line share a code.
+        "fault codes": (
+            [codes[asserted_by(node)] for node in nodes if node._op == "asserted"],
+            [(number.get(x), codes[each], each.bits) for x, each in graph._must_fit.items()],
+            any(node._op in WIDTH_MARKERS for node in graph._nodes),
+        ),
+    }
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+class Lines(NamedTuple):
+    """The user's lines that made a graph. Where two digests are equal, their `origins` correspond."""
+
+    origins: list[Origin]
+    digest: str
+
+
+def lines(graph: Graph) -> Lines:
+    numbers: dict[Origin, int] = {}
+    nodes = *ordered_with_rules(graph, graph._outputs), *graph._parameters.values()
+    used = [node._origin and numbers.setdefault(node._origin, len(numbers)) for node in nodes]
+    return Lines(list(numbers), _digest(used))
+
+
+def _digest(part: Any) -> str:
+    return hashlib.sha256(repr(part).encode()).hexdigest()

@@ -4,6 +4,8 @@ Fusion has seen the whole, with no kernel across the arrival of those gradients.
 what is saved in between, and what it chose to compute again is computed again.
 """
 
+import functools
+import hashlib
 from collections.abc import Collection
 
 from ...ir.kernel import Kernel, Node
@@ -60,6 +62,16 @@ class Phases:
                 self.saved[self._homes[value]] = value.type
         given = (x.attrs["slot"] for x in late if x.op == "slot" and x not in self._homes)
         self.read = {*self._homes.values(), *(slot for slot in given if not slot.startswith(slots.INCOMING))}
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of what each slot between the phases holds, since two processes may compile one phase each."""
+        digests: dict[Value, str] = {}
+        for x in self._program.values:
+            own = (x.attrs["kernel"].digest, x.attrs["output"]) if x.op == "fused" else (x.op, x.attrs)
+            digests[x] = hashlib.sha256(repr((own, [digests[arg] for arg in x.args])).encode()).hexdigest()
+        held = [(slot, digests[x]) for x, slot in self._homes.items()]
+        return hashlib.sha256(repr((held, sorted(self.read))).encode()).hexdigest()
 
     def forward(self) -> IRModule:
         """Still fused. What lies in a slot that may change is saved as a copy."""

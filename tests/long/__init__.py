@@ -1,1 +1,5 @@
 """Checks that take too long for CI. Each is a script."""
+
+import os
+
+os.environ["GRADKILN_CACHE"] = "off"

@@ -170,6 +170,7 @@ def main():
     parser.add_argument("--seeds", default="0:100", help="START:STOP, or a list such as 3,17")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
+    os.environ["GRADKILN_CACHE"] = "off"
     listed = [int(n) for n in args.seeds.replace(":", ",").split(",")]
     seeds, failed = range(*listed) if ":" in args.seeds else listed, []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:

@@ -1,59 +1,97 @@
-"""A Session's compiled plans, and the file that keeps them between processes."""
+"""A Session's compiled plans: in memory, in its own file of them if it has one, and in the user's cache."""
 
-import dataclasses
 import functools
-import hashlib
-import importlib.util
 import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ...backends.table import BACK_ENDS
+from ...frontend.analysis import graph_digest
+from ...frontend.graph import Graph
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan
+from ...ir.support.cache_folder import cache_path
 from ...ir.support.errors import DataError
-from ...ir.support.source_tree import PACKAGES, ROOT
+from ...passes.context import PassContext
 from ..distributed.ranks import ALONE, Ranks
 from .plan_file import Key, holds_other_work, key_of, read_plans, write_plans
+from .toolchain import toolchain_parts
+from .user_cache import CachedPlan, context_parts
 
 log = logging.getLogger("gradkiln")
 
-# Distributions, and the module that each installs.
-_COMPILERS = {"apache-tvm": "tvm", "apache-tvm-ffi": "tvm_ffi", "egglog": "egglog"}
 _LONGEST_SHOWN = 48
 
 
 class PlanCache:
-    """Plans by the named parts that tell one entry point from another. With a `path`, they persist."""
+    """A graph's plans, by the named parts that tell one entry point from another.
+
+    `compiled` counts those that were in neither the memory nor the file at `path`.
+    """
 
     def __init__(
-        self, path: Path | None = None, common: Mapping[str, str] | None = None, ranks: Ranks = ALONE
+        self,
+        graph: Graph,
+        spec: DeviceSpec,
+        common: Mapping[str, str],
+        path: Path | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        """`common` names everything that shapes all the plans alike."""
-        self._path, self._common, self._ranks = path, key_of(common or {}), ranks
+        """`common` names what else shapes all the plans alike."""
+        self._graph, self._spec, self._given, self._path, self._ranks = graph, spec, common, path, ranks
         self._plans = self._load(path) if path else {}
         self.loaded = len(self._plans)
-        self.compiled = 0
+        self.compiled = self._found = 0
+
+    @property
+    def served_all(self) -> bool:
+        """Whether plans were found and none was compiled. With a file, only that counts."""
+        if self._path:
+            return self.loaded > 0 and self.compiled == 0
+        return 0 < self._found == self.compiled
+
+    @functools.cached_property
+    def _common(self) -> Key:
+        graph = graph_digest.fingerprint(self._graph) | graph_digest.details(self._graph)
+        parts = {f"graph {name}": part for name, part in graph.items()}
+        return key_of({**parts, **self._given, **toolchain_parts(self._spec)})
+
+    @functools.cached_property
+    def _lines(self) -> graph_digest.Lines:
+        return graph_digest.lines(self._graph)
 
     def get(
-        self, key: Key, compile: Callable[[], ExecutionPlan], tuning: Mapping[str, str] | None = None
+        self,
+        parts: Mapping[str, object],
+        context: PassContext,
+        compile: Callable[[], ExecutionPlan],
+        tuning: Mapping[str, str] | None = None,
+        of_graph: bool = True,
     ) -> ExecutionPlan:
-        """A plan also goes stale when `tuning` has other settings for one of its own kernels."""
+        """A plan also goes stale when `tuning` has other settings for one of its own kernels.
+
+        One that is not `of_graph` serves any other graph too.
+        """
+        key, tuning = key_of({**parts, **context_parts(context)}), tuning or {}
         if key in self._plans:
-            if all((tuning or {}).get(kernel, "") == was for kernel, was in self._plans[key].tuning.items()):
+            if all(tuning.get(kernel, "") == was for kernel, was in self._plans[key].tuning.items()):
                 return self._plans[key]
             log.warning("rebuilding a plan of the cache %s: its tuning records changed", self._path)
         elif self.loaded:
             nearest = min((_differences(other, key) for other in self._plans), key=len)
             log.info("plan cache %s has no such plan yet: %s", self._path, "; ".join(nearest))
-        if self._ranks.folder:
+        plan, identity = None, (key, sorted(tuning.items()))
+        if cache_path():
+            graph = (self._common, self._lines.digest) if of_graph else None
+            origins = self._lines.origins if of_graph else []
+            cached = CachedPlan(self._spec, (graph, identity), origins, context.record)
+            plan, compile = cached.load(), functools.partial(cached.compile, compile)
+        if plan is None and self._ranks.folder:
             from ..distributed.plans import compiled_once
 
-            identity = self._common, key, sorted((tuning or {}).items())
-            compile = functools.partial(compiled_once, self._ranks, identity, compile)
-        self._plans[key] = compile()
-        self.compiled += 1
+            compile = functools.partial(compiled_once, self._ranks, (self._common, identity), compile)
+        self._plans[key] = plan or compile()
+        self.compiled, self._found = self.compiled + 1, self._found + (plan is not None)
         self._save()
         return self._plans[key]
 
@@ -97,36 +135,3 @@ def _differences(old: Key, new: Key) -> list[str]:
             short = max(len(was), len(now)) <= _LONGEST_SHOWN
             found.append(f"{name} was {was}, is {now}" if short else f"{name} changed")
     return found
-
-
-def toolchain_parts(spec: DeviceSpec) -> dict[str, str]:
-    """The parts of a key that do not come from the model."""
-    compilers = _COMPILERS | BACK_ENDS[spec.backend].compilers()
-    return {
-        "gradkiln source": _source_digest(),
-        **{f"{name} version": _version(name, module) for name, module in compilers.items()},
-        **{f"target {name}": str(value) for name, value in dataclasses.asdict(spec).items()},
-    }
-
-
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for folder in PACKAGES:
-        for file in sorted((ROOT / folder).rglob("*")):
-            if file.suffix in (".py", ".egg"):
-                digest.update(file.relative_to(ROOT).as_posix().encode() + b"\0" + file.read_bytes() + b"\0")
-    return digest.hexdigest()
-
-
-@functools.cache
-def _version(distribution: str, module: str) -> str:
-    """Where a package was installed without metadata, its place and date stand for its version."""
-    from importlib import metadata
-
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        spec = importlib.util.find_spec(module)
-        places = list(spec.submodule_search_locations or ()) if spec else []
-        return ", ".join(f"{place} at {Path(place).stat().st_mtime_ns}" for place in places) or "absent"

@@ -30,10 +30,11 @@ from ...ir.support.progress import progress_bar
 from ...passes.context import PassContext, disabled_passes
 from ..distributed.ranks import ALONE, Ranks
 from ..engine import trace
-from .cache import PlanCache, toolchain_parts
+from .cache import PlanCache
 from .plan_file import key_of
 from .report import OptimizeReport, fill_report
 from .tuning_records import Records
+from .user_cache import open_cache
 from .variants import apply_variant
 
 if TYPE_CHECKING:
@@ -86,12 +87,8 @@ class Compiler:
         self.report = OptimizeReport(f"{spec.backend} ({spec.name})")
         self._disabled, self.records = disabled_passes(), records or Records(spec)
         self._recompute, self._segments = recompute, recompute and segments.digest(graph, recompute)
-        common = {}
-        if path or ranks.folder:
-            common = {f"graph {name}": part for name, part in graph_digest.fingerprint(graph).items()}
-            common |= {"precision": precision.name, "disabled passes": ", ".join(self._disabled) or "none"}
-            common |= toolchain_parts(spec)
-        self.cache = PlanCache(path, common, ranks)
+        common = {"precision": precision.name, "disabled passes": ", ".join(self._disabled) or "none"}
+        self.cache = PlanCache(graph, spec, common, path, ranks)
 
     def lower(self, entry: Entry, schema: StateSchema) -> "IRModule":
         from ...frontend.lowering import lower
@@ -206,15 +203,21 @@ class Compiler:
 
     def plan(self, entry: Entry, schema: StateSchema) -> ExecutionPlan:
         parts, context, settings = self.tuned(entry, schema)
-
-        def compile() -> ExecutionPlan:
-            plan = compile_ir(functools.partial(self.lower, entry, schema), context, entry.kind, settings)
-            if entry.kind == (RUN if self.loss is None else STEP) and not self.report.seconds:
-                fill_report(self.report, context.record)
-                log.info("%s", self.report)
-            return plan
-
-        return self.cache.get(key_of(parts), compile, settings)
+        # Not in `describe`, whose parts are also a step's name in the tuning records that users have.
+        if entry.meter and entry.meter.key:
+            parts["kinds of metrics"] = entry.meter.kinds
+        if entry.kind == RUN and entry.meter:
+            parts |= {"loss": self.loss, "trained parameters": schema.trained}
+        if context.recompute:
+            parts["layers in a segment"] = self._recompute
+        make_ir = functools.partial(self.lower, entry, schema)
+        compile = functools.partial(compile_ir, make_ir, context, entry.kind, settings)
+        plan = self.cache.get(parts, context, compile, settings)
+        is_main = entry.kind == (RUN if self.loss is None else STEP)
+        if is_main and context.record.seconds and not self.report.seconds:
+            fill_report(self.report, context.record)
+            log.info("%s", self.report)
+        return plan
 
     def helper(
         self, name: str, parts: Mapping[str, Any], ir_module: Callable[[], "IRModule"]
@@ -223,8 +226,8 @@ class Compiler:
         context = self.context()
         # It has no long chain that would gain from running alone, so all that can should share a launch.
         context.spec = dataclasses.replace(self.spec, branches=False)
-        key = key_of({"entry point": name, **parts})
-        return self.cache.get(key, lambda: compile_ir(ir_module, context, name))
+        compile = functools.partial(compile_ir, ir_module, context, name)
+        return self.cache.get({"entry point": name, **parts}, context, compile, of_graph=False)
 
 
 def _given_gradients(schema: StateSchema) -> "IRModule":
@@ -242,15 +245,15 @@ def compile_tuned(
     name: str,
     tensor_cores: Counter[str] | None = None,
 ) -> tuple[list[bytes], list[KernelCode]]:
-    keys = {kernel.key for launch in launches for kernel in launch}
+    keys, cache = {kernel.key for launch in launches for kernel in launch}, open_cache(spec)
     if chosen := {key: settings[key] for key in keys if settings.get(key)}:
         log.info("tuning records give the settings of %d of %d kernels", len(chosen), len(keys))
         try:
-            return compile_launches(launches, spec, chosen, tensor_cores)
+            return compile_launches(launches, spec, chosen, tensor_cores, cache)
         except DeviceError as error:
             # Kernels that each fit the device may not fit it in one launch.
             log.warning("skipping the tuning records for this %s: %s", name, error)
-    return compile_launches(launches, spec, None, tensor_cores)
+    return compile_launches(launches, spec, None, tensor_cores, cache)
 
 
 @collector_paused()

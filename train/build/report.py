@@ -20,6 +20,7 @@ class OptimizeReport:
     tensor_cores  on CUDA, beyond fp32: distinct kernels by their instruction, or by why they have none
     missed        the operators that miss a fast path, each with the reason and its line
     large_outputs the bytes of each output of 64 MiB or more, which are held, and written in every step
+    from_cache    whether the plan was loaded, so that all this tells of the build that made it
     """
 
     device: str
@@ -35,6 +36,7 @@ class OptimizeReport:
     tensor_cores: dict[str, int] = field(default_factory=dict)
     large_outputs: dict[str, int] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
+    from_cache: bool = False
 
     @property
     def total_seconds(self) -> float:
@@ -57,6 +59,7 @@ class OptimizeReport:
             sizes = ", ".join(f"{name} takes {n / 2**20:,.0f} MiB" for name, n in self.large_outputs.items())
             rows["large outputs"] = f"{sizes}; what is no output need not be stored whole in every step"
         heading = f"Compiled for {self.device} in {self.total_seconds:.2f} s"
+        heading += " by an earlier build, and loaded from the cache" * self.from_cache
         lines = [*rows.items(), *(("missed", text) for text in self.missed)]
         return "\n".join([heading, *(f"  {name:<14} {text}" for name, text in lines)])
 
@@ -72,7 +75,7 @@ def fill_report(report: OptimizeReport, record: Record) -> None:
     report.nodes_before, report.nodes_after = record.nodes.get("rewrite", unchanged)
     report.kernels_before, report.kernels_after = record.kernels_before, record.kernels_after
     report.missed = list(dict.fromkeys(record.missed))
-    report.dispatches = record.dispatches
+    report.dispatches, report.from_cache = record.dispatches, record.from_cache
     report.egraph_nodes = dict(record.egraphs)
     report.large_outputs = dict(record.large_outputs)
     report.seconds = dict(record.seconds)

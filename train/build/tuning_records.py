@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ...backends.settings import as_text
 from ...ir.device import DeviceSpec
+from ...ir.support.cache_folder import user_folder
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.support.limits import check_size, parse_json
@@ -58,8 +59,7 @@ def records_path(tuning: PathLike | bool | None) -> Path | None:
     named = os.environ.get("GRADKILN_TUNING")
     if named:
         return None if named == "off" else as_path(named).absolute()
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return as_path(cache).joinpath("gradkiln", "tuning.jsonl").absolute()
+    return user_folder() / "tuning.jsonl"
 
 
 def records_for_build(tuning: PathLike | bool | None, spec: DeviceSpec) -> "Records":

@@ -98,6 +98,7 @@ def _add(sums: dict[str, np.ndarray], name: str, more: np.ndarray) -> None:
 
 class Meter:
     """key     names all that shapes the operators which it adds to a plan; it is empty if there are none
+    kinds   the classes behind that key, which shows only a subclass's own name
     inputs  those that it reads
     """
 
@@ -112,6 +113,7 @@ class Meter:
             if isinstance(metric, BuiltIn) and not isinstance(metric, LearningRateMetric | ThroughputMetric)
         ]
         self.key = ", ".join(map(repr, self._compiled))
+        self.kinds = [[each.__qualname__ for each in type(metric).__mro__] for metric in self._compiled]
         self.inputs: list[str] = []
         for metric in self._compiled:
             if isinstance(metric, Classification):

@@ -8,7 +8,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.ir.support import source_tree
-from gradkiln.train.build import cache
+from gradkiln.train.build import toolchain
 
 from support.paths import ROOT
 
@@ -19,17 +19,17 @@ FOLDERS = [Path(*name.split(".")[1:]) for name in PACKAGED if name != "gradkiln"
 def test_the_source_digest_covers_every_packaged_file(monkeypatch):
     read, real = set(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.resolve()) or real(path))
-    before = cache._source_digest.__wrapped__()
+    before = toolchain._source_digest.__wrapped__()
     wanted = {
         path.resolve()
         for folder in FOLDERS
-        for kind in ("*.py", "*.egg")
+        for kind in ("*.py", "*.egg", "*.c", "*.in")
         for path in (ROOT / folder).glob(kind)
     }
     assert len(wanted) > 100 and not wanted - read
 
     monkeypatch.setattr(Path, "read_bytes", lambda path: real(path) + b"\n" * (path.name == "fusion.egg"))
-    assert cache._source_digest.__wrapped__() != before
+    assert toolchain._source_digest.__wrapped__() != before
 
 
 @pytest.mark.parametrize("package", sorted({folder.parts[0] for folder in FOLDERS}))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.train.build import cache, plan_file
+from gradkiln.train.build import plan_file, toolchain
 
 from support.modules import KEPT
 from support.train import Twin, close, regression, samples
@@ -73,8 +73,11 @@ def test_no_changed_byte_gives_another_plan(filled):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda patch: patch.setattr(cache, "_source_digest", lambda: "0" * 64), "gradkiln source changed"),
-        (lambda patch: patch.setattr(cache, "_version", lambda *_: "9"), "apache-tvm version was 0.27"),
+        (
+            lambda patch: patch.setattr(toolchain, "_source_digest", lambda: "0" * 64),
+            "gradkiln source changed",
+        ),
+        (lambda patch: patch.setattr(toolchain, "_version", lambda *_: "9"), "apache-tvm version was 0.27"),
         (lambda patch: patch.setattr(plan_file, "VERSION", 0), "its format is gradkiln-plans 2"),
         (lambda patch: patch.setenv("GRADKILN_DISABLE_PASSES", "fuse"), "disabled passes was none, is fuse"),
     ],

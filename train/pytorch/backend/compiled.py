@@ -37,16 +37,14 @@ class Compiled:
         plans = Plans(region, device.spec)
         homes, self._saved_bytes = self._homes(plans)
         self._launch = Launcher(device, place, plans.forward, homes, region.weights)
-        used = {buffer.slot for buffer in plans.forward.buffers} | plans.phases.read
+        used = {buffer.slot for buffer in plans.forward.buffers} | plans.read
         self._draws, self._may_fault = slots.SEED in used, slots.FAULT in used
         self._copied = [n for n in region.sources if not lies_ready(examples[n], survey.inputs[n], place)]
         self._check = SharedMemoryCheck(examples, [*region.changed, *survey.rewritten])
-        self._kept = sorted({homes[slot].tensor for slot in plans.phases.read})
+        self._kept = sorted({homes[slot].tensor for slot in plans.read})
         # PyTorch writes to these before the backward pass reads them.
         self._cloned = [n for n in survey.rewritten if n in self._kept]
-        kept = {
-            slot: Home(self._kept.index(homes[slot].tensor), homes[slot].offset) for slot in plans.phases.read
-        }
+        kept = {slot: Home(self._kept.index(homes[slot].tensor), homes[slot].offset) for slot in plans.read}
         weights = [n for n, number in enumerate(self._kept) if number in region.weights]
         self.backward = Backward(region, plans, device, place, kept, weights)
         # Of the kept tensors. They are the same in every call.
@@ -56,11 +54,11 @@ class Compiled:
     def _homes(self, plans: Plans) -> tuple[dict[str, Home], int]:
         first, count = len(self._survey.inputs), len(self._survey.results)
         saved, seeds, fault = range(first + count, first + count + 3)
-        offsets, nbytes = packed((type.nbytes for type in plans.phases.saved.values()), self._device)
+        offsets, nbytes = packed(plans.saved.values(), self._device)
         return {
             **{slot: Home(n) for n, slot in self._region.sources.items()},
             **{slots.output(n): Home(first + n) for n in range(count)},
-            **{slot: Home(saved, at) for slot, at in zip(plans.phases.saved, offsets, strict=True)},
+            **{slot: Home(saved, at) for slot, at in zip(plans.saved, offsets, strict=True)},
             **{slots.SEED: Home(seeds), slots.DRAWS: Home(seeds, 16), slots.FAULT: Home(fault)},
         }, nbytes
 
