@@ -17,15 +17,15 @@ _serials = itertools.count()
 class Atom:
     """A term's factor: a TIR expression (`kind` "expr"), or "div", "mod" or "range" of another index."""
 
-    __slots__ = ("_hash", "hi", "inner", "key", "kind", "lo", "n")
+    __slots__ = ("hash", "hi", "inner", "key", "kind", "lo", "n")
 
     def __init__(self, kind: str, inner: Any, n: int, lo: int, hi: int) -> None:
         self.kind, self.inner, self.n, self.lo, self.hi = kind, inner, n, lo, hi
         self.key: tuple[Any, ...] = (kind, next(_serials)) if kind == "expr" else (kind, n, inner.key)
-        self._hash = hash(self.key)
+        self.hash = hash(self.key) if kind == "expr" else hash((kind, n, inner))
 
     def __hash__(self) -> int:
-        return self._hash
+        return self.hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -43,20 +43,31 @@ def _atom_order(term: tuple[Atom, int]) -> tuple[Any, ...]:
 class Index:
     """A sum of multiples of atoms, plus a constant. `//` and `%` round down, and take positive integers."""
 
-    __slots__ = ("_divided", "const", "hi", "key", "lo", "terms")
+    __slots__ = ("_divided", "_terms_hash", "const", "hi", "key", "lo", "terms")
 
     def __init__(self, terms: Mapping[Atom, int] | None = None, const: int = 0) -> None:
         self.terms: dict[Atom, int] = {}
         self._divided: dict[int, tuple[Index, Index]] = {}
         lo = hi = const
-        key = []
-        for atom, c in sorted(terms.items(), key=_atom_order) if terms else ():
-            if c:
-                self.terms[atom] = c
-                key.append((atom.key, c))
-                lo += c * (atom.lo if c > 0 else atom.hi)
-                hi += c * (atom.hi if c > 0 else atom.lo)
+        key, terms_hash = [], 0
+        if terms:
+            for atom, c in sorted(terms.items(), key=_atom_order) if len(terms) > 1 else terms.items():
+                if c:
+                    self.terms[atom] = c
+                    key.append((atom.key, c))
+                    lo += c * (atom.lo if c > 0 else atom.hi)
+                    hi += c * (atom.hi if c > 0 else atom.lo)
+                    terms_hash ^= atom.hash * c
         self.const, self.lo, self.hi, self.key = const, lo, hi, (tuple(key), const)
+        self._terms_hash = terms_hash
+
+    def _shifted(self, by: int) -> "Index":
+        """Shares the terms, which need no sorting again."""
+        made = Index.__new__(Index)
+        made.terms, made._terms_hash, made._divided = self.terms, self._terms_hash, {}
+        made.const, made.lo, made.hi = self.const + by, self.lo + by, self.hi + by
+        made.key = self.key[0], made.const
+        return made
 
     @staticmethod
     def of(value: Integer) -> "Index":
@@ -68,17 +79,19 @@ class Index:
         return _atom("expr", expr, 0, start, start + extent - 1)
 
     def __hash__(self) -> int:
-        return hash((*self.terms, self.const))
+        return hash((self._terms_hash, self.const))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.key == other.key
 
     def __add__(self, other: Integer) -> "Index":
         if isinstance(other, int):
-            return Index(self.terms, self.const + other) if other else self
+            return self._shifted(other) if other else self
+        if not other.terms:
+            return self + other.const
         if not self.terms:
             return other + self.const
-        terms = dict(self.terms)
+        terms = self.terms.copy()
         for atom, c in other.terms.items():
             terms[atom] = terms.get(atom, 0) + c
         return Index(terms, self.const + other.const)
@@ -110,6 +123,8 @@ class Index:
         return self._divided[divisor]
 
     def _divide(self, divisor: int) -> tuple["Index", "Index"]:
+        if not self.terms:
+            return Index(None, self.const // divisor), Index(None, self.const % divisor)
         quotient, rest = self._split(divisor)
         if rest.hi < divisor:
             return quotient, rest
