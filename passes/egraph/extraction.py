@@ -4,11 +4,13 @@ It starts from a valid choice and solves one window of e-classes at a time, with
 Windows are cut by content, so repeated layers pose one problem: it is solved once, and they come out alike.
 """
 
+import functools
 import itertools
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from . import ilp
 
@@ -18,7 +20,8 @@ FRINGE_DEPTH = 2  # how far a window follows its operands, to see what dropping 
 FEW_USERS = 8
 
 
-class ENode(NamedTuple):
+@dataclass(slots=True, eq=False)
+class ENode:
     """`children` are distinct e-classes. While it is chosen, an e-node takes one unit of its `resource`.
 
     A `duty` is work that every extraction does somewhere. Knowing that keeps the solver's relaxation from
@@ -92,9 +95,9 @@ class _Selection:
         self.eclasses, self.capacities = eclasses, capacities
         self.chosen = [nodes[pick] for nodes, pick in zip(eclasses, start, strict=True)]
         self.users = [0] * len(eclasses)
-        self.claimed: Counter[Hashable] = Counter()
-        self.done: Counter[Hashable] = Counter()
-        self.solved: dict[ilp.Problem, tuple[float, list[tuple[int, int]]]] = {}
+        self.claimed: dict[Hashable, int] = defaultdict(int)
+        self.done: dict[Hashable, int] = defaultdict(int)
+        self.solved = functools.cache(_solve)
         self._count(roots, 1)
 
     def _count(self, eclasses: Iterable[int], change: int) -> None:
@@ -127,22 +130,21 @@ class _Selection:
         """
         users, chosen = self.users, self.chosen
         live = [eclass for eclass in range(first, last) if users[eclass]]
-        inside = Counter(child for eclass in live for child in chosen[eclass].children)
+        inside = Counter([child for eclass in live for child in chosen[eclass].children])
         roots = [eclass for eclass in live if users[eclass] > inside.get(eclass, 0)]
         if not roots:
             return
         shares = self._fringe({c: n for c, n in inside.items() if not first <= c < last}, first, last, fair)
         members, options, problem = self._problem(roots, first, last, shares)
-        if problem not in self.solved:
-            self.solved[problem] = _solve(problem)
-        cost, picks = self.solved[problem]
-        present = sum(chosen[c].cost for c in live) + sum(chosen[c].cost * s for c, s in shares.items())
+        cost, picks = self.solved(problem)
+        present = sum([chosen[c].cost for c in live]) + sum(chosen[c].cost * s for c, s in shares.items())
         if cost <= present * (1 + 1e-9):
-            changes = [(members[member], options[member][pick]) for member, pick in picks]
+            changes = [
+                (members[m], options[m][n]) for m, n in picks if chosen[members[m]] is not options[m][n]
+            ]
             # Unused e-classes go first, so that they come into use with the right operands.
             for eclass, node in sorted(changes, key=lambda change: users[change[0]] > 0):
-                if chosen[eclass] is not node:
-                    self._choose(eclass, node)
+                self._choose(eclass, node)
 
     def _fringe(self, uses: Mapping[int, float], first: int, last: int, fair: bool) -> dict[int, float]:
         """E-classes outside the window that it pays for, with its share of each."""
@@ -179,35 +181,37 @@ class _Selection:
         number = {eclass: n for n, eclass in enumerate(members)}
         options: list[Sequence[ENode]] = []
         described = []
-        claims: dict[Hashable, list[tuple[int, int]]] = {}
-        duties: dict[Hashable, list[tuple[int, int]]] = {}
+        claims: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
+        duties: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
         for member, eclass in enumerate(members):
-            share = shares.get(eclass, 1.0)
             if first <= eclass < last:
-                nodes = eclasses[eclass]
+                nodes, share, is_shared = eclasses[eclass], 1.0, False
+            elif is_shared := eclass in shares:
+                nodes, share = [self.chosen[eclass]], shares[eclass]
             else:
-                nodes = [self.chosen[eclass]] if eclass in shares else revivable[eclass]
+                nodes, share = revivable[eclass], 1.0
             kept: list[ENode] = []
             rows = []
             for node in nodes:
-                children = []
+                children: tuple[int, ...] = ()
                 for child in node.children:
                     if not first <= child < last and child not in shares:
                         if users[child]:
                             continue
                         if not within_reach(child):
                             break
-                    if child not in number:
-                        number[child] = len(members)
+                    if (n := number.get(child)) is None:
+                        n = number[child] = len(members)
                         members.append(child)
-                    children.append(number[child])
+                    children += (n,)
                 else:
-                    if node.resource in self.capacities and eclass not in shares:
-                        claims.setdefault(node.resource, []).append((member, len(kept)))
-                    if node.duty is not None and eclass not in shares:
-                        duties.setdefault(node.duty, []).append((member, len(kept)))
+                    if not is_shared:
+                        place = member, len(kept)
+                        claims[node.resource].append(place)
+                        if node.duty is not None:
+                            duties[node.duty].append(place)
                     kept.append(node)
-                    rows.append((node.cost * share, tuple(children)))
+                    rows.append((node.cost * share, children))
             options.append(kept)
             described.append(tuple(rows))
 
@@ -218,9 +222,10 @@ class _Selection:
             (1, len(own), tuple(own)) for duty, own in duties.items() if 0 < self.done[duty] == in_use(own)
         ]
         for resource, own in claims.items():
-            room = self.capacities[resource] - self.claimed[resource] + in_use(own)
-            if len(own) > room:
-                limits.append((0, room, tuple(own)))
+            if resource in self.capacities:
+                spare = self.capacities[resource] - self.claimed[resource]
+                if len(own) > spare and len(own) > (room := spare + in_use(own)):
+                    limits.append((0, room, tuple(own)))
         return members, options, ilp.Problem(tuple(described), tuple(range(len(roots))), tuple(limits))
 
 

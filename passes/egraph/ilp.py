@@ -48,14 +48,20 @@ def solve(problem: Problem) -> list[int] | None:
     # Variable c says whether e-class c is used. Where there is a choice, each e-node has a variable too.
     costs = [0.0] * count
     variables: list[Sequence[int]] = []
-    entries: list[tuple[int, int, int]] = []
+    # The constraints are the rows of a sparse matrix, each from its entry of `starts` on.
+    columns: list[int] = []
+    factors: list[float] = []
+    starts = [0]
     lower: list[float] = []
     upper: list[float] = []
 
     def constrain(summed: Sequence[int], less: int | None, low: float, high: float) -> None:
-        entries.extend((len(lower), variable, 1) for variable in summed)
+        columns.extend(summed)
+        factors.extend([1.0] * len(summed))
         if less is not None:
-            entries.append((len(lower), less, -1))
+            columns.append(less)
+            factors.append(-1.0)
+        starts.append(len(columns))
         lower.append(low)
         upper.append(high)
 
@@ -76,15 +82,15 @@ def solve(problem: Problem) -> list[int] | None:
     for fewest, most, claims in problem.limits:
         constrain([variables[eclass][node] for eclass, node in claims], None, fewest, most)
 
-    rows, columns, factors = np.array(entries, dtype=np.int32).T
-    matrix = csr_array((factors.astype(float), (rows, columns)), shape=(len(lower), len(costs)))
+    rows = np.array(factors), np.array(columns, np.int32), np.array(starts, np.int32)
+    matrix = csr_array(rows, shape=(len(lower), len(costs)))
     floor = np.zeros(len(costs))
     floor[list(problem.roots)] = 1
     x = _search(np.array(costs) * COST_SCALE, LinearConstraint(matrix, lower, upper), floor)
     if x is None:
         return None
     chosen = x.tolist()
-    return [max(range(len(own)), key=lambda node: chosen[own[node]], default=0) for own in variables]
+    return [max(range(len(own)), key=lambda n: chosen[own[n]]) if len(own) > 1 else 0 for own in variables]
 
 
 def _search(costs: np.ndarray, constraints: LinearConstraint, floor: np.ndarray) -> np.ndarray | None:

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
@@ -22,7 +22,8 @@ BESIDE_SHARE = 0.25  # of a further result's work, that the first result of its 
 EPSILON = 1e-6
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """An e-node's meaning. `operands` are e-classes, in order and with repeats."""
 
     action: str
