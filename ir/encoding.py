@@ -14,8 +14,8 @@ Attrs = dict[str, Any]
 
 
 # TVM's Python wrappers of these take several times as long as the functions do, and run for every value.
-_call, _dataflow_var, _array_item, _array_size = map(
-    get_global_func, ("ir.Call", "relax.DataflowVar", "ffi.ArrayGetItem", "ffi.ArraySize")
+_call, _dataflow_var, _binding, _array_item, _array_size = map(
+    get_global_func, ("ir.Call", "relax.DataflowVar", "relax.VarBinding", "ffi.ArrayGetItem", "ffi.ArraySize")
 )
 _TO_INFER = ir.Type.missing()
 
@@ -84,12 +84,12 @@ def variable(name: str, type: TensorType) -> Any:
     return _dataflow_var(name, relax_type(type), None)
 
 
+def binding(var: Any, expr: Any) -> Any:
+    return _binding(var, expr, None)
+
+
 def tuple_type(types: Iterable[TensorType]) -> Any:
     return ir.TupleType([relax_type(type) for type in types])
-
-
-def read_type(expr: Any) -> TensorType:
-    return TensorType(_ints(expr.ty.shape.values), str(expr.ty.dtype))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,10 +151,17 @@ def _plain(value: Any) -> Any:
 
 
 class Decoder:
-    """Knows attributes by their address, so it must not outlive the function that it reads."""
+    """Knows types and attributes by their address, so it must not outlive the function that it reads."""
 
     def __init__(self) -> None:
         self._read: dict[Hashable, Attrs] = {}
+        self._types: dict[int, TensorType] = {}
+
+    def read_type(self, var: Any) -> TensorType:
+        found = var.ty
+        if (address := found.__chandle__()) not in self._types:
+            self._types[address] = TensorType(_ints(found.shape.values), str(found.dtype))
+        return self._types[address]
 
     def decode(self, expr: Any) -> tuple[str, list[Any], Attrs, Hashable]:
         """A binding's right-hand side as (primitive, operands, attributes, key).

@@ -267,7 +267,7 @@ class Builder:
             else:
                 operands, type = [arg.var for arg in value.args], encoding.relax_type(value.type)
                 expr = self._encoder.encode(value.op, operands, value.attrs, type, value.origin)
-            bindings.append(relax.VarBinding(value.var, expr))
+            bindings.append(encoding.binding(value.var, expr))
         return bindings
 
     def _tuple(self, item: Value) -> Any:
@@ -361,17 +361,17 @@ def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Val
         return [by_var[var.__chandle__()] for var in variables]
 
     for var in encoding.items(function.params):
-        type = encoding.read_type(var)
-        by_var[var.__chandle__()] = Value(
-            var, "slot", (), {"slot": str(var.name), "shape": type.shape, "dtype": type.dtype}, type
-        )
+        held = decoder.read_type(var)
+        attrs = {"slot": str(var.name), "shape": held.shape, "dtype": held.dtype}
+        by_var[var.__chandle__()] = Value(var, "slot", (), attrs, held)
     *bindings, last = encoding.items(function.body.blocks[0].bindings)
     for binding in bindings:
         var, expr = binding.var, binding.value
-        if isinstance(expr, ir.TupleGetItem):
+        # By class alone, since TVM makes `isinstance` slow.
+        if type(expr) is ir.TupleGetItem:
             value = by_var[var.__chandle__()] = calls[expr.tuple_value.__chandle__()][expr.index]
             value.var = var
-        elif isinstance(expr, ir.Call) and isinstance(expr.op, ir.GlobalVar):
+        elif type(expr) is ir.Call and type(expr.op) is ir.GlobalVar:
             name = expr.op.name_hint
             if name not in kernels:
                 kernels[name] = _read_kernel(ir_module[name])
