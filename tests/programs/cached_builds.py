@@ -1,4 +1,4 @@
-"""Builds in every way, and prints the numbers, what was compiled and which compilers were imported."""
+"""Builds in every way, and prints for each the numbers, what was compiled and the compilers imported."""
 
 import json
 import logging
@@ -19,8 +19,7 @@ def sessions(device):
     return [history.final_loss(), *inference.run(samples(), outputs=["pred"])[0].ravel().tolist()]
 
 
-def pytorch(device):
-    """With a second argument, the back end's backward pass is one that an earlier run did not need."""
+def pytorch(device, loss=0):
     import torch
 
     torch.manual_seed(0)
@@ -36,12 +35,17 @@ def pytorch(device):
     found = []
     for function in (both, torch.compile(both, backend=backend)):
         model.zero_grad()
-        function(x)[len(sys.argv) > 3].backward()
+        function(x)[loss].backward()
         found.append(model[0].weight.grad.numpy())
     np.testing.assert_allclose(*found, rtol=1e-3, atol=1e-5)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     step = gk.compile(model, optimizer, lambda model, x: model(x).square().mean(), device=device)
     return [*found[1].ravel().tolist(), step(x).item(), step(x).item()]
+
+
+def another_loss(device):
+    """The same forward pass, with a backward pass that it has not needed before."""
+    return pytorch(device, 1)
 
 
 class Compilations(logging.Handler):
@@ -58,6 +62,7 @@ if __name__ == "__main__":
     log, heard = logging.getLogger("gradkiln"), Compilations()
     log.addHandler(heard)
     log.setLevel(logging.INFO)
-    numbers = globals()[sys.argv[1]](sys.argv[2])
-    imported = [name for name in ("tvm", "egglog") if name in sys.modules]
-    print(json.dumps({"numbers": numbers, "compiled": heard.names, "imported": imported}))
+    for name in sys.argv[2:]:
+        numbers, compiled, heard.names = globals()[name](sys.argv[1]), heard.names, []
+        imported = [name for name in ("tvm", "egglog") if name in sys.modules]
+        print(json.dumps({"numbers": numbers, "compiled": compiled, "imported": imported}))

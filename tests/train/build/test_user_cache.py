@@ -49,21 +49,22 @@ def child(*arguments, seed):
     environment = os.environ | {"PYTHONHASHSEED": str(seed)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return list(map(json.loads, done.stdout.splitlines()))
 
 
 def test_a_new_process_compiles_nothing_and_imports_no_compiler(any_device):
-    cold, warm = (child("sessions", any_device, seed=seed) for seed in (1, 2))
+    (cold,), (warm,) = (child(any_device, "sessions", seed=seed) for seed in (1, 2))
     assert {"step", "run", "feed", "half copies"} <= set(cold["compiled"])
     assert warm == {"numbers": cold["numbers"], "compiled": [], "imported": []}
 
 
 def test_so_it_is_for_pytorch_and_a_cached_forward_pass_takes_a_new_backward_one(need):
     pytest.importorskip("torch")
-    cold, warm = (child("pytorch", need("cpu"), seed=seed) for seed in (1, 2))
+    (cold,) = child(need("cpu"), "pytorch", seed=1)
+    warm, other = child("cpu", "pytorch", "another_loss", seed=2)
     assert {"forward pass", "backward pass", "step"} <= set(cold["compiled"])
     assert warm == {"numbers": cold["numbers"], "compiled": [], "imported": []}
-    assert child("pytorch", "cpu", "another loss", seed=3)["compiled"] == ["backward pass"]
+    assert other["compiled"] == ["backward pass"]
 
 
 def test_constants_are_in_the_key_and_weights_in_no_entry(device, user_cache):
