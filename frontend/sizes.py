@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from ..ir.support.errors import ShapeError
@@ -51,7 +51,7 @@ def _rank(product: _Product) -> tuple[int, list[str]]:
     return -len(product), [repr(factor) for factor in product]
 
 
-def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Long division of polynomials, or None if something is left over."""
     quotient = 0
     lead, scale = next(iter(terms_of(divisor).items()))
@@ -67,7 +67,9 @@ def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise ShapeError(f"the size {dividend} cannot be divided by zero")
-    exact = _exact_quotient(dividend, divisor)
+    if not isinstance(dividend, Size) and not isinstance(divisor, Size):
+        return dividend // divisor
+    exact = exact_quotient(dividend, divisor)
     if exact is not None:
         return exact
     if isinstance(divisor, Size) or divisor < 0:
@@ -176,7 +178,7 @@ def is_negative(size: Dim) -> bool:
     return size != 0 and all(factor < 0 for factor in terms_of(size).values())
 
 
-def _grows(size: Dim) -> bool:
+def grows(size: Dim) -> bool:
     """Whether it never falls as a name's value rises."""
 
     def rises(factor: _Factor) -> bool:
@@ -189,7 +191,7 @@ def _grows(size: Dim) -> bool:
 
 def least(size: Dim) -> float:
     """A bound that the size is never below, given that each name stands for at least 1."""
-    return resolve(size, dict.fromkeys(names_in(size), 1)) if _grows(size) else -math.inf
+    return resolve(size, dict.fromkeys(names_in(size), 1)) if grows(size) else -math.inf
 
 
 def smaller(a: Dim, b: Dim) -> Dim:
@@ -236,3 +238,37 @@ def resolve(value: Any, sizes: Mapping[str, int]) -> Any:
                 raise ShapeError(f"no input gives the named size {factor!r}")
         total += term
     return total
+
+
+def rebuilt(
+    size: Dim,
+    name: Callable[[str], Any],
+    quotient: Callable[[Dim, Dim], Any],
+    minimum: Callable[[Dim, Dim], Any],
+) -> Any:
+    """The polynomial in another arithmetic, from what each of its factors is there."""
+
+    def value(factor: _Factor) -> Any:
+        if isinstance(factor, _Quotient):
+            return quotient(*factor)
+        return minimum(*factor.sizes) if isinstance(factor, _Smaller) else name(factor)
+
+    terms = []
+    for product, scale in terms_of(size).items():
+        factors = [*map(value, product), *[scale] * (scale != 1 or not product)]
+        terms.append(math.prod(factors[1:], start=factors[0]))
+    return sum(terms[1:], terms[0]) if terms else 0
+
+
+def substitute(value: Any, sizes: Mapping[str, int]) -> Any:
+    """As `resolve`, but the names that are not in `sizes` stay."""
+    if isinstance(value, tuple):
+        return tuple(substitute(each, sizes) for each in value)
+    if not isinstance(value, Size) or names_in(value).isdisjoint(sizes):
+        return value
+    return rebuilt(
+        value,
+        lambda name: sizes[name] if name in sizes else named(name),
+        lambda a, b: _floor_divide(substitute(a, sizes), substitute(b, sizes)),
+        lambda a, b: smaller(substitute(a, sizes), substitute(b, sizes)),
+    )

@@ -79,7 +79,7 @@ class PassContext:
     """spec      the device to compile for
     update    turns the gradient results into updates; with None they stay results
     loss      the result slot whose value an update also stores in the ring of recent losses
-    samples   in the batch: its weight among those whose gradients are accumulated
+    samples   in the batch: its weight among those whose gradients are accumulated. With None a slot says
     disabled  the optional passes to skip
     observer  called with each pass's name and the IRModule that it made
     precision the type of the operands of contractions and attention, and what goes with it
@@ -97,7 +97,7 @@ class PassContext:
     disabled: tuple[str, ...] = field(default_factory=disabled_passes)
     observer: "Callable[[str, IRModule], None] | None" = None
     record: Record = field(default_factory=Record)
-    samples: int = 1
+    samples: int | None = 1
     precision: Precision = field(default_factory=Precision)
     recompute: bool = False
     sharing: RankSharing | None = None

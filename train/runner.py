@@ -7,7 +7,7 @@ from typing import Any
 from ..ir.support.errors import InputError
 from .build.compiler import RUN
 from .data.loader import Filler
-from .data.padding import repadded
+from .data.padding import Padded, repadded
 from .engine.engine import BoundPlan, Engine
 from .engine.named_memory import CheckedInput, check_present
 from .engine.replay import Backlog
@@ -44,13 +44,17 @@ class Runner:
             raise InputError(f"{operation} needs a training Session, but this one was built for inference")
         return engine
 
-    def launch(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> BoundPlan:
+    def launch(
+        self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None, exact: bool = False
+    ) -> BoundPlan:
         """For a loop, which holds no turn between its steps."""
         with self.lock:
             self.backlog.flush()
-            return self.queue(engine, kind, inputs)
+            return self.queue(engine, kind, inputs, exact)
 
-    def queue(self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None) -> BoundPlan:
+    def queue(
+        self, engine: Engine, kind: str, inputs: Mapping[str, Any] | None, exact: bool = False
+    ) -> BoundPlan:
         given = {} if inputs is None else engine.checker.check(repadded(engine, inputs, kind != RUN))
         if given:
             types = {name: each.type for name, each in given.items()}
@@ -60,7 +64,8 @@ class Runner:
             types = {name: held.type for name, held in engine.training.inputs.items()}
         remedy = "pass it with the other inputs of each step, or call set_input to keep one value"
         check_present(engine.needed(kind, engine.all_outputs), types, remedy)
-        bound = engine.prepare(kind, engine.all_outputs, types, engine.training)
+        exact = exact or isinstance(inputs, Padded)
+        bound = engine.prepare(kind, engine.all_outputs, types, engine.training, exact=exact)
         engine.checker.recheck(bound.entry.sizes, engine.training.ids, given)
         engine.training.write(given)
         engine.set_by_name.difference_update(given)
@@ -78,6 +83,7 @@ class Runner:
         outputs: tuple[int, ...],
         given: Mapping[str, CheckedInput],
         meter: Meter | None = None,
+        exact: bool = False,
     ) -> BoundPlan:
         """The caller holds the lock."""
         self.backlog.flush()
@@ -88,7 +94,7 @@ class Runner:
         }
         types = {name: each.type for source in (kept, given) for name, each in source.items()}
         check_present(needed, types, "pass it to run, or choose outputs= that do not need it")
-        bound = engine.prepare(RUN, outputs, types, engine.evaluation, meter)
+        bound = engine.prepare(RUN, outputs, types, engine.evaluation, meter, exact)
         ids = {name: words for name, words in engine.training.ids.items() if name in kept}
         engine.checker.recheck(bound.entry.sizes, ids, given)
         engine.evaluation.write({name: given[name] for name in needed if name in given})

@@ -10,7 +10,7 @@ import numpy as np
 from ...ir.dtypes import is_integer
 from ...ir.ops import OPS, Kind
 from ..graph import Graph
-from ..sizes import resolve
+from ..sizes import Dim, Size, resolve
 from ..tensor import Tensor
 from .traversal import operands
 
@@ -147,10 +147,15 @@ _GIVE_LONG = {
 
 
 class Ranges:
-    """Of a graph's nodes at some named sizes. It follows them, operands first."""
+    """Of a graph's nodes at some named sizes. It follows them, operands first.
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self._graph, self._sizes = graph, sizes
+    Where the sizes are only bounds, `span` gives what a size can be.
+    """
+
+    def __init__(
+        self, graph: Graph, sizes: Mapping[str, int], span: Callable[[Dim], Range] | None = None
+    ) -> None:
+        self._graph, self._sizes, self._span_of = graph, sizes, span
         self.held: dict[Tensor, Range] = {}
 
     def follow(self, node: Tensor, args: Sequence[Tensor]) -> Range:
@@ -176,7 +181,8 @@ class Ranges:
 
     def _narrow(self, checked: Tensor) -> None:
         """The run fails anyway unless the ids are within their bounds."""
-        low, high, ignore = (resolve(checked._attrs[key], self._sizes) for key in ("low", "high", "ignore"))
+        low, high = self._span(checked._attrs["low"]).low, self._span(checked._attrs["high"]).high
+        ignore = checked._attrs["ignore"]
         allowed, node = (low, high - 1) if ignore is None else (low, high - 1, ignore), checked
         while True:
             known = self.held[node]
@@ -185,6 +191,11 @@ class Ranges:
             if node._op not in ("checked", "alias"):
                 return
             node = operands(self._graph, node)[0]
+
+    def _span(self, size: Dim) -> Range:
+        if self._span_of and isinstance(size, Size):
+            return self._span_of(size)
+        return Range(*[resolve(size, self._sizes)] * 2)
 
     def _count(self, x: Tensor, axes: Sequence[int]) -> int:
         return math.prod(resolve(x.shape[axis], self._sizes) for axis in axes)
@@ -202,7 +213,7 @@ class Ranges:
             return _ANY
         match op:
             case "full":
-                return Range(*[resolve(attrs["value"], self._sizes)] * 2)
+                return self._span(attrs["value"])
             case "constant":
                 return Range(attrs["data"].array.min().item(), attrs["data"].array.max().item())
             case "iota":
@@ -212,7 +223,8 @@ class Ranges:
             case "cast" if node.dtype == "float32":
                 return given[0]
             case "sum" if node.dtype == "int32":
-                return Range(*(end * self._count(args[0], attrs["axes"]) for end in given[0]))
+                terms = self._span(math.prod(args[0].shape[axis] for axis in attrs["axes"]))
+                return _POINTWISE["mul"](given[0], terms)
             case "cumsum" if node.dtype == "int32":
                 return _hull(_ZERO, Range(*(end * self._count(node, [attrs["axis"]]) for end in given[0])))
             case "running" if node.dtype == "int32":

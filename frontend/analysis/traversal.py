@@ -1,7 +1,7 @@
 """Walks over a Graph's nodes. None recurses, since a graph may be any depth."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar
 
 from ...ir.ops import OPS
@@ -28,6 +28,14 @@ def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tup
 def operands_with_joint(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:
     """Also the way that a custom gradient takes."""
     return operands(graph, node, None if node._op == "custom" else training)
+
+
+def live_operands(
+    graph: Recorder, node: Tensor, training: bool, live: Container[Tensor]
+) -> tuple[Tensor, ...]:
+    """Those that lowering gives it, when `live` is all that is lowered."""
+    given = operands_with_joint(graph, node, training)
+    return given[:1] if node._op == "custom" and given[1] not in live else given
 
 
 def needed_with_rules(graph: Recorder, roots: Iterable[Tensor], training: bool | None = None) -> set[Tensor]:

@@ -1,7 +1,7 @@
 """From a Graph to an IRModule, for one mode and one set of named sizes."""
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,17 @@ from ...ir.types import Constant, TensorType, in_words, show
 from ..analysis import fault_info, graph_info, size_info
 from ..analysis.loss_forms import Use
 from ..analysis.loss_terms import LossTerms
+from ..analysis.ranges import Ranges
 from ..analysis.segments import OUTSIDE, segments
-from ..analysis.traversal import lowered, operands, operands_with_joint, source_of
+from ..analysis.traversal import live_operands, lowered, operands, source_of
 from ..arguments import INT_MAX, INT_MIN, check_countable
+from ..bounded.rules import Rules
+from ..bounded.survey import Survey
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..recorder import known_values, range_problem
 from ..resampling import resampling_table
-from ..sizes import resolve
+from ..sizes import Dim, Size, resolve
 from ..tensor import Tensor
 from .integers import Integers
 
@@ -41,23 +44,37 @@ def lower(
     outputs: Sequence[int],
     loss: int | None = None,
     wrt: Sequence[str] = (),
-    extend: Callable[[Builder, Callable[[int], Value], Value | None], dict[str, Value]] | None = None,
+    extend: Callable[..., dict[str, Value]] | None = None,
     recompute: int | None = None,
     terms: LossTerms | None = None,
     among_ranks: bool = False,
+    bounded: Collection[str] = (),
 ) -> IRModule:
     """The IRModule that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
     Its results also hold new running statistics and caches, the draw counter and the fault code, where the
     graph has them. It may hold markers even with no `wrt`, so autodiff must run on it. `extend` makes
-    further results from the value of any output, and one that is zero if the batch has no labels.
+    further results from the Builder, the value of any output, one that is zero if the batch has no labels,
+    and the value of any size that is known only at run time.
     `terms` are the marks on the loss. `recompute` marks the edges of segments of so many layers.
+
+    The sizes of the names in `bounded` are only bounds: the program reads the true ones from a slot. Its
+    inputs and outputs then hold their true elements first, with nothing between them.
     """
     tensors = graph_info.output_tensors(graph)
     roots = [tensors[index] for index in (*outputs, *([] if loss is None else [loss]))]
-    lowering = _Lowering(graph, sizes, training, terms or LossTerms())
-    values, b = lowering.run(roots, recompute), lowering.b
-    results = {slots.output(index): values[tensors[index]] for index in outputs}
+    b, rules = Builder(), None
+    if bounded:
+        trained = [graph._parameters[name] for name in wrt]
+        rules = Rules(b, Survey(graph, roots, training, sizes, bounded), trained)
+    lowering = _Lowering(b, graph, sizes, training, terms or LossTerms(), rules)
+    values = lowering.run(roots, recompute)
+
+    def stored(index: int, x: Value) -> Value:
+        b.origin = tensors[index]._origin
+        return rules.packed(tensors[index], x) if rules else x
+
+    results = {slots.output(index): stored(index, values[tensors[index]]) for index in outputs}
     if loss is not None:
         b.origin = tensors[loss]._origin
         y = lowering.marked(values[tensors[loss]], (None, 0))
@@ -72,31 +89,50 @@ def lower(
             results[slots.gradient(name)] = b.emit("grad", y, weights)
     if among_ranks and graph._must_fit:
         # Ranks exchange the fault code, so each must have one, even if all fits at its own sizes.
-        lowering.report(b.full(0, dtype="int32"))
+        lowering.report(None, b.full(0, dtype="int32"))
     if extend:
         marked = [x for x in b.values if x.op == "term" and x.attrs["kind"] == LABELS]
         labels = labelled(b, marked) if marked else None
-        results |= extend(b, lambda index: lowering.integers.for_metrics(tensors[index], values), labels)
+        results |= extend(
+            b,
+            lambda index: stored(index, lowering.integers.for_metrics(tensors[index], values)),
+            labels,
+            functools.partial(_true_size, rules),
+        )
     return b.finish(results | lowering.written | lowering.rules)
 
 
+def _true_size(rules: Rules | None, size: Dim) -> Value | None:
+    free = rules and rules.survey.free(size)
+    return rules.places.size(free) if rules and isinstance(free, Size) else None
+
+
 class _Lowering:
-    def __init__(self, graph: Graph, sizes: Mapping[str, int], training: bool, terms: LossTerms) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        graph: Graph,
+        sizes: Mapping[str, int],
+        training: bool,
+        terms: LossTerms,
+        bounded: Rules | None,
+    ) -> None:
         self.graph, self.sizes, self.training, self.terms = graph, sizes, training, terms
-        self.b = Builder()
+        self.b, self.bounded = b, bounded
         self.written: dict[str, Value] = {}
         self.rules: dict[str, Value] = {}
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
         codes = {source: n for n, source in enumerate(fault_info.later_faults(graph), len(self.codes) + 1)}
         self.later_codes = codes
+        ranges = Ranges(graph, sizes, bounded.survey.span if bounded else None)
         self.integers = Integers(
-            self.b, graph, sizes, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
+            b, graph, ranges, {x: codes[each] for x, each in graph._must_fit.items()}, self.report
         )
 
     def run(self, roots: Sequence[Tensor], recompute: int | None = None) -> dict[Tensor, Value]:
         nodes = lowered(self.graph, roots, self.training)
         live = set(nodes)
-        forward = reachable(roots, lambda node: self._operands(node, live))
+        forward = reachable(roots, lambda node: live_operands(self.graph, node, self.training, live))
         watched = {operands(self.graph, node)[1] for node in nodes if node._op == "grad"}
         segment = dict.fromkeys(nodes, OUTSIDE)
         if recompute:
@@ -116,7 +152,7 @@ class _Lowering:
 
         for node in nodes:
             self.b.origin = node._origin
-            given = self._operands(node, live)
+            given = live_operands(self.graph, node, self.training, live)
             type = size_info.tensor_type(node, self.sizes)
             args = [self.marked(operand(node, arg), (node, place)) for place, arg in enumerate(given)]
             if node._op == "incoming" or not unknown.isdisjoint(given):
@@ -131,6 +167,8 @@ class _Lowering:
                 attrs = {key: resolve(value, self.sizes) for key, value in node._attrs.items()}
                 precise = node in self.graph._precise and node._op in OPS
                 plain = functools.partial(self._precise if precise else self._value, node, type, attrs=attrs)
+                if self.bounded:
+                    plain = functools.partial(self.bounded.lowered, node, fixed=plain)
                 value = self.integers.lowered(node, given, args, attrs, plain, may_fault=node not in unknown)
             except ShapeError as error:
                 raise size_info.at_sizes(node, str(error), self.sizes) from None
@@ -143,10 +181,6 @@ class _Lowering:
         return values | {
             root: self._leaving(values[root], segment[root]) for root in roots if segment[root] != OUTSIDE
         }
-
-    def _operands(self, node: Tensor, live: Container[Tensor]) -> tuple[Tensor, ...]:
-        given = operands_with_joint(self.graph, node, self.training)
-        return given[:1] if node._op == "custom" and given[1] not in live else given
 
     def marked(self, value: Value, use: Use) -> Value:
         b, kind = self.b, self.terms.uses.get(use)
@@ -186,7 +220,7 @@ class _Lowering:
                     raise ShapeError(f"the integer {attrs['value']} does not fit in 32 bits")
                 return b.full(**attrs)
             case "random":
-                return self._random(type, attrs["stream"])
+                return self._random(args[0] if args else b.emit("iota", shape=type.shape), attrs["stream"])
             case "rope_table":
                 return b.emit("constant", data=Constant(rope_table(**attrs)))
             case "resampling_table":
@@ -204,7 +238,7 @@ class _Lowering:
                     raise ShapeError(f"{node._operator} {attrs['problem']}, but got {type}")
             case "asserted":
                 code = self.later_codes[fault_info.asserted_by(node)]
-                self.report(b.emit("where", args[1], 0, b.full(code, dtype="int32")))
+                self.report(None, b.emit("where", args[1], 0, b.full(code, dtype="int32")))
             case "joint":
                 return b.emit("joint", *args or [b.full(0.0)], number=node._number)
             case "incoming":
@@ -227,31 +261,34 @@ class _Lowering:
                 return b.emit(node._op, *args, **attrs)
         return args[0]
 
-    def _random(self, type: TensorType, stream: int) -> Value:
+    def _random(self, positions: Value, stream: int) -> Value:
         b = self.b
         seed, draws = b.slot(slots.SEED, _COUNTER), b.slot(slots.DRAWS, _COUNTER)
         self.written[slots.DRAWS] = draws + 1
         # A constant is read from memory, so layers that differ only in their stream share a kernel.
         number = b.emit("constant", data=Constant(np.array(stream, "int32")))
-        return b.emit("random_bits", seed, draws, number, b.emit("iota", shape=type.shape))
+        return b.emit("random_bits", seed, draws, number, positions)
 
     def _check_ids(self, node: Tensor, ids: Value, limits: dict[str, Any]) -> None:
         source = source_of(self.graph, operands(self.graph, node)[0])
         known = known_values(source)
         if known is not None:
-            problem = range_problem(known, **limits)
-            if problem:
+            # Under bounds, the survey holds the limits against the true sizes.
+            if not self.bounded and (problem := range_problem(known, **limits)):
                 raise ShapeError(problem)
         elif source._op != "input":
-            b = self.b
-            bad = b.emit("or", b.emit("less", ids, limits["low"]), b.emit("greater", ids, limits["high"] - 1))
+            b, ends = self.b, (node._attrs["low"], node._attrs["high"] - 1)
+            low, last = (_true_size(self.bounded, end) or resolve(end, self.sizes) for end in ends)
+            bad = b.emit("or", b.emit("less", ids, low), b.emit("greater", ids, last))
             if limits["ignore"] is not None:
                 bad = b.emit("and", bad, b.emit("not", b.emit("equal", ids, limits["ignore"])))
-            self.report(b.emit("where", bad, b.full(self.codes[node], dtype="int32"), 0))
+            self.report(node, b.emit("where", bad, b.full(self.codes[node], dtype="int32"), 0))
 
-    def report(self, codes: Value) -> None:
-        """The fault slot keeps the highest code that it has seen."""
+    def report(self, node: Tensor | None, codes: Value) -> None:
+        """Of the node's elements, if they are. The fault slot keeps the highest code that it has seen."""
         b = self.b
+        if self.bounded and node is not None:
+            codes = self.bounded.places.masked(codes, self.bounded.survey.layouts[node])
         if codes.type.size > 1:
             codes = b.emit("max", codes, axes=tuple(range(len(codes.shape))))
         earlier = self.written.get(slots.FAULT) or b.slot(slots.FAULT, _COUNTER)

@@ -4,7 +4,7 @@ One that is known to fit in 32 is the Graph's own operator. Any other has its lo
 high word beside it. An operator with no rule for those reads the low word, and faults unless that is all.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,11 @@ from ..arguments import INT_MIN
 from ..graph import Graph
 from ..tensor import Tensor
 from .longs import Long, Longs
-from .pending_faults import PendingFaults
+from .pending_faults import PendingFaults, Plain, Report
 
 _ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "shift_left", "shift_right")
 _COMPARISONS = ("less", "greater", "equal")
 _WORD_BY_WORD = ("bit_and", "bit_or", "bit_xor", "reshape", "transpose", "broadcast_to", "slice", "concat")
-
-# Lowers the node as Graph's own operator, on these operands.
-Plain = Callable[[list[Value]], Value]
 
 
 class Integers:
@@ -35,13 +32,13 @@ class Integers:
         self,
         b: Builder,
         graph: Graph,
-        sizes: Mapping[str, int],
+        ranges: Ranges,
         codes: dict[Tensor, int],
-        report: Callable[[Value], None],
+        report: Report,
     ) -> None:
         self._b, self._graph, self._codes = b, graph, codes
         self._needed = bool(codes) or any(node._op in WIDTH_MARKERS for node in graph._nodes)
-        self._ranges, self._longs = Ranges(graph, sizes), Longs(b)
+        self._ranges, self._longs = ranges, Longs(b)
         self._faults = PendingFaults(b, report)
         self._highs: dict[Tensor, Value] = {}
         # For each long integer, the code of the node that made it so.
@@ -77,7 +74,7 @@ class Integers:
             shape = np.broadcast_shapes(result.low.shape, result.high.shape)
             result, self._highs[node] = (self._b.broadcast_to(word, shape) for word in result)
         if may_fault:
-            self._follow_faults(node, given, args, result, exact, bool(longs))
+            self._follow_faults(node, given, args, plain, result, exact, bool(longs))
         return result
 
     def _follow_faults(
@@ -85,12 +82,13 @@ class Integers:
         node: Tensor,
         given: Sequence[Tensor],
         args: list[Value],
+        plain: Plain,
         result: Value,
         exact: Range,
         reads_long: bool,
     ) -> None:
         own = slice(None) if node._op != "divided" else slice(1, 3) if reads_long else slice(1)
-        self._faults.inherit(node, given[own], args[own], result)
+        self._faults.inherit(node, given[own], args[own], plain)
         if node in self._codes and node._op == "alias" and exact.holds(0):
             self._faults.add(node, self._is_zero(node, result), self._codes[node])
         if node in self._codes and node._op == "cast":

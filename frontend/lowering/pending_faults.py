@@ -11,11 +11,16 @@ from ...ir.program import Builder, Value
 from ..analysis.ranges import SAME_VALUE
 from ..tensor import Tensor
 
+# Lowers a node as Graph's own operator, on these operands.
+Plain = Callable[[list[Value]], Value]
+# Takes a node, and fault codes for its elements.
+Report = Callable[[Tensor, Value], None]
+
 _REARRANGES = ("reshape", "transpose", "broadcast_to", "slice")
 
 
 class PendingFaults:
-    def __init__(self, b: Builder, report: Callable[[Value], None]) -> None:
+    def __init__(self, b: Builder, report: Report) -> None:
         self._b, self._report = b, report
         # For each element a fault code or zero, in a shape that broadcasts to the node's.
         self._carried: dict[Tensor, Value] = {}
@@ -23,29 +28,28 @@ class PendingFaults:
     def add(self, node: Tensor, faulty: Value, code: int) -> None:
         self._carry(node, self._b.emit("where", faulty, self._b.full(code, dtype="int32"), 0))
 
-    def inherit(self, node: Tensor, operands: Sequence[Tensor], args: Sequence[Value], result: Value) -> None:
-        for codes in self._inherited(node, operands, args, result):
+    def inherit(self, node: Tensor, operands: Sequence[Tensor], args: Sequence[Value], plain: Plain) -> None:
+        for codes in self._inherited(node, operands, args, plain):
             self._carry(node, codes)
 
     def use(self, nodes: Sequence[Tensor]) -> None:
         for node in nodes:
             if node in self._carried:
-                self._report(self._carried.pop(node))
+                self._report(node, self._carried.pop(node))
 
     def _carry(self, node: Tensor, codes: Value) -> None:
         earlier = self._carried.get(node)
         self._carried[node] = codes if earlier in (None, codes) else self._b.emit("maximum", codes, earlier)
 
     def _inherited(
-        self, node: Tensor, operands: Sequence[Tensor], args: Sequence[Value], result: Value
+        self, node: Tensor, operands: Sequence[Tensor], args: Sequence[Value], plain: Plain
     ) -> list[Value]:
         b, op, carried = self._b, node._op, self._carried
         codes = [carried[each] for each in operands if each in carried]
         if not codes or op in (*SAME_VALUE, "wrapped", "divided"):
             return codes
         if op in _REARRANGES:
-            whole = b.broadcast_to(codes[0], args[0].shape)
-            return [whole if result is args[0] else b.emit(op, whole, **result.attrs)]
+            return [plain([b.broadcast_to(codes[0], args[0].shape)])]
         if op not in OPS or OPS[op].kind is not Kind.POINTWISE or node.dtype == "float32":
             self.use(operands)
             return []

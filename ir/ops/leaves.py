@@ -79,6 +79,8 @@ OPS = [
     _marker("term", lambda b, g, y, x, kind: (g,)),
     # An image that enters or leaves an operator in full precision, and so must not be rounded.
     _marker("unrounded", lambda b, g, y, x: (g,)),
+    # A mask that is true within the run-time sizes. What a `where` hides by it is no part of the model.
+    _marker("within", lambda *_: (None,)),
     # Its gradient goes to the second operand: the same value, written so that ties break as they should.
     _marker("surrogate", lambda b, g, *_: (None, g)),
     # The loss, whose gradient starts from the second operand instead of 1.

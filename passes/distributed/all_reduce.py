@@ -1,6 +1,7 @@
 """Makes the gradients, the loss and the running statistics those of all the ranks' batches together."""
 
 from ...ir.copier import Copier
+from ...ir.counts import samples_in_batch
 from ...ir.program import IRModule, Value, read
 from ...ir.state import slots
 from ...ir.state.ranks import BATCH_WEIGHT, LABELLED, PRESENT, SLOTS
@@ -22,7 +23,7 @@ def all_reduce(ir_module: IRModule, context: PassContext) -> IRModule:
 
     loss = results[context.loss]
     b.origin, present = loss.origin, b.slot(PRESENT, SLOTS[PRESENT])
-    samples = present * context.samples
+    samples = present * samples_in_batch(b, context.samples)
     weight, share = present, None
     if own := results.pop(BATCH_WEIGHT, None):
         weight = weighted(own, present)

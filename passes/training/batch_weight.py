@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from ...ir.copier import Copier
-from ...ir.counts import as_number, labelled
+from ...ir.counts import as_number, labelled, samples_in_batch
 from ...ir.program import Builder, IRModule, Value, read
 from ...ir.state import slots, update_rule
 from ...ir.state.ranks import (
@@ -48,7 +48,7 @@ def batch_weight(ir_module: IRModule, context: PassContext) -> IRModule:
     b = Copier(program)
     results, copies = b.run(), b.copies
     b.origin = results[context.loss].origin
-    weight = b.full(context.samples)
+    weight = samples_in_batch(b, context.samples)
     if LABELS in marks and context.update:
         results[LABELLED] = labelled(b, [copies[count] for count in marks[LABELS]])
         weight = b.emit("where", b.emit("equal", results[LABELLED], 0.0), 0.0, weight)
@@ -105,11 +105,12 @@ class _Parts:
         return self.totals.get(x, x)
 
     def _among_ranks(self, term: Value, x: Value) -> Value:
-        b, kind, samples = self.b, term.attrs["kind"], self.context.samples
+        b, kind = self.b, term.attrs["kind"]
         if self.context.sharing and kind == COUNT:
             return _like(b, self._total(as_number(b, self.b.copies[term])), x)
         if self.context.sharing and kind in (MEAN, PENALTY):
-            return x * (samples / self._total(b.full(samples)))
+            samples = samples_in_batch(b, self.context.samples)
+            return x * (samples / self._total(samples))
         return x
 
     def _guarded(self, state_slots: Mapping[str, update_rule.StateSlot]) -> tuple[Value, tuple[Value, ...]]:

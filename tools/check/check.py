@@ -15,6 +15,7 @@ from ...ir.support.imports import import_compiler
 from ...ir.support.origins import describe
 from ...ir.types import Origin, in_words
 from ...train.build import options
+from ...train.build.bounds import EXACT
 from ...train.build.compiler import BACKWARD, RUN
 from ...train.build.sessions import TrainingOptions, build_engine
 from ...train.engine.arrays import real_number
@@ -86,7 +87,7 @@ def check(
         parameter_info.reached(graph, 0)
     )
     training = learns or loss is not None
-    keywords = TrainingOptions(device=device, seed=seed, precision=precision)
+    keywords = TrainingOptions(device=device, seed=seed, precision=precision, bounds=EXACT)
     if training:
         keywords |= TrainingOptions(loss=loss, optimizer=Optimizer.sgd(1.0))
     engine = build_engine(graph, keywords, training)

@@ -86,7 +86,7 @@ class Tuner:
         if engine.loss is not None:
             # The work is the same, and thousands of steps on one batch then change nothing.
             session.set_learning_rate(0)
-        self._job_pool.state = {"state": describe_memory(engine, inputs)}
+        self._job_pool.state = {"state": describe_memory(engine, entry, inputs)}
         return engine.compiler.step_key(parts)
 
     def _tune_until_stopped(self, step: str) -> bool:

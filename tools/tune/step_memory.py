@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...backends.runtime import Device, Memory
+from ...frontend.analysis import size_info
 from ...ir.dtypes import DTYPES, from_memory, is_float, to_memory
 from ...ir.plan import ExecutionPlan, written_slots
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, SCALE_RANGE, SKIPPED, half_copy
 from ...ir.types import TensorType
+from ...train.engine.true_sizes import size_slots
 from ...train.optim.optimizer import parts_of
 from ...train.optim.traced import numbers_of, settings_from
 from .bench import Wrong, mismatches
 
 if TYPE_CHECKING:
+    from ...train.build.compiler import Entry
     from ...train.engine.engine import Engine
 
 # The results of whole steps differ by the rounding of every kernel in turn.
@@ -37,15 +40,20 @@ Types = Mapping[str, TensorType]
 Run = Callable[[], None]
 
 
-def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def describe_memory(engine: "Engine", entry: "Entry", inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """slots    the first contents of each slot that does not start as zeros
     revealing  contents with which a step shows all that it computes
     settled  those that a step writes but, at a rate of zero, does not change
     watched  all that training changes, by kind; the trained weights are the first
+    outputs  how many true elements each has
     nudged   the parameters and their half copies, with the type of each
     """
     state, schema, random = engine.state, engine.state.schema, np.random.default_rng(0)
-    values = {slots.input(name): to_memory(a, engine.graph.inputs[name].dtype) for name, a in inputs.items()}
+    values = size_slots(entry)
+    for name, array in inputs.items():
+        declared = engine.graph.inputs[name]
+        spare = size_info.tensor_type(declared, entry.built).size - array.size
+        values[slots.input(name)] = to_memory(np.pad(array.reshape(-1), (0, spare)), declared.dtype)
     for slot in state.memory.keys() - state.moment_types().keys():
         values[slot] = engine.device.read(state.memory[slot])[: schema.types[slot].nbytes]
     settled = [list(map(f, schema.trained)) for f in (slots.parameter, update_rule.average, half_copy)]
@@ -72,7 +80,10 @@ def describe_memory(engine: "Engine", inputs: Mapping[str, np.ndarray]) -> dict[
         "nudged": [
             (s, schema.types[s].dtype) for s in (*parameters, *map(half_copy, schema.precision.copied))
         ],
-        "outputs": list(map(slots.output, engine.all_outputs)),
+        "outputs": {
+            slots.output(n): size_info.tensor_type(x, dict(entry.sizes)).size
+            for n, x in enumerate(engine.output_tensors)
+        },
         "tolerance": _TOLERANCE if schema.precision.name == "fp32" else _NARROW_TOLERANCE,
     }
 
@@ -128,7 +139,7 @@ class StepMemory:
         run()
         for slot, type in written.items():
             if slot in self._described["outputs"] and is_float(type.dtype):
-                got = from_memory(self._read(slot), type.size, type.dtype)
+                got = from_memory(self._read(slot), self._described["outputs"][slot], type.dtype)
                 if mismatches(got, self._outputs.setdefault(slot, got), tolerance) > got.size // 1000:
                     raise Wrong(f"wrong in the step's {slot}")
         self._device.wait()

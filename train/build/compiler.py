@@ -6,7 +6,7 @@ import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ from ...backends import compile_launches
 from ...frontend.analysis import graph_digest, graph_info, parameter_info, segments
 from ...frontend.analysis.loss_terms import LossTerms, label_counts, loss_terms
 from ...frontend.analysis.traversal import ordered
+from ...frontend.bounded.survey import NeedsExactSizes, Survey
 from ...frontend.graph import Graph
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
@@ -30,6 +31,7 @@ from ...ir.support.progress import progress_bar
 from ...passes.context import PassContext, disabled_passes
 from ..distributed.ranks import ALONE, Ranks
 from ..engine import trace
+from .bounds import Bounds
 from .cache import PlanCache
 from .plan_file import key_of
 from .report import OptimizeReport, fill_report
@@ -53,6 +55,7 @@ class Entry(NamedTuple):
     """One way into a graph: STEP, BACKWARD or RUN, the outputs that it stores, and the named sizes.
 
     A `meter` has it add to the accumulators of its metrics. `samples` is the size of the batch.
+    The plan is built for the `bounds` of the names that have one, and serves any sizes up to those.
     """
 
     kind: str
@@ -60,6 +63,13 @@ class Entry(NamedTuple):
     sizes: tuple[tuple[str, int], ...] = ()
     meter: "Meter | None" = None
     samples: int = 1
+    bounds: tuple[tuple[str, int], ...] = ()
+    samples_vary: bool = False
+
+    @property
+    def built(self) -> dict[str, int]:
+        """The sizes that the plan is built for."""
+        return dict(self.sizes) | dict(self.bounds)
 
 
 class Compiler:
@@ -76,7 +86,10 @@ class Compiler:
         recompute: int | None = None,
         ranks: Ranks = ALONE,
         reduction: str | None = None,
+        bounds: Bounds | None = None,
     ) -> None:
+        self.bounds = Bounds(graph) if bounds is None else bounds
+        self._surveys: dict[tuple[Any, ...], Survey | None] = {}
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
         # Whether its plans leave all state alone once they have met a fault.
         self.guarded = True
@@ -90,18 +103,51 @@ class Compiler:
         common = {"precision": precision.name, "disabled passes": ", ".join(self._disabled) or "none"}
         self.cache = PlanCache(graph, spec, common, path, ranks)
 
+    def bounded(self, entry: Entry, batch_names: Collection[str | None]) -> Entry:
+        """With the bounds that serve its sizes, if the graph can take those at run time."""
+        bounds = self.bounds.of(dict(entry.sizes))
+        found = entry._replace(
+            bounds=tuple(sorted(bounds.items())), samples_vary=not bounds.keys().isdisjoint(batch_names)
+        )
+        survey = self._survey(found) if bounds else None
+        return found if survey and survey.serves(dict(entry.sizes)) else entry
+
+    def _survey(self, entry: Entry) -> Survey | None:
+        training, tensors = entry.kind != RUN, graph_info.output_tensors(self.graph)
+        key = training, entry.outputs, entry.meter and entry.meter.key, entry.bounds, *entry.built.items()
+        if key not in self._surveys:
+            chosen = *entry.outputs, *[self.loss] * training
+            roots = [tensors[index] for index in chosen if index is not None]
+            try:
+                survey = Survey(self.graph, roots, training, entry.built, dict(entry.bounds))
+                if entry.meter:
+                    entry.meter.check_rows(survey)
+                self._surveys[key] = survey
+            except NeedsExactSizes as why:
+                self._surveys[key] = None
+                if str(why) not in self.report.exact_sizes:
+                    self.report.exact_sizes.append(str(why))
+                    log.info("each set of sizes gets a plan of its own: %s", why)
+        return self._surveys[key]
+
     def lower(self, entry: Entry, schema: StateSchema) -> "IRModule":
         from ...frontend.lowering import lower
 
         if entry.kind == APPLY:
             return _given_gradients(schema)
-        extend = functools.partial(entry.meter.extend, sizes=dict(entry.sizes)) if entry.meter else None
+        extend = functools.partial(entry.meter.extend, entry) if entry.meter else None
         terms = self.joined_terms(entry.kind, schema)
         if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):
             loss = graph_info.output_tensors(self.graph)[self.loss]
             terms = label_counts(self.graph, loss, set(schema.trained), entry.kind != RUN)
         lowered = functools.partial(
-            lower, self.graph, sizes=dict(entry.sizes), outputs=entry.outputs, extend=extend, terms=terms
+            lower,
+            self.graph,
+            sizes=entry.built,
+            outputs=entry.outputs,
+            extend=extend,
+            terms=terms,
+            bounded=dict(entry.bounds),
         )
         if entry.kind == RUN:
             return lowered(training=False)
@@ -140,8 +186,11 @@ class Compiler:
         parts: dict[str, Any] = {
             "entry point": entry.kind,
             "outputs": entry.outputs,
-            "sizes": dict(entry.sizes),
+            "sizes": entry.built,
         }
+        if entry.bounds:
+            parts["run-time sizes"] = list(dict(entry.bounds))
+        samples = None if entry.samples_vary else entry.samples
         context = self.context()
         context.guarded, context.even = self.guarded, self.even_batches
         if self.even_batches:
@@ -155,7 +204,7 @@ class Compiler:
         if entry.meter and entry.meter.key:
             parts["metrics"] = entry.meter.key
         if entry.kind in (STEP, APPLY) and schema.update and self.loss is not None:
-            context.update, context.samples = schema.update, entry.samples
+            context.update, context.samples = schema.update, samples
             context.loss = slots.output(self.loss) if entry.kind == STEP else None
             terms = {**schema.update.terms, **schema.update.flags}
             parts |= {f"optimizer {name}": value for name, value in terms.items()}
@@ -168,7 +217,7 @@ class Compiler:
             and self.loss is not None
             and (entry.kind in (STEP, BACKWARD) or (context.update and schema.sharded))
         ):
-            context.sharing, context.samples = self._sharing(schema, entry.kind), entry.samples
+            context.sharing, context.samples = self._sharing(schema, entry.kind), samples
             context.loss = None if entry.kind == APPLY else slots.output(self.loss)
             parts |= {"ranks": schema.ranks, "sharded": context.sharing.sharded}
         # A plan that updates nothing touches no optimizer state, so it serves under any optimizer.

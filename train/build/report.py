@@ -19,6 +19,7 @@ class OptimizeReport:
     seconds       by pass
     tensor_cores  on CUDA, beyond fp32: distinct kernels by their instruction, or by why they have none
     missed        the operators that miss a fast path, each with the reason and its line
+    exact_sizes   the operators that cannot take a run-time size, so that each set of sizes gets its own plan
     large_outputs the bytes of each output of 64 MiB or more, which are held, and written in every step
     from_cache    whether the plan was loaded, so that all this tells of the build that made it
     """
@@ -37,6 +38,7 @@ class OptimizeReport:
     large_outputs: dict[str, int] = field(default_factory=dict)
     missed: list[str] = field(default_factory=list)
     from_cache: bool = False
+    exact_sizes: list[str] = field(default_factory=list)
 
     @property
     def total_seconds(self) -> float:
@@ -61,6 +63,7 @@ class OptimizeReport:
         heading = f"Compiled for {self.device} in {self.total_seconds:.2f} s"
         heading += " by an earlier build, and loaded from the cache" * self.from_cache
         lines = [*rows.items(), *(("missed", text) for text in self.missed)]
+        lines += [("exact sizes", text) for text in self.exact_sizes]
         return "\n".join([heading, *(f"  {name:<14} {text}" for name, text in lines)])
 
 

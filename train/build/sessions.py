@@ -23,6 +23,7 @@ from ..engine.state import State
 from ..optim.optimizer import Optimizer, check_optimizer, check_reduction
 from ..session import Session, engine_of, runner_of
 from . import options
+from .bounds import Bounds, GivenBounds
 from .compiler import STEP, Compiler
 from .initial_values import initial_values
 from .report import OptimizeReport
@@ -35,6 +36,7 @@ class BuildOptions(TypedDict, total=False):
     seed       of initial values and random operators; 0 by default
     share      a Session whose parameters of the same name are the same memory
     tuning     a file of tuning records, or False for none; by default the one that `tune` writes
+    bounds     by the name of a size: the bounds that plans are built for, "auto" or "exact"
     """
 
     device: str | None
@@ -42,6 +44,7 @@ class BuildOptions(TypedDict, total=False):
     seed: int
     share: Session | None
     tuning: PathLike | bool | None
+    bounds: GivenBounds
 
 
 class TrainingOptions(BuildOptions, total=False):
@@ -64,8 +67,8 @@ class TrainingOptions(BuildOptions, total=False):
 def build_session(graph: Graph, **keywords: Unpack[TrainingOptions]) -> Session:
     """Compiles the training step and logs the report.
 
-    The keywords are device, precision, seed, share, tuning, optimizer, loss, params, ema_decay, recompute
-    and reduction.
+    The keywords are device, precision, seed, share, tuning, bounds, optimizer, loss, params, ema_decay,
+    recompute and reduction.
     """
     return build_session_with_report(graph, **keywords)[0]
 
@@ -89,7 +92,7 @@ def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[Traini
 def build_inference_session(graph: Graph, **keywords: Unpack[BuildOptions]) -> Session:
     """A Session with no gradients and no optimizer.
 
-    The keywords are device, precision, seed, share and tuning.
+    The keywords are device, precision, seed, share, tuning and bounds.
     """
     engine = build_engine(graph, TrainingOptions(**keywords), training=False, ranks=job.joined())
     return _session_on(engine, keywords)
@@ -120,6 +123,7 @@ def build_engine(
     for keyword in keywords:
         check_name(keyword, known, "keyword")
     graph = options.check_graph(graph)
+    bounds = Bounds(graph, keywords.get("bounds"))
     chosen = options.check_precision(keywords.get("precision", "fp32"))
     precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
     precision = dataclasses.replace(precision, copied=()) if lent else precision
@@ -157,7 +161,9 @@ def build_engine(
     if training:
         state.ema_decay = ema_decay
         state.set_optimizer(optimizer)
-    compiler = Compiler(graph, device.spec, loss, precision, path, records, recompute, ranks, reduction)
+    compiler = Compiler(
+        graph, device.spec, loss, precision, path, records, recompute, ranks, reduction, bounds
+    )
     if team.size == 1:
         return Engine(compiler, state, unreached)
     from ..distributed.engine import RankEngine

@@ -15,7 +15,7 @@ from ..build.compiler import STEP
 from ..distributed.agreement import agree_on_data
 from ..engine import trace
 from ..engine.arrays import check_name, check_values, is_read_only, to_storage
-from ..engine.engine import Engine
+from ..engine.engine import BoundPlan, Engine
 from ..engine.feed import Feed, rows_that_fit
 from ..engine.named_memory import check_present
 from ..session import Session, engine_of, runner_of
@@ -69,7 +69,7 @@ class BatchSource:
         for batch in trace.each("wait for data", batches):
             engine, padding = self._runner.engine(), self.loader.padding
             padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
-            bound = self._runner.launch(engine, STEP, padded)
+            bound = self._runner.launch(engine, STEP, padded, exact=bool(padding))
             yield Queued(1, min(left, self.loader.batch_size), len(bound.plan.dispatches))
             left -= self.loader.batch_size
 
@@ -117,7 +117,7 @@ class ArraySource:
         }
         # The step takes its memory before the data is offered what is left.
         with self._runner.lock:
-            engine.prepare(STEP, engine.all_outputs, self._types(engine, full), engine.training)
+            self._prepare(engine, self._types(engine, full))
 
         read_only = all(map(is_read_only, self._arrays.values()))
         if not (read_only and store.holds(self._arrays)):
@@ -145,7 +145,8 @@ class ArraySource:
 
     def _check_values(self, engine: Engine) -> None:
         entries = [
-            engine.entry(STEP, engine.all_outputs, self._types(engine, fed)) for fed in self._fed.values()
+            engine.entry(STEP, engine.all_outputs, self._types(engine, fed), exact=True)
+            for fed in self._fed.values()
         ]
         held = {name: words for name, words in engine.training.ids.items() if name not in self._arrays}
         for entry in entries:
@@ -166,15 +167,18 @@ class ArraySource:
         check_present(engine.needed(STEP, engine.all_outputs), types, remedy)
         return types
 
+    @staticmethod
+    def _prepare(engine: Engine, types: dict[str, TensorType]) -> BoundPlan:
+        """The samples of arrays all have one size."""
+        return engine.prepare(STEP, engine.all_outputs, types, engine.training, exact=True)
+
     def compile(self) -> None:
         """The plans that an epoch would otherwise stop for, such as that of its short last batch."""
         with self._runner.lock:
             engine = self._runner.engine()
             for size in sorted(self._fed, reverse=True):
                 types = self._types(engine, self._fed[size])
-                self._feed.replay(
-                    engine, engine.prepare(STEP, engine.all_outputs, types, engine.training), types
-                )
+                self._feed.replay(engine, self._prepare(engine, types), types)
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         """Its steps once `done` samples have been visited."""
@@ -207,7 +211,7 @@ class ArraySource:
                 if size not in self._fed:
                     self._fed[size] = batch_types(engine, self._arrays, size)
                 types = self._types(engine, self._fed[size])
-                bound = engine.prepare(STEP, engine.all_outputs, types, engine.training)
+                bound = self._prepare(engine, types)
                 replay = self._feed.replay(engine, bound, types)
                 submissions = max(1, min(RUN_DISPATCHES // len(replay.calls), LONGEST_RUN) // replay.most)
                 steps = min(submissions * replay.most, max(1, samples // batch - position), limit())

@@ -78,10 +78,11 @@ class RankEngine(Engine):
         types: Mapping[str, TensorType],
         sized: SizedMemory,
         meter: Meter | None = None,
+        exact: bool = False,
     ) -> BoundPlan:
         if kind != RUN and not self._aligned:
             self.align()
-        return super().prepare(kind, outputs, types, sized, meter)
+        return super().prepare(kind, outputs, types, sized, meter, exact)
 
     @contextlib.contextmanager
     def idling(self) -> Iterator[None]:

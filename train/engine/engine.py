@@ -6,14 +6,14 @@ import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ...backends.runtime import Memory, bind
 from ...frontend.analysis import fault_info, graph_info, size_info
-from ...frontend.sizes import resolve
+from ...frontend.sizes import name_of, resolve
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots, update_rule
 from ...ir.support.errors import InputError
@@ -26,11 +26,13 @@ from .named_memory import DeviceArray, InputChecker, SizedMemory
 from .parameters import Parameter
 from .replay import Replay, replay_of
 from .state import State, allocate
+from .true_sizes import TrueSizes
 
 log = logging.getLogger("gradkiln")
 
 # Each bound plan holds scratch memory. One that is let go is bound again without compiling.
 _MOST_BOUND = 8
+_MOST_SIZES = 1024
 _SIZES_BEFORE_WARNING = 8
 
 
@@ -38,7 +40,8 @@ _SIZES_BEFORE_WARNING = 8
 class BoundPlan:
     """An entry point on its memory. `parameters` are those that it reads or writes.
 
-    `statistics` holds the accumulators of the entry's meter, by slot.
+    `statistics` holds the accumulators of the entry's meter, by slot. Those that differ only in sizes within
+    the same bounds share the plan, its replay and all memory.
     """
 
     entry: Entry
@@ -51,6 +54,7 @@ class BoundPlan:
     inputs: dict[str, DeviceArray] = field(default_factory=dict)
     statistics: dict[str, DeviceArray] = field(default_factory=dict)
     written: list[tuple[Parameter, str | None]] = field(default_factory=list)
+    true_sizes: TrueSizes | None = None
 
 
 class Engine:
@@ -65,9 +69,9 @@ class Engine:
         self.all_outputs = tuple(range(len(self.output_tensors)))
         self.exchanger = state.ranks.exchanger
         self.main_kind = RUN if self.loss is None else STEP
-        self.checker = InputChecker(self.graph)
+        self.checker = InputChecker(self.graph, room := compiler.bounds.room)
         self.half_copies = HalfCopies(compiler, state)
-        self.training, self.evaluation = SizedMemory(self.device), SizedMemory(self.device)
+        self.training, self.evaluation = SizedMemory(self.device, room), SizedMemory(self.device, room)
         # The training inputs whose values came from set_input.
         self.set_by_name: set[str] = set()
         self.gradients: dict[str, Memory] = {}
@@ -95,12 +99,21 @@ class Engine:
         return list(dict.fromkeys((*self._needed[key], *meter.inputs))) if meter else self._needed[key]
 
     def entry(
-        self, kind: str, outputs: tuple[int, ...], types: Mapping[str, TensorType], meter: Meter | None = None
+        self,
+        kind: str,
+        outputs: tuple[int, ...],
+        types: Mapping[str, TensorType],
+        meter: Meter | None = None,
+        exact: bool = False,
     ) -> Entry:
         meter = self.meter if kind == STEP else meter
         used = {name: types[name] for name in self.needed(kind, outputs, meter)}
-        return Entry(
-            kind, outputs, tuple(sorted(self.checker.sizes(used).items())), meter, self._samples(used)
+        sizes = tuple(sorted(self.checker.sizes(used).items()))
+        entry = Entry(kind, outputs, sizes, meter, self._samples(used))
+        if exact:
+            return entry
+        return self.compiler.bounded(
+            entry, [name_of(n) for name in used for n in self.graph.inputs[name].shape[:1]]
         )
 
     def _samples(self, types: Mapping[str, TensorType]) -> int:
@@ -154,17 +167,45 @@ class Engine:
         types: Mapping[str, TensorType],
         sized: SizedMemory,
         meter: Meter | None = None,
+        exact: bool = False,
     ) -> BoundPlan:
         rule = self.state.schema.update if kind in (STEP, APPLY) else None
         meter = self.meter if kind == STEP else meter
-        key = rule, kind, outputs, sized, meter, *(types[name] for name in self.needed(kind, outputs, meter))
+        purpose = rule, kind, outputs, sized, meter, exact and bool(self.compiler.bounds)
+        key = *purpose, *(types[name] for name in self.needed(kind, outputs, meter))
         bound = self.bound.get(key)
         if bound is None:
-            bound = self.bound[key] = self._bind(self.entry(kind, outputs, types, meter), sized)
-            if len(self.bound) > _MOST_BOUND:
+            entry = self.entry(kind, outputs, types, meter, exact)
+            bound = self.bound[key] = self._at_other_sizes(purpose, entry) or self._bind(entry, sized)
+            while len(self.replays()) > _MOST_BOUND or len(self.bound) > _MOST_SIZES:
                 self.bound.popitem(last=False)
         self.bound.move_to_end(key)
         return bound
+
+    def replays(self) -> dict[Replay, ExecutionPlan]:
+        """One for each plan that is bound."""
+        return {bound.replay: bound.plan for bound in self.bound.values()}
+
+    def _at_other_sizes(self, purpose: tuple[Any, ...], entry: Entry) -> BoundPlan | None:
+        """On the memory of a bound plan that serves the entry too."""
+        sizes, built = dict(entry.sizes), entry.built
+        for key, other in reversed(self.bound.items()) if entry.bounds else ():
+            if (
+                other.entry.bounds == entry.bounds
+                and other.entry.built == built
+                and key[: len(purpose)] == purpose
+            ):
+                inputs = {
+                    name: DeviceArray(size_info.tensor_type(self.graph.inputs[name], sizes), held.memory)
+                    for name, held in other.inputs.items()
+                }
+                outputs = {n: self._output(n, sizes, held.memory) for n, held in other.outputs.items()}
+                return replace(other, entry=entry, inputs=inputs, outputs=outputs)
+        return None
+
+    def _output(self, index: int, sizes: Mapping[str, int], memory: Memory) -> DeviceArray:
+        output = self.output_tensors[index]
+        return DeviceArray(TensorType(resolve(output.shape, sizes), output.dtype), memory)
 
     def prepare(
         self,
@@ -173,12 +214,14 @@ class Engine:
         types: Mapping[str, TensorType],
         sized: SizedMemory,
         meter: Meter | None = None,
+        exact: bool = False,
     ) -> BoundPlan:
         """The entry point for inputs of these types, compiled and bound if need be, and ready to launch.
 
-        A RUN or BACKWARD of all the outputs may feed a `meter`. A STEP feeds `self.meter`.
+        A RUN or BACKWARD of all the outputs may feed a `meter`. A STEP feeds `self.meter`. `exact` asks
+        for a plan of just these sizes, as data of one size does.
         """
-        bound = self._find(kind, outputs, types, sized, meter)
+        bound = self._find(kind, outputs, types, sized, meter, exact)
         if not bound.checked:
             self.state.check_set(bound.parameters)
             bound.checked = True
@@ -199,16 +242,17 @@ class Engine:
         return self.prepare(APPLY, (), {}, self.training)
 
     def _bind(self, entry: Entry, sized: SizedMemory) -> BoundPlan:
-        self._note_sizes(entry.sizes)
+        self._note_sizes(tuple(each for each in entry.sizes if each[0] not in dict(entry.bounds)))
         plan = self.compiler.plan(entry, self.state.schema)
         sizes, used = dict(entry.sizes), {buffer.slot for buffer in plan.buffers}
-        memory = dict(self.state.memory)
+        true_sizes = TrueSizes(self.device, entry) if entry.bounds else None
+        memory = self.state.memory | (true_sizes.memory if true_sizes else {})
         if entry.kind == RUN:
             memory[slots.DRAWS] = self.state.evaluation_draws
         inputs = {}
         for name in self.needed(entry.kind, entry.outputs, entry.meter):
             type = size_info.tensor_type(self.graph.inputs[name], sizes)
-            inputs[name] = DeviceArray(type, sized.memory(slots.input(name), type))
+            inputs[name] = DeviceArray(type, sized.for_input(name, type))
             memory[slots.input(name)] = inputs[name].memory
         statistics = {
             buffer.slot: DeviceArray(buffer.type, allocate(self.device, buffer.type, "a metric's statistics"))
@@ -220,9 +264,8 @@ class Engine:
             memory |= {slots.gradient(name): each for name, each in self.applied.items()}
         outputs = {}
         for index in entry.outputs:
-            output = self.output_tensors[index]
-            held = sized.memory(slots.output(index), size_info.tensor_type(output, sizes))
-            outputs[index] = DeviceArray(TensorType(resolve(output.shape, sizes), output.dtype), held)
+            room = size_info.tensor_type(self.output_tensors[index], entry.built)
+            outputs[index] = self._output(index, sizes, sized.memory(slots.output(index), room))
             memory[slots.output(index)] = outputs[index].memory
         if entry.kind == BACKWARD:
             self.gradients = self.gradients or self.state.allocate_gradients()
@@ -231,7 +274,17 @@ class Engine:
         replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
         written = self.half_copies.written_by(plan)
         return BoundPlan(
-            entry, plan, replay, outputs, parameters, slots.FAULT in used, False, inputs, statistics, written
+            entry,
+            plan,
+            replay,
+            outputs,
+            parameters,
+            slots.FAULT in used,
+            False,
+            inputs,
+            statistics,
+            written,
+            true_sizes,
         )
 
     def _note_sizes(self, sizes: tuple[tuple[str, int], ...]) -> None:
@@ -239,15 +292,19 @@ class Engine:
             self._sizes_seen.add(sizes)
             if len(self._sizes_seen) == _SIZES_BEFORE_WARNING:
                 log.warning(
-                    "the named sizes keep changing: %s is the %dth set, and each needs a plan of its own. "
-                    "Pad the inputs to a few sizes.",
+                    "the named sizes keep changing: %s is the %dth set, and each needs a plan of its own. %s",
                     dict(sizes),
                     _SIZES_BEFORE_WARNING,
+                    "Pad the inputs to a few sizes, since " + "; ".join(reasons)
+                    if (reasons := self.compiler.report.exact_sizes)
+                    else 'Build with bounds="auto" to serve them from a few plans.',
                 )
 
     def launch(self, bound: BoundPlan, steps: int = 1, replay: Replay | None = None) -> None:
         """`replay` stands in for the bound plan's own when it does more around each step."""
         state, kind, meter = self.state, bound.entry.kind, bound.entry.meter
+        if bound.true_sizes:
+            bound.true_sizes.set(bound.entry)
         if bound.may_fault:
             state.faults.launched += 1
         if state.copies_stale:

@@ -73,7 +73,7 @@ class Feed:
 
     def _replay(self, engine: Engine, step: list[Call], fed: Mapping[str, TensorType]) -> Replay:
         """Where short steps are submitted together, one dispatch gathers for all of them but the last."""
-        inputs = {name: engine.training.memory(slots.input(name), type) for name, type in fed.items()}
+        inputs = {name: engine.training.for_input(name, type) for name, type in fed.items()}
         one = self._gather(engine, fed, 1, inputs) + step
         plain = replay_of(self._device, one)
         ahead = plain.most - 1

@@ -1,7 +1,7 @@
 """Memory whose shape follows the named sizes: a graph's inputs and outputs."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from .arrays import as_array, check_name, listed, stored
 from .state import allocate
+
+# From an input's name and type to the type of its memory. It refuses sizes that are past their bounds.
+Room = Callable[[str, TensorType], TensorType]
 
 
 class CheckedInput(NamedTuple):
@@ -32,8 +35,8 @@ class DeviceArray(NamedTuple):
 
 
 class InputChecker:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._inputs = graph, dict(graph.inputs)
+    def __init__(self, graph: Graph, room: Room) -> None:
+        self._graph, self._inputs, self._room = graph, dict(graph.inputs), room
         self.size_names = sorted(set().union(*(names_in(tensor.shape) for tensor in self._inputs.values())))
         self.fixed = {
             name: size_info.tensor_type(tensor, {})
@@ -57,6 +60,7 @@ class InputChecker:
         checked = {}
         for name, array in given.items():
             type = self.fixed.get(name) or size_info.tensor_type(self._inputs[name], sizes)
+            self._room(name, type)
             words = stored(array, type, f"input {name!r}").reshape(type.shape)
             may_be_ids = is_integer(type.dtype)
             if may_be_ids:
@@ -84,8 +88,8 @@ class InputChecker:
 class SizedMemory:
     """One allocation for each slot and type, for as long as a plan is bound to it or it holds an input."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, room: Room) -> None:
+        self._device, self._room = device, room
         self.memories: weakref.WeakValueDictionary[tuple[str, TensorType], Memory] = (
             weakref.WeakValueDictionary()
         )
@@ -99,12 +103,15 @@ class SizedMemory:
             memory = self.memories[slot, type] = allocate(self._device, type, slot)
         return memory
 
+    def for_input(self, name: str, type: TensorType) -> Memory:
+        return self.memory(slots.input(name), self._room(name, type))
+
     def hold(self, name: str, type: TensorType) -> Memory:
         """Makes the memory of this type the input's current one."""
         self.ids.pop(name, None)
         held = self.inputs.get(name)
         if held is None or held.type != type:
-            held = self.inputs[name] = DeviceArray(type, self.memory(slots.input(name), type))
+            held = self.inputs[name] = DeviceArray(type, self.for_input(name, type))
         return held.memory
 
     def write(self, checked: Mapping[str, CheckedInput]) -> None:

@@ -65,7 +65,7 @@ class Validation:
             # Now, so that a plan that cannot be made or does not fit is found before an epoch is spent.
             held = engine.named_types()
             for types in self._types.values():
-                engine.prepare(RUN, engine.all_outputs, held | types, engine.evaluation, meter)
+                engine.prepare(RUN, engine.all_outputs, held | types, engine.evaluation, meter, exact=True)
 
     def _batches(self) -> Iterator[Batch]:
         """The same in every epoch."""
@@ -103,14 +103,14 @@ class Validation:
         """The metrics' values. If it is given up half-way, None, and the Session is as it was."""
         engine, meter, totals = self._runner.engine(), self._meter, Totals()
         draws = engine.device.read(engine.state.evaluation_draws)
-        finished = False
+        finished, exact = False, not isinstance(self._loader, DatasetLoader) or bool(self._loader.padding)
         try:
             for count, batch in enumerate(self._throttled(self._batches()), 1):
                 if given_up():
                     break
                 given = engine.checker.check(batch)
                 with self._runner.lock:
-                    self._runner.evaluate(engine, engine.all_outputs, given, meter)
+                    self._runner.evaluate(engine, engine.all_outputs, given, meter, exact)
                 if count % _BATCHES_BETWEEN_SNAPSHOTS == 0:
                     totals += meter.snapshot()()
             else:

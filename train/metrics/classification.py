@@ -59,6 +59,9 @@ class Classification(BuiltIn):
         counted = b.full(1, (rows, 1), "bool")
         if ignorable:
             counted = b.emit("not", b.emit("equal", labels, self.ignore_index))
+        if elements := context.elements(self.output):
+            row = b.emit("iota", shape=(rows, 1))
+            counted = b.emit("and", counted, b.emit("less", row, b.emit("quotient", elements, size // rows)))
         if binary:
             scores = b.emit("concat", b.full(0.0, (rows, 1)), scores, axis=1)
             chance = b.emit("cast", labels, dtype="float32")

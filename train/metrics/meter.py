@@ -22,9 +22,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...frontend.analysis import size_info
+from ...frontend.analysis import graph_info, size_info
+from ...frontend.bounded.layouts import varies
+from ...frontend.bounded.survey import NeedsExactSizes, Survey
+from ...frontend.sizes import name_of
+from ...frontend.tensor import Tensor
 from ...ir.state import slots
 from ...ir.support.errors import InputError
+from ...ir.types import TensorType
 from ..build.options import output_index
 from ..distributed.ranks import Ranks
 from ..engine.arrays import check_name, from_bytes
@@ -44,6 +49,7 @@ from .metric import (
 )
 
 if TYPE_CHECKING:
+    from ..build.compiler import Entry
     from ..engine.engine import BoundPlan, Engine
 
 # Batches that may be on their way to a user's metric while more steps are queued.
@@ -129,8 +135,31 @@ class Meter:
         self._own_sums: dict[str, np.ndarray] = {}
         self._started = self._delivered = 0.0
 
+    def _output(self, chosen: int | str) -> Tensor:
+        return graph_info.output_tensors(self._graph)[output_index(self._names, chosen)]
+
+    def check_rows(self, survey: Survey) -> None:
+        """Raises unless run-time sizes only change how many rows of scores and classes there are."""
+        for metric in self._compiled:
+            if isinstance(metric, Classification):
+                scores, target = map(
+                    survey.shape, (self._output(metric.output), self._graph.inputs[metric.target])
+                )
+                count, labels, last = math.prod(scores), math.prod(target), scores[-1:]
+                if varies(last):
+                    fits = len(scores) == 1 and count == labels
+                else:
+                    fits = labels * math.prod(last) == count or (labels == count and target[-1:] == last)
+                if not fits or not all(name_of(size) for size in target if varies([size])):
+                    raise NeedsExactSizes(f"the metric {metric.name!r} has no rows of a fixed width")
+
     def extend(
-        self, b: Any, outputs: Callable[[int], Any], labelled: Any, sizes: Mapping[str, int]
+        self,
+        entry: "Entry",
+        b: Any,
+        outputs: Callable[[int], Any],
+        labelled: Any,
+        true_size: Callable[[Any], Any],
     ) -> dict[str, Any]:
         """The results that add a batch's terms to the accumulators."""
 
@@ -138,12 +167,16 @@ class Meter:
             return outputs(self._loss if chosen is None else output_index(self._names, chosen))
 
         def input(name: str) -> Any:
-            type = size_info.tensor_type(self._graph.inputs[name], sizes)
+            type = size_info.tensor_type(self._graph.inputs[name], entry.built)
             if type.dtype == "int64":
                 raise InputError(f"a metric cannot read the input {name!r}, which has 64 bits")
             return b.slot(slots.input(name), type.in_words)
 
-        context, results = Context(b, labelled, output, input), {}
+        def elements(chosen: int | str) -> Any:
+            return true_size(math.prod(self._output(chosen).shape))
+
+        samples = b.slot(slots.SAMPLES, TensorType(())) if entry.samples_vary else None
+        context, results = Context(b, labelled, output, input, samples, elements), {}
         for number, metric in enumerate(self._compiled):
             for position, term in enumerate(terms_of(metric, context)):
                 slot = slots.statistic(number, position)
@@ -188,8 +221,13 @@ class Meter:
         """Empties the accumulators. Call it after Runner.engine(); call each result once, in order."""
         launched, self._launched = self._launched, Counter()
         sums, self._own_sums, started = self._own_sums, {}, self._started
+        # The sizes that one plan serves add to the same accumulators.
+        owners = {bound.replay: bound for bound in launched}
+        steps_of: Counter[BoundPlan] = Counter()
+        for bound, steps in launched.items():
+            steps_of[owners[bound.replay]] += steps
         reads = {}
-        for bound in launched:
+        for bound in steps_of:
             for slot, held in bound.statistics.items():
                 reads[bound, slot] = self._later(held)
                 self._device.write(held.memory, np.zeros(held.type.size, "<i4"))
@@ -200,13 +238,14 @@ class Meter:
         def totals() -> Totals:
             while self._batches and self._batches[0][1] is sums:
                 self._batches.popleft()[0]()
-            for bound, steps in launched.items():
+            for bound, steps in steps_of.items():
+                each = 1 if bound.entry.samples_vary else bound.entry.samples
                 for number, metric in enumerate(self._compiled):
                     names = (slots.statistic(number, n) for n in range(len(bound.statistics)))
                     terms = [
                         reads[bound, slot]().astype("float64") for slot in names if slot in bound.statistics
                     ]
-                    _add(sums, metric.name, statistics_of(metric, Batches(steps, bound.entry.samples, terms)))
+                    _add(sums, metric.name, statistics_of(metric, Batches(steps, each, terms)))
             since, self._delivered = max(started, self._delivered), time.perf_counter()
             samples = sum(bound.entry.samples * steps for bound, steps in launched.items())
             return Totals(launched.total(), samples, self._delivered - since if launched else 0.0, rate, sums)

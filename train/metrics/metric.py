@@ -48,6 +48,10 @@ class Context(NamedTuple):
     # By index or name; None is the loss.
     output: Callable[[int | str | None], Any]
     input: Callable[[str], Any]
+    # The samples in the batch, where only the device knows them. Batches then has one for a step.
+    samples: Any
+    # How many of an output's elements are true, which come first; None where all are.
+    elements: Callable[[int | str], Any]
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,10 @@ class LossMetric(BuiltIn):
 
     def _terms(self, context: Context) -> list[Any]:
         loss, b = context.output(None), context.b
+        terms = [loss * context.samples, context.samples] if context.samples else [loss, b.full(1.0)]
         if context.labelled is None:
-            return [loss]
-        empty = b.emit("equal", context.labelled, 0.0)
-        return [b.emit("where", empty, 0.0, loss), b.emit("where", empty, 0.0, 1.0)]
+            return terms if context.samples else [loss]
+        return [b.emit("where", b.emit("equal", context.labelled, 0.0), 0.0, term) for term in terms]
 
     def _statistics(self, batches: Batches) -> np.ndarray:
         steps = batches.sums[1].sum() if batches.sums[1:] else batches.steps

@@ -64,7 +64,10 @@ class Execution:
         self._current: Ports | None = None
         self._calls = self._made = self._counted = 0
         self._earlier_faults: Callable[[], None] | None = None
-        keywords = settings.keywords_for(self._is_training) | {"device": name_of(self._device)}
+        keywords = settings.keywords_for(self._is_training) | {
+            "device": name_of(self._device),
+            "bounds": "exact",
+        }
         keywords |= {"optimizer": self._update.optimizer} if self._update else {}
         ranks = settings.ranks if self._is_training else ALONE
         engine = build_engine(

@@ -43,8 +43,8 @@ class Steps:
         with gk.Session(engine) as session:
             set_missing_parameters(session, random)
             session.set_learning_rate(0)
-            self.memory = self.memory or StepMemory(engine.device, describe_memory(engine, inputs))
             entry = engine.entry("step", (0,), {name: TensorType(x.shape) for name, x in inputs.items()})
+            self.memory = self.memory or StepMemory(engine.device, describe_memory(engine, entry, inputs))
             context = engine.compiler.describe(entry, schema)[1]
             apply_variant(variant, context)
             plan = compile_ir(functools.partial(engine.compiler.lower, entry, schema), context, "step")

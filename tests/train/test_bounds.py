@@ -1,0 +1,193 @@
+import logging
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.train.build.bounds import Bounds
+from gradkiln.train.session import engine_of
+
+from programs.killed_fit import At
+from support.train import assert_same
+
+WORDS, WIDTH = 11, 8
+
+
+def tagger():
+    g = gk.Graph()
+    ids = g.input("ids", ["batch", "seq"], "int32")
+    x = g.dropout(gk.nn.Embedding(g, "words", WORDS, WIDTH)(ids), 0.2)
+    x = g.softmax(x, 1) + x - g.mean(x, (0, 1)) + x[:, -1:]
+    logits = gk.nn.Linear(g, "head", WIDTH, WORDS)(x)
+    labels = g.input("labels", ["batch", "seq"], "int32")
+    g.set_outputs([g.cross_entropy_loss(logits, labels), logits])
+    return g
+
+
+def batch_of(rows, length, seed=0):
+    ids = np.random.default_rng((rows, length, seed)).integers(WORDS, size=(rows, length))
+    return {"ids": ids, "labels": np.where(ids == 3, -100, (ids + 1) % WORDS)}
+
+
+def ragged_loader():
+    def batcher(items):
+        return batch_of(len(items), 5 + sum(items) % 4, items[0])
+
+    return gk.DataLoader.from_dataset(range(22), batcher, batch_size=4)
+
+
+def plans(session):
+    return engine_of(session).compiler.cache.compiled
+
+
+def weights(session):
+    return {name: session.read_param(name) for name in session.param_names()}
+
+
+def assert_close(got, want):
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+def test_one_plan_trains_as_a_plan_for_each_size_does(device):
+    optimizer = gk.Optimizer.sgd(0.5).with_accumulation(2)
+    bounded, exact = (
+        gk.build_session(tagger(), device=device, optimizer=optimizer, bounds=bounds)
+        for bounds in ({"batch": 4, "seq": 9}, "exact")
+    )
+    for sizes in (4, 9), (1, 1), (3, 5), (4, 9):
+        for session in bounded, exact:
+            session.step(batch_of(*sizes))
+        assert bounded.read_output(1).shape == (*sizes, WORDS)
+        assert_close(*({n: each.read_output(n) for n in (0, 1)} for each in (bounded, exact)))
+    assert_close(weights(bounded), weights(exact))
+    assert (plans(bounded), plans(exact)) == (1, 3)
+
+
+def test_by_default_lengths_have_bounds_and_batches_do_not():
+    bounds = Bounds(tagger())
+    lengths = 1, 2, 3, 16, 17, 129, 257, 512, 513, 1025, 5000
+    found = [bounds.of({"batch": 7, "seq": length}) for length in lengths]
+    assert found == [{}, *({"seq": n} for n in (2, 4, 16, 32, 192, 384, 512, 640, 1280, 5120))]
+    assert Bounds(tagger(), "auto").of({"batch": 7, "seq": 9}) == {"batch": 8, "seq": 16}
+    assert Bounds(tagger(), {"seq": [40, 10]}).of({"batch": 7, "seq": 10}) == {"seq": 10}
+
+
+@pytest.mark.parametrize(
+    ("bounds", "problem"),
+    [
+        ({"sq": 8}, "unknown size .*did you mean 'seq'"),
+        ({"seq": 0}, "a bound on 'seq'.* at least 1"),
+        ({"seq": []}, "a bound on 'seq'"),
+        ({"seq": "any"}, "a bound on 'seq'"),
+        (128, "bounds is"),
+    ],
+)
+def test_bad_bounds_are_refused(bounds, problem):
+    with pytest.raises(gk.InputError, match=problem):
+        gk.build_session(tagger(), device="cpu", bounds=bounds)
+
+
+def test_a_size_past_its_bound_is_refused_and_changes_nothing(any_device):
+    session = gk.build_inference_session(tagger(), device=any_device, bounds={"seq": 6})
+    session.step(batch_of(2, 5))
+    before = session.read_output(1)
+    for call in session.step, session.run, lambda batch: session.set_input("ids", batch["ids"]):
+        with pytest.raises(gk.InputError, match="'seq' is 7, which is past its bound of 6"):
+            call(batch_of(2, 7))
+    session.run(batch_of(2, 3))
+    session.step()
+    np.testing.assert_array_equal(session.read_output(1), before)
+
+
+def test_a_size_at_which_the_graph_is_wrong_is_refused_though_its_bound_is_right(any_device):
+    g = gk.Graph()
+    x = g.input("x", [2, "n"])
+    g.set_outputs([g.sum(g.reshape(x, [2, -1, 2]), 2)[:, :2]])
+    session = gk.build_inference_session(g, device=any_device, bounds={"n": 9})
+    for n in 4, 8:
+        x = np.arange(2.0 * n).reshape(2, n)
+        np.testing.assert_array_equal(session.run({"x": x})[0], x.reshape(2, -1, 2).sum(2)[:, :2])
+    assert plans(session) == 1
+    for n, problem in (5, "reshape"), (2, "do not fit axis 1"):
+        with pytest.raises(gk.ShapeError, match=problem):
+            session.run({"x": np.ones((2, n))})
+
+
+def test_a_computed_index_is_checked_against_the_true_size(device):
+    g = gk.Graph()
+    x, ids = g.input("x", [1, "n"]), g.input("ids", [1, "m"], "int32")
+    g.set_outputs([g.take(x, ids - 20, 1)])
+    session = gk.build_inference_session(g, device=device, bounds={"n": 8, "m": 8})
+    assert session.run({"x": [[1, 2, 3]], "ids": [[22, 17]]})[0].tolist() == [[[3, 1]]]
+    with pytest.raises(gk.InputError, match="out of range"):
+        session.run({"x": [[1, 2, 3]], "ids": [[23, 20]]})
+
+
+def test_an_operator_that_needs_exact_sizes_gets_them_and_is_named(any_device):
+    g = gk.Graph()
+    g.set_outputs(
+        [g.sum(g.interpolate(g.input("x", [1, 1, "height", 2]), [3, 2], "linear") * g.parameter("w", [], 1))]
+    )
+    session, report = gk.build_session_with_report(g, device=any_device)
+    for height in 5, 6:
+        assert session.run({"x": np.ones((1, 1, height, 2))})[0] == pytest.approx(6)
+    assert plans(session) == 2
+    (reason,) = report.exact_sizes
+    assert reason.startswith("interpolate is worked out for each size") and "test_bounds.py" in reason
+
+
+def test_arrays_of_one_size_get_an_exact_plan(any_device):
+    session = gk.build_session(tagger(), device=any_device)
+    gk.Trainer(session).train(gk.DataLoader(batch_of(8, 5), batch_size=4), 1)
+    assert [bound.entry.bounds for bound in engine_of(session).bound.values()] == [()]
+
+
+def test_changing_batches_are_told_of_bounds(any_device, caplog, monkeypatch):
+    monkeypatch.setattr("gradkiln.train.engine.engine._SIZES_BEFORE_WARNING", 2)
+    session = gk.build_inference_session(tagger(), device=any_device)
+    with caplog.at_level(logging.WARNING, "gradkiln"):
+        for length in 3, 4, 5:
+            session.run(batch_of(2, length))
+        assert not caplog.text
+        session.run(batch_of(3, 5))
+    assert 'bounds="auto"' in caplog.text
+
+
+@pytest.fixture
+def fit(tmp_path, any_device, monkeypatch):
+    monkeypatch.setattr("gradkiln.train.learner.fit.draw_curves", lambda *_: None)
+    monkeypatch.setattr("gradkiln.train.loop.LONGEST_RUN", 1)
+
+    def fit(name, bounds, *callbacks):
+        builder = gk.LearnerBuilder(tmp_path / name).with_file_checkpointer(every=2).num_epochs(4)
+        for metric in gk.LossMetric(), gk.AccuracyMetric(), gk.PerplexityMetric(), gk.F1Metric():
+            builder.metric_train_numeric(metric).metric_valid_numeric(metric)
+        for callback in callbacks:
+            builder.callback(callback)
+        keywords = {"device": any_device, "bounds": bounds, "cache": tmp_path / "plans"}
+        learner = builder.build(tagger(), gk.Optimizer.sgd(0.5), **keywords)
+        learner.fit(ragged_loader(), ragged_loader())
+        return learner
+
+    return fit
+
+
+def test_metrics_count_only_the_true_rows(fit):
+    bounded, exact = fit("bounded", {"batch": 5, "seq": 9}), fit("exact", "exact")
+    assert plans(bounded.session()) == 2
+    for got, want in zip(bounded.history(), exact.history(), strict=True):
+        assert got.train == pytest.approx(want.train, rel=1e-4)
+        assert got.valid == pytest.approx(want.valid, rel=1e-4)
+
+
+def test_a_ragged_fit_resumes_to_the_same_bits(fit):
+    def fail():
+        raise RuntimeError("stopped")
+
+    whole = fit("whole", "auto")
+    with pytest.raises(RuntimeError, match="stopped"):
+        fit("cut", "auto", At(9, fail))
+    resumed = fit("cut", "auto")
+    assert_same(resumed.model(), whole.model())
+    assert [(r.train, r.valid) for r in resumed.history()] == [(r.train, r.valid) for r in whole.history()]
