@@ -119,6 +119,8 @@ class _Lowering:
     ) -> None:
         self.graph, self.sizes, self.training, self.terms = graph, sizes, training, terms
         self.b, self.bounded = b, bounded
+        # Each layer asks for the same ones.
+        self._rope_table = functools.cache(lambda **attrs: Constant(rope_table(**attrs)))
         self.written: dict[str, Value] = {}
         self.rules: dict[str, Value] = {}
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
@@ -222,7 +224,7 @@ class _Lowering:
             case "random":
                 return self._random(args[0] if args else b.emit("iota", shape=type.shape), attrs["stream"])
             case "rope_table":
-                return b.emit("constant", data=Constant(rope_table(**attrs)))
+                return b.emit("constant", data=self._rope_table(**attrs))
             case "resampling_table":
                 return b.emit("constant", data=Constant(resampling_table(**attrs)))
             case "read_state":
