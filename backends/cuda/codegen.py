@@ -20,7 +20,7 @@ from ..gpu.block import Settings
 from ..gpu.launch import DeviceFunction, device_function
 from ..kernel_cache import compile_missing, symbol
 from ..tir.scalar import Math
-from ..tir.writer import Expr, Writer, dtype_of, integer
+from ..tir.writer import Expr, Writer, dtype_of, extern, integer, pure_extern
 from . import nvrtc
 from .kernels import instructions
 
@@ -108,19 +108,19 @@ _environment_lock = threading.Lock()
 
 class CudaMath(Math):
     def from_bits(self, bits: Expr) -> Expr:
-        return tirx.call_pure_extern("float32", "__uint_as_float", bits)
+        return pure_extern("float32", "__uint_as_float", bits)
 
     def to_bits(self, x: Expr, dtype: str = "uint32") -> Expr:
         if dtype_of(x) != "float32":
             # C++'s conversion, which keeps the bits. TVM would take its own to keep the sign.
-            return tirx.call_pure_extern(dtype, dtype.removesuffix("32"), x)
-        return self.cast(tirx.call_pure_extern("uint32", "__float_as_uint", x), dtype)
+            return pure_extern(dtype, dtype.removesuffix("32"), x)
+        return self.cast(pure_extern("uint32", "__float_as_uint", x), dtype)
 
     def _narrow(self, x: Expr, dtype: str) -> Expr:
-        return tirx.call_pure_extern("uint32", f"narrow_{dtype}", x)
+        return pure_extern("uint32", f"narrow_{dtype}", x)
 
     def _widen(self, bits: Expr, dtype: str) -> Expr:
-        return tirx.call_pure_extern("float32", f"widen_{dtype}", bits)
+        return pure_extern("float32", f"widen_{dtype}", bits)
 
     def exp(self, x: Expr) -> Expr:
         return self.call("__exp" if self.coarse else "exp", x)
@@ -133,13 +133,13 @@ class CudaMath(Math):
 
     def call(self, function: str, *args: Expr) -> Expr:
         """By their C names, since TVM would pick the inexact intrinsic for some."""
-        return tirx.call_pure_extern("float32", f"{function}f", *args)
+        return pure_extern("float32", f"{function}f", *args)
 
 
 def _await_inputs(cores: int, writer: Writer, blocks: int) -> None:
     # Blocks that are launched into a full device crowd onto the few idle cores, and the step slows down.
     release = integer(int(2 * blocks <= cores))
-    writer.emit(tirx.Evaluate(tirx.call_extern("int32", "await_inputs", release)))
+    writer.emit(tirx.Evaluate(extern("int32", "await_inputs", release)))
 
 
 def _with_stamps(source: str) -> str:

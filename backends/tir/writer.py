@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tvm import ir, tirx
+from tvm import get_global_func, ir, tirx
 
 from ...ir.kernel import Kernel
 from ...ir.support.errors import DeviceError
@@ -20,10 +20,25 @@ T = TypeVar("T")
 # In a kernel with more elements than this, whatever may get as far is computed in 64 bits.
 SHORT_REACH = MAX_INDEX
 
+# TVM's Python wrappers of these take several times as long as the functions do, and run for every value.
+_call, _var = map(get_global_func, ("ir.Call", "ir.Var"))
+_EXTERN, _PURE_EXTERN = map(ir.Op.get, ("tirx.call_extern", "tirx.call_pure_extern"))
+_type = functools.cache(ir.PrimType)
+_EVALUATED = ir.Var, tirx.IntImm, tirx.FloatImm
+
 
 @functools.lru_cache(maxsize=4096)
 def integer(value: int, dtype: str = "int32") -> Expr:
     return tirx.IntImm(dtype, value)
+
+
+def extern(dtype: str, function: str, *args: Expr) -> Expr:
+    """A call of one of the target's functions, by its name."""
+    return _call(_type(dtype), _EXTERN, (function, *args), None, (), None)
+
+
+def pure_extern(dtype: str, function: str, *args: Expr) -> Expr:
+    return _call(_type(dtype), _PURE_EXTERN, (function, *args), None, (), None)
 
 
 def dtype_of(expr: Expr) -> str:
@@ -81,9 +96,9 @@ class Writer:
 
     def let(self, value: Expr) -> Expr:
         """Evaluates `value` here, once."""
-        if isinstance(value, ir.Var | tirx.IntImm | tirx.FloatImm):
+        if type(value) in _EVALUATED:
             return value
-        var = tirx.Var(self.name("x"), value.ty)
+        var = _var(self.name("x"), value.ty, None)
         self.emit(tirx.Bind(var, self.seal(value)))
         return var
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tvm import ir, tirx
 
 from ...tir.index import Index, Integer, at_least, below
-from ...tir.writer import Array, Expr, integer
+from ...tir.writer import Array, Expr, extern, integer
 from ..host import InstructionSet
 from .lanes import LaneWriter
 from .vector_access import Buffer
@@ -59,7 +59,7 @@ def function(name: str, parameters: Sequence[Expr], w: LaneWriter) -> tirx.PrimF
 def call(w: LaneWriter, name: str, *args: Integer | Expr) -> None:
     values = (w.index(arg) if isinstance(arg, int | Index) else arg for arg in args)
     w.called.add(name)
-    w.emit(tirx.Evaluate(tirx.call_extern("void", name, *values)))
+    w.emit(tirx.Evaluate(extern("void", name, *values)))
 
 
 def multiply(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from ...tir.index import Integer
-from ...tir.writer import Array, Expr, Writer, integer
+from ...tir.writer import Array, Expr, Writer, extern, integer
 from . import attention_ptx
 
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}
@@ -188,11 +188,11 @@ def _name(function: str, variant: Sequence[object]) -> str:
 
 
 def do(writer: Writer, function: str, *args: Expr, variant: Sequence[object] = ()) -> None:
-    writer.emit(tirx.Evaluate(tirx.call_extern("int32", _name(function, variant), *args)))
+    writer.emit(tirx.Evaluate(extern("int32", _name(function, variant), *args)))
 
 
 def get(writer: Writer, dtype: str, function: str, *args: Expr, variant: Sequence[object] = ()) -> Expr:
-    return writer.let(tirx.call_extern(dtype, _name(function, variant), *args))
+    return writer.let(extern(dtype, _name(function, variant), *args))
 
 
 def address(array: Array, position: Integer) -> Expr:

@@ -8,8 +8,6 @@ kernel before it still runs, starts all of a row's loads before it uses any, and
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import tirx
-
 from ....ir.device import DeviceSpec
 from ....ir.dtypes import DTYPES
 from ....ir.kernel import Kernel
@@ -20,7 +18,7 @@ from ...settings import nearest_first
 from ...tir.evaluator import broadcast_position
 from ...tir.index import Guard, Index, below, within
 from ...tir.views import Reduction
-from ...tir.writer import Array, Expr, Writer, dtype_of, integer
+from ...tir.writer import Array, Expr, Writer, dtype_of, extern, integer
 from . import instructions
 
 _WARP, _LANES, _LINE_BYTES = 32, 4, 128
@@ -102,7 +100,7 @@ class _Emitter(RowEmitter):
     def _from_lane(self, value: Expr, flip: int) -> Expr:
         everyone = integer(2**_WARP - 1, "uint32")
         return self.block.writer.let(
-            tirx.call_extern(dtype_of(value), "__shfl_xor_sync", everyone, value, integer(flip))
+            extern(dtype_of(value), "__shfl_xor_sync", everyone, value, integer(flip))
         )
 
 

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from ...gpu.launch import kernel_function
 from ...tir.rarer_functions import RarerMath
-from ...tir.writer import Expr, Writer
+from ...tir.writer import Expr, Writer, extern
 from .scalar import PREFIX, WgslMath, seal_bindings
 
 _LOG2_E = 1 / math.log(2)
@@ -40,12 +40,12 @@ def _definition(name: str) -> str:
     """TVM prints only kernels, so this is cut from one in which the parameters and `return` are calls."""
     writer, parameters = Writer(), "ab" if name in ("pow", "atan2", "fmod") else "a"
     seal_bindings(writer)
-    m, args = _Body(writer), [writer.let(tirx.call_extern("float32", f"GIVEN_{p}")) for p in parameters]
+    m, args = _Body(writer), [writer.let(extern("float32", f"GIVEN_{p}")) for p in parameters]
     y = getattr(m, name)(*args)
     if name in ("exp", "tanh", "erf"):
         # Their bounds may drop a NaN under fast math.
         y = m.from_bits(m.select(m.is_nan(args[0]), m.to_bits(args[0]), m.to_bits(y)))
-    writer.emit(tirx.Evaluate(tirx.call_extern("float32", "return", y)))
+    writer.emit(tirx.Evaluate(extern("float32", "return", y)))
     target = tvm.target.Target("webgpu")
     module = tvm.IRModule({name: kernel_function([], writer.body(), "kernel", target)})
     (body,) = _BODY.findall(tvm.get_global_func("target.build.webgpu")(module, target).inspect_source("wgsl"))

@@ -5,7 +5,7 @@ from typing import Any
 from tvm import tirx
 
 from ...tir.scalar import Math, float_bits
-from ...tir.writer import Expr, Writer, dtype_of
+from ...tir.writer import Expr, Writer, dtype_of, extern, pure_extern
 
 PREFIX = "gk_"
 
@@ -20,7 +20,7 @@ def seal_bindings(writer: Writer, _blocks: int = 0) -> None:
 
     It leaves a call alone, and a call of no name prints as parentheses.
     """
-    writer.seal = lambda value: tirx.call_extern(dtype_of(value), "", value)
+    writer.seal = lambda value: extern(dtype_of(value), "", value)
 
 
 class WgslMath(Math):
@@ -82,4 +82,4 @@ class WgslMath(Math):
         return self.both(super().equal(a, b), self.negate(self.is_nan(a)))
 
     def call(self, function: str, *args: Expr) -> Expr:
-        return tirx.call_pure_extern("float32", _BUILT_IN.get(function, PREFIX + function), *args)
+        return pure_extern("float32", _BUILT_IN.get(function, PREFIX + function), *args)
