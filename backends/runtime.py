@@ -192,9 +192,11 @@ def moved(calls: Sequence[Call], homes: Mapping[Memory, Memory]) -> list[Call]:
     ]
 
 
-def place(device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory]) -> list[tuple[Region, ...]]:
-    """The operands of each dispatch, in `slots` and in new scratch memory that holds the plan's constants."""
-    arenas = [device.allocate(nbytes) for nbytes in plan.arenas]
+def place(
+    device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory], arenas: Sequence[Memory] = ()
+) -> list[tuple[Region, ...]]:
+    """The operands of each dispatch, in `slots` and in `arenas`, or new ones. It writes the constants."""
+    arenas = arenas or [device.allocate(nbytes) for nbytes in plan.arenas]
     homes = [arenas[b.arena] if b.slot is None else slots[b.slot] for b in plan.buffers]
     for index, data in plan.constants.items():
         device.write(homes[index], np.frombuffer(data, "uint8"), plan.buffers[index].offset)
@@ -218,10 +220,14 @@ def _as_called(plan: ExecutionPlan, operands: Sequence[Sequence[Region]]) -> lis
 
 
 def bind(
-    device: Device, plan: ExecutionPlan, slots: Mapping[str, Memory], exchanger: Exchanger | None = None
+    device: Device,
+    plan: ExecutionPlan,
+    slots: Mapping[str, Memory],
+    exchanger: Exchanger | None = None,
+    arenas: Sequence[Memory] = (),
 ) -> list[Call]:
     """Loads a plan's code and gives it scratch memory, which lives as long as the calls do."""
-    operands = place(device, plan, slots)
+    operands = place(device, plan, slots, arenas)
     functions = device.load(plan.binaries, _as_called(plan, operands))
     calls = []
     for dispatch, regions in zip(plan.dispatches, operands, strict=True):

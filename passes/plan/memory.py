@@ -29,7 +29,14 @@ def place_tensors(launches: list[Group], spec: DeviceSpec) -> tuple[dict[Tensor,
     planner = _Planner(launches, spec)
     for number, launch in enumerate(launches):
         planner.visit(number, launch)
-    places, arenas = planner.places, [min(top, spec.max_buffer_bytes) for top in planner.arenas.tops]
+    places, tops = planner.places, planner.arenas.tops
+    # Constants have arenas of their own, so that several plans can share the others.
+    lasting = _Arenas(spec)
+    for tensor in dict.fromkeys(x for launch in launches for task in launch for x in task.inputs):
+        if tensor.constant is not None:
+            place = lasting.take(tensor.type.nbytes)
+            places[tensor] = place._replace(arena=len(tops) + place.arena)
+    arenas = [min(top, spec.max_buffer_bytes) for top in (*tops, *lasting.tops)]
     # A device reads only whole allocations, so each bucket is an arena.
     arena_of: dict[int, int] = {}
     for tensor in (
@@ -120,9 +127,6 @@ class _Planner:
                     self._users[tensor].append(number)
             busy = sum(busy_us(task.kernel, spec) for task in launch)
             self._starts_us.append(self._starts_us[-1] + spec.launch_us + busy)
-        for tensor in self._users:
-            if tensor.constant is not None:
-                self.places[tensor] = self.arenas.take(tensor.type.nbytes)
 
     def visit(self, number: int, launch: Group) -> None:
         if self.spec.branches:

@@ -69,8 +69,8 @@ class BatchSource:
         for batch in trace.each("wait for data", batches):
             engine, padding = self._runner.engine(), self.loader.padding
             padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
-            bound = self._runner.launch(engine, STEP, padded, exact=bool(padding))
-            yield Queued(1, min(left, self.loader.batch_size), len(bound.plan.dispatches))
+            plan = self._runner.launch(engine, STEP, padded, exact=bool(padding)).plan
+            yield Queued(1, min(left, self.loader.batch_size), len(plan.dispatches))
             left -= self.loader.batch_size
 
 

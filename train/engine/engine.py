@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,19 +19,20 @@ from ...ir.state import slots, update_rule
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler, Entry
-from ..metrics.meter import Meter
+from ..metrics.meter import Accumulators, Meter
 from .arrays import from_bytes
 from .half_copies import HalfCopies
 from .named_memory import DeviceArray, InputChecker, SizedMemory
 from .parameters import Parameter
 from .replay import Replay, replay_of
+from .scratch import Scratch
 from .state import State, allocate
 from .true_sizes import TrueSizes
 
 log = logging.getLogger("gradkiln")
 
-# Each bound plan holds scratch memory. One that is let go is bound again without compiling.
-_MOST_BOUND = 8
+# Each bound plan holds its inputs, outputs and code. One that is let go is bound again without compiling.
+_MOST_BOUND = 32
 _MOST_SIZES = 1024
 _SIZES_BEFORE_WARNING = 8
 
@@ -40,8 +41,7 @@ _SIZES_BEFORE_WARNING = 8
 class BoundPlan:
     """An entry point on its memory. `parameters` are those that it reads or writes.
 
-    `statistics` holds the accumulators of the entry's meter, by slot. Those that differ only in sizes within
-    the same bounds share the plan, its replay and all memory.
+    Those that differ only in sizes within the same bounds share the plan, its replay and all memory.
     """
 
     entry: Entry
@@ -50,11 +50,12 @@ class BoundPlan:
     outputs: dict[int, DeviceArray]
     parameters: list[str]
     may_fault: bool
+    inputs: dict[str, DeviceArray]
+    accumulators: Accumulators
+    written: list[tuple[Parameter, str | None]]
+    true_sizes: TrueSizes | None
+    arenas: list[Memory]
     checked: bool = False
-    inputs: dict[str, DeviceArray] = field(default_factory=dict)
-    statistics: dict[str, DeviceArray] = field(default_factory=dict)
-    written: list[tuple[Parameter, str | None]] = field(default_factory=list)
-    true_sizes: TrueSizes | None = None
 
 
 class Engine:
@@ -83,6 +84,7 @@ class Engine:
         # Of the last step or backward pass.
         self.outputs: dict[int, DeviceArray] = {}
         self.bound: OrderedDict[tuple[Any, ...], BoundPlan] = OrderedDict()
+        self._scratch = Scratch(self.device)
         self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
         # Those of the Sessions that share parameters, and so should hear of each other's faults.
@@ -182,9 +184,9 @@ class Engine:
         self.bound.move_to_end(key)
         return bound
 
-    def replays(self) -> dict[Replay, ExecutionPlan]:
+    def replays(self) -> set[Replay]:
         """One for each plan that is bound."""
-        return {bound.replay: bound.plan for bound in self.bound.values()}
+        return {bound.replay for bound in self.bound.values()}
 
     def _at_other_sizes(self, purpose: tuple[Any, ...], entry: Entry) -> BoundPlan | None:
         """On the memory of a bound plan that serves the entry too."""
@@ -271,7 +273,8 @@ class Engine:
             self.gradients = self.gradients or self.state.allocate_gradients()
             memory |= {slots.gradient(name): each for name, each in self.gradients.items()}
         parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
-        replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger))
+        arenas = self._scratch.arenas(plan, self._unbind_from)
+        replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger, arenas))
         written = self.half_copies.written_by(plan)
         return BoundPlan(
             entry,
@@ -280,12 +283,16 @@ class Engine:
             outputs,
             parameters,
             slots.FAULT in used,
-            False,
             inputs,
-            statistics,
+            Accumulators(statistics, entry.samples_vary),
             written,
             true_sizes,
+            arenas,
         )
+
+    def _unbind_from(self, arena: Memory) -> None:
+        for key in [key for key, bound in self.bound.items() if arena in bound.arenas]:
+            del self.bound[key]
 
     def _note_sizes(self, sizes: tuple[tuple[str, int], ...]) -> None:
         if sizes not in self._sizes_seen:

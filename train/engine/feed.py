@@ -5,6 +5,7 @@ the epoch from the device's own step counter, so the host has nothing to do betw
 """
 
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +50,7 @@ class Feed:
         self._device = engine.device
         self._memory = {slot: self._device.allocate(type.nbytes) for slot, type in self._types.items()}
         self._base = 0
-        self._replays: dict[BoundPlan, Replay] = {}
+        self._replays: weakref.WeakKeyDictionary[BoundPlan, Replay] = weakref.WeakKeyDictionary()
 
     def upload(self, arrays: Mapping[str, np.ndarray]) -> None:
         """In pieces, so that converting a large or memory-mapped array never needs a copy of the whole."""
@@ -65,8 +66,6 @@ class Feed:
     def replay(self, engine: Engine, bound: BoundPlan, types: Mapping[str, TensorType]) -> Replay:
         """Gathering followed by the step, whose inputs have `types`."""
         if bound not in self._replays:
-            live = list(engine.bound.values())
-            self._replays = {other: replay for other, replay in self._replays.items() if other in live}
             fed = {name: types[name] for name in self.samples}
             self._replays[bound] = self._replay(engine, bound.replay.calls, fed)
         return self._replays[bound]

@@ -38,5 +38,5 @@ def memory_of(engine: Engine) -> MemorySummary:
         gradients=sum(memory.nbytes for memory in engine.gradients.values()),
         inputs=inputs,
         outputs=sum(memory.nbytes for _, memory in sized) - inputs,
-        scratch=sum(sum(plan.arenas) for plan in engine.replays().values()),
+        scratch=sum(arena.nbytes for arena in {x for bound in engine.bound.values() for x in bound.arenas}),
     )

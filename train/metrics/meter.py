@@ -102,6 +102,17 @@ def _add(sums: dict[str, np.ndarray], name: str, more: np.ndarray) -> None:
         sums[name] = sums[name] + more if name in sums else more
 
 
+@dataclass(eq=False)
+class Accumulators:
+    """What one plan adds its steps to, by slot. They outlive the plan until they have been read.
+
+    `weigh_batches` says that the plan takes batches of several sizes, and weights each by its own.
+    """
+
+    slots: dict[str, DeviceArray]
+    weigh_batches: bool
+
+
 class Meter:
     """key     names all that shapes the operators which it adds to a plan; it is empty if there are none
     kinds   the classes behind that key, which shows only a subclass's own name
@@ -130,7 +141,7 @@ class Meter:
                     raise InputError(f"{metric!r} does not fit the graph: {error}") from None
                 self.inputs.append(metric.target)
         self.on_host = bool(self._own)
-        self._launched: Counter[BoundPlan] = Counter()
+        self._launched: Counter[tuple[Accumulators, int]] = Counter()
         self._batches: deque[tuple[Callable[[], None], dict[str, np.ndarray]]] = deque()
         self._own_sums: dict[str, np.ndarray] = {}
         self._started = self._delivered = 0.0
@@ -187,7 +198,7 @@ class Meter:
         """Notes steps that were just queued: with a user's metric, one at a time."""
         if not self._launched:
             self._started = time.perf_counter()
-        self._launched[bound] += steps
+        self._launched[bound.accumulators, bound.entry.samples] += steps
         if self.on_host:
             self._send_batch(bound)
 
@@ -221,15 +232,13 @@ class Meter:
         """Empties the accumulators. Call it after Runner.engine(); call each result once, in order."""
         launched, self._launched = self._launched, Counter()
         sums, self._own_sums, started = self._own_sums, {}, self._started
-        # The sizes that one plan serves add to the same accumulators.
-        owners = {bound.replay: bound for bound in launched}
-        steps_of: Counter[BoundPlan] = Counter()
-        for bound, steps in launched.items():
-            steps_of[owners[bound.replay]] += steps
+        steps_of: Counter[tuple[Accumulators, int]] = Counter()
+        for (accumulators, samples), steps in launched.items():
+            steps_of[accumulators, 1 if accumulators.weigh_batches else samples] += steps
         reads = {}
-        for bound in steps_of:
-            for slot, held in bound.statistics.items():
-                reads[bound, slot] = self._later(held)
+        for accumulators, _ in steps_of:
+            for slot, held in accumulators.slots.items():
+                reads[accumulators, slot] = self._later(held)
                 self._device.write(held.memory, np.zeros(held.type.size, "<i4"))
         rate = math.nan
         if launched and any(isinstance(metric, LearningRateMetric) for metric in self.metrics):
@@ -238,16 +247,17 @@ class Meter:
         def totals() -> Totals:
             while self._batches and self._batches[0][1] is sums:
                 self._batches.popleft()[0]()
-            for bound, steps in steps_of.items():
-                each = 1 if bound.entry.samples_vary else bound.entry.samples
+            for (accumulators, each), steps in steps_of.items():
                 for number, metric in enumerate(self._compiled):
-                    names = (slots.statistic(number, n) for n in range(len(bound.statistics)))
+                    names = (slots.statistic(number, n) for n in range(len(accumulators.slots)))
                     terms = [
-                        reads[bound, slot]().astype("float64") for slot in names if slot in bound.statistics
+                        reads[accumulators, slot]().astype("float64")
+                        for slot in names
+                        if slot in accumulators.slots
                     ]
                     _add(sums, metric.name, statistics_of(metric, Batches(steps, each, terms)))
             since, self._delivered = max(started, self._delivered), time.perf_counter()
-            samples = sum(bound.entry.samples * steps for bound, steps in launched.items())
+            samples = sum(each * steps for (_, each), steps in launched.items())
             return Totals(launched.total(), samples, self._delivered - since if launched else 0.0, rate, sums)
 
         return totals
