@@ -7,7 +7,7 @@ from typing import Any
 from ...frontend.analysis import fault_info, graph_info, size_info
 from ...frontend.analysis.independent_rows import Interaction, batch_axes
 from ...frontend.graph import Graph
-from ...frontend.sizes import is_int, named, names_in
+from ...frontend.sizes import is_int, named, names_in, resolve
 from ...frontend.tensor import Tensor
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
@@ -139,6 +139,7 @@ class Signature:
             for side in (self._inputs.values(), self._outputs)
         )
         numbers = {tensor: n for n, tensor in enumerate(self._inputs.values())}
-        ranges = fault_info.id_ranges(self._graph, self._outputs, sizes)
+        ranges = fault_info.id_ranges(self._graph, self._outputs)
         ids = [IdRange(numbers[source], **limits) for source, limits in ranges if source in numbers]
+        ids = [each._replace(low=resolve(each.low, sizes), high=resolve(each.high, sizes)) for each in ids]
         return Variant(sizes | self._fixed_batch, inputs, outputs, tuple(dict.fromkeys(ids)), plan)

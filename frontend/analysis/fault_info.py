@@ -60,11 +60,11 @@ def fault_count(graph: Graph) -> int:
     return len(range_checks(graph)) + len(later_faults(graph))
 
 
-def id_ranges(
-    graph: Graph, outputs: Sequence[Tensor], sizes: Mapping[str, int]
-) -> Iterable[tuple[Tensor, dict[str, Any]]]:
-    """For each check that evaluation makes, where its ids come from, and the keywords of `range_problem`."""
+def id_ranges(graph: Graph, outputs: Sequence[Tensor]) -> Iterable[tuple[Tensor, dict[str, Any]]]:
+    """For each check that evaluation makes, where its ids come from, and the keywords of `range_problem`.
+
+    The limits may be named sizes.
+    """
     for node in ordered(graph, outputs, training=False):
         if node._op == "checked":
-            limits = {key: resolve(value, sizes) for key, value in node._attrs.items()}
-            yield source_of(graph, operands(graph, node)[0]), limits
+            yield source_of(graph, operands(graph, node)[0]), dict(node._attrs)

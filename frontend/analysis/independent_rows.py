@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from ...ir.ops import OPS
 from ...ir.ops.axes import APART
-from ...ir.support.origins import place
 from ..graph import Graph
 from ..sizes import Dim, Dims, names_in
 from ..tensor import Tensor
 from .row_numbers import Span, counted_axis, span_of, unwrapped
 from .row_verdicts import verdict_of
+from .size_info import called
 from .traversal import fates, operands, ordered
 
 
@@ -29,8 +29,7 @@ class Interaction(Exception):
     """Rows depend on each other, on their number or on their place."""
 
     def __init__(self, node: Tensor, doing: str = "mixes its rows") -> None:
-        where = f" at {place(node._origin)}" if node._origin else ""
-        super().__init__(f"{node._operator or node._op}{where} {doing}")
+        super().__init__(f"{called(node)} {doing}")
 
 
 class _Walk:

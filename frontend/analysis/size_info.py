@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ...ir.support.errors import InputError, ShapeError
-from ...ir.support.origins import describe
+from ...ir.support.origins import describe, place
 from ...ir.types import Shape, TensorType, show
 from ..arguments import check_extent
 from ..graph import Graph
@@ -29,6 +29,16 @@ def at_sizes(node: Tensor, problem: str, sizes: Mapping[str, int]) -> ShapeError
     known = ", ".join(f"{name}={size}" for name, size in sizes.items())
     lead = "" if problem.startswith(f"{node._operator} ") else f"{node._operator}: "
     return ShapeError(f"{lead}{problem}{f' (with {known})' if known else ''}\n  {describe(node._origin)}")
+
+
+def called(node: Tensor) -> str:
+    """Its operator and the user's line, without that line's text."""
+    return (node._operator or node._op) + (f" at {place(node._origin)}" if node._origin else "")
+
+
+def stated_need(node: Tensor) -> str | None:
+    """What it needs of the named sizes, if it has words of its own for that."""
+    return str(node._attrs["problem"]) if node._op == "required" else None
 
 
 def match_sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:

@@ -11,6 +11,7 @@ from ...ir.ops.axes import APART, Fates, Role, elementwise
 from ...ir.support.errors import ShapeError
 from ...ir.support.origins import describe
 from ...ir.types import MAX_INDEX, TensorType
+from ..analysis import size_info
 from ..analysis.ranges import Range, Ranges
 from ..analysis.traversal import live_operands, lowered, source_of
 from ..arguments import check_extent
@@ -36,14 +37,20 @@ _NOT_ON_LONGS = ("max", "min", "running", "place", "windows", "divided")
 
 
 class NeedsExactSizes(Exception):
-    """It says which operator does, and where."""
+    """It says which operator does, and where. `brief` says so without quoting the user's source."""
+
+    def __init__(self, message: str, brief: str = "") -> None:
+        super().__init__(message)
+        self.brief = brief or message
 
 
 class Survey:
     """Of the nodes that `roots` need, built at `sizes`, of which those of `bounded` are only bounds.
 
-    layouts  of each node
-    wanted   the layouts in which each node takes its operands
+    layouts     of each node
+    wanted      the layouts in which each node takes its operands
+    conditions  the ranges that sizes must lie in, each with the first node that needs it: what lowering
+                would check at exact sizes, and what the bounds must hold
     """
 
     def __init__(
@@ -64,23 +71,21 @@ class Survey:
         self.layouts: dict[Tensor, Layout] = {}
         self.wanted: dict[Tensor, list[Layout]] = {}
         self.fates: dict[Tensor, Fates] = {}
-        # What lowering would check at exact sizes, and what the bounds must hold.
-        self._allowed: dict[Dim, Range] = {}
-        self._equal: set[tuple[Dims, Dims]] = set()
+        self.conditions: dict[tuple[Dim, Range], Tensor] = {}
         ranges = Ranges(graph, sizes, self.span)
         for node in self.nodes:
+            self._node = node
             try:
                 ranges.follow(node, self.operands[node])
                 self._visit(node, any(map(ranges.is_long, (node, *self.operands[node]))))
             except (NeedsExactSizes, ShapeError) as why:
-                raise NeedsExactSizes(f"{node._operator} {why}, {describe(node._origin)}") from None
+                message = f"{node._operator} {why}, {describe(node._origin)}"
+                raise NeedsExactSizes(message, f"{size_info.called(node)} {why}") from None
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
         """Where it does not, the graph is usually wrong at those sizes, and an exact plan says why."""
         try:
-            return all(span.holds(resolve(size, sizes)) for size, span in self._allowed.items()) and all(
-                math.prod(resolve(a, sizes)) == math.prod(resolve(b, sizes)) for a, b in self._equal
-            )
+            return all(span.holds(resolve(size, sizes)) for size, span in self.conditions)
         except ShapeError:
             return False
 
@@ -104,8 +109,8 @@ class Survey:
         return span
 
     def _allow(self, size: Dim, low: float, high: float = math.inf) -> None:
-        known = self._allowed.get(size, Range(low, high))
-        self._allowed[size] = Range(max(known.low, low), min(known.high, high))
+        if isinstance(size, Size) or not low <= size <= high:
+            self.conditions.setdefault((size, Range(low, high)), self._node)
 
     def _visit(self, node: Tensor, has_longs: bool) -> None:
         op, shape, attrs, given = node._op, self.shape(node), self.attrs(node), self.operands[node]
@@ -175,7 +180,7 @@ class Survey:
         given = self.operands[node]
         match node._op:
             case "reshape":
-                self._equal.add((shape, self.shape(given[0])))
+                self._allow(math.prod(shape) - math.prod(self.shape(given[0])), 0, 0)
             case "required":
                 self._allow(attrs["positive"], 1)
             case "full" if isinstance(attrs["value"], Size):

@@ -37,19 +37,19 @@ class Bounds:
             chosen = dict.fromkeys(names, given)
         elif given is not None:
             raise InputError(f'bounds is "auto", "exact" or a dict by the name of a size, but got {given!r}')
-        # None stands for the ladder.
-        self._stated = {name: _checked(name, each) for name, each in chosen.items() if not _is(each, EXACT)}
+        # For each name that is not exact. None stands for the ladder.
+        self.stated = {name: _checked(name, each) for name, each in chosen.items() if not _is(each, EXACT)}
 
     def __bool__(self) -> bool:
-        return bool(self._stated)
+        return bool(self.stated)
 
     def of(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """For the names that have one. A bound of 1 leaves nothing open."""
-        found = {name: self._bound(name, size) for name, size in sizes.items() if name in self._stated}
+        found = {name: self._bound(name, size) for name, size in sizes.items() if name in self.stated}
         return {name: bound for name, bound in found.items() if bound > 1}
 
     def _bound(self, name: str, size: int) -> int:
-        stated = self._stated[name]
+        stated = self.stated[name]
         if stated and size > stated[-1]:
             raise InputError(f"the size {name!r} is {size}, which is past its bound of {stated[-1]}")
         bounds: Iterable[int] = stated or _ladder()
@@ -57,10 +57,10 @@ class Bounds:
 
     def room(self, input: str, type: TensorType) -> TensorType:
         """The type whose memory holds this input, which all the sizes of one plan share."""
-        if not self._stated:
+        if not self.stated:
             return type
         pairs = zip(map(name_of, self._inputs[input].shape), type.shape, strict=False)
-        shape = tuple(self._bound(name, size) if name in self._stated else size for name, size in pairs)
+        shape = tuple(self._bound(name, size) if name in self.stated else size for name, size in pairs)
         return TensorType(shape, type.dtype)
 
 
