@@ -43,7 +43,7 @@ def pair(make_optimizer, wrap=lambda model: model, **keywords):
 def uneven_batches():
     eager, step, models, optimizers = pair(lambda weights: torch.optim.AdamW(weights, 0.05), clip=0.3)
     schedulers = [torch.optim.lr_scheduler.StepLR(each, 2, 0.5) for each in optimizers]
-    for n, (whole, part) in enumerate(batches([6, 6, 6, 4, 4, 6])):
+    for n, (whole, part) in enumerate(batches([6, 6, 6, 4, 4, 6, 5, 7])):
         assert_alike(step(*part), eager(*whole))
         for scheduler in schedulers:
             scheduler.step()

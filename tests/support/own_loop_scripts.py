@@ -22,7 +22,7 @@ def batch(rows=6):
     return torch.randn(rows, 5), torch.randn(rows, 3)
 
 
-def classifier(make_step):
+def tiny_bert():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 1, "num_attention_heads": 2}
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -32,6 +32,11 @@ def classifier(make_step):
     model = transformers.BertForSequenceClassification(config).train()
     # Its gradient is zero but for rounding, which Adam would turn into steps.
     model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)
+    return model
+
+
+def classifier(make_step):
+    transformers, model = pytest.importorskip("transformers"), tiny_bert()
     groups = [
         {"params": [x for x in model.parameters() if x.ndim > 1], "weight_decay": 0.1},
         {"params": [x for x in model.parameters() if x.ndim == 1], "weight_decay": 0.0, "lr": 2e-2},

@@ -43,6 +43,12 @@ class Bounds:
     def __bool__(self) -> bool:
         return bool(self.stated)
 
+    def extend_to(self, names: Iterable[str]) -> bool:
+        """Puts exact sizes on the ladder. If it says that there were any, no plan may stay bound."""
+        new = [name for name in names if name not in self._stated]
+        self._stated |= dict.fromkeys(new)
+        return bool(new)
+
     def of(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """For the names that have one. A bound of 1 leaves nothing open."""
         found = {name: self._bound(name, size) for name, size in sizes.items() if name in self.stated}

@@ -1,7 +1,7 @@
 """A call's arguments: what to name them, whether a trace serves them, and which of their sizes vary."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,8 @@ from ...frontend.importers.pytorch.nests import Form, paths
 from ...frontend.importers.pytorch.places import is_feed
 from ...frontend.importers.pytorch.varying import can_vary
 from ...ir.support.errors import InputError
+from .sizes import Axes, Shapes
 from .watch import Changed, are_equal
-
-Shapes = dict[str, tuple[int, ...]]
-Axes = dict[str, dict[int, str]]
 
 
 def argument_names(form: Form, function: Callable[..., Any], skipped: int) -> list[str]:
@@ -60,21 +58,6 @@ def shapes_of(names: Sequence[str], leaves: Sequence[Any]) -> Shapes:
     return {name: tuple(x.shape) for name, x in zip(names, leaves, strict=True) if is_input(x)}
 
 
-def varying_axes(seen: Sequence[Mapping[str, Sequence[int]]]) -> Axes:
-    """Axes whose sizes have always been equal get one name. The last of `seen` is the present call's."""
-    now = seen[-1]
-    ranks = {name: len(shape) for name, shape in now.items()}
-    alike = [each for each in seen if {name: len(shape) for name, shape in each.items()} == ranks]
-    names: dict[tuple[int, ...], str] = {}
-    axes: Axes = {}
-    for name, shape in now.items():
-        for axis in range(len(shape)):
-            sizes = tuple(each[name][axis] for each in alike)
-            if len(set(sizes)) > 1:
-                axes.setdefault(name, {})[axis] = names.setdefault(sizes, f"size_{len(names)}")
-    return {} if any(0 in now[name] for name in axes) else axes
-
-
 class Signature:
     """The calls that a trace serves. The arguments at the positions `varying` may have any value."""
 
@@ -107,6 +90,8 @@ class Signature:
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
         """The named ones, or None if the trace is not for these shapes."""
+        if len(shapes) != len(self.shapes):
+            return None
         sizes: dict[str, int] = {}
         for (name, traced), shape in zip(self.shapes.items(), shapes, strict=True):
             if len(shape) != len(traced):

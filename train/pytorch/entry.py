@@ -1,7 +1,7 @@
 """The function `gk.compile`, which imports PyTorch only when it is called."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ...ir.support.errors import InputError
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 class StepOptions(BuildOptions, total=False):
+    named_sizes: Mapping[str, Mapping[int, str]] | None
     recompute: int | None
     reduction: str | None
 
@@ -28,7 +29,8 @@ def compile(
     """A function that makes one [training step](../guide/your-own-loop.md) of a PyTorch model and optimizer.
 
     `loss(model, *args, **kwargs)` returns the loss, or a tuple that starts with it. By default that is the
-    model's result, or its `loss`. The keywords are device, precision, seed, tuning, recompute and reduction.
+    model's result, or its `loss`. The keywords are device, precision, seed, tuning, named_sizes, bounds,
+    recompute and reduction.
     """
     if "torch" not in sys.modules:
         raise InputError(f"gk.compile needs a torch.nn.Module, but got a {type(model).__name__}")

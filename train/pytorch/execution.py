@@ -3,7 +3,6 @@
 import contextlib
 import math
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -20,20 +19,21 @@ from ..build import options
 from ..build.compiler import STEP
 from ..build.sessions import TrainingOptions, build_engine
 from ..distributed.ranks import ALONE
+from ..engine.engine import BoundPlan
 from ..engine.state import State, allocate
 from ..optim.traced import kinds_of
 from ..session import Session, runner_of
 from .holdings import InPlace
 from .mirrors import Mirrored
 from .optimizers import Change
-from .ports import Ports, PortsInPlace
+from .ports import Ports, PortsInPlace, TensorMemory, main_plan
 from .settings import Settings
+from .sizes import Spread
 from .sleep import is_asleep
 from .tensors import borrow, ordered
 from .updates import OwnUpdate, Update, update_for
 from .variant import Match, Variant
 
-_MOST_BOUND = 8
 # A GPU's faults are looked for once in so many calls, among the steps that were queued the time before.
 _CALLS_BETWEEN_LOOKS = 8
 
@@ -41,9 +41,11 @@ _CALLS_BETWEEN_LOOKS = 8
 class Execution:
     """`totals` has the memory of accumulated gradients, which all of a step's Executions share."""
 
-    def __init__(self, variant: Variant, settings: Settings, totals: dict[tuple[str, Any], Memory]) -> None:
+    def __init__(
+        self, variant: Variant, spread: Spread, settings: Settings, totals: dict[tuple[str, Any], Memory]
+    ) -> None:
         self.variant, self._settings, self._device = variant, settings, settings.device
-        self._is_training = variant.optimized is not None
+        self._is_training, self._spread = variant.optimized is not None, spread
         names = options.trained_names(variant.graph, 0, None)[0] if self._is_training else ()
         self.trained = {name: variant.parameters[name] for name in names}
         self._totals = {}
@@ -60,13 +62,15 @@ class Execution:
     def _build(self) -> None:
         settings = self._settings
         self._update: Update | None = update_for(settings, self.trained, 0) if self._is_training else None
-        self._ports: OrderedDict[Any, Ports] = OrderedDict()
+        # The engine decides how long a plan stays bound, and so holds memory.
+        self._bound = weakref.WeakValueDictionary[Any, BoundPlan]()
+        self._ports = weakref.WeakKeyDictionary[BoundPlan, Ports]()
         self._current: Ports | None = None
         self._calls = self._made = self._counted = 0
         self._earlier_faults: Callable[[], None] | None = None
         keywords = settings.keywords_for(self._is_training) | {
             "device": name_of(self._device),
-            "bounds": "exact",
+            "bounds": settings.sizes.bounds_for(self.variant.axes),
         }
         keywords |= {"optimizer": self._update.optimizer} if self._update else {}
         ranks = settings.ranks if self._is_training else ALONE
@@ -78,6 +82,10 @@ class Execution:
             lent=self._hold(),
         )
         engine.compiler.even_batches = True
+        engine.compiler.report.exact_sizes += self.variant.exact_sizes
+        if settings.in_place:
+            given = self._device, engine.compiler.bounds.room, settings.place
+            engine.training, engine.evaluation = TensorMemory(*given), TensorMemory(*given)
         engine.compiler.joined_terms(STEP, engine.state.schema)
         self.session, self._engine = Session(engine), engine
         self._runner, self._zero = runner_of(self.session), self._device.allocate(4)
@@ -121,8 +129,11 @@ class Execution:
 
     def _hold_again(self) -> None:
         self._engine.state.lend(self._hold())
+        self._unbind()
+
+    def _unbind(self) -> None:
         self._engine.bound.clear()
-        self._ports.clear()
+        self._bound.clear()
         self._current = None
 
     def is_housed(self) -> bool:
@@ -167,22 +178,26 @@ class Execution:
         if state.schema.update is not rule:
             self._hold_again()
 
-    def _ports_for(self, match: Match) -> Ports:
-        ports, settings = self._ports.get(match.shapes), self._settings
-        if ports is None:
-            given = self._engine, match.sizes, self._weak_settle()
-            with torch.inference_mode(False):
-                ports = PortsInPlace(*given, settings.place) if settings.in_place else Ports(*given)
-            self._ports[match.shapes] = ports
-            if len(self._ports) > _MOST_BOUND:
-                self._ports.popitem(last=False)
+    def _ports_for(self, bound: BoundPlan) -> Ports:
+        ports = self._ports[bound]
         if ports is not self._current:
-            self._ports.move_to_end(match.shapes)
             ports.make_current()
-            self._current, written = ports, written_slots(ports.bound.plan)
-            self._draws = slots.DRAWS in written and "seed" not in settings.keywords
-            self._holdings.expect_writes(self._tensors if self._engine.state.ranks.size > 1 else written)
+            if not self._current or self._current.written != ports.written:
+                self._draws = slots.DRAWS in ports.written and "seed" not in self._settings.keywords
+                among_ranks = self._engine.state.ranks.size > 1
+                self._holdings.expect_writes(self._tensors if among_ranks else ports.written)
+            self._current = ports
         return ports
+
+    def _bind(self, match: Match) -> BoundPlan:
+        engine, kind = self._engine, PortsInPlace if self._settings.in_place else Ports
+        if engine.compiler.bounds.extend_to(self._spread.ragged_with(match.sizes)):
+            self._unbind()
+        bound = self._bound[match.shapes] = main_plan(engine, match.sizes)
+        known = [ports.written for other, ports in self._ports.items() if other.plan is bound.plan]
+        written = known[0] if known else frozenset(written_slots(bound.plan))
+        self._ports[bound] = kind(engine, bound, written, self._weak_settle())
+        return bound
 
     def run(self, leaves: Sequence[Any], match: Match) -> Any:
         variant, device = self.variant, self._device
@@ -192,15 +207,16 @@ class Execution:
             self._publish()
             if self._update:
                 self._follow_optimizer(self._update)
-            engine, ports = self._engine, self._ports_for(match)
+            engine, bound = self._engine, self._bound.get(match.shapes) or self._bind(match)
+            ports = self._ports_for(bound)
             ports.take(variant.inputs(leaves, match))
             with self._tensors_on_device():
                 if self._draws:
                     device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
                     device.copy(engine.state.memory[slots.DRAWS], self._zero)
-                engine.launch(ports.bound)
+                engine.launch(bound)
             results = ports.give(variant.dtypes)
-            if ports.bound.may_fault:
+            if bound.may_fault:
                 self._look_for_faults(results)
             if variant.counts:
                 torch._foreach_add_(variant.counts, variant.times_counted)

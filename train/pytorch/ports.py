@@ -2,18 +2,18 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import torch
 
-from ...backends.runtime import Memory
+from ...backends.runtime import Device, Memory
 from ...frontend.analysis import size_info
 from ...ir.dtypes import DTYPES
-from ...ir.state import slots
 from ...ir.types import TensorType
 from ..build.compiler import RUN
 from ..engine.arrays import from_bytes
-from ..engine.engine import Engine
+from ..engine.engine import BoundPlan, Engine
+from ..engine.named_memory import DeviceArray, Room, SizedMemory
 from .sleep import put_to_sleep
 from .tensors import blank, borrow
 
@@ -21,44 +21,65 @@ from .tensors import blank, borrow
 _tensors: weakref.WeakKeyDictionary[Memory, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
-class Ports:
-    """The engine's main plan at some sizes, on a device whose memory PyTorch cannot use.
+class TensorMemory(SizedMemory):
+    """Of PyTorch's, so that it can copy to and from it."""
 
-    `settle` raises if a step met a fault.
+    def __init__(self, device: Device, room: Room, place: torch.device) -> None:
+        super().__init__(device, room)
+        self._place = place
+
+    @torch.inference_mode(False)
+    def memory(self, slot: str, type: TensorType) -> Memory:
+        memory = self.memories.get((slot, type))
+        if memory is None:
+            tensor = blank(type, self._place)
+            memory = self.memories[slot, type] = borrow(self._device, tensor, lasting=True)
+            _tensors[memory] = tensor
+        return memory
+
+
+@torch.inference_mode(False)
+def _true_elements(held: DeviceArray) -> torch.Tensor:
+    """They come first in memory that has room for the bounds."""
+    return _tensors[held.memory].view(-1)[: held.type.size].view(held.type.shape)
+
+
+def _memory_of(engine: Engine) -> SizedMemory:
+    return engine.evaluation if engine.main_kind == RUN else engine.training
+
+
+def main_plan(engine: Engine, sizes: Mapping[str, int]) -> BoundPlan:
+    kind, outputs, inputs = engine.main_kind, engine.all_outputs, engine.graph.inputs
+    types = {name: size_info.tensor_type(inputs[name], sizes) for name in engine.needed(kind, outputs)}
+    return engine.prepare(kind, outputs, types, _memory_of(engine))
+
+
+class Ports:
+    """Of the engine's main plan at some sizes, on a device whose memory PyTorch cannot use.
+
+    `written` are the slots that the plan writes. `settle` raises if a step met a fault.
     """
 
-    def __init__(self, engine: Engine, sizes: Mapping[str, int], settle: Callable[[], None]) -> None:
-        kind, self._engine, self._settle = engine.main_kind, engine, settle
-        self._sized = engine.evaluation if kind == RUN else engine.training
-        needed = engine.needed(kind, engine.all_outputs)
-        self._types = {name: size_info.tensor_type(engine.graph.inputs[name], sizes) for name in needed}
-        self._inputs = {name: self._memory(slots.input(name), type) for name, type in self._types.items()}
-        outputs = (size_info.tensor_type(x, sizes) for x in engine.output_tensors)
-        self._outputs = [self._memory(slots.output(n), type) for n, type in enumerate(outputs)]
-        self.bound = engine.prepare(kind, engine.all_outputs, self._types, self._sized)
-
-    def _memory(self, slot: str, type: TensorType) -> Memory:
-        return self._sized.memory(slot, type)
+    def __init__(
+        self, engine: Engine, bound: BoundPlan, written: Set[str], settle: Callable[[], None]
+    ) -> None:
+        self._engine, self.written, self._settle = engine, written, settle
+        self._inputs, self._outputs = bound.inputs, bound.outputs
 
     def make_current(self) -> None:
         """For what the Session says and does."""
-        for name, type in self._types.items():
-            self._sized.hold(name, type)
-        self._engine.outputs = self.bound.outputs
+        _memory_of(self._engine).inputs.update(self._inputs)
+        self._engine.outputs = self._outputs
 
     def take(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        for name, memory in self._inputs.items():
-            words = (
-                inputs[name]
-                .detach()
-                .to(getattr(torch, DTYPES[self._types[name].dtype].storage.name), copy=True)
-            )
+        for name, (type, memory) in self._inputs.items():
+            words = inputs[name].detach().to(getattr(torch, DTYPES[type.dtype].storage.name), copy=True)
             self._engine.device.write(memory, words.cpu().contiguous().view(-1).numpy())
 
     def give(self, dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
         """Each waits for the device when it is first used."""
         results = []
-        for (type, memory), dtype in zip(self.bound.outputs.values(), dtypes, strict=True):
+        for (type, memory), dtype in zip(self._outputs.values(), dtypes, strict=True):
             with torch.inference_mode(False):
                 results.append(torch.empty(type.shape, dtype=dtype, device="cpu"))
             if type.size:
@@ -77,23 +98,11 @@ class PortsInPlace(Ports):
     """Where PyTorch itself copies to and from the slots, in its own stream."""
 
     def __init__(
-        self, engine: Engine, sizes: Mapping[str, int], settle: Callable[[], None], place: torch.device
+        self, engine: Engine, bound: BoundPlan, written: Set[str], settle: Callable[[], None]
     ) -> None:
-        self._place = place
-        super().__init__(engine, sizes, settle)
-        self._taking = [(name, _tensors[memory]) for name, memory in self._inputs.items()]
-        self._giving = [
-            _tensors[memory] if type.size else torch.empty(type.shape, device=place)
-            for type, memory in self.bound.outputs.values()
-        ]
-
-    def _memory(self, slot: str, type: TensorType) -> Memory:
-        memory = self._sized.memories.get((slot, type))
-        if memory is None or memory not in _tensors:
-            tensor = blank(type, self._place)
-            memory = self._sized.memories[slot, type] = borrow(self._engine.device, tensor, lasting=True)
-            _tensors[memory] = tensor
-        return memory
+        super().__init__(engine, bound, written, settle)
+        self._taking = [(name, _true_elements(held)) for name, held in bound.inputs.items()]
+        self._giving = list(map(_true_elements, bound.outputs.values()))
 
     def take(self, inputs: Mapping[str, torch.Tensor]) -> None:
         for name, slot in self._taking:

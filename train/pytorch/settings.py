@@ -16,6 +16,7 @@ from ..distributed import job
 from ..distributed.placement import device_for
 from ..engine.arrays import check_name, type_name, whole_number
 from ..optim.optimizer import Optimizer, check_reduction
+from .sizes import StatedSizes
 from .tensors import device_of, shares_memory
 from .watch import kind_of
 
@@ -26,7 +27,7 @@ _PYTORCHS_OWN = {
     "params": "the optimizer's parameters train, if they require a gradient",
     "ema_decay": "keep the average with torch.optim.swa_utils.AveragedModel",
 }
-_KEYWORDS = [name for name in TrainingOptions.__annotations__ if name not in _PYTORCHS_OWN]
+_KEYWORDS = [name for name in (*TrainingOptions.__annotations__, "named_sizes") if name not in _PYTORCHS_OWN]
 _AUTOCAST = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -63,6 +64,7 @@ class Settings:
         checked = Optimizer.sgd(0).with_grad_clip(clip).with_accumulation(accumulate)
         self.clip, self.accumulate = checked.grad_clip, checked.accumulation
         self.keywords = _checked_keywords(keywords)
+        self.sizes = StatedSizes(self.keywords.pop("named_sizes", None), self.keywords.pop("bounds", None))
         self.precision = options.check_precision(keywords.get("precision", "fp32"))
         self.place = _place_of(self.model, self.optimized())
         self._known = {name: (x, kind_of(x)) for name, x in self.model.named_parameters()}

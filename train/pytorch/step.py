@@ -2,15 +2,18 @@
 
 import operator
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...backends.runtime import Memory
+from ...frontend.importers.pytorch.live_call import is_input
 from ...frontend.importers.pytorch.nests import Form, flatten
 from ...ir.support.errors import InputError
-from ..session import Session
+from ..build.report import OptimizeReport
+from ..session import Session, engine_of
 from .execution import Execution
 from .settings import Settings
 from .sleep import contents_of, wake_all
@@ -32,6 +35,8 @@ class CompiledStep:
         # The latest first.
         self._executions: dict[bool, list[Execution]] = {False: [], True: []}
         self._last: Execution | None = None
+        # By the mode and the shapes of a call, what served the last such.
+        self._served = weakref.WeakValueDictionary[tuple[Any, ...], Execution]()
         self._totals: dict[tuple[str, Any], Memory] = {}
         self._optimized: list[torch.Tensor] = []
         self._optimized_ids: frozenset[int] = frozenset()
@@ -72,12 +77,20 @@ class CompiledStep:
     def session(self) -> Session:
         """Of the last call, for its plan, its memory and the like."""
         with self._lock:
-            if self._last is None:
-                raise InputError(
-                    "there is no Session before the first step, whose arguments decide its shapes"
-                )
-            self._last.bring_to_device()
-            return self._last.session
+            last = self._last_for("Session")
+            last.bring_to_device()
+            return last.session
+
+    @property
+    def report(self) -> OptimizeReport:
+        """Of the last call's trace. Its `exact_sizes` says why sizes that vary do not share a plan."""
+        with self._lock:
+            return engine_of(self._last_for("report").session).compiler.report
+
+    def _last_for(self, what: str) -> Execution:
+        if self._last is None:
+            raise InputError(f"there is no {what} before the first step, whose arguments decide its shapes")
+        return self._last
 
     def _prepare(self, training: bool, args: Any, kwargs: Any) -> tuple[Execution, list[Any], Match]:
         settings, leaves = self._settings, list[Any]()
@@ -86,13 +99,19 @@ class CompiledStep:
         form = flatten((args, kwargs), leaves)
         if training:
             self._follow_groups()
-        position, found, changes = self._find(training, form, leaves)
-        if training and settings.ranks.size > 1 and not self._ranks_agree(position):
-            found = None
+        kept, shapes = self._executions[training], tuple([x.shape for x in leaves if is_input(x)])
+        if training and settings.ranks.size > 1:
+            found = self._agreed(form, leaves, shapes)
+        else:
+            found = self._find(training, form, leaves, shapes)
         if found is None:
-            found = self._compile(training, form, leaves, changes)
-        elif position and (not training or settings.ranks.size == 1):
-            self._executions[training].insert(0, self._executions[training].pop(position))
+            looks = (self._look(each, training, form, leaves) for each in kept)
+            found = self._compile(training, form, leaves, [x for x in looks if isinstance(x, Changed)])
+        elif found[0] is not kept[0]:
+            kept.remove(found[0])
+            kept.insert(0, found[0])
+        if len(kept) > 1:
+            self._served[training, shapes] = found[0]
         return found[0], leaves, found[1]
 
     def _follow_groups(self) -> None:
@@ -100,33 +119,47 @@ class CompiledStep:
         if len(now) != len(self._optimized) or not all(map(operator.is_, now, self._optimized)):
             self._optimized, self._optimized_ids = now, frozenset(map(id, now))
 
+    def _look(
+        self, execution: Execution, training: bool, form: Form, leaves: Sequence[Any]
+    ) -> Match | Changed:
+        if training and execution.variant.optimized is not self._optimized_ids:
+            return Changed("the optimizer's parameters")
+        found = execution.variant.look(form, leaves)
+        if isinstance(found, Changed) or execution.is_housed():
+            return found
+        return Changed("the type or the memory of a tensor")
+
     def _find(
-        self, training: bool, form: Form, leaves: Sequence[Any]
-    ) -> tuple[int, tuple[Execution, Match] | None, list[Changed]]:
-        changes = []
-        for position, execution in enumerate(self._executions[training]):
-            variant = execution.variant
-            if training and variant.optimized is not self._optimized_ids:
-                changes.append(Changed("the optimizer's parameters"))
-            elif isinstance(found := variant.look(form, leaves), Changed):
-                changes.append(found)
-            elif execution.is_housed():
-                return position, (execution, found), changes
-            else:
-                changes.append(Changed("the type or the memory of a tensor"))
-        return -1, None, changes
+        self, training: bool, form: Form, leaves: Sequence[Any], shapes: tuple[Any, ...]
+    ) -> tuple[Execution, Match] | None:
+        """The trace that leaves the fewest sizes free. A later, freer one would compile its plans again."""
+        able = [each for each in self._executions[training] if each.variant.sizes_for(shapes) is not None]
+        if len(able) > 1:
+            usual = self._served.get((training, shapes))
+            able.sort(key=lambda each: (each is not usual, each.variant.freedom))
+        for execution in able:
+            if not isinstance(found := self._look(execution, training, form, leaves), Changed):
+                return execution, found
+        return None
 
     def _versions_now(self) -> list[int]:
         return [x._version for x in contents_of(self._optimized)]
 
-    def _ranks_agree(self, position: int) -> bool:
-        """On which trace to use. If one has none or another, they all make one that serves every rank."""
-        is_edited = self._versions_now() != self._versions
-        numbers = self._settings.ranks.meet("choosing the step's trace", 2 * (position + 1) + is_edited)
-        if any(number % 2 for number in numbers):
-            for execution in self._executions[True]:
+    def _agreed(
+        self, form: Form, leaves: Sequence[Any], shapes: tuple[Any, ...]
+    ) -> tuple[Execution, Match] | None:
+        """As `_find`, among the traces that serve every rank. If there is none, they all make one."""
+        kept, is_edited = self._executions[True], self._versions_now() != self._versions
+        able = (n for n, each in enumerate(kept) if each.variant.sizes_for(shapes) is not None)
+        looks = {n: self._look(kept[n], True, form, leaves) for n in able}
+        matches = {n: found for n, found in looks.items() if not isinstance(found, Changed)}
+        bits = sum(2 << n for n in matches) + is_edited
+        everyones = self._settings.ranks.meet("choosing the step's trace", bits)
+        if any(each & 1 for each in everyones):
+            for execution in kept:
                 execution.mark_edited()
-        return len({number // 2 for number in numbers}) == 1
+        common = [(kept[n], found) for n, found in matches.items() if all(x & 2 << n for x in everyones)]
+        return min(common, key=lambda each: each[0].variant.freedom, default=None)
 
     def _compile(
         self, training: bool, form: Form, leaves: Sequence[Any], changes: list[Changed]
@@ -135,13 +168,13 @@ class CompiledStep:
         wake_all()
         settings.check_model()
         with torch.inference_mode(False), torch.autocast(settings.place.type, enabled=False):
-            variant = self._tracers[training].trace(
+            variant, spread = self._tracers[training].trace(
                 form, leaves, changes, self._optimized_ids if training else None
             )
             match = variant.look(form, leaves)
             if isinstance(match, Changed):
                 raise InputError(f"{match.label} changes by itself, so no trace of the loss would hold")
-            execution = Execution(variant, settings, self._totals)
+            execution = Execution(variant, spread, settings, self._totals)
         for dropped in kept[_MOST_KEPT - 1 :]:
             dropped.settle()
         kept[:] = execution, *kept[: _MOST_KEPT - 1]

@@ -11,10 +11,12 @@ from ...frontend.importers.pytorch.live_call import NUMBERS, Request, Returned, 
 from ...frontend.importers.pytorch.live_graph import live_graph
 from ...frontend.importers.pytorch.nests import Form, rebuilt
 from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated, value_for
-from ...frontend.sizes import resolve
-from .arguments import Axes, Signature, check_detached
+from .arguments import Signature, check_detached
+from .sizes import Axes, names_of
 from .sleep import contents_of
 from .watch import Changed, Watch
+
+SHAPE = "a shape"
 
 _requires_grad = operator.attrgetter("requires_grad")
 _hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -37,9 +39,11 @@ class Variant:
             check_detached(x, f"a tensor of shape {list(x.shape)} that the loss reads")
         self.graph, self.parameters, self.reachable = live.graph, live.parameters, live.reachable
         self.counts, self.times_counted = [x for x, _ in live.counts], [times for _, times in live.counts]
-        self.optimized = request.optimized
+        self.optimized, self.axes, self.freedom = request.optimized, axes, len(names_of(axes))
+        # Why sizes that vary are fixed in it.
+        self.exact_sizes: list[str] = []
         self.dtypes = [x.dtype for x in live.results if isinstance(x, Returned)]
-        self._held, self._formulas, self._conditions = live.inputs, live.formulas, live.conditions
+        self._held, self._formulas, self._allows = live.inputs, live.formulas, live.allows
         self._form, self._results = live.result_form, live.results
         self._varying = request.varying
         self._kinds = list(map(type, self._sources(request.leaves)))
@@ -81,18 +85,15 @@ class Variant:
         if sources and not (list(map(type, sources)) == self._kinds and self._formulas.hold_for(sources)):
             labels = (self.signature.names[x] if isinstance(x, int) else x.label for x in self._varying)
             return Changed(" or ".join(labels))
+        sizes = self.sizes_for(shapes)
+        return Changed(SHAPE) if sizes is None else Match(shapes, sizes, sources)
+
+    def sizes_for(self, shapes: tuple[Any, ...]) -> dict[str, int] | None:
+        """The named ones, or None if the trace does not hold for tensors of these shapes."""
         if shapes not in self._sizes:
-            self._sizes[shapes] = self._sizes_for(shapes)
-        sizes = self._sizes[shapes]
-        return Changed("a shape") if sizes is None else Match(shapes, sizes, sources)
-
-    def _sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
-        sizes = self.signature.sizes(shapes)
-        holds = sizes is not None and all(resolve(margin, sizes) > 0 for margin in self._conditions)
-        return sizes if holds else None
-
-    def serves_shapes(self, shapes: Sequence[Sequence[int]]) -> bool:
-        return self._sizes_for(shapes) is not None
+            sizes = self.signature.sizes(shapes)
+            self._sizes[shapes] = sizes if sizes is not None and self._allows(sizes) else None
+        return self._sizes[shapes]
 
     def _replace(self, replaced: dict[int, torch.Tensor]) -> None:
         self._held = {name: replaced.get(id(x), x) for name, x in self._held.items()}

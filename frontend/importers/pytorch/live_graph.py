@@ -1,13 +1,12 @@
 """The Graph of a call on a live model. It holds none of the model's values, which may change at any time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from ....ir.support.errors import GraphError, InputError
 from ...graph import Graph
-from ...sizes import Size
 from ...tensor import Tensor
 from .. import turn_to_trace
 from ..common.dtypes import held_as
@@ -33,7 +32,7 @@ class LiveGraph(NamedTuple):
     inputs       the tensor for each input that is no argument
     compiled_in  the tensors that the Graph holds as constants
     reachable    every parameter that the function could have used, in those `modules` or not
-    conditions   each is positive at the named sizes for which the trace holds
+    allows       whether the trace holds at some named sizes
 
     The others are a LiveCall's.
     """
@@ -44,7 +43,7 @@ class LiveGraph(NamedTuple):
     compiled_in: list[Any]
     modules: list[Any]
     reachable: list[Any]
-    conditions: list[Size]
+    allows: Callable[[Mapping[str, int]], bool]
     surroundings: Surroundings
     formulas: Formulas
     counts: list[Any]
@@ -143,7 +142,7 @@ def _attempt(call: LiveCall, axes: Axes) -> LiveGraph:
         last.compiled_in + unheard,
         list(call.module.modules()),
         [call.aliases.get(id(x), x) for x in call.module.parameters()],
-        list(last.trace.training.conditions.values()),
+        last.trace.training.allows(),
         call.surroundings,
         call.formulas,
         call.counts,

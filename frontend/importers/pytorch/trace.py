@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
 from .aten.decomposition import decompose
-from .aten.sizes import conditions
+from .aten.sizes import all_hold, conditions
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
@@ -50,9 +51,14 @@ class Traced(NamedTuple):
     outputs: list[str]
     by_name: bool
     questions: Questions
-    # These two are known once it is decomposed.
+    # These three are known once it is decomposed.
     weights: Mapping[str, str] = {}
     conditions: Mapping[str, Size] = {}
+    unproved: Sequence[Any] = ()
+
+    def allows(self) -> Callable[[Mapping[str, int]], bool]:
+        """The test of whether the trace holds at some named sizes. It keeps no tensor alive."""
+        return functools.partial(all_hold, list(self.conditions.values()), self.unproved, self.names)
 
 
 class Trace(NamedTuple):
@@ -234,8 +240,12 @@ def _decomposed(program: Traced) -> Traced:
     weights = prepare(program.exported)
     mark_full_precision(program.exported)
     core = _in_core_operators(program.exported)
-    assumed = conditions(program.exported, program.environment, program.names) if program.names else {}
-    return program._replace(exported=core, weights=weights, conditions={**program.conditions, **assumed})
+    assumed, unproved = (
+        conditions(program.exported, program.environment, program.names) if program.names else ({}, [])
+    )
+    return program._replace(
+        exported=core, weights=weights, conditions={**program.conditions, **assumed}, unproved=unproved
+    )
 
 
 def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:

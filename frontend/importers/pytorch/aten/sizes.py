@@ -4,14 +4,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 
 from ....arguments import INT_MAX
-from ....sizes import Dim, Size, larger, least, named, smaller
+from ....sizes import Dim, Size, larger, least, named, resolve, smaller
 from ...common.refusals import UnsupportedError, refuse_unless
 
 _OPERATORS = {
@@ -75,8 +75,8 @@ def _seems_to_hold(condition: Any) -> bool:
     return all(condition.xreplace(dict(zip(symbols, values, strict=True))) for values in samples)
 
 
-def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> dict[str, Size]:
-    """Each in words, with a size that is positive where it holds.
+def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> tuple[dict[str, Size], list[Any]]:
+    """Each in words, with a size that is positive where it holds. Then those that only seem to hold always.
 
     PyTorch traces for sizes of 2 or more and lets the result serve for 1, so here 1 counts as 2.
     """
@@ -92,6 +92,7 @@ def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> dict
         found += [symbol >= bounds.lower] if bounds.lower > 2 else []
         found += [symbol <= bounds.upper] if bounds.upper < INT_MAX else []
     margins, above_one = {}, {symbol: named(name) + 1 for symbol, name in names.items()}
+    unproved = []
     for condition in (part for each in found for part in sympy.And.make_args(each)):
         if condition is sympy.true or not condition.free_symbols <= names.keys():
             continue
@@ -102,4 +103,13 @@ def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> dict
             refuse_unless(
                 _seems_to_hold(condition), f"its trace holds only where {_worded(condition, names)}"
             )
-    return margins
+            unproved.append(condition)
+    return margins, unproved
+
+
+def all_hold(
+    margins: Iterable[Size], unproved: Iterable[Any], names: Mapping[Any, str], sizes: Mapping[str, int]
+) -> bool:
+    """Of what `conditions` gave."""
+    values = {symbol: sympy.Integer(max(sizes[name], 2)) for symbol, name in names.items()}
+    return all(resolve(x, sizes) > 0 for x in margins) and all(x.xreplace(values) for x in unproved)
