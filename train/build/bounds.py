@@ -45,8 +45,8 @@ class Bounds:
 
     def extend_to(self, names: Iterable[str]) -> bool:
         """Puts exact sizes on the ladder. If it says that there were any, no plan may stay bound."""
-        new = [name for name in names if name not in self._stated]
-        self._stated |= dict.fromkeys(new)
+        new = [name for name in names if name not in self.stated]
+        self.stated |= dict.fromkeys(new)
         return bool(new)
 
     def of(self, sizes: Mapping[str, int]) -> dict[str, int]:
