@@ -84,7 +84,7 @@ class Engine:
         # Of the last step or backward pass.
         self.outputs: dict[int, DeviceArray] = {}
         self.bound: OrderedDict[tuple[Any, ...], BoundPlan] = OrderedDict()
-        self._scratch = Scratch(self.device)
+        self.scratch = Scratch(self.device)
         self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
         # Those of the Sessions that share parameters, and so should hear of each other's faults.
@@ -273,7 +273,7 @@ class Engine:
             self.gradients = self.gradients or self.state.allocate_gradients()
             memory |= {slots.gradient(name): each for name, each in self.gradients.items()}
         parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
-        arenas = self._scratch.arenas(plan, self._unbind_from)
+        arenas = self.scratch.arenas(plan, self._unbind_from)
         replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger, arenas))
         written = self.half_copies.written_by(plan)
         return BoundPlan(

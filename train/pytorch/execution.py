@@ -20,6 +20,7 @@ from ..build.compiler import STEP
 from ..build.sessions import TrainingOptions, build_engine
 from ..distributed.ranks import ALONE
 from ..engine.engine import BoundPlan
+from ..engine.scratch import Scratch
 from ..engine.state import State, allocate
 from ..optim.traced import kinds_of
 from ..session import Session, runner_of
@@ -39,16 +40,23 @@ _CALLS_BETWEEN_LOOKS = 8
 
 
 class Execution:
-    """`totals` has the memory of accumulated gradients, which all of a step's Executions share."""
+    """`totals` has the accumulated gradients. All of a step's Executions share that memory and `scratch`."""
 
     def __init__(
-        self, variant: Variant, spread: Spread, settings: Settings, totals: dict[tuple[str, Any], Memory]
+        self,
+        variant: Variant,
+        spread: Spread,
+        settings: Settings,
+        totals: dict[tuple[str, Any], Memory],
+        scratch: Scratch,
     ) -> None:
         self.variant, self._settings, self._device = variant, settings, settings.device
         self._is_training, self._spread = variant.optimized is not None, spread
         names = options.trained_names(variant.graph, 0, None)[0] if self._is_training else ()
         self.trained = {name: variant.parameters[name] for name in names}
-        self._totals = {}
+        self._totals, self._scratch = {}, scratch
+        # How many sets of sizes have been given a plan that was built for bounds.
+        self.bounded_sizes = 0
         for name, x in self.trained.items() if settings.accumulate > 1 else ():
             if (name, x.shape) not in totals:
                 totals[name, x.shape] = allocate(self._device, TensorType(tuple(x.shape)), "a gradient")
@@ -81,7 +89,7 @@ class Execution:
             ranks=ranks,
             lent=self._hold(),
         )
-        engine.compiler.even_batches = True
+        engine.compiler.even_batches, engine.scratch = True, self._scratch
         engine.compiler.report.exact_sizes += self.variant.exact_sizes
         if settings.in_place:
             given = self._device, engine.compiler.bounds.room, settings.place
@@ -194,6 +202,7 @@ class Execution:
         if engine.compiler.bounds.extend_to(self._spread.ragged_with(match.sizes)):
             self._unbind()
         bound = self._bound[match.shapes] = main_plan(engine, match.sizes)
+        self.bounded_sizes += bool(bound.entry.bounds)
         known = [ports.written for other, ports in self._ports.items() if other.plan is bound.plan]
         written = known[0] if known else frozenset(written_slots(bound.plan))
         self._ports[bound] = kind(engine, bound, written, self._weak_settle())

@@ -13,6 +13,7 @@ from ...frontend.importers.pytorch.live_call import is_input
 from ...frontend.importers.pytorch.nests import Form, flatten
 from ...ir.support.errors import InputError
 from ..build.report import OptimizeReport
+from ..engine.scratch import Scratch
 from ..session import Session, engine_of
 from .execution import Execution
 from .settings import Settings
@@ -22,8 +23,9 @@ from .updates import drop_gradients
 from .variant import Match
 from .watch import Changed
 
-# Each holds scratch memory.
 _MOST_KEPT = 8
+# After so many sets of sizes, the first is taken to be just one of many.
+_RAGGED = 4
 
 
 class CompiledStep:
@@ -38,6 +40,7 @@ class CompiledStep:
         # By the mode and the shapes of a call, what served the last such.
         self._served = weakref.WeakValueDictionary[tuple[Any, ...], Execution]()
         self._totals: dict[tuple[str, Any], Memory] = {}
+        self._scratch = Scratch(settings.device)
         self._optimized: list[torch.Tensor] = []
         self._optimized_ids: frozenset[int] = frozenset()
         self._versions: list[int] = []
@@ -112,7 +115,16 @@ class CompiledStep:
             kept.insert(0, found[0])
         if len(kept) > 1:
             self._served[training, shapes] = found[0]
+            if found[0].bounded_sizes >= _RAGGED and not (training and settings.ranks.size > 1):
+                self._retire_fixed(kept)
         return found[0], leaves, found[1]
+
+    def _retire_fixed(self, kept: list[Execution]) -> None:
+        """Those for sizes that the latest serves too. A change of trace waits for the device."""
+        for each in [each for each in kept if not each.variant.axes]:
+            if kept[0].variant.sizes_for(tuple(each.variant.signature.shapes.values())) is not None:
+                kept.remove(each)
+                each.settle()
 
     def _follow_groups(self) -> None:
         now = self._settings.optimized()
@@ -174,7 +186,7 @@ class CompiledStep:
             match = variant.look(form, leaves)
             if isinstance(match, Changed):
                 raise InputError(f"{match.label} changes by itself, so no trace of the loss would hold")
-            execution = Execution(variant, spread, settings, self._totals)
+            execution = Execution(variant, spread, settings, self._totals, self._scratch)
         for dropped in kept[_MOST_KEPT - 1 :]:
             dropped.settle()
         kept[:] = execution, *kept[: _MOST_KEPT - 1]

@@ -4,6 +4,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.train.engine.engine import Engine
+from gradkiln.train.session import engine_of
 
 torch = pytest.importorskip("torch")
 
@@ -86,6 +87,19 @@ def test_a_batch_size_has_exact_plans_until_its_third_value(any_device, plans):
 
     assert_same_script(script, any_device)
     assert plans == [(), (3,), (8,)]
+
+
+def test_a_ragged_loop_stops_going_back_to_its_first_trace(any_device, plans):
+    def loss(model, x):
+        return model(x).square().mean()
+
+    step = compiled_on(any_device)(model := nn.Linear(3, 2), torch.optim.SGD(model.parameters()), loss)
+    sessions = []
+    for length in (9, 10, 9, 11, 12, 13, 14, 9):
+        step(torch.randn(2, length, 3))
+        sessions.append(step.session)
+    assert sessions[2] is sessions[0] and sessions[-1] is sessions[1] and plans == [(), (16,)]
+    assert engine_of(sessions[0]).scratch is engine_of(sessions[1]).scratch
 
 
 def test_exact_bounds_are_followed(any_device, plans):
