@@ -68,9 +68,9 @@ class Model:
             # With the usual start of zeros, half of the adapters would have no gradient.
             adapters = peft.LoraConfig(r=self.lora_rank, target_modules="all-linear", init_lora_weights=False)
             model = peft.get_peft_model(model, adapters)
-        return Objective(model, reads), self._batch(config)
+        return Objective(model, reads), self.batch_for(config)
 
-    def _batch(self, config: Any) -> Batch:
+    def batch_for(self, config: Any) -> Batch:
         rng = np.random.default_rng(0)
 
         def text(length: int) -> Tensor:
