@@ -126,8 +126,9 @@ class Rules:
         # No true query sees a later key.
         if not varies(keys) or (c.attrs["causal"] and c.layouts[0][2] == keys):
             return c.fixed(c.args)
-        visible = self.places.inside(((1,), (1,), (1,), keys))
-        assert visible
+        inside = self.places.inside(((1,), (1,), (1,), keys))
+        assert inside
+        visible = b.emit("within", inside)
         if extras and extras[0].dtype == "bool":
             visible = b.emit("and", extras.pop(0), visible)
         return c.fixed([q, k, v, visible, *extras])

@@ -8,8 +8,9 @@ from ...ir.support.reachable import reachable
 from ...ir.types import Shape, with_rank
 from .lean_attention import lean_attention
 from .masks import HIDES, blind_rows, joined, may_hide, parts_of, terms_of, unless_blind
-from .search import Search, either_way, number
+from .search import Search, either_way, number, unreshaped
 from .spelt_out import SpeltOut, hidden_weights, read_weights
+from .true_places import axis_terms, is_bounds_mask, within, zeroed
 
 # With fewer queries or keys the scores are small, and the operator's tiles would be mostly empty.
 _FEWEST_ROWS = 16
@@ -60,25 +61,35 @@ def _fused(s: Search, mixed: Value, found: SpeltOut) -> Value:
     (q, q_scale), (turned, k_scale) = _unscaled(q), _unscaled(turned)
     k, more_scale = _unscaled(_swapped(s, turned))
     q, k, v = _as_heads(s, q, batch, heads), _as_heads(s, k, batch, groups), _as_heads(s, v, batch, groups)
+    true = _true_places(s, found, shape, groups)
+    rows, columns = [x for x in true if x.shape[3] == 1], [x for x in true if x.shape[3] > 1]
+    keys = [within(s, columns)] if columns else []
+    if true:
+        # The operator needs finite operands. A product that has a mask has zeros in its own already.
+        of_keys = [s.b.reshape(x, (*x.shape[:2], x.shape[3], 1)) for x in true if x.shape[2] == 1]
+        if not any(mask.args[1] is product for mask in found.masks):
+            q, k = zeroed(s, q, rows), zeroed(s, k, of_keys)
+        if not is_bounds_mask(unreshaped(mixed.args[0])):
+            v = zeroed(s, v, of_keys)
     terms, fills = [x for each, _ in hidden for x in each], {fill for _, fill in hidden}
-    bias = joined(s, "add", biases)
+    bias = joined(s, "add", [zeroed(s, each, true) for each in biases])
     if fills - {-math.inf}:
         if bias and may_hide(bias):
             raise _Missed("a bias may hide keys that a finite fill does not; fill with -inf")
-        if blind := blind_rows(s, terms):
+        if blind := blind_rows(s, terms + keys):
             if bias or len(fills) > 1:
                 raise _Missed("a row may be masked whole by a finite fill and another term; fill with -inf")
             # Such a row weighs all keys alike, and its scores get no gradient.
             q, terms = b.emit("where", blind, 0.0, q), [unless_blind(s, terms, blind)]
     attrs = {"scale": scale * q_scale * k_scale * more_scale, "causal": False, "window": 0}
     attrs |= precision_of(mixed.attrs) | ({"softcap": softcap} if softcap else {})
-    extras = [x for x in (joined(s, "and", terms), bias) if x]
+    extras = [x for x in (joined(s, "and", terms + keys), bias) if x]
     if found.bits:
         attrs["dropout"] = found.dropout
         extras.append(b.emit("random_bits", *found.bits.args[:3], b.emit("iota", shape=(batch, heads, 1, 1))))
     draft = b.emit("attention", q, k, v, *extras, **attrs)
-    result = lean_attention(s, draft) or draft
-    blind = None if found.zeros else _infinite_rows(s, terms if -math.inf in fills else [], bias)
+    result = zeroed(s, lean_attention(s, draft) or draft, rows)
+    blind = None if found.zeros else _infinite_rows(s, keys + (terms if -math.inf in fills else []), bias)
     # The softmax of a row of -inf is NaN, where the operator gives zeros.
     return b.emit("mul", result, b.emit("where", blind, math.nan, 1.0)) if blind else result
 
@@ -103,6 +114,18 @@ def _scores_shape(found: SpeltOut, product: Value) -> Shape:
         shapes.append((*q.args[0].shape[:-1], product.shape[-1]))
     shape = with_rank(longest := max(shapes, key=len), max(len(longest), 4))
     return math.prod(shape[:-3]), *shape[-3:]
+
+
+def _true_places(s: Search, found: SpeltOut, shape: Shape, groups: int) -> list[Value]:
+    """In a plan for bounds, the terms that hold within the true sizes of the scores."""
+    if not found.masks:
+        return []
+    mask = min(found.masks, key=lambda x: (x.shape[-2:] != shape[-2:], x.shape != shape))
+    if mask.shape[-2:] == shape[-2:]:
+        terms = [_laid_over(s, x, mask.shape, shape) for x in axis_terms(mask)]
+        if groups == shape[1] or all(x.shape[1] == 1 for x in terms):
+            return terms
+    raise _Missed("its heads are grouped along an axis whose size is known only at run time")
 
 
 def _scoring(

@@ -11,7 +11,8 @@ from ...ir.program import Value
 from ...ir.state import slots
 from ...ir.support.reachable import reachable
 from ...ir.types import with_rank
-from .search import Search, number
+from .search import Search, number, unreshaped
+from .true_places import axis_terms, is_bounds_mask, zeroed
 
 # A score this low has no weight beside any that a model computes. -10000 is not low enough to be sure.
 HIDES = -1e9
@@ -75,6 +76,11 @@ def parts_of(s: Search, x: Value, depth: int = 0) -> Parts:
         one, other = map(inside, x.args)
         if one.terms or other.terms:
             return Parts(one.terms + other.terms, one.fills + other.fills, one.rest + other.rest)
+    if is_bounds_mask(x) and number(x.args[2]) == 0:
+        # Beyond the true sizes a term may say anything, but what is added must be finite.
+        terms, fills, rest = inside(x.args[1])
+        if terms:
+            return Parts(terms, fills, tuple(zeroed(s, each, axis_terms(x)) for each in rest))
     if x.op == "where":
         for holds, kept, filled in ((True, x.args[1], x.args[2]), (False, x.args[2], x.args[1])):
             if (fill := number(filled)) is not None and fill <= HIDES:
@@ -120,8 +126,13 @@ def joined(s: Search, op: str, values: Sequence[Value]) -> Value | None:
 
 def blind_rows(s: Search, terms: Sequence[Value]) -> Value | None:
     """Which queries see no key, or None if it is sure that all see one."""
-    seen = joined(s, "and", terms)
-    if seen is None or ((array := s.known(seen)) is not None and array.any(-1).all()):
+    written = [x for x in terms if unreshaped(x).op != "within"]
+    seen = joined(s, "and", written)
+    if seen is None:
+        return None
+    # Of keys whose number is known only at run time, the first is sure to be there.
+    sure = None if len(written) == len(terms) else 1
+    if (array := s.known(seen)) is not None and array[..., :sure].any(-1).all():
         return None
     varying = joined(s, "and", [x for x in terms if (array := s.known(x)) is None or not array.all()])
     assert varying

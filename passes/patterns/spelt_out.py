@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...ir.ops import Kind
 from ...ir.program import Value
 from .search import either_way, number, unreshaped
+from .true_places import is_bounds_mask, unmasked
 
 _MOST_STEPS = 12
 
@@ -30,7 +31,10 @@ class Step(NamedTuple):
 
 @dataclass
 class SpeltOut:
-    """`bits` are dropout's random numbers. With `zeros`, a row whose scores are all -inf gives zeros."""
+    """`bits` are dropout's random numbers. With `zeros`, a row whose scores are all -inf gives zeros.
+
+    In a plan for bounds, `masks` are those on the scores and weights, along all their varying axes.
+    """
 
     weights: Value
     product: Value | None = None
@@ -38,27 +42,29 @@ class SpeltOut:
     dropout: float = 0.0
     bits: Value | None = None
     zeros: bool = False
+    masks: list[Value] = field(default_factory=list)
 
 
 def read_weights(x: Value) -> SpeltOut | None:
     """None unless `x` is a softmax over its last axis. There is no `product` if the scores are not one."""
-    weights, dropout, bits = _before_dropout(_same_rows(x))
-    weights = _same_rows(weights)
+    masks: list[Value] = []
+    weights, dropout, bits = _before_dropout(_same_rows(x, masks))
+    weights = _same_rows(weights, masks)
     blind = weights.args[0] if weights.op == "where" and number(weights.args[1]) == 0 else None
-    scores = _softmax_of(weights.args[2] if blind else weights)
+    scores = _softmax_of(unmasked(weights.args[2], masks) if blind else weights, masks)
     if scores and blind:
-        scores = _guarded(scores, blind)
+        scores = _guarded(unmasked(scores, masks), blind)
     if scores is None or scores.shape[-1] != x.shape[-1]:
         return None
-    product, steps = _from_product(scores, _MOST_STEPS) or (None, [])
-    return SpeltOut(weights, product, steps, dropout, bits, blind is not None)
+    product, steps, more = _from_product(scores, _MOST_STEPS) or (None, [], [])
+    return SpeltOut(weights, product, steps, dropout, bits, blind is not None, masks + more)
 
 
 def hidden_weights(mixed: Value) -> tuple[Value, str] | None:
     """A softmax of one product that reaches another in a way that `read_weights` does not know, and how."""
     for side, operand in enumerate(mixed.args):
         path = _way_back(operand, lambda x: x.op == "div" and x.args[0].op == "exp")
-        if not path or unreshaped(total := path[-1].args[1]).op != "sum":
+        if not path or unreshaped(total := _unspread(path[-1].args[1], [])).op != "sum":
             continue
         *between, weights = path
         if not _way_back(weights.args[0], lambda x: x.op == "matmul" and len(x.shape) > 2):
@@ -67,7 +73,7 @@ def hidden_weights(mixed: Value) -> tuple[Value, str] | None:
             return weights, "it is not over the last axis"
         if side or any(x.op == "transpose" for x in between):
             return weights, "its weights are transposed, or on the right of the second product"
-        steps = dict.fromkeys(x.op for x in reversed(between) if x.op != "reshape")
+        steps = dict.fromkeys(x.op for x in reversed(between) if x.op != "reshape" and not is_bounds_mask(x))
         return weights, f"its weights go through {', '.join(steps)}" if steps else "it is not a plain softmax"
     return None
 
@@ -88,16 +94,24 @@ def _way_back(x: Value, is_end: Callable[[Value], bool]) -> list[Value]:
     return []
 
 
-def _same_rows(x: Value) -> Value:
-    while x.op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:]:
+def _same_rows(x: Value, masks: list[Value]) -> Value:
+    while (x := unmasked(x, masks)).op == "reshape" and x.args[0].shape[-1:] == x.shape[-1:]:
         x = x.args[0]
     return x
+
+
+def _unspread(x: Value, masks: list[Value]) -> Value:
+    """An operand that a plan for bounds broadcasts, in order to mask its gradient."""
+    inner = unmasked(x, masks)
+    return inner.args[0] if inner is not x and inner.op == "broadcast_to" else inner
 
 
 def _before_dropout(x: Value) -> tuple[Value, float, Value | None]:
     if x.op == "where" and x.args[0].op == "greater" and x.args[1].op == "mul" and number(x.args[2]) == 0:
         (bits, threshold), (weights, factor) = x.args[0].args, x.args[1].args
-        if bits.op == "random_bits" and bits.shape == weights.shape == x.shape and bits.args[3].op == "iota":
+        # It draws by position, which is a sum where sizes are known only at run time.
+        each_draws = bits.op == "random_bits" and unreshaped(bits.args[3]).op in ("iota", "add")
+        if each_draws and bits.args[3].shape == weights.shape == x.shape:
             dropout = ((number(threshold) or 0) + 1) / 2**31
             if math.isclose((number(factor) or 0) * (1 - dropout), 1, rel_tol=1e-6):
                 return weights, dropout, bits
@@ -108,20 +122,22 @@ def _along_rows(x: Value, op: str) -> Value | None:
     """The operand, if `x` is that reduction of its last axis."""
     inner = unreshaped(x)
     fits = inner.op == op and inner.shape == x.shape and inner.attrs["axes"] == (len(x.shape) - 1,)
-    return inner.args[0] if fits else None
+    return unmasked(inner.args[0]) if fits else None
 
 
-def _softmax_of(x: Value) -> Value | None:
-    if x.op != "div" or x.args[0].op != "exp" or _along_rows(x.args[1], "sum") is not x.args[0]:
+def _softmax_of(x: Value, masks: list[Value]) -> Value | None:
+    if x.op != "div" or x.args[0].op != "exp":
         return None
-    shifted = x.args[0].args[0]
+    if _along_rows(_unspread(x.args[1], masks), "sum") is not x.args[0]:
+        return None
+    shifted = unmasked(x.args[0].args[0], masks)
     if shifted.op != "sub":
         return None
     scores, peak = shifted.args
     if scores.op == "surrogate" and scores.args[0].op == "minimum":
         scores = scores.args[1] if scores.args[0].args == (scores.args[1], peak) else scores
     peak = peak.args[0] if peak.op == "stop_gradient" else peak
-    return scores if _along_rows(peak, "max") is scores else None
+    return scores if _along_rows(peak, "max") is unmasked(scores) else None
 
 
 def _guarded(x: Value, blind: Value) -> Value | None:
@@ -136,13 +152,14 @@ def _guarded(x: Value, blind: Value) -> Value | None:
     return x.args[2] if fits else None
 
 
-def _from_product(x: Value, most: int) -> tuple[Value, list[Step]] | None:
-    x = _same_rows(x)
+def _from_product(x: Value, most: int) -> tuple[Value, list[Step], list[Value]] | None:
+    masks: list[Value] = []
+    x = _same_rows(x, masks)
     if x.op == "matmul":
-        return x, []
+        return x, [], masks
     for before, step in _last_steps(x) if most else ():
         if before.shape == x.shape and (found := _from_product(before, most - 1)):
-            return found[0], [*found[1], step]
+            return found[0], [*found[1], step], [*found[2], *masks]
     return None
 
 

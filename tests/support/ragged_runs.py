@@ -30,13 +30,16 @@ RUNS = 3
 
 
 @contextlib.contextmanager
-def poisoned():
-    """Beyond the true sizes, every float and its gradient is NaN unless a mask says otherwise."""
+def poisoned(only=None):
+    """Beyond the true sizes, every float and its gradient is NaN unless a mask says otherwise.
+
+    No pattern matches across a NaN, so `only` may name the one operator whose results get them.
+    """
     lowered = Rules.lowered
 
     def with_nans(rules, node, args, fixed):
         x, inside = lowered(rules, node, args, fixed), rules.places.inside(rules.survey.layouts[node])
-        if inside is None or x.dtype != "float32" or node in rules.masks.zero:
+        if inside is None or x.dtype != "float32" or node in rules.masks.zero or only not in (None, node._op):
             return x
         return x * x.builder.emit("where", inside, 1.0, np.nan)
 
@@ -44,11 +47,10 @@ def poisoned():
         yield
 
 
-def program_of(g, sizes, bounded=()):
+def program_of(g, sizes, bounded=(), before_autodiff=lambda module: module):
     outputs, wrt = range(len(g.outputs)), parameter_info.reached(g, 0)
-    return read(
-        autodiff(lower(g, sizes=sizes, training=True, outputs=outputs, loss=0, wrt=wrt, bounded=bounded))
-    )
+    module = lower(g, sizes=sizes, training=True, outputs=outputs, loss=0, wrt=wrt, bounded=bounded)
+    return read(autodiff(before_autodiff(module)))
 
 
 def state_of(g, feed, draws):
@@ -77,8 +79,10 @@ def junk(dtype, size):
 
 def on_reference(g, bounds):
     with poisoned():
-        program = program_of(g, bounds, bounds)
+        return traced(program_of(g, bounds, bounds))
 
+
+def traced(program):
     def run(sizes, feed, state):
         state = state | {slots.SIZES: [sizes[name] for name in sorted(sizes)]}
         for slot, x in program.slots.items():
