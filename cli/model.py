@@ -58,12 +58,18 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--size", action="append", default=[], metavar="NAME=N", help="the value of a named size; may repeat"
     )
+    parser.add_argument(
+        "--bounds", action="append", default=[], metavar="NAME=N", help="N, auto or exact; may repeat"
+    )
 
 
 def model_of(arguments: argparse.Namespace) -> Model:
     sizes = dict(map(_size, arguments.size))
     keywords = TrainingOptions(
-        device=arguments.device, precision=arguments.precision, tuning=arguments.tuning
+        device=arguments.device,
+        precision=arguments.precision,
+        tuning=arguments.tuning,
+        bounds=dict(map(_bound, arguments.bounds)),
     )
     if arguments.optimizer:
         keywords["optimizer"] = OPTIMIZERS[arguments.optimizer]
@@ -88,6 +94,13 @@ def _size(text: str) -> tuple[str, int]:
     if not (name and value.isdecimal() and len(value) < 12 and int(value)):
         raise InputError(f"--size takes NAME=N with a positive N, such as batch=32, but got {text!r}")
     return name, int(value)
+
+
+def _bound(text: str) -> tuple[str, int | str]:
+    name, _, value = text.rpartition("=")
+    if not name:
+        raise InputError(f"--bounds takes NAME=N, NAME=auto or NAME=exact, but got {text!r}")
+    return name, int(value) if value.isdecimal() and len(value) < 12 else value
 
 
 def _is_onnx(text: str) -> bool:

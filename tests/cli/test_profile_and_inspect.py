@@ -185,6 +185,8 @@ def test_graphviz_draws_a_name_as_text(run, tmp_path):
         ("profile mnist --device tpu", "unknown device"),
         ("inspect model.py:absent", "no function"),
         ("inspect model.py:build --size rows=3", "rows"),
+        ("inspect model.py:build --size batch=19 --bounds batch=16", "past its bound of 16"),
+        ("inspect model.py:build --size batch=19 --bounds exact", "--bounds takes NAME=N"),
         ("inspect mnist --inference --source 99", "there is no dispatch 99"),
         ("inspect mnist --ir fusion", "after lowering, "),
         ("inspect mnist --tuning absent.jsonl", "absent.jsonl"),

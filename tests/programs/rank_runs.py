@@ -21,6 +21,7 @@ from gradkiln.train.session import engine_of
 from support import nccl
 
 FEATURES, WIDTH, CLASSES, BATCH = 5, 13, 3, 4
+RAGGED = (2, 3), (1, 5), (3, 7), (1, 2)
 COMPILED = []
 
 
@@ -276,6 +277,26 @@ def process(batch, device, folder):
     program = "import sys, gradkiln; print(1 + ('mpi4py' in sys.modules))"
     started = int(subprocess.check_output([sys.executable, "-c", program], close_fds=False))
     return {"compiled": COMPILED, "threads": os.environ["GRADKILN_THREADS"], "children": [forked, started]}
+
+
+def ragged(batch, device, folder):
+    """Each rank's rows are a number of texts of a length of its own, so that its plans are its own too."""
+    ranks, g = job.current(), gk.Graph()
+    x, labels = g.input("x", ["texts", "seq", FEATURES]), g.input("labels", ["texts", "seq"], dtype="int32")
+    hidden = g.tanh(gk.nn.Linear(g, "hidden", FEATURES, WIDTH)(x))
+    g.set_outputs([g.cross_entropy_loss(gk.nn.Linear(g, "head", WIDTH, CLASSES)(hidden), labels)])
+    bounds, losses = {"texts": 3, "seq": [5, 9]}, []
+    session = gk.build_session(g, device=device, optimizer=gk.Optimizer.sgd(0.3), bounds=bounds)
+    for step in range(len(RAGGED)):
+        shape, data = ragged_samples(step, ranks.rank)
+        session.step({name: array.reshape(shape + array.shape[1:]) for name, array in data.items()})
+        losses.append(session.read_loss())
+    return weights(session) | {"losses": losses}
+
+
+def ragged_samples(step, rank):
+    shape = RAGGED[(step + rank) % len(RAGGED)]
+    return shape, samples(shape[0] * shape[1], seed=(step, rank), ignored=0.2)
 
 
 def stood_in(batch, device, folder):

@@ -27,6 +27,7 @@ RUNS = [
     "fit",
     "mixing",
     "apart",
+    "ragged",
     "overflow",
     "refusals",
     "process",
@@ -108,6 +109,17 @@ def test_a_loop_over_a_loader_weights_each_term_of_the_loss_as_one_process_does(
     twin = Twin("terms")
     losses, _ = twin.train(samples(36, seed=1), 1, 0.3)
     assert_all_have(job, "own_loop", twin.weights | {"losses": losses})
+
+
+def test_ranks_whose_batches_have_different_bounds_train_as_one_process_does(job):
+    twin, losses = Twin(), []
+    for step in range(len(rank_runs.RAGGED)):
+        parts = [rank_runs.ragged_samples(step, rank)[1] for rank in range(RANKS)]
+        loss, gradients = twin.gradients(*(np.concatenate([x[name] for x in parts]) for name in parts[0]))
+        losses.append(loss)
+        for name, gradient in gradients.items():
+            twin.weights[name] -= 0.3 * gradient
+    assert_all_have(job, "ragged", twin.weights | {"losses": losses})
 
 
 def test_a_sum_adds_up_beside_other_terms_and_a_fixed_batch_size_drops_what_fills_no_step(job):
