@@ -31,6 +31,7 @@ from .workloads import WORKLOADS
 EXAMPLES = """\
 gradkiln export mnist --weights weights.safetensors --target cpu -o mnist.gkm
 gradkiln export model.py:build --weights w.npz --outputs logits --size batch=1,64 --target cuda:sm_89 -o m.gkm
+gradkiln export bert.onnx --size batch=1,8 --bound seq=128,512 -o bert.gkm
 gradkiln export model.onnx --target cpu:x86-64-v3 --format so -o libmodel.so"""
 
 
@@ -44,14 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     add("--outputs", nargs="+", metavar="NAME", help="names or indices (default: all; a workload's scores)")
     add("--size", action="append", default=[], metavar="NAME=N,N", help="values to build for; may repeat")
+    add("--bound", action="append", default=[], metavar="NAME=N,N", help="serve any value up to these")
     add_tuning_argument(parser)
     text.add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sizes: dict[str, list[int]] = {}
-    for name, values in map(_size, arguments.size):
-        sizes.setdefault(name, []).extend(values)
+    sizes, bounds = _by_name(arguments.size, "--size"), _by_name(arguments.bound, "--bound")
     model_file = None if arguments.model in WORKLOADS else arguments.model
     for source_file in (arguments.weights, model_file, arguments.model.rpartition(":")[0]):
         if source_file and os.path.realpath(as_path(source_file)) == os.path.realpath(arguments.out):
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     records = records_for_build(arguments.tuning, spec)
     source = Source(graph, arguments.precision, read, records)
-    contents = write(source, arguments.out, outputs, sizes, spec, arguments.format)
+    contents = write(source, arguments.out, outputs, sizes, spec, arguments.format, bounds)
     files = [arguments.out, *[header_path(arguments.out)] * (arguments.format == "so")]
     if arguments.weights is None and contents.weights:
         print("gradkiln: without --weights, the model's initial values were exported", file=sys.stderr)
@@ -91,12 +91,15 @@ def run(arguments: argparse.Namespace) -> None:
         print_description(contents)
 
 
-def _size(given: str) -> tuple[str, list[int]]:
-    name, _, rest = given.rpartition("=")
-    values = [value.strip() for value in rest.split(",")]
-    if not (name and all(value.isdecimal() and len(value) < 12 for value in values)):
-        raise InputError(f"--size takes NAME=N or NAME=N,N, such as batch=1,32, but got {given!r}")
-    return name, list(map(int, values))
+def _by_name(texts: Sequence[str], option: str) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for given in texts:
+        name, _, rest = given.rpartition("=")
+        values = [value.strip() for value in rest.split(",")]
+        if not (name and all(value.isdecimal() and len(value) < 12 for value in values)):
+            raise InputError(f"{option} takes NAME=N or NAME=N,N, such as batch=1,32, but got {given!r}")
+        found.setdefault(name, []).extend(map(int, values))
+    return found
 
 
 def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping[str, Any]) -> Values:

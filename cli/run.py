@@ -11,7 +11,7 @@ import numpy as np
 from ..deploy.module.archive import read_module
 from ..deploy.module.contents import Contents
 from ..deploy.module.module import load
-from ..deploy.module.routes import served
+from ..deploy.module.routes import exact_sizes, needs, served
 from ..deploy.module.weights import read_arrays
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path, file_errors, replacing
@@ -126,6 +126,9 @@ def describe(contents: Contents) -> dict[str, Any]:
         "weights": [{"name": weight.name, "shape": weight.shape} for weight in contents.weights],
         "sizes": [variant.sizes for variant in contents.variants],
         "any_size": contents.batch,
+        "bounded": [variant.run_time.names for variant in contents.variants],
+        "conditions": needs(contents),
+        "exact_sizes": exact_sizes(contents),
     }
 
 
@@ -134,6 +137,7 @@ def print_description(contents: Contents) -> None:
     for kind, ports in (("input", contents.inputs), ("output", contents.outputs)):
         lines += (f"{kind} {port.name or n}: {port.dtype}{show(port.shape)}" for n, port in enumerate(ports))
     for name, values in served(contents).items():
-        why = contents.interactions.get(name)
+        why = exact_sizes(contents).get(name)
         lines.append(f"{name}: {values}" + (f", because {why}" if why else ""))
+    lines += (f"condition: {need}" for need in needs(contents))
     print("\n".join(map(printable, lines)))

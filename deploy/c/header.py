@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...ir.types import show
 from ..module.contents import Contents, Port
-from ..module.routes import served
+from ..module.routes import needs, served
 
 _PLAIN = frozenset((string.ascii_letters + string.digits + " _.,:;-+=()[]").encode())
 
@@ -32,6 +32,7 @@ def header(contents: Contents, name: str, most_threads: int) -> str:
         f"sizes[{n}]  {literal(size)}  {values}" for n, (size, values) in enumerate(served(contents).items())
     ]
     lines += ports("inputs", contents.inputs) + ports("outputs", contents.outputs)
+    lines += (f"condition  {_escaped(need)}" for need in needs(contents))
     return string.Template(Path(__file__).with_name("header.h.in").read_text("ascii")).substitute(
         first_words=FIRST_WORDS,
         name=name,

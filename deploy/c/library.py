@@ -25,7 +25,8 @@ MOST_DATA_BYTES = 2**31 - 2**27
 
 _BACK_ENDS = {"cpu": device_tables.cpu, "cuda": device_tables.cuda}
 _FUNCTIONS = (
-    "open close run input_elements output_elements size_name input_name output_name set_weight message"
+    "open close run input_elements output_elements size_problem size_name input_name output_name "
+    "set_weight message"
 )
 
 

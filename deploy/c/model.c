@@ -12,18 +12,26 @@
 typedef struct { int64_t block, offset; } Place;
 typedef struct { Place place; int64_t from, bytes; } Constant;
 typedef struct { int64_t kernel, blocks, first_operand; } Dispatch;
+/* A formula is a place in `tokens`, from which it runs in postfix order up to END. */
+typedef enum { END, NUMBER, SIZE, ADD, MULTIPLY, DIVIDE, MINIMUM } Operation;
+typedef struct { Operation operation; int64_t number; } Token;
+typedef int64_t Formula;
 /* outer x rows x inner elements, of `bytes` each in the caller's array and of a word or more in a plan. */
-typedef struct { int64_t outer, inner; int batched, bytes, is_signed; } Extent;
-typedef struct { int64_t input, low, high; int ignores; int64_t ignore; } IdRange;
+typedef struct { Formula outer, inner; int batched, bytes, is_signed; } Extent;
+typedef struct { int64_t input; Formula low, high; int ignores; int64_t ignore; } IdRange;
+/* It holds where the margin is not negative. */
+typedef struct { Formula margin; const char *need; } Condition;
 typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
+/* `run_time` has the numbers of the sizes that are only bounds. The block after the ports holds their values. */
 typedef struct {
-  const int64_t *sizes, *block_bytes;
+  const int64_t *sizes, *run_time, *block_bytes;
+  const Condition *conditions;
   const Extent *ports;
   const IdRange *ids;
   const Constant *constants;
   const Dispatch *dispatches;
   const Place *operands;
-  int64_t block_count, id_count, constant_count, dispatch_count, operand_count;
+  int64_t run_time_count, block_count, condition_count, id_count, constant_count, dispatch_count, operand_count;
 } Plan;
 
 #include "tables.h"
@@ -247,22 +255,64 @@ static int64_t rows_of(const int64_t *sizes) {
   return batch < 0 ? 1 : sizes[batch];
 }
 
-/* The first plan from `number` on that serves these sizes, or VARIANTS. */
-static int next_plan(int number, const int64_t *sizes) {
-  if ((SIZES && !sizes) || rows_of(sizes) < 1 || rows_of(sizes) > INT32_MAX) return VARIANTS;
+/* INT64_MIN where it divides by zero, or passes 64 bits. */
+static int64_t value_of(Formula formula, const int64_t *sizes) {
+  int64_t stack[MOST_DEPTH] = {0}, depth = 0;
+  for (const Token *token = tokens + formula; token->operation != END; token++) {
+    if (token->operation == NUMBER || token->operation == SIZE) {
+      stack[depth++] = token->operation == SIZE ? sizes[token->number] : token->number;
+      continue;
+    }
+    int64_t b = stack[--depth], *result = &stack[depth - 1], a = *result;
+    int failed = 0;
+    if (token->operation == ADD) failed = __builtin_add_overflow(a, b, result);
+    else if (token->operation == MULTIPLY) failed = __builtin_mul_overflow(a, b, result);
+    else if (token->operation == MINIMUM) *result = a < b ? a : b;
+    else if (!(failed = !b)) *result = a / b - (a % b && (a < 0) != (b < 0));
+    if (failed || *result == INT64_MIN) return INT64_MIN;
+  }
+  return stack[0];
+}
+
+static int takes(const Plan *plan, int n, int64_t size) {
+  if (n == BATCH) return size >= 1 && size <= INT32_MAX;
+  for (int64_t each = 0; each < plan->run_time_count; each++)
+    if (plan->run_time[each] == n) return size >= 1 && size <= plan->sizes[n];
+  return size == plan->sizes[n];
+}
+
+static int takes_all(const Plan *plan, const int64_t *sizes) {
+  int n = 0;
+  while (n < SIZES && takes(plan, n, sizes[n])) n++;
+  return n == SIZES;
+}
+
+/* The first condition that sizes within the plan's bounds break, or NULL. */
+static const char *unmet_need(const Plan *plan, const int64_t *sizes) {
+  for (const Condition *each = plan->conditions; each < plan->conditions + plan->condition_count; each++)
+    if (value_of(each->margin, sizes) < 0) return each->need;
+  return NULL;
+}
+
+/* The first plan that serves these sizes with fewer rows than plan `after`, or VARIANTS. */
+static int next_plan(int after, const int64_t *sizes) {
+  if (SIZES && !sizes) return VARIANTS;
+  int number = after + 1;
   for (; number < VARIANTS; number++) {
-    int n = 0;
-    while (n < SIZES && (n == BATCH || sizes[n] == plans[number].sizes[n])) n++;
-    if (n == SIZES) break;
+    const Plan *plan = &plans[number];
+    if (after >= 0 && rows_of(plan->sizes) == rows_of(plans[after].sizes)) continue;
+    if (takes_all(plan, sizes) && !unmet_need(plan, sizes)) break;
   }
   return number;
 }
+
+static int first_plan(const int64_t *sizes) { return next_plan(-1, sizes); }
 
 /* Whole runs are made from the largest plan down. This is the plan that takes all the rest, with padding. */
 static int last_plan(const int64_t *sizes) {
   int64_t rows = rows_of(sizes), spent = 0, least = INT64_MAX;
   int best = VARIANTS;
-  for (int n = next_plan(0, sizes); n < VARIANTS; n = next_plan(n + 1, sizes)) {
+  for (int n = first_plan(sizes); n < VARIANTS; n = next_plan(n, sizes)) {
     int64_t size = rows_of(plans[n].sizes);
     spent += rows / size * (size + RUN_COST), rows %= size;
     int64_t cost = spent + (rows ? size + RUN_COST : 0);
@@ -272,10 +322,10 @@ static int last_plan(const int64_t *sizes) {
 }
 
 static int64_t elements(int port, const int64_t *sizes) {
-  int number = next_plan(0, sizes);
+  int number = first_plan(sizes);
   if (number == VARIANTS) return -1;
   Extent extent = plans[number].ports[port];
-  return extent.outer * extent.inner * (extent.batched ? rows_of(sizes) : 1);
+  return value_of(extent.outer, sizes) * value_of(extent.inner, sizes) * (extent.batched ? rows_of(sizes) : 1);
 }
 
 /* An integer of a word or less. */
@@ -297,27 +347,37 @@ static void copy_out(const Extent *extent, void *theirs, const void *ours, int64
   else for (int64_t n = 0; n < count; n++) ((uint8_t *)theirs)[n] = (uint8_t)words[n];
 }
 
-/* Runs rows `start` on, of `rows`. Padding repeats the last one. */
-static Status run_piece(Model *model, int number, int64_t start, int64_t rows,
+static Status set_sizes(Model *model, int number, const int64_t *sizes) {
+  const Plan *plan = &plans[number];
+  int32_t words[SIZES + 1] = {0};
+  if (!plan->run_time_count) return CONSTANT(OK);
+  for (int64_t n = 0; n < plan->run_time_count; n++) words[n] = (int32_t)sizes[plan->run_time[n]];
+  return store(model->device, model->bound[number].blocks[INPUTS + OUTPUTS], words, 4 * plan->run_time_count);
+}
+
+/* Runs the rows from `start` on. Padding repeats the last one. A port's true elements come first. */
+static Status run_piece(Model *model, int number, int64_t start, const int64_t *sizes,
                         const void *const *inputs, void *const *outputs) {
   TRY(bind_plan(model, number));
+  TRY(set_sizes(model, number, sizes));
   const Plan *plan = &plans[number];
   Recording *recording = model->bound[number].recording;
   for (int port = 0; port < INPUTS + OUTPUTS; port++) {
     if (port == INPUTS) TRY(launch(model->device, recording));
     Extent extent = plan->ports[port];
-    int64_t row = (extent.bytes < 4 ? 4 : extent.bytes) * extent.inner;
+    int64_t outers = value_of(extent.outer, sizes), inner = value_of(extent.inner, sizes);
+    int64_t row = (extent.bytes < 4 ? 4 : extent.bytes) * inner;
     int64_t size = extent.batched ? rows_of(plan->sizes) : 1;
-    int64_t first = extent.batched ? start : 0, all = extent.batched ? rows : 1;
+    int64_t first = extent.batched ? start : 0, all = extent.batched ? rows_of(sizes) : 1;
     int64_t real = all - first < size ? all - first : size;
-    for (int64_t outer = 0; outer < extent.outer; outer++) {
+    for (int64_t outer = 0; outer < outers; outer++) {
       char *ours = host_side(recording, port) + outer * size * row;
-      int64_t theirs = (outer * all + first) * extent.inner * extent.bytes;
+      int64_t theirs = (outer * all + first) * inner * extent.bytes;
       if (port >= INPUTS) {
-        copy_out(&extent, (char *)outputs[port - INPUTS] + theirs, ours, real * extent.inner);
+        copy_out(&extent, (char *)outputs[port - INPUTS] + theirs, ours, real * inner);
         continue;
       }
-      copy_in(&extent, ours, (const char *)inputs[port] + theirs, real * extent.inner);
+      copy_in(&extent, ours, (const char *)inputs[port] + theirs, real * inner);
       for (int64_t n = real; n < size; n++) memcpy(ours + n * row, ours + (real - 1) * row, row);
     }
   }
@@ -330,9 +390,9 @@ static Status run_pieces(Model *model, int last, const int64_t *sizes, const voi
   int64_t rows = rows_of(sizes), start = 0;
   TRY(fold(model));
   if (MAY_FAULT) TRY(store(model->device, model->lasting[FAULT], &fault, 4));
-  for (int n = next_plan(0, sizes); n <= last; n = next_plan(n + 1, sizes))
+  for (int n = first_plan(sizes); n <= last; n = next_plan(n, sizes))
     for (int64_t size = rows_of(plans[n].sizes); rows - start >= (n == last ? 1 : size); start += size)
-      TRY(run_piece(model, n, start, rows, inputs, outputs));
+      TRY(run_piece(model, n, start, sizes, inputs, outputs));
   if (MAY_FAULT) TRY(fetch(model->device, &fault, model->lasting[FAULT], 4));
   return fault ? CONSTANT(OUT_OF_RANGE) : CONSTANT(OK);
 }
@@ -345,9 +405,10 @@ Status PUBLIC(run)(Model *model, const int64_t *sizes, const void *const *inputs
   int last = last_plan(sizes);
   if (last == VARIANTS) return CONSTANT(SIZES_NOT_BUILT);
   for (const IdRange *range = plans[last].ids; range < plans[last].ids + plans[last].id_count; range++) {
+    int64_t low = value_of(range->low, sizes), high = value_of(range->high, sizes);
     for (int64_t n = elements(range->input, sizes); n--;) {
       int32_t id = element(&plans[last].ports[range->input], inputs[range->input], n);
-      if ((id < range->low || id >= range->high) && !(range->ignores && id == range->ignore))
+      if ((id < low || id >= high) && !(range->ignores && id == range->ignore))
         return CONSTANT(OUT_OF_RANGE);
     }
   }
@@ -363,6 +424,19 @@ int64_t PUBLIC(input_elements)(int index, const int64_t *sizes) {
 
 int64_t PUBLIC(output_elements)(int index, const int64_t *sizes) {
   return index >= 0 && index < OUTPUTS ? elements(INPUTS + index, sizes) : -1;
+}
+
+const char *PUBLIC(size_problem)(const int64_t *sizes) {
+  if (SIZES && !sizes) return PUBLIC(message)(CONSTANT(BAD_ARGUMENT));
+  if (first_plan(sizes) < VARIANTS) return NULL;
+  for (int n = 0; n < SIZES; n++) {
+    int number = 0;
+    while (number < VARIANTS && !takes(&plans[number], n, sizes[n])) number++;
+    if (number == VARIANTS) return size_refusals[n];
+  }
+  for (int number = VARIANTS; number--;)
+    if (takes_all(&plans[number], sizes)) return unmet_need(&plans[number], sizes);
+  return "each size is served, but no plan was built for them together";
 }
 
 const char *PUBLIC(size_name)(int n) { return n >= 0 && n < SIZES ? size_names[n] : NULL; }

@@ -1,20 +1,32 @@
 """A module's contents as C data, of the types in model.c. Nothing here depends on the back end."""
 
-import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ...ir.dtypes import DTYPES
 from ...ir.plan import ExecutionPlan, KernelCode
-from ...ir.types import Shape
 from ...train.checkpoint.tensor_file import bytes_of
-from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, slot, slots_used
-from ..module.manifest import MOST_MAP_AXES
-from ..module.routes import RUN_COST
+from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, Variant, slot, slots_used
+from ..module.formulas import MOST_DEPTH, OPERATORS, Formula
+from ..module.manifest import MOST_ELEMENTS, MOST_MAP_AXES
+from ..module.routes import RUN_COST, exact_sizes, preferred, served
 from .header import literal
 
 # Of the data, in bytes: enough for any vector, and for a cubin.
 ALIGNMENT = 128
+
+_OPERATIONS = {"+": "ADD", "*": "MULTIPLY", "//": "DIVIDE", "min": "MINIMUM"}
+
+
+class _Serving(NamedTuple):
+    """The rows of a Plan's arrays that say which sizes and ids it takes."""
+
+    sizes: Sequence[int] = ()
+    run_time: Sequence[int] = ()
+    conditions: Sequence[Any] = ()
+    ports: Sequence[Any] = ()
+    ids: Sequence[Any] = ()
 
 
 class Tables:
@@ -31,6 +43,8 @@ class Tables:
         self._numbers: dict[str, int] = {}
         self._constants: dict[bytes, int] = {}
         self._lines: list[str] = []
+        self._tokens: list[tuple[str, int]] = []
+        self._formulas: dict[tuple[tuple[str, int], ...], int] = {}
         lasting = contents.lasting_slots()
         self._blocks = {name: n for n, name in enumerate(lasting)}
         sizes = list(contents.variants[0].sizes)
@@ -50,7 +64,8 @@ class Tables:
             "FIRST_DRAWS": contents.draws,
         }
         self.declare(f"enum {{ {', '.join(f'{name} = {value}' for name, value in numbers.items())} }};")
-        self.define(ALIGNMENT=ALIGNMENT, MOST_MAP_AXES=MOST_MAP_AXES)
+        # A product of axes holds one more number than any of them.
+        self.define(ALIGNMENT=ALIGNMENT, MOST_MAP_AXES=MOST_MAP_AXES, MOST_DEPTH=MOST_DEPTH + 1)
         self.array("int64_t", "lasting_bytes", lasting.values())
         weights = [
             (
@@ -67,22 +82,53 @@ class Tables:
         self.array("char *const", "size_names", map(literal, sizes))
         for side, ports in (("input", contents.inputs), ("output", contents.outputs)):
             self.array("char *const", f"{side}_names", (literal(port.name or "") for port in ports))
-        # The largest batch first, and the folding plan last.
-        variants = sorted(contents.variants, key=lambda variant: -variant.sizes.get(contents.batch or "", 0))
-        plans = []
-        for n, variant in enumerate(variants):
-            shapes = zip(contents.inputs + contents.outputs, variant.inputs + variant.outputs, strict=True)
-            extents = [
-                _extent(port, shape, variant.sizes.get(contents.batch or "", 1)) for port, shape in shapes
-            ]
-            ids = [(r.input, r.low, r.high, int(r.ignore is not None), r.ignore or 0) for r in variant.ids]
-            plans.append(
-                self._plan(
-                    n, variant.plan, contents.port_slots(variant), variant.sizes.values(), extents, ids
-                )
-            )
-        plans.append(self._plan(len(variants), contents.folding, {}, [], [], []))
+        self.array("char *const", "size_refusals", map(literal, _size_refusals(contents)))
+        variants = [contents.variants[number] for number in preferred(contents)]
+        plans = [self._variant(n, contents, variant) for n, variant in enumerate(variants)]
+        # The folding plan comes last.
+        plans.append(self._plan(len(variants), contents.folding, {}, _Serving()))
+        self.array("Token", "tokens", self._tokens)
         self.array("Plan", "plans", plans)
+
+    def _variant(self, number: int, contents: Contents, variant: Variant) -> tuple[Any, ...]:
+        names, outputs, id_limits, conditions = variant.run_time
+        run_time = [list(variant.sizes).index(name) for name in names]
+        inputs = [
+            [
+                (f"${names.index(declared)}",) if declared in names else (size,)
+                for declared, size in zip(port.shape, shape, strict=True)
+            ]
+            for port, shape in zip(contents.inputs, variant.inputs, strict=True)
+        ]
+        if not names:
+            outputs = tuple(tuple((size,) for size in shape) for shape in variant.outputs)
+            id_limits = tuple(((each.low,), (each.high,)) for each in variant.ids)
+        place = functools.partial(self._formula, run_time)
+        extents = []
+        for port, shape in zip(contents.inputs + contents.outputs, [*inputs, *outputs], strict=True):
+            outer, inner = _around_rows(port, shape, contents.rows_of(variant))
+            extents.append((place(outer), place(inner), int(port.batch_axis is not None), *_element(port)))
+        ids = [
+            (each.input, *map(place, limits), int(each.ignore is not None), each.ignore or 0)
+            for each, limits in zip(variant.ids, id_limits, strict=True)
+        ]
+        needs = [(place(margin), literal(need)) for margin, need in conditions]
+        serving = _Serving(list(variant.sizes.values()), run_time, needs, extents, ids)
+        return self._plan(number, variant.plan, contents.port_slots(variant), serving)
+
+    def _formula(self, run_time: Sequence[int], formula: Formula) -> int:
+        """Its place in `tokens`. `run_time` has the number among the caller's sizes of each run-time size."""
+
+        def token(each: int | str) -> tuple[str, int]:
+            if isinstance(each, int):
+                return "NUMBER", each
+            return (_OPERATIONS[each], 0) if each in OPERATORS else ("SIZE", run_time[int(each[1:])])
+
+        tokens = (*map(token, formula), ("END", 0))
+        if tokens not in self._formulas:
+            self._formulas[tokens] = len(self._tokens)
+            self._tokens += tokens
+        return self._formulas[tokens]
 
     def take_text(self) -> str:
         """What has been declared since the last call."""
@@ -96,13 +142,7 @@ class Tables:
         self._lines.append(text)
 
     def _plan(
-        self,
-        number: int,
-        plan: ExecutionPlan,
-        ports: Mapping[str, int],
-        sizes: Iterable[int],
-        extents: list[tuple[int, ...]],
-        ids: list[Any],
+        self, number: int, plan: ExecutionPlan, ports: Mapping[str, int], serving: _Serving
     ) -> tuple[Any, ...]:
         self.plans.append(plan)
         blocks = self._blocks | {name: n for n, name in enumerate(ports, len(self._blocks))}
@@ -123,14 +163,17 @@ class Tables:
             operands += (places[dispatch.operands[argument]] for argument in code.arguments)
         block_bytes = [*ports.values(), *plan.arenas]
         return (
-            self.array("int64_t", f"sizes_{number}", sizes),
+            self.array("int64_t", f"sizes_{number}", serving.sizes),
+            self.array("int64_t", f"run_time_{number}", serving.run_time),
             self.array("int64_t", f"block_bytes_{number}", block_bytes),
-            self.array("Extent", f"ports_{number}", extents),
-            self.array("IdRange", f"ids_{number}", ids),
+            self.array("Condition", f"conditions_{number}", serving.conditions),
+            self.array("Extent", f"ports_{number}", serving.ports),
+            self.array("IdRange", f"ids_{number}", serving.ids),
             self.array("Constant", f"constants_{number}", constants),
             self.array("Dispatch", f"dispatches_{number}", dispatches),
             self.array("Place", f"operands_{number}", operands),
-            *map(len, (block_bytes, ids, constants, dispatches, operands)),
+            *map(len, (serving.run_time, block_bytes, serving.conditions)),
+            *map(len, (serving.ids, constants, dispatches, operands)),
         )
 
     def store(self, data: memoryview) -> int:
@@ -150,9 +193,28 @@ def _initializer(row: Any) -> str:
     return f"{{{', '.join(map(_initializer, row))}}}" if isinstance(row, tuple) else str(row)
 
 
-def _extent(port: Port, shape: Shape, rows: int) -> tuple[int, ...]:
+def _element(port: Port) -> tuple[int, int]:
+    """Its bytes in the caller's array, and whether it is signed."""
     size = DTYPES[port.dtype].storage.itemsize if port.dtype == "bool" else DTYPES[port.dtype].bits // 8
-    element = size, int(not port.dtype.startswith("u"))
+    return size, int(not port.dtype.startswith("u"))
+
+
+def _around_rows(port: Port, shape: Sequence[Formula], rows: int) -> tuple[Formula, Formula]:
+    """How many runs of rows the port has, and how many elements are in a row."""
     if port.batch_axis is None:
-        return 1, math.prod(shape), 0, *element
-    return math.prod(shape[: port.batch_axis]), math.prod(shape[port.batch_axis :]) // rows, 1, *element
+        return (1,), _product(shape)
+    return _product(shape[: port.batch_axis]), (*_product(shape[port.batch_axis :]), rows, "//")
+
+
+def _product(factors: Iterable[Formula]) -> Formula:
+    return (1, *(token for factor in factors for token in (*factor, "*")))
+
+
+def _size_refusals(contents: Contents) -> Iterator[str]:
+    for name, values in served(contents).items():
+        if name == contents.batch:
+            yield f"the size {name!r} must be from 1 to {MOST_ELEMENTS}"
+        elif why := exact_sizes(contents).get(name):
+            yield f"the size {name!r} may be {values}, because {why}"
+        else:
+            yield f"the size {name!r} is below 1 or past its bound: it may be {values}"

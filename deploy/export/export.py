@@ -1,6 +1,7 @@
 """From a model to a module."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ...ir.state import slots
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.support.imports import import_compiler
+from ...train.build.bounds import Bounds, GivenBounds
 from ...train.build.tuning_records import Records
 from ...train.checkpoint.finite import broken_among, check_replaceable
 from ...train.engine.arrays import check_name, read_word
@@ -23,7 +25,9 @@ from ..module import contents as names
 from ..module.archive import write_module
 from ..module.contents import Contents, Values, Weight, slot, values_of
 from ..module.targets import target_of, target_spec
-from .signature import Signature, Sizes
+from .combinations import Combinations, Sizes
+from .signature import Signature
+from .variants import variant_of
 
 FORMATS = ("module", "so")
 
@@ -31,8 +35,8 @@ FORMATS = ("module", "so")
 class Source(NamedTuple):
     """A model to export. `read` gives the values of the weights that it is asked for, all or none.
 
-    `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at.
-    `trained` is empty unless it trains.
+    `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at,
+    the latest last. `trained` is empty unless it trains. `bounds` are those of its Session.
     """
 
     graph: Graph
@@ -43,6 +47,7 @@ class Source(NamedTuple):
     draws: int = 0
     seen: Iterable[Mapping[str, int]] = ()
     trained: Collection[str] = ()
+    bounds: Bounds | None = None
 
 
 def export(
@@ -51,12 +56,14 @@ def export(
     outputs: Sequence[int | str] | None = None,
     sizes: Sizes | None = None,
     *,
+    bounds: GivenBounds = None,
     target: str | None = None,
     format: str = "module",
 ) -> None:
     """Writes what `session.run(..., outputs)` computes, with the present weights, as a module for `load`.
 
     sizes   the values of each named size to build for, such as {"batch": [1, 32]}
+    bounds  the most that a named size may be, such as {"seq": [128, 512]}; the Session's by default
     target  the Session's device by default; "cuda:sm_89" and "cpu:x86-64-v3" need not be present
     format  "module", or "so" for a shared library with a C header beside it
     """
@@ -79,10 +86,14 @@ def export(
             Records(spec, engine.compiler.records.path),
             seed=int(state.read(slots.SEED)),
             draws=read_word(state.device, state.evaluation_draws),
-            seen=[dict(bound.entry.sizes) for bound in engine.bound.values()],
+            seen=[
+                *map(dict, engine.sizes_met),
+                *(dict(bound.entry.sizes) for bound in engine.bound.values()),
+            ],
             trained=state.schema.trained,
+            bounds=engine.compiler.bounds,
         )
-        write(source, as_path(path), outputs, sizes, spec, format)
+        write(source, as_path(path), outputs, sizes, spec, format, bounds)
 
 
 def write(
@@ -92,6 +103,7 @@ def write(
     sizes: Sizes | None,
     spec: DeviceSpec,
     format: str,
+    bounds: GivenBounds = None,
 ) -> Contents:
     """All that can be refused without compiling is refused first."""
     # Not at the top, where every process that only loads a module would wait for it.
@@ -108,16 +120,20 @@ def write(
         check_replaceable(path, broken_among(source.graph, source.trained, values, values.__getitem__))
         return values
 
-    contents, values = build(source._replace(read=read_checked), outputs, sizes, spec)
+    contents, values = build(source._replace(read=read_checked), outputs, sizes, spec, bounds)
     (write_library if format == "so" else write_module)(path, contents, values)
     return contents
 
 
 def build(
-    source: Source, outputs: Sequence[int | str] | None, sizes: Sizes | None, spec: DeviceSpec
+    source: Source,
+    outputs: Sequence[int | str] | None,
+    sizes: Sizes | None,
+    spec: DeviceSpec,
+    bounds: GivenBounds = None,
 ) -> tuple[Contents, Values]:
     graph, signature = source.graph, Signature(source.graph, outputs)
-    combinations = signature.combinations(sizes, source.seen)
+    combinations = Combinations(signature, sizes, bounds, source.bounds, source.seen)
     weights = _weights(graph, signature.chosen)
     values = source.read(weights)
 
@@ -130,11 +146,12 @@ def build(
         ) from None
 
     settings = source.records.tuned(lambda: "").settings
-    plans = compile_plans(graph, signature.chosen, combinations, spec, source.precision, settings)
+    plans = compile_plans(graph, signature.chosen, combinations.found, spec, source.precision, settings)
     renamed = {
         slots.SEED: names.SEED,
         slots.DRAWS: names.DRAWS,
         slots.FAULT: names.FAULT,
+        slots.SIZES: names.SIZES,
         **{slots.input(name): slot(names.INPUT, n) for n, name in enumerate(signature.input_names)},
         **{slots.output(index): slot(names.OUTPUT, n) for n, index in enumerate(signature.chosen)},
         **{slots.parameter(weight.name): slot(names.WEIGHT, n) for n, weight in enumerate(weights)},
@@ -147,9 +164,9 @@ def build(
         inputs=signature.inputs,
         outputs=signature.outputs,
         weights=weights,
-        variants=tuple(map(signature.variant, combinations, runs)),
+        variants=tuple(map(functools.partial(variant_of, signature), combinations.found, runs)),
         batch=signature.batch,
-        interactions=signature.interactions,
+        interactions=signature.interactions | combinations.exact_sizes,
         folding=_with_slots(plans.folding, renamed),
         folded=plans.folded,
         seed=source.seed,

@@ -18,6 +18,7 @@ from ...passes.plan.planning import draft_plan
 from ...train.build.compiler import compile_tuned
 from ..module.contents import FOLDED, slot
 from ..module.manifest import MOST_ELEMENTS
+from .combinations import Combination
 
 
 class Plans(NamedTuple):
@@ -31,18 +32,18 @@ class Plans(NamedTuple):
 def compile_plans(
     graph: Graph,
     outputs: Sequence[int],
-    sizes: Sequence[Mapping[str, int]],
+    combinations: Sequence[Combination],
     spec: DeviceSpec,
     precision: str,
     settings: Mapping[str, str],
 ) -> Plans:
-    """A plan for each of `sizes`. Their code is generated together, so no symbol of it is defined twice."""
+    """A plan for each combination. Their code is generated together, so that no symbol is defined twice."""
     folded, drafts = FoldedWeights(lambda number: slot(FOLDED, number)), []
     # With no half copies on offer, the casts of weights stay in the program, to be folded.
     context = PassContext(spec, precision=Precision(precision), guarded=True, folded=folded)
-    with progress_bar("Exporting", len(sizes) + 1) as bar:
-        for each in sizes:
-            module = lower(graph, sizes=each, training=False, outputs=outputs)
+    with progress_bar("Exporting", len(combinations) + 1) as bar:
+        for each in combinations:
+            module = lower(graph, sizes=each.sizes, training=False, outputs=outputs, bounded=each.bounded)
             drafts.append(draft_plan(run_passes(module, context), context))
             bar.show(1)
         if folded.slots:

@@ -9,7 +9,9 @@ import numpy as np
 from ...backends.cpu.runtime.device import CpuDevice, Recording
 from ...backends.runtime import Device, Memory, bind
 from ...ir.dtypes import DTYPES
-from .contents import FAULT, INPUT, OUTPUT, Arrays, Contents, slot, slots_used
+from ...ir.types import Shape, TensorType
+from .contents import FAULT, INPUT, OUTPUT, SIZES, Arrays, Contents, slot, slots_used
+from .routes import Run
 
 # A smaller input is copied in less time than Python takes to find its address.
 _LEAST_IN_PLACE_BYTES = 8192
@@ -30,17 +32,25 @@ class BoundPlan:
         self.calls, self.may_fault = bind(device, variant.plan, memory), FAULT in slots_used(variant.plan)
         self._device, self._variant, self._contents = device, variant, contents
         self._launch = device.record(self.calls)
+        self._sizes, self._held_sizes = memory.get(SIZES), tuple[int, ...]()
 
-    def run(self, arrays: Arrays) -> Arrays:
+    def set_sizes(self, run: Run) -> None:
+        """For the launches that follow."""
+        if self._sizes and run.sizes != self._held_sizes:
+            self._held_sizes = ()
+            self._device.write(self._sizes, np.array(run.sizes, "<i4"))
+            self._held_sizes = run.sizes
+
+    def run(self, run: Run, arrays: Arrays) -> Arrays:
         """The arrays are contiguous words."""
+        self.set_sizes(run)
         for memory, array in zip(self.inputs, arrays, strict=True):
             self._device.write(memory, array)
         self._launch()
         results = []
-        for memory, port, shape in zip(
-            self.outputs, self._contents.outputs, self._variant.outputs, strict=True
-        ):
-            words: np.ndarray = np.ndarray(shape, DTYPES[port.dtype].storage, self._device.read(memory))
+        for memory, port, shape in zip(self.outputs, self._contents.outputs, run.outputs, strict=True):
+            true_part = Memory(memory.handle, TensorType(shape, port.dtype).nbytes, memory)
+            words: np.ndarray = np.ndarray(shape, DTYPES[port.dtype].storage, self._device.read(true_part))
             results.append(words.astype(port.dtype, copy=False))
         return results
 
@@ -65,7 +75,11 @@ class HostPlan(BoundPlan):
             for memory, port, shape in zip(self.outputs, contents.outputs, self._variant.outputs, strict=True)
         ]
 
-    def run(self, arrays: Arrays) -> Arrays:
+    def run(self, run: Run, arrays: Arrays) -> Arrays:
+        if run.sizes:
+            self.set_sizes(run)
+            if not run.fills:
+                return self._run_within_bounds(run, arrays)
         for (own, move), array in zip(self._sources, arrays, strict=False):
             flags = array.flags
             if move is None or not flags.aligned:
@@ -76,6 +90,20 @@ class HostPlan(BoundPlan):
                 move(ctypes.addressof(_from_buffer(array)) if flags.writeable else array.ctypes.data)
         self._launch()
         return [words.astype(dtype) for words, dtype in self._results]
+
+    def _run_within_bounds(self, run: Run, arrays: Arrays) -> Arrays:
+        """Kernels read as far as the bounds, which is past the end of the caller's arrays."""
+        for (own, move), array in zip(self._sources, arrays, strict=True):
+            _start_of(own, array.shape)[...] = array
+            if move:
+                move(own.ctypes.data)
+        self._launch()
+        results = zip(self._results, run.outputs, strict=True)
+        return [_start_of(words, shape).astype(dtype) for (words, dtype), shape in results]
+
+
+def _start_of(room: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.ndarray(shape, room.dtype, room)
 
 
 def bound_plan(device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]) -> BoundPlan:

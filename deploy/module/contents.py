@@ -10,9 +10,10 @@ from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import ExecutionPlan
 from ...ir.types import Shape, TensorType
 from ...train.checkpoint.tensor_file import Outline, Tensors
+from .formulas import Formula
 
 # A module's plans use only these slots. The names are part of the file format, unlike a Session's.
-SEED, DRAWS, FAULT = "seed", "draws", "fault"
+SEED, DRAWS, FAULT, SIZES = "seed", "draws", "fault", "sizes"
 INPUT, OUTPUT, WEIGHT, FOLDED = "input", "output", "weight", "folded"
 
 
@@ -53,14 +54,34 @@ class IdRange(NamedTuple):
     ignore: int | None
 
 
+class Condition(NamedTuple):
+    """It holds where `margin` is not negative. `need` names the operator, and says what that needs."""
+
+    margin: Formula
+    need: str
+
+
+class RunTimeSizes(NamedTuple):
+    """The `names` whose true values a plan reads from the slot SIZES, and what follows from those values.
+
+    Its inputs and outputs hold their true elements first. `id_limits` has `low` and `high` for its `ids`.
+    """
+
+    names: tuple[str, ...] = ()
+    outputs: tuple[tuple[Formula, ...], ...] = ()
+    id_limits: tuple[tuple[Formula, Formula], ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+
 class Variant(NamedTuple):
-    """The model at one value of each named size."""
+    """The model at one value of each named size. For a run-time size, that value is its bound."""
 
     sizes: dict[str, int]
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
     ids: tuple[IdRange, ...]
     plan: ExecutionPlan
+    run_time: RunTimeSizes = RunTimeSizes()
 
 
 class Weight(NamedTuple):
@@ -76,7 +97,7 @@ class Contents:
     """All but the values of the weights.
 
     batch           the named size whose rows are independent, so that they can be padded and chunked
-    interactions    for each other named size, what keeps it from that
+    interactions    for each other named size, what keeps it from that, or from having a bound
     folding         computes the folded slots from the weights; `folded` has the bytes of each
     faults          the message of each fault code, from 1
     unused_inputs   names of the graph's that the outputs do not need, and that a caller may still give
@@ -104,6 +125,14 @@ class Contents:
     def plans(self) -> list[ExecutionPlan]:
         return [self.folding, *(variant.plan for variant in self.variants)]
 
+    @property
+    def bounded(self) -> set[str]:
+        """The names that are a run-time size of some plan."""
+        return {name for variant in self.variants for name in variant.run_time.names}
+
+    def rows_of(self, variant: Variant) -> int:
+        return variant.sizes[self.batch] if self.batch else 1
+
     def lasting_slots(self) -> dict[str, int]:
         """The bytes of each slot that all the plans share."""
         return {
@@ -113,13 +142,13 @@ class Contents:
         }
 
     def port_slots(self, variant: Variant) -> dict[str, int]:
-        """The bytes of a variant's inputs and outputs."""
+        """The bytes of a variant's inputs and outputs, and then of its run-time sizes."""
         sides = (INPUT, self.inputs, variant.inputs), (OUTPUT, self.outputs, variant.outputs)
         return {
             slot(kind, n): TensorType(shape, port.dtype).nbytes
             for kind, ports, shapes in sides
             for n, (port, shape) in enumerate(zip(ports, shapes, strict=True))
-        }
+        } | ({SIZES: 4 * len(variant.run_time.names)} if variant.run_time.names else {})
 
 
 Arrays = list[np.ndarray]

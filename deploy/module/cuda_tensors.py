@@ -1,6 +1,7 @@
 """Running a CUDA module on other libraries' tensors, where they lie."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ...ir.types import Shape
 from .bound import BoundPlan
 from .contents import Contents, Port
 from .cuda_array import CudaArray, OutputPool
-from .routes import Route
+from .routes import Route, Run
 
 Input = np.ndarray | dlpack.Borrowed
 
@@ -36,6 +37,7 @@ class _MovingPlan:
     def __init__(self, device: CudaDevice, plan: BoundPlan) -> None:
         self._ports = plan.inputs + plan.outputs
         self.own = [memory.handle for memory in self._ports]
+        self.set_sizes = plan.set_sizes
         self.run = device.record_moving(plan.calls, self._ports)
 
 
@@ -84,26 +86,31 @@ class TensorRunner:
         ports = zip(contents.inputs + contents.outputs, route.inputs + route.outputs, addresses, strict=True)
         spans, start = [_span(*port, route.rows) for port in ports], 0
         try:
-            for number, count in route.pieces:
-                if number not in self._plans:
-                    self._plans[number] = _MovingPlan(device, bind(number))
-                size = contents.variants[number].sizes[contents.batch] if contents.batch else 1
+            for run, count in route.pieces:
+                if run.number not in self._plans:
+                    self._plans[run.number] = _MovingPlan(device, bind(run.number))
                 for _ in range(count):
-                    self._run_piece(self._plans[number], spans, start, size)
-                    start += size
+                    self._run_piece(run, spans, start)
+                    start += run.rows
         finally:
             device.wait()
         self._pool.give_back(uploaded)
         return list(map(self._finished, contents.outputs, outputs, route.outputs))
 
-    def _run_piece(self, plan: _MovingPlan, spans: Sequence[_Span], start: int, size: int) -> None:
-        """Rows that are whole, together and aligned are used in place. Others pass through the plan's own."""
-        copy, addresses, fetches = self._device.copy_rows, [], []
+    def _run_piece(self, run: Run, spans: Sequence[_Span], start: int) -> None:
+        """Rows that are whole, together and aligned are used in place. Others pass through the plan's own.
+
+        So do all that are shorter than the plan's bounds, since its kernels go as far as those.
+        """
+        plan, copy, addresses, fetches = self._plans[run.number], self._device.copy_rows, [], []
+        variant = self._contents.variants[run.number]
+        fills = list(map(operator.eq, run.inputs + run.outputs, variant.inputs + variant.outputs))
+        plan.set_sizes(run)
         for number, (span, own) in enumerate(zip(spans, plan.own, strict=True)):
-            first, rows = (start, size) if span.batched else (0, 1)
+            first, rows = (start, run.rows) if span.batched else (0, 1)
             real, at = min(span.rows - first, rows), span.address + first * span.row
             aligned = at % self._device.borrowed_alignment == 0
-            in_place = real == rows and (span.outer == 1 or rows == span.rows) and aligned
+            in_place = real == rows and (span.outer == 1 or rows == span.rows) and aligned and fills[number]
             addresses.append(at if in_place else own)
             if in_place:
                 continue

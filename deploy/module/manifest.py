@@ -2,9 +2,10 @@
 
 A reader skips fields that it does not know, so one may be added only if a module runs rightly without it.
 Any other change, to the fields or to how a runtime calls a kernel, makes a new version. Version 2 adds
-`tensor_maps`. Reading raises ValueError for what is malformed.
+`tensor_maps`, and version 3 `run_time`. Reading raises ValueError for what is malformed.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -13,10 +14,11 @@ from typing import Any
 from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import Buffer, ExecutionPlan, TensorMap
 from ...ir.plan_codec import decode_plan, encode_plan
-from .contents import Contents, IdRange, Port, Target, Variant, Weight
+from .contents import Condition, Contents, IdRange, Port, RunTimeSizes, Target, Variant, Weight
+from .formulas import NUMBERS, OPERATORS, is_well_formed
 
 FORMAT = "gradkiln-module"
-VERSION = 2
+VERSION = 3
 
 MOST_AXES = 64
 MOST_MAP_AXES = 5
@@ -56,12 +58,21 @@ _PLAN = {
     ],
     "dispatches": [{"kernel": _COUNT, "operands": [_COUNT], "writes": [_COUNT]}],
 }
+_FORMULA = [(NUMBERS, re.compile("|".join([r"\$[0-9]{1,4}", *map(re.escape, OPERATORS)])))]
+_RUN_TIME = {
+    "names": [str],
+    "outputs": [[_FORMULA]],
+    "id_limits": [{"low": _FORMULA, "high": _FORMULA}],
+    "conditions": [{"margin": _FORMULA, "need": str}],
+}
 _VARIANT = {
     "sizes": [{"name": str, "value": _POSITIVE}],
     "inputs": [[_POSITIVE]],
     "outputs": [[_POSITIVE]],
     "ids": [{"input": _COUNT, "what": str, "low": _WORD, "high": _WORD, "ignore": (_WORD, None)}],
     "plan": _PLAN,
+    # One record, or none for a plan of exact sizes.
+    "run_time": [_RUN_TIME],
 }
 _MANIFEST = {
     "target": {
@@ -96,7 +107,7 @@ _MANIFEST = {
     ],
 }
 # What a field is where an earlier version lacks it.
-_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": []}
+_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": [], "run_time": []}
 
 
 def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -109,6 +120,7 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
             "outputs": each.outputs,
             "ids": [limits._asdict() for limits in each.ids],
             "plan": _encode_plan(each.plan, store),
+            "run_time": [_encode_run_time(each.run_time)] if each.run_time.names else [],
         }
 
     return {
@@ -131,6 +143,21 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
         "unused_weights": contents.unused_weights,
         "torch_names": [_encode_names(contents.torch_names)] if contents.torch_names else [],
     }
+
+
+def _encode_run_time(run_time: RunTimeSizes) -> dict[str, Any]:
+    return {
+        "names": run_time.names,
+        "outputs": run_time.outputs,
+        "id_limits": [{"low": low, "high": high} for low, high in run_time.id_limits],
+        "conditions": [condition._asdict() for condition in run_time.conditions],
+    }
+
+
+def _decode_run_time(fields: dict[str, Any]) -> RunTimeSizes:
+    id_limits = tuple((each["low"], each["high"]) for each in fields["id_limits"])
+    conditions = tuple(Condition(**each) for each in fields["conditions"])
+    return RunTimeSizes(fields["names"], fields["outputs"], id_limits, conditions)
 
 
 def _encode_names(names: TorchNames) -> dict[str, Any]:
@@ -156,7 +183,10 @@ def decode(manifest: Any, load: Callable[[str], bytes]) -> Contents:
     def variant(each: dict[str, Any]) -> Variant:
         sizes = {size["name"]: size["value"] for size in each["sizes"]}
         ids = tuple(IdRange(**limits) for limits in each["ids"])
-        return Variant(sizes, each["inputs"], each["outputs"], ids, _decode_plan(each["plan"], load))
+        run_time = next(map(_decode_run_time, each["run_time"]), RunTimeSizes())
+        return Variant(
+            sizes, each["inputs"], each["outputs"], ids, _decode_plan(each["plan"], load), run_time
+        )
 
     fields |= {
         "target": Target(**fields["target"]),
@@ -217,7 +247,13 @@ def _check(contents: Contents) -> None:
     for named in (contents.inputs, contents.weights):
         _require(len({each.name for each in named}) == len(named), "a name is repeated")
     batched = any(port.batch_axis is not None for port in contents.inputs)
-    _require(batched == (contents.batch is not None), "its inputs disagree about the batch")
+    is_its_axis = (
+        port.batch_axis is None or port.shape[port.batch_axis :][:1] == (contents.batch,)
+        for port in contents.inputs
+    )
+    _require(
+        batched == (contents.batch is not None) and all(is_its_axis), "its inputs disagree about the batch"
+    )
     lasting = contents.lasting_slots()
     _check_plan(contents.folding, lasting)
     for variant in variants:
@@ -229,6 +265,30 @@ def _check(contents: Contents) -> None:
                 _check_port(port, shape, rows)
         _require(all(each.input < len(contents.inputs) for each in variant.ids), "ids belong to no input")
         _check_plan(variant.plan, lasting | contents.port_slots(variant))
+        if variant.run_time.names:
+            _check_run_time(contents, variant)
+
+
+def _check_run_time(contents: Contents, variant: Variant) -> None:
+    """An output's formulas are held against its memory at each run's sizes."""
+    names, outputs, id_limits, conditions = variant.run_time
+    axes = {
+        (declared, size)
+        for port, shape in zip(contents.inputs, variant.inputs, strict=True)
+        for declared, size in zip(port.shape, shape, strict=True)
+        if declared in names
+    }
+    bounds = {(name, variant.sizes.get(name)) for name in names}
+    _require(
+        axes == bounds and len(bounds) == len(names) and contents.batch not in names,
+        "a plan's bounds are not those of its inputs",
+    )
+    _require(
+        list(map(len, outputs)) == list(map(len, variant.outputs)) and len(id_limits) == len(variant.ids),
+        "a plan has the wrong number of formulas",
+    )
+    formulas = [*itertools.chain(*outputs, *id_limits), *(condition.margin for condition in conditions)]
+    _require(all(is_well_formed(formula, len(names)) for formula in formulas), "a formula is malformed")
 
 
 def _check_port(port: Port, shape: tuple[int, ...], rows: int | None) -> None:

@@ -20,7 +20,7 @@ from ...train.engine.arrays import as_array, check_name, check_values, listed, r
 from .archive import opened_module
 from .bound import BoundPlan, bound_plan
 from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used, values_of
-from .routes import Route, find_route
+from .routes import Route, Run, find_route
 from .targets import device_for
 from .weights import Weights, fitted
 
@@ -132,10 +132,8 @@ class Module:
                 arrays.append(value if ready else _converted(value, port))
             route = self._checked_route(arrays, np.asarray)
             with self._lock:
-                number = route.pieces[0][0]
-                results = (
-                    self._run_once(number, arrays) if route.exact else self._run_in_pieces(route, arrays)
-                )
+                run = route.pieces[0][0]
+                results = self._run_once(run, arrays) if route.exact else self._run_in_pieces(route, arrays)
         return results if chosen is None else [results[index] for index in chosen]
 
     def _run_on_tensors(self, inputs: Mapping[str, Any], cards: Mapping[str, int]) -> list[Any]:
@@ -152,14 +150,14 @@ class Module:
             ]
             route = self._checked_route(arrays, runner.read)
             results = runner.run(route, arrays, self._plan)
-            if self._bound[route.pieces[0][0]].may_fault:
+            if self._bound[route.pieces[0][0].number].may_fault:
                 self._check_fault()
         return results
 
     def _checked_route(self, arrays: Sequence[Any], on_host: Callable[[Any], np.ndarray]) -> Route:
         shapes = tuple([array.shape for array in arrays])
         route = self._routes.get(shapes) or self._route(shapes)
-        for limits in self._contents.variants[route.pieces[0][0]].ids:
+        for limits in route.pieces[0][0].ids:
             if problem := range_problem(on_host(arrays[limits.input]), *limits[1:]):
                 raise InputError(f"input {self._names[limits.input]!r}: {problem}")
         return route
@@ -187,9 +185,9 @@ class Module:
             self._bound[number] = bound_plan(self._device, self._contents, number, self._memory)
         return self._bound[number]
 
-    def _run_once(self, number: int, arrays: Arrays) -> Arrays:
-        plan = self._bound.get(number) or self._plan(number)
-        results = plan.run(arrays)
+    def _run_once(self, run: Run, arrays: Arrays) -> Arrays:
+        plan = self._bound.get(run.number) or self._plan(run.number)
+        results = plan.run(run, arrays)
         if plan.may_fault:
             self._check_fault()
         return results
@@ -206,18 +204,17 @@ class Module:
         results = [
             np.empty(shape, port.dtype) for port, shape in zip(contents.outputs, route.outputs, strict=True)
         ]
-        for number, count in route.pieces:
-            size = contents.variants[number].sizes[str(contents.batch)]
+        for run, count in route.pieces:
             for _ in range(count):
-                rows = np.arange(start, start + size)
+                rows = np.arange(start, start + run.rows)
                 piece = [
                     array if port.batch_axis is None else array.take(rows, port.batch_axis, mode="clip")
                     for port, array in zip(contents.inputs, arrays, strict=True)
                 ]
-                parts = self._run_once(number, piece)
+                parts = self._run_once(run, piece)
                 for port, whole, part in zip(contents.outputs, results, parts, strict=True):
-                    _put(whole, part, port.batch_axis, start, size)
-                start += size
+                    _put(whole, part, port.batch_axis, start, run.rows)
+                start += run.rows
         return results
 
     def _check_open(self) -> None:

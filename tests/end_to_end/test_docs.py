@@ -94,6 +94,7 @@ SHOWN = {
     " cannot be imported:": "frontend/importers/common/refusals.py",
     "samples/s": "train/learner/summary.py",
     "mixes its rows": "frontend/analysis/independent_rows.py",
+    "past its bound of": "deploy/module/routes.py",
     "needs equal inner sizes": "frontend/operators/matmul.py",
     "the first NaN comes from": "tools/check/comparison.py",
     "bits that integers": "frontend/analysis/graph_info.py",

@@ -22,6 +22,9 @@ KEPT = STORED / "version-1" / "module.gkm"
 KEPT_VULKAN = KEPT.with_name("module-vulkan.gkm")
 # One bf16 matmul for sm_90, whose operands come through tensor maps.
 KEPT_HOPPER = STORED / "version-2" / "module-hopper.gkm"
+# `bounded_graph` for cpu:x86-64, at batch 1 and 4, and with the bounds 3 and 8 on seq.
+KEPT_BOUNDED = STORED / "version-3" / "module-bounded.gkm"
+_POSITIONS = np.sin(np.arange(12.0)).reshape(6, 1, 2)
 KEPT_WEIGHTS = {"w": np.sin(np.arange(80.0)).reshape(5, 16), "table": np.cos(np.arange(35.0)).reshape(7, 5)}
 
 runs_kept = pytest.mark.skipif(
@@ -107,3 +110,30 @@ def exported(g, path, device, precision="fp32", **keywords):
     with gk.build_inference_session(g, device=device, precision=precision) as session:
         gk.export(session, path, **keywords)
     return gk.load(path)
+
+
+def bounded_graph():
+    """Its batch is not the first axis, its ids' range follows `seq`, and it has only 6 positions."""
+    g = gk.Graph()
+    x, ids = g.input("x", ["seq", "batch", 2]), g.input("ids", ["batch"], "int32")
+    y = x * g.parameter("w", [6, 1, 2], init=_POSITIONS)[: x.shape[0]]
+    picked = g.sum(g.cast(g.one_hot(ids, x.shape[0]), "float32") * g.transpose(y[..., 0]), 1)
+    g.set_outputs({"centred": (y - g.mean(y, 0, True))[::2], "picked": picked})
+    return g
+
+
+def bounded_inputs(seq, rows):
+    random = np.random.default_rng((seq, rows))
+    return {
+        "x": random.standard_normal((seq, rows, 2), "float32"),
+        "ids": random.integers(seq, size=rows, dtype="i"),
+    }
+
+
+def check_bounded(outputs, inputs):
+    y = inputs["x"] * _POSITIONS[: len(inputs["x"])]
+    for got, want in zip(
+        outputs, [(y - y.mean(0))[::2], y[inputs["ids"], range(y.shape[1]), 0]], strict=True
+    ):
+        assert got.shape == want.shape
+        np.testing.assert_allclose(got, want, atol=1e-6)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -84,6 +84,8 @@ class Engine:
         # Of the last step or backward pass.
         self.outputs: dict[int, DeviceArray] = {}
         self.bound: OrderedDict[tuple[Any, ...], BoundPlan] = OrderedDict()
+        # The named sizes of the latest entries, which outlast their being bound.
+        self.sizes_met: deque[tuple[tuple[str, int], ...]] = deque(maxlen=_MOST_SIZES)
         self.scratch = Scratch(self.device)
         self._needed: dict[tuple[bool, tuple[int, ...]], list[str]] = {}
         self._sizes_seen: set[tuple[tuple[str, int], ...]] = set()
@@ -179,6 +181,7 @@ class Engine:
         if bound is None:
             entry = self.entry(kind, outputs, types, meter, exact)
             bound = self.bound[key] = self._at_other_sizes(purpose, entry) or self._bind(entry, sized)
+            self.sizes_met.append(entry.sizes)
             while len(self.replays()) > _MOST_BOUND or len(self.bound) > _MOST_SIZES:
                 self.bound.popitem(last=False)
         self.bound.move_to_end(key)

@@ -1,5 +1,6 @@
 import ctypes
 import ctypes.util
+import itertools
 import os
 import re
 import shutil
@@ -19,7 +20,16 @@ from gradkiln.deploy.c.library import check_library, header_path, prefix, write_
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.ir.device import DeviceSpec
 
-from support.modules import KEPT, forks_amid_runs, runs_kept
+from support.libraries import Library, pointers
+from support.modules import (
+    KEPT,
+    KEPT_BOUNDED,
+    bounded_graph,
+    bounded_inputs,
+    check_bounded,
+    forks_amid_runs,
+    runs_kept,
+)
 from support.paths import EXAMPLES
 
 DRIVER = re.findall(r"F\((cu\w+),", Path(c_library.__file__).with_name("cuda.c").read_text())
@@ -156,10 +166,6 @@ def test_vulkan_has_no_library(tmp_path):
         check_library(tmp_path / "libm.so", DeviceSpec("vulkan", "any", "discrete", 16, 1.0, 1e6, 1e7))
 
 
-def pointers(arrays):
-    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
-
-
 def test_a_library_for_hopper_makes_its_tensor_maps(cc, need, tmp_path):
     if open_device(need("cuda")).spec.arch != "sm_90":
         pytest.skip("only Hopper's kernels take them")
@@ -226,6 +232,33 @@ def test_a_library_serves_sizes_and_weights_under_any_names(cc, target, tmp_path
     w, table = w[::-1], table + 1
     assert set_weight(f"w{HOSTILE}", w) == set_weight("table", table) == run(2, [4, 0, 1]) == OK
     call("close", model)
+
+
+def test_a_library_takes_any_size_up_to_its_bound(cc, target, tmp_path):
+    if target == "cpu" and not runs_kept.args[0]:
+        write_library(tmp_path / "libbounded.so", *read_module(KEPT_BOUNDED))
+    else:
+        with gk.build_inference_session(bounded_graph(), device=target) as session:
+            gk.export(
+                session, tmp_path / "libbounded.so", None, {"batch": 4}, bounds={"seq": [3, 8]}, format="so"
+            )
+    subprocess.run([*cc, "-fsyntax-only", "-x", "c", tmp_path / "bounded.h"], check=True)
+    library = Library(tmp_path / "libbounded.so")
+    for seq, rows in itertools.product(range(6, 0, -1), (1, 3, 9)):
+        sizes, inputs = {"seq": seq, "batch": rows}, bounded_inputs(seq, rows)
+        status, (centred, picked) = library.run(sizes, inputs)
+        assert (status, library.problem(sizes)) == (OK, None)
+        check_bounded([centred.reshape(-1, rows, 2), picked], inputs)
+    inputs = bounded_inputs(2, 1)
+    assert library.run({"seq": 2, "batch": 1}, inputs | {"ids": np.int32([2])})[0] == OUT_OF_RANGE
+    for seq, rows, problem in [
+        *((seq, 1, "'seq' is below 1 or past its bound: .* up to 8") for seq in (9, 0, -1, 2**32 + 2)),
+        (7, 1, r"at modules.py:\d+ needs seq to be at most 6"),
+        (2, 0, "'batch' must be from 1"),
+    ]:
+        assert library.run({"seq": seq, "batch": rows}, inputs)[0] == SIZES_NOT_BUILT
+        assert re.search(problem, library.problem({"seq": seq, "batch": rows}))
+    library.close()
 
 
 @pytest.mark.parametrize(

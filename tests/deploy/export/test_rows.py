@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.deploy.export.combinations import Combinations
 from gradkiln.deploy.export.signature import Signature
 from gradkiln.deploy.module.routes import cheapest_pieces
 
@@ -132,13 +133,17 @@ def test_one_fixed_row_shows_nothing():
     assert Signature(graph_of(MIXED["softmax"], 1), None).batch is None
 
 
+def sizes_built(signature, sizes=None, seen=()):
+    return [each.sizes for each in Combinations(signature, sizes, seen=seen).found]
+
+
 def test_a_loss_among_the_outputs_is_named_as_the_reason_for_needing_sizes():
     g = gk.Graph()
     scores = g.relu(g.input("x", ["batch", 3]))
     g.set_outputs([g.cross_entropy_loss(scores, g.input("labels", ["batch"], dtype="int32")), scores])
     with pytest.raises(gk.InputError, match=r"a loss, choose the others \(outputs="):
-        Signature(g, None).combinations(None)
-    assert Signature(g, [1]).combinations(None) == [{"batch": n} for n in (1, 8, 32)]
+        sizes_built(Signature(g, None))
+    assert sizes_built(Signature(g, [1])) == [{"batch": n} for n in (1, 8, 32)]
 
 
 def test_a_language_model_pads_its_batch_and_not_its_sequence():
@@ -147,9 +152,9 @@ def test_a_language_model_pads_its_batch_and_not_its_sequence():
     g.set_outputs([model(g.input("ids", ["batch", "seq"], dtype="int32"))])
     signature = Signature(g, None)
     assert (signature.batch, list(signature.interactions)) == ("batch", ["seq"])
-    assert signature.combinations({"seq": 4}) == [{"batch": n, "seq": 4} for n in (1, 8, 32)]
-    assert signature.combinations({"batch": 2}, [{"batch": 5, "seq": 3}]) == [{"batch": 2, "seq": 3}]
-    assert len(signature.combinations([{"batch": 1, "seq": [2, 8]}, {"batch": 4, "seq": 2}])) == 3
+    assert sizes_built(signature, {"seq": 4}) == [{"batch": n, "seq": 4} for n in (1, 8, 32)]
+    assert sizes_built(signature, {"batch": 2}, seen=[{"batch": 5, "seq": 3}]) == [{"batch": 2, "seq": 3}]
+    assert len(sizes_built(signature, [{"batch": 1, "seq": [2, 8]}, {"batch": 4, "seq": 2}])) == 3
     for sizes, message in [
         (None, "give the values of the size 'seq'"),
         ({"sqe": 4}, "did you mean 'seq'"),
@@ -160,7 +165,7 @@ def test_a_language_model_pads_its_batch_and_not_its_sequence():
         ([1, 2], "sizes takes"),
     ]:
         with pytest.raises(gk.InputError, match=message):
-            signature.combinations(sizes)
+            sizes_built(signature, sizes)
 
 
 @pytest.mark.parametrize(

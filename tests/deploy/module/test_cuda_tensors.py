@@ -8,7 +8,7 @@ import pytest
 import gradkiln as gk
 from gradkiln.ir.support import dlpack
 
-from support.modules import exported
+from support.modules import bounded_graph, bounded_inputs, check_bounded, exported
 
 W = np.random.default_rng(0).standard_normal((6, 5), "float32")
 
@@ -101,6 +101,14 @@ def test_every_kind_of_tensor_is_padded_and_chunked(torch, tmp_path):
     for wild, message in ((4, "4 is out of range"), (2, "a computed id is out of range")):
         with pytest.raises(gk.InputError, match=message):
             module.run(tensors | {"scale": 3, "ids": tensors["ids"] * wild})
+
+
+def test_tensors_below_their_bounds_are_served(torch, tmp_path):
+    module = exported(bounded_graph(), tmp_path / "m", "cuda", sizes={"batch": 4}, bounds={"seq": 5})
+    for sizes in (5, 4), (3, 4), (1, 1), (2, 9):
+        inputs = bounded_inputs(*sizes)
+        results = module.run({name: torch.from_numpy(array).cuda() for name, array in inputs.items()})
+        check_bounded(list(map(np.asarray, results)), inputs)
 
 
 def test_work_on_the_callers_stream_is_waited_for_and_never_overtaken(torch, module):

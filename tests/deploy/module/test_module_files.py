@@ -89,12 +89,13 @@ def test_no_new_field_of_a_plan_is_dropped_unseen(kind, stored, left_out):
     assert {field.name for field in dataclasses.fields(kind)} == {*stored.split(), *left_out.split()}
 
 
-def test_the_second_format_is_written_field_for_field(tmp_path):
+def test_the_second_formats_fields_are_written_as_they_were(tmp_path):
     archive.write_module(tmp_path / "m", *read_module(KEPT_HOPPER))
     kept, written = manifest_of(KEPT_HOPPER), manifest_of(tmp_path / "m")
     for plan in (kept["folding"], *(variant["plan"] for variant in kept["variants"])):
         plan["kernels"] = [{"tensor_maps": []} | code for code in plan["kernels"]]
-    assert written == {"torch_names": []} | kept | {"written_by": written["written_by"]}
+    kept["variants"] = [{"run_time": []} | variant for variant in kept["variants"]]
+    assert written == {"torch_names": []} | kept | {"version": 3, "written_by": written["written_by"]}
 
 
 def test_malformed_tensor_maps_are_refused(tmp_path):
@@ -110,7 +111,7 @@ def test_malformed_tensor_maps_are_refused(tmp_path):
         return manifest_of(tmp_path / "m")["version"]
 
     map = TensorMap(1, 16, (8, 4), (16,), (8, 2))
-    assert (written(), written(map)) == (2, 2)
+    assert (written(), written(map)) == (3, 3)
     for change in ({"parameter": 9}, {"offset": 2**20}, {"strides": ()}, {"box": (8, 0)}):
         with pytest.raises(gk.DataError, match=r"tensor map|'box'"):
             written(map._replace(**change))
@@ -158,8 +159,8 @@ def test_what_is_no_module_is_refused(tmp_path):
 
 
 def test_a_newer_format_is_refused_whatever_else_it_holds(tmp_path):
-    newer = rewritten(KEPT, tmp_path / "m", {"format": "gradkiln-module", "version": 3}, {"novel/0": b""})
-    with pytest.raises(gk.DataError, match=r"format version 3.*upgrade"):
+    newer = rewritten(KEPT, tmp_path / "m", {"format": "gradkiln-module", "version": 4}, {"novel/0": b""})
+    with pytest.raises(gk.DataError, match=r"format version 4.*upgrade"):
         gk.load(newer)
 
 
