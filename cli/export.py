@@ -31,7 +31,7 @@ from .workloads import WORKLOADS
 EXAMPLES = """\
 gradkiln export mnist --weights weights.safetensors --target cpu -o mnist.gkm
 gradkiln export model.py:build --weights w.npz --outputs logits --size batch=1,64 --target cuda:sm_89 -o m.gkm
-gradkiln export bert.onnx --size batch=1,8 --bound seq=128,512 -o bert.gkm
+gradkiln export bert.onnx --size batch=1,8 --bounds seq=128,512 -o bert.gkm
 gradkiln export model.onnx --target cpu:x86-64-v3 --format so -o libmodel.so"""
 
 
@@ -45,13 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     add("--outputs", nargs="+", metavar="NAME", help="names or indices (default: all; a workload's scores)")
     add("--size", action="append", default=[], metavar="NAME=N,N", help="values to build for; may repeat")
-    add("--bound", action="append", default=[], metavar="NAME=N,N", help="serve any value up to these")
+    add("--bounds", action="append", default=[], metavar="NAME=N,N", help="serve any value up to these")
     add_tuning_argument(parser)
     text.add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sizes, bounds = _by_name(arguments.size, "--size"), _by_name(arguments.bound, "--bound")
+    sizes, bounds = _by_name(arguments.size, "--size"), _by_name(arguments.bounds, "--bounds")
     model_file = None if arguments.model in WORKLOADS else arguments.model
     for source_file in (arguments.weights, model_file, arguments.model.rpartition(":")[0]):
         if source_file and os.path.realpath(as_path(source_file)) == os.path.realpath(arguments.out):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backends.runtime import Ceilings
 from ..ir.support.errors import InputError
+from ..ir.support.origins import printable
 from ..tools.profile import profiler
 from ..tools.profile.ceilings import ceilings_of
 from ..tools.profile.step_profile import StepProfile, first_step, profile_step
@@ -63,11 +64,16 @@ def run(arguments: argparse.Namespace) -> None:
             profile, ceilings = profile_step(session, bound, arguments.seconds), ceilings_of(session)
         spec = engine_of(session).device.spec
     if arguments.json:
-        text.print_json(device=spec.name, backend=spec.backend, **_as_json(profile, ceilings))
+        sizes = {"sizes": dict(bound.entry.sizes), "bounds": dict(bound.entry.bounds)}
+        text.print_json(device=spec.name, backend=spec.backend, **sizes, **_as_json(profile, ceilings))
         return
     plan, kind = profile.plan, "Training" if model.training else "Inference"
     counts = f"{len(plan.dispatches)} dispatches of {len(plan.kernels)} kernels"
-    print(f"{kind} step on {spec.backend} ({spec.name}): {counts}\n")
+    print(f"{kind} step on {spec.backend} ({spec.name}): {counts}")
+    for name, most in bound.entry.bounds:
+        note = f"{name}={model.sizes[name]} runs in the plan for its bound of {most}"
+        print(printable(f"{note}, at which shapes, bytes and flops are counted (--bounds {name}=exact)"))
+    print()
     _print_kernels(profile, ceilings, arguments.dispatches, arguments.top)
     print(
         f"\nCeilings: {ceilings.bytes_per_us / 1e3:,.1f} GB/s and {ceilings.flops_per_us / 1e3:,.1f} GFLOP/s"

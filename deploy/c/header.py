@@ -7,7 +7,7 @@ from ...ir.types import show
 from ..module.contents import Contents, Port
 from ..module.routes import needs, served
 
-_PLAIN = frozenset((string.ascii_letters + string.digits + " _.,:;-+=()[]").encode())
+_PLAIN = frozenset((string.ascii_letters + string.digits + " _.,:;-+=<>()[]").encode())
 
 FIRST_WORDS = "/* Written by gradkiln"
 

@@ -143,7 +143,7 @@ class Combinations:
         advice = "\nIf one output is a loss, choose the others (outputs= or --outputs)" * has_loss
         return (
             f"give the values of the size {name!r} to build for (sizes= or --size), or its bound (bounds= or "
-            f"--bound). No other can be served, because {self._signature.interactions[name]}{advice}"
+            f"--bounds). No other can be served, because {self._signature.interactions[name]}{advice}"
         )
 
     def _add(self, choices: Mapping[str, _Choice]) -> None:

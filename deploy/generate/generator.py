@@ -31,8 +31,8 @@ class Generator:
 
     A Session's weights are shared, so the text follows its training, and its precision is the default.
     A prompt and its continuation may be `capacity` tokens long: by default 512, or as many as the model has
-    positions for. `batch` prompts run together. The other keywords are those of `build_inference_session`.
-    Plans are compiled when first needed. Calls from several threads take turns.
+    positions for. `batch` prompts run together. The other keywords are those of `build_inference_session`,
+    except `bounds`. Plans are compiled when first needed. Calls from several threads take turns.
     """
 
     def __init__(
@@ -43,6 +43,8 @@ class Generator:
         batch: int = 1,
         **keywords: Unpack[BuildOptions],
     ) -> None:
+        if keywords.get("bounds") is not None:
+            raise InputError("a Generator takes no bounds=: its sizes are fixed by capacity= and batch=")
         if isinstance(model, Session):
             if keywords.get("share") not in (None, model):
                 raise InputError("a Generator made from a Session shares that one, so it takes no share=")

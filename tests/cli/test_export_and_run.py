@@ -48,8 +48,8 @@ def test_a_users_model_goes_out_with_its_weights(any_device, tmp_path, monkeypat
         (["--weights", "wrong.npz"], "not in the model: 'v'; 'w' needs shape [2]"),
         (["--weights", "absent"], "no file at absent"),
         (["--size", "batch=x"], "--size takes"),
-        (["--bound", "batch"], "--bound takes"),
-        (["--bound", "seq=4"], "unknown size"),
+        (["--bounds", "batch"], "--bounds takes"),
+        (["--bounds", "seq=4"], "unknown size"),
         (["--weights", "w.npz", "-o", "./w.npz"], "would replace w.npz"),
         (["--weights", "w.npz", "-o", "model.py"], "would replace model.py"),
     ]:
@@ -71,7 +71,7 @@ def test_a_size_whose_rows_interact_takes_a_bound(any_device, tmp_path, monkeypa
     (tmp_path / "model.py").write_text(MODEL)
     np.savez("w.npz", w=[2, 4])
     np.save("x.npy", [[1, 2], [3, 4], [5, 6]])
-    export = f"export model.py:build --target {any_device} -o m.gkm --weights w.npz --bound batch=5 --json"
+    export = f"export model.py:build --target {any_device} -o m.gkm --weights w.npz --bounds batch=5 --json"
     assert main(export.split()) == 0
     described = json.loads(capsys.readouterr().out)
     assert (described["sizes"], described["bounded"]) == ([{"batch": 5}], [["batch"]])

@@ -88,6 +88,16 @@ def test_profile_as_text(run, monkeypatch):
         assert expected in printed
 
 
+def test_a_profile_says_that_it_counts_at_the_bounds(run, monkeypatch):
+    monkeypatch.setattr(profile, "ceilings_of", lambda session: Ceilings(2e3, 3e6, "from the label"))
+    options = "profile", "--inference", "--seconds", "0.01", "--bounds", "batch=auto"
+    assert "batch=19 runs in the plan for its bound of 32" in run(*options)
+    found = run(*options, "--json")
+    assert (found["sizes"], found["bounds"]) == ({"batch": 19}, {"batch": 32})
+    products = 2 * 32 * (33 * 65 + 65 * 7)
+    assert products < sum(each["flops"] for each in found["dispatches"]) < 1.2 * products
+
+
 @pytest.mark.parametrize(("precision", "narrow", "tensor_share"), [("bf16", "half", 1), ("tf32", "tf32", 2)])
 def test_narrow_products_are_held_against_the_tensor_cores(run, monkeypatch, precision, narrow, tensor_share):
     measure, taken = profile.profile_step, []

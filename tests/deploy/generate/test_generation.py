@@ -71,6 +71,16 @@ def test_one_row_reads_weights_of_either_layout_in_its_precision(precision, tole
     )
 
 
+def test_a_sessions_bounds_do_not_limit_the_text(any_device):
+    g = tiny(lambda g, x: x)
+    with gk.build_inference_session(g, device=any_device, bounds={"seq": 4}) as session:
+        session.run({"input_ids": [[1, 2, 3]]})
+        with gk.Generator(session, capacity=9) as generator:
+            assert_greedy(g, [5, 0, 1, 2, 3], generator.generate([5, 0, 1, 2, 3], 4), 4)
+    with pytest.raises(gk.InputError, match="takes no bounds=: its sizes are fixed by capacity="):
+        gk.Generator(g, bounds="auto")
+
+
 def test_prompts_of_different_lengths_run_together_and_stop_apart(any_device, tmp_path):
     g = gk.load_pretrained(saved(tmp_path, GPT2 | {"tie_word_embeddings": False}))
     generator, prompts = gk.Generator(g, batch=3, device=any_device), [PROMPT[:8], PROMPT[5:25]]
