@@ -33,7 +33,7 @@ _MAY_VARY = ("shape", "size", "count", "starts", "value", "length", "low", "high
 # They pass gradients to each other, so all agree on plain axes.
 _CUSTOM = ("custom", "joint", "incoming", "rule")
 # Lowering has its own rules for these on integers of two words, which know nothing of run-time sizes.
-_NOT_ON_LONGS = ("max", "min", "running", "place", "windows", "divided")
+_NOT_ON_LONGS = ("max", "min", "running", "divided")
 
 
 class NeedsExactSizes(Exception):
@@ -123,7 +123,8 @@ class Survey:
             return
         if op == "resampling_table" or not set(varying) <= set(_MAY_VARY):
             raise NeedsExactSizes("is worked out for each size")
-        if op == "input" and not all(name_of(size) for size in shape if isinstance(size, Size)):
+        is_plain = all(name_of(size) for size in shape if isinstance(size, Size))
+        if op == "input" and not (is_plain or attrs.get("has_room")):
             raise NeedsExactSizes("has an axis whose size is computed from others")
         if has_longs and op in _NOT_ON_LONGS:
             raise NeedsExactSizes("works on integers of 64 bits")

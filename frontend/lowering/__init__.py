@@ -49,6 +49,7 @@ def lower(
     terms: LossTerms | None = None,
     among_ranks: bool = False,
     bounded: Collection[str] = (),
+    differentiated: Sequence[Tensor] = (),
 ) -> IRModule:
     """The IRModule that computes `outputs`, and the gradient of output `loss` for each parameter in `wrt`.
 
@@ -59,13 +60,14 @@ def lower(
     `terms` are the marks on the loss. `recompute` marks the edges of segments of so many layers.
 
     The sizes of the names in `bounded` are only bounds: the program reads the true ones from a slot. Its
-    inputs and outputs then hold their true elements first, with nothing between them.
+    inputs and outputs then hold their true elements first, with nothing between them. It must then be told
+    of any other tensors that the caller will have `differentiated`.
     """
     tensors = graph_info.output_tensors(graph)
     roots = [tensors[index] for index in (*outputs, *([] if loss is None else [loss]))]
     b, rules = Builder(), None
     if bounded:
-        trained = [graph._parameters[name] for name in wrt]
+        trained = [graph._parameters[name] for name in wrt] + list(differentiated)
         rules = Rules(b, Survey(graph, roots, training, sizes, bounded), trained)
     lowering = _Lowering(b, graph, sizes, training, terms or LossTerms(), rules)
     values = lowering.run(roots, recompute)

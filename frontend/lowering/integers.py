@@ -188,9 +188,10 @@ class Integers:
                     self._require_word(given[1], args[1])
                 return Long(*(plain([word, args[1]]) for word in whole(0)))
             case "place" | "windows":
-                return Long(
-                    plain(args), b.emit(op, whole(0).high, **attrs | {"fill": -int(attrs["fill"] < 0)})
-                )
+                # The high word's fill is the sign. Flipping these bits around the operator makes it that.
+                flip = int(attrs["fill"]) ^ -int(attrs["fill"] < 0)
+                high = b.emit("bit_xor", plain([b.emit("bit_xor", whole(0).high, flip)]), flip)
+                return Long(plain(args), high)
         if op in KEEPS_VALUE:
             return Long(plain(args), whole(0).high)
         if op in _WORD_BY_WORD:

@@ -21,6 +21,10 @@ def _ladder() -> Iterator[int]:
         yield from (size << octave for size in (512, 640, 768, 896))
 
 
+def next_bound(size: int) -> int:
+    return next(bound for bound in _ladder() if bound >= size)
+
+
 class Bounds:
     def __init__(self, graph: Graph, given: GivenBounds = None) -> None:
         self._inputs = graph.inputs

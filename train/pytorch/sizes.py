@@ -13,7 +13,7 @@ Shapes = Mapping[str, Sequence[int]]
 Axes = dict[str, dict[int, str]]
 
 # A batch's size has a full value and a last one, and each is better off with a plan of its own.
-_MOST_EXACT = 2
+MOST_EXACT = 2
 
 
 def names_of(axes: Axes) -> list[str]:
@@ -106,9 +106,9 @@ class Spread:
     def ragged_with(self, sizes: Mapping[str, int]) -> list[str]:
         """The names that have had too many values for a plan each, these included."""
         for name, values in self._values.items():
-            if len(values) <= _MOST_EXACT:
+            if len(values) <= MOST_EXACT:
                 values.add(sizes[name])
-        return [name for name, values in self._values.items() if len(values) > _MOST_EXACT]
+        return [name for name, values in self._values.items() if len(values) > MOST_EXACT]
 
 
 def _alike(seen: Sequence[Shapes]) -> list[Shapes]:

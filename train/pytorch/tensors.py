@@ -62,12 +62,15 @@ def blank(type: TensorType, place: torch.device) -> torch.Tensor:
     return torch.empty(type.shape if whole else type.size + 1, dtype=dtype, device=place)
 
 
-def stored(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Its values as a slot of that dtype holds them: the tensor itself, or else a copy on its device."""
-    if tensor.dtype is _STORED_AS[dtype] and fits(tensor):
+def stored(tensor: torch.Tensor, dtype: str, room: TensorType | None = None) -> torch.Tensor:
+    """Its values as a slot of that dtype holds them: the tensor itself, or else a copy on its device.
+
+    They come first in a slot of the flat type `room`.
+    """
+    if tensor.dtype is _STORED_AS[dtype] and fits(tensor) and (room is None or room.size == tensor.numel()):
         return tensor
     type = TensorType(tuple(tensor.shape), dtype)
-    raw = blank(type, tensor.device)
+    raw = blank(room or type, tensor.device)
     _elements(raw, type).copy_(tensor.detach())
     return raw
 

@@ -15,7 +15,7 @@ from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
 from .aten.decomposition import decompose
-from .aten.sizes import all_hold, conditions
+from .aten.sizes import all_hold, conditions, symbols_of
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
@@ -174,17 +174,7 @@ def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool 
     if own := sorted(flat.found()["own_gradients"]):
         raise UnsupportedError(f"a trace cannot keep the backward of {', '.join(own)}")
     refuse_if_read(exported, flat.found()["replaced"])
-    given = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
-    names: dict[Any, str] = {}
-    environment = None
-    for name, node in zip(examples, given, strict=True):
-        for axis, wanted in axes.get(name, {}).items():
-            size = node.meta["val"].shape[axis]
-            if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
-                raise UnsupportedError(f"it does not let axis {axis} of {name!r} vary freely")
-            if names.setdefault(size.node.expr, wanted) != wanted:
-                raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
-            environment = size.node.shape_env
+    names, environment = symbols_of(exported, {name: axes.get(name, {}) for name in examples})
     found = flat.found()
     program = Traced(exported, names, environment, found["outputs"], found["by_name"], found["questions"])
     if changed := flat.found()["changed"]:

@@ -69,6 +69,13 @@ def changing_sizes(compile):
 
 
 @case
+def ragged_texts(compile):
+    model = Language()
+    run = compile(model)
+    return train(model, lambda *batch: run(*batch)[0], texts(9, 12, 10, 13, 16, 11, 19, 9))
+
+
+@case
 def changing_floats(compile):
     def function(x, heat, eps):
         total = heat

@@ -11,6 +11,7 @@ import torch
 
 from ....backends.runtime import Device
 from ....frontend.importers.pytorch.dynamo.region import Region
+from ....frontend.importers.pytorch.dynamo.survey import Survey
 from ....ir.state import slots
 from ....ir.support.errors import GradientError
 from ..tensors import fits
@@ -25,13 +26,13 @@ class _Pass(NamedTuple):
     """A run works on the kept tensors, the incoming gradients, and new blocks for the inputs' gradients.
 
     blocks  the number of elements and the dtype of each
-    views   each input's number, its gradient's block, and the arguments of `as_strided` there
+    views   each input's number, its gradient's block, and its first element's place there
     zeros   the inputs that have a gradient, though no value depends on them
     """
 
     launch: Launcher | None
     blocks: list[tuple[int, Any]]
-    views: list[tuple[int, int, tuple[Any, ...]]]
+    views: list[tuple[int, int, int]]
     zeros: list[int]
 
 
@@ -69,20 +70,23 @@ class Backward:
         self._passes: dict[tuple[int, ...], _Pass] = {}
         self._elsewhere = [n for n, layout in enumerate(region.survey.inputs) if layout.device != place]
 
-    def __call__(self, kept: Sequence[Any], kinds: list[Any], incoming: Sequence[Any]) -> list[Any]:
+    def __call__(
+        self, survey: Survey, kept: Sequence[Any], kinds: list[Any], incoming: Sequence[Any]
+    ) -> list[Any]:
         """The gradient of each input. As in eager PyTorch it is None unless one that came reaches it."""
-        survey, place = self._region.survey, self._place
+        place = self._place
         kept = _as_saved(kept, kinds, self._device.borrowed_alignment)
         present = tuple([n for n, x in enumerate(incoming) if x is not None])
-        launch, sizes, views, zeros = self._passes.get(present) or self._compile(present, len(kept))
+        launch, sizes, views, zeros = self._passes.get(present) or self._compile(survey, present, len(kept))
         blocks = [torch.empty(count, dtype=dtype, device=place) for count, dtype in sizes]
         if launch:
             launch(
                 [*kept, *[in_memory(incoming[n], survey.results[n].layout, place) for n in present], *blocks]
             )
         gradients: list[Any] = [None] * len(survey.inputs)
-        for number, block, view in views:
-            gradients[number] = blocks[block].as_strided(*view)
+        for number, block, start in views:
+            layout = survey.inputs[number]
+            gradients[number] = blocks[block].as_strided(layout.shape, layout.strides, start)
         for number, layout in ((n, survey.inputs[n]) for n in zeros):
             gradients[number] = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
         for number in self._elsewhere:
@@ -90,14 +94,14 @@ class Backward:
                 gradients[number] = gradients[number].to(survey.inputs[number].device)
         return gradients
 
-    def _compile(self, present: tuple[int, ...], first: int) -> _Pass:
+    def _compile(self, survey: Survey, present: tuple[int, ...], first: int) -> _Pass:
         with self._lock:
             if present not in self._passes:
-                self._passes[present] = self._pass(present, first)
+                self._passes[present] = self._pass(survey, present, first)
             return self._passes[present]
 
-    def _pass(self, present: tuple[int, ...], first: int) -> _Pass:
-        region, survey = self._region, self._region.survey
+    def _pass(self, survey: Survey, present: tuple[int, ...], first: int) -> _Pass:
+        region = self._region
         reached = set().union(*(survey.results[n].reaches for n in present))
         homes = {**self._kept, **{slots.incoming(n): Home(first + at) for at, n in enumerate(present)}}
         # The weights' gradients share a block, which takes one allocation and has one address.
@@ -106,12 +110,12 @@ class Backward:
             groups[survey.inputs[number].dtype, -1 if number in region.weights else number].append(number)
         blocks, views = [], []
         for block, ((dtype, _), numbers) in enumerate(groups.items()):
-            offsets, nbytes = packed((survey.inputs[n].type.nbytes for n in numbers), self._device)
+            layouts = [survey.inputs[n] for n in numbers]
+            offsets, nbytes = packed(((x.room or x.type).nbytes for x in layouts), self._device)
             blocks.append((nbytes // dtype.itemsize, dtype))
             for number, offset in zip(numbers, offsets, strict=True):
-                layout = survey.inputs[number]
                 homes[slots.gradient(str(number))] = Home(first + len(present) + block, offset)
-                views.append((number, block, (layout.shape, layout.strides, offset // dtype.itemsize)))
+                views.append((number, block, offset // dtype.itemsize))
         launch = None
         if views:
             absent = {slots.incoming(n) for n in survey.differentiable if n not in present}

@@ -20,7 +20,7 @@ def common_place(layouts: Iterable[Layout]) -> torch.device:
 
 
 def lies_ready(x: Any, layout: Layout, place: torch.device) -> bool:
-    return x.device == place and not layout.permuted and fits(x)
+    return x.device == place and not layout.permuted and layout.room is None and fits(x)
 
 
 def in_memory(x: Any, layout: Layout, place: torch.device) -> Any:
@@ -29,7 +29,7 @@ def in_memory(x: Any, layout: Layout, place: torch.device) -> Any:
     if x.device != place:
         # The driver has read memory that is not pinned by the time that it returns.
         x = x.to(place, non_blocking=not x.is_pinned())
-    return stored(x, layout.type.dtype)
+    return stored(x, layout.type.dtype, layout.room)
 
 
 def from_memory(raw: Any, layout: Layout) -> Any:

@@ -1,11 +1,12 @@
 """The plans of a region: one for its forward pass, and one for each set of gradients that comes back."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ....frontend.analysis import graph_digest
 from ....frontend.importers.pytorch.dynamo.region import Region
+from ....frontend.importers.pytorch.dynamo.resizing import resized
 from ....ir.device import DeviceSpec
 from ....ir.plan import ExecutionPlan
 from ....ir.state.precision import Precision
@@ -26,8 +27,8 @@ class Plans:
     `read` has all the slots that must last from one to the other.
     """
 
-    def __init__(self, region: Region, spec: DeviceSpec) -> None:
-        self._region, self._spec = region, spec
+    def __init__(self, region: Region, spec: DeviceSpec, bounds: Mapping[str, int]) -> None:
+        self._region, self._spec, self._bounds = region, spec, bounds
         self._tuned = records_for_build(None, spec).tuned(str).settings
         # Logits in pieces need their gradient before the loss is whole.
         self._disabled = disabled_passes(["split_logits"])
@@ -47,8 +48,9 @@ class Plans:
 
     def _shaping(self) -> object:
         """All that lowering, the passes and the cut read of the region."""
-        region, survey = self._region, self._region.survey
+        region, survey = self._region, resized(self._region, self._bounds, self._bounds)
         return (
+            sorted(self._bounds.items()),
             graph_digest.fingerprint(region.graph),
             graph_digest.details(region.graph),
             self._lines.digest,
@@ -77,7 +79,7 @@ class Plans:
         from ....passes.pipeline import run_passes
         from ....passes.training.two_phases import Phases
 
-        return Phases(run_passes(lower_region(self._region), self._context()), self._fleeting())
+        return Phases(run_passes(lower_region(self._region, self._bounds), self._context()), self._fleeting())
 
     def _fleeting(self) -> list[str]:
         """Buffers and batches that eager PyTorch is done with. Writes such as batch norm's leave no sign."""

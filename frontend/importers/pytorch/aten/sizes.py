@@ -75,6 +75,22 @@ def _seems_to_hold(condition: Any) -> bool:
     return all(condition.xreplace(dict(zip(symbols, values, strict=True))) for values in samples)
 
 
+def symbols_of(exported: Any, axes: Mapping[Any, Mapping[int, str]]) -> tuple[dict[Any, str], Any]:
+    """The name of each of a trace's symbols, and their environment. `axes` has an entry for every input."""
+    given = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
+    names: dict[Any, str] = {}
+    environment = None
+    for name, node in zip(axes, given, strict=True):
+        for axis, wanted in axes[name].items():
+            size = node.meta["val"].shape[axis]
+            if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
+                raise UnsupportedError(f"it does not let axis {axis} of {name!r} vary freely")
+            if names.setdefault(size.node.expr, wanted) != wanted:
+                raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
+            environment = size.node.shape_env
+    return names, environment
+
+
 def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> tuple[dict[str, Size], list[Any]]:
     """Each in words, with a size that is positive where it holds. Then those that only seem to hold always.
 

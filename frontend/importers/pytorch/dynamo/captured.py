@@ -23,7 +23,7 @@ _IN_PLACE = {
 _ARITHMETIC = (*_IN_PLACE, *_IN_PLACE.values(), operator.lt, operator.le, operator.gt, operator.ge)
 
 
-def _example(node: Any) -> Any:
+def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node
 
 
@@ -45,7 +45,7 @@ def _copy_into(module: Any, source: Any, values: dict[Any, Any], checkpoint: str
         else:
             copy = values[node] = graph.node_copy(node, values.__getitem__)
             # A float that is passed as a tensor must not change with `total += x`.
-            if copy.target in _IN_PLACE and isinstance(_example(copy.args[0]), torch.SymFloat):
+            if copy.target in _IN_PLACE and isinstance(example_of(copy.args[0]), torch.SymFloat):
                 copy.target = _IN_PLACE[copy.target]
             if checkpoint:
                 copy.meta["custom"] = {**copy.meta.get("custom", {}), CHECKPOINT: checkpoint}
@@ -58,18 +58,18 @@ def _copy_into(module: Any, source: Any, values: dict[Any, Any], checkpoint: str
 def _is_wrapped_float(node: Any) -> bool:
     """Dynamo passes a float that may change as a tensor."""
     wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return wrapped and _example(node).dtype is torch.float64 and not _example(node).ndim
+    return wrapped and example_of(node).dtype is torch.float64 and not example_of(node).ndim
 
 
 def _is_number(node: Any) -> bool:
     if node.op != "call_function":
         return node.op == "call_method" and node.target == "item"
     wraps = node.target is torch.scalar_tensor and node.kwargs.get("dtype") is torch.float64
-    return isinstance(_example(node), _NUMBERS) or (wraps and all(x.op == "output" for x in node.users))
+    return isinstance(example_of(node), _NUMBERS) or (wraps and all(x.op == "output" for x in node.users))
 
 
 def _takes_tensor_as_float(node: Any) -> bool:
-    result = _example(node)
+    result = example_of(node)
     is_arithmetic = node.target in _ARITHMETIC and isinstance(result, torch.Tensor)
     # Among tensors with no axes, a float32 would widen a half.
     return is_arithmetic and (result.ndim > 0 or result.dtype is torch.float32)
@@ -80,11 +80,15 @@ def _names_offset(node: Any) -> bool:
 
 
 class Captured:
-    """held     tensors that follow Dynamo's arguments in each call
-    tensors  the positions of the arguments that are tensors
-    weights  of those that are parameters
-    varying  the floats that are only used in arithmetic with tensors, and so need no trace for each value
-    placed   the calls that name an offset in their operand's storage
+    """held      tensors that follow Dynamo's arguments in each call
+    tensors   the positions of the arguments that are tensors
+    weights   of those that are parameters
+    resized   of those whose sizes or strides may change
+    sizes     the position of each argument that is an int
+    computed  the calls that the host works out
+    varying   the floats that are only used in arithmetic with tensors, and so need no trace for each value
+    fixed     the numbers that do need one
+    placed    the calls that name an offset in their operand's storage
     """
 
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
@@ -97,28 +101,26 @@ class Captured:
         self.arguments = [*self.module.graph.find_nodes(op="placeholder"), *held]
         self.held, examples = tuple(held.values()), [*examples, *held.values()]
         self._floats = {node: n for n, node in enumerate(self.arguments) if _is_wrapped_float(node)}
-        self._sizes = {
-            x: n for n, x in enumerate(self.arguments) if not isinstance(examples[n], torch.Tensor)
-        }
-        plain = self._floats | self._sizes
+        self.sizes = {x: n for n, x in enumerate(self.arguments) if not isinstance(examples[n], torch.Tensor)}
+        plain = self._floats | self.sizes
         self.tensors = [n for n, node in enumerate(self.arguments) if node not in plain]
         self.weights = {n for n in self.tensors if isinstance(examples[n], torch.nn.Parameter)}
-        self._resized = [n for n in self.tensors if self._may_change_shape(_example(self.arguments[n]))]
+        self.resized = [n for n in self.tensors if self._may_change_shape(example_of(self.arguments[n]))]
         self.placed = [x for x in self.module.graph.nodes if x.op.startswith("call") and _names_offset(x)]
-        self._computed: list[Any] = []
+        self.computed: list[Any] = []
         known = set(plain)
         for node in self.module.graph.nodes if self._floats else ():
             if _is_number(node) and known.issuperset(node.all_input_nodes):
-                self._computed.append(node)
+                self.computed.append(node)
                 known.add(node)
         self.varying: list[Any] = []
-        self._fixed = list(self._sizes)
-        for node in (*self._floats, *self._computed):
+        self.fixed = list(self.sizes)
+        for node in (*self._floats, *self.computed):
             users = [user for user in node.users if user not in known and user.op != "output"]
-            is_float = isinstance(_example(node), torch.SymFloat)
+            is_float = isinstance(example_of(node), torch.SymFloat)
             if users:
                 free = is_float and all(map(_takes_tensor_as_float, users))
-                (self.varying if free else self._fixed).append(node)
+                (self.varying if free else self.fixed).append(node)
 
     @staticmethod
     def _may_change_shape(example: Any) -> bool:
@@ -126,18 +128,18 @@ class Captured:
 
     def numbers(self, args: Sequence[Any]) -> dict[Any, Any]:
         """The value of each node that the host works out."""
-        values = {node: args[n] for node, n in self._sizes.items()}
+        values = {node: args[n] for node, n in self.sizes.items()}
         values |= {node: args[n].item() for node, n in self._floats.items()}
-        for node in self._computed:
+        for node in self.computed:
             operands, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = operands[0] if node.target == "item" else node.target(*operands, **keywords)
         return values
 
     def key(self, args: Sequence[Any], numbers: Mapping[Any, Any]) -> tuple[Any, ...]:
         """All that a trace depends on, and that Dynamo's guards leave open."""
-        fixed = [repr(numbers[x]) for x in self._fixed]
+        fixed = [repr(numbers[x]) for x in self.fixed]
         offsets = [args[n].storage_offset() > 0 for n in self.tensors] if self.placed else ()
-        return *fixed, *offsets, *[(args[n].shape, args[n].stride()) for n in self._resized]
+        return *fixed, *offsets, *[(args[n].shape, args[n].stride()) for n in self.resized]
 
     def inputs(self, args: Sequence[Any], numbers: Mapping[Any, Any]) -> list[Any]:
         """The tensors that a trace takes."""
@@ -149,7 +151,7 @@ class Captured:
     ) -> dict[Any, Any]:
         """The value of every node, on tensors that are being traced, with `stand_ins` for some functions."""
         values = dict(numbers)
-        for node in self._floats.keys() & self._fixed:
+        for node in self._floats.keys() & self.fixed:
             values[node] = torch.tensor(numbers[node], dtype=torch.float64)
         values |= zip([*(self.arguments[n] for n in self.tensors), *self.varying], inputs, strict=True)
         interpreter = _Interpreter(self.module, {**_STAND_INS, **stand_ins})

@@ -16,7 +16,10 @@ from .captured import Captured
 
 
 class Layout(NamedTuple):
-    """A tensor with no gaps. `order` has its axes from the outermost in memory, as `type` does."""
+    """A tensor with no gaps. `order` has its axes from the outermost in memory, as `type` does.
+
+    Where a plan is built for bounds, its elements come first in memory of the flat type `room`.
+    """
 
     shape: Shape
     strides: Shape
@@ -25,6 +28,7 @@ class Layout(NamedTuple):
     type: TensorType
     dtype: Any
     device: Any
+    room: TensorType | None = None
 
     @property
     def inverse(self) -> list[int]:

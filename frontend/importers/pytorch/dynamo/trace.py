@@ -1,8 +1,9 @@
 """From a captured graph to ATen operators that write to nothing, with autocast's casts spelt out."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ...common.refusals import UnsupportedError, refuse_unless
 from ..aten.call import array_of
+from ..aten.sizes import all_hold, conditions, symbols_of
 from ..aten.table import decompositions
 from ..economies import economising
 from ..failures import quietly
@@ -18,19 +20,25 @@ from ..modes import keep_whole
 from ..stops import mark_gradients
 from ..writes import keep_idle_dropouts_as_views
 from .captured import CHECKPOINT, Captured
+from .sizes import Naming
 from .survey import Survey
 
 aten = torch.ops.aten
 
 
 class Trace(NamedTuple):
-    """`writes` has the new value of each input that is changed with no gradient, by the input's number."""
+    """`writes` has the new value of each input that is changed with no gradient, by the input's number.
+
+    `names` has that of each symbolic size, and `allows` says whether the trace holds at some of their values.
+    """
 
     module: Any
     inputs: list[Any]
     constants: dict[Any, Any]
     results: list[Any]
     writes: dict[int, Any]
+    names: Mapping[Any, str] = {}
+    allows: Callable[[Mapping[str, int]], bool] = lambda _: True
 
 
 @contextlib.contextmanager
@@ -65,7 +73,13 @@ def _norm_and_statistics(
     return *results, *((old * (1 - momentum) + new.flatten() * momentum).to(old.dtype) for old, new in pairs)
 
 
-def _exported(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any], survey: Survey) -> Any:
+def _exported(
+    captured: Captured,
+    inputs: Sequence[Any],
+    numbers: Mapping[Any, Any],
+    survey: Survey,
+    naming: Naming | None,
+) -> Any:
     grad_enabled, with_gradients = torch.is_grad_enabled(), bool(survey.differentiable)
 
     class Call(torch.nn.Module):
@@ -77,7 +91,7 @@ def _exported(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, A
                 stand_ins: dict[Any, Any] = {torch.ops.higher_order.cond: mode.cond}
                 if not with_gradients:
                     stand_ins[torch._C._set_grad_enabled] = lambda _: None
-                values = captured.run(given, numbers, stand_ins)
+                values = captured.run(given, naming.traced(given, numbers) if naming else numbers, stand_ins)
                 if torch.is_grad_enabled() != with_gradients:
                     torch.set_grad_enabled(with_gradients)
                 results = [values[result.node] for result in survey.results]
@@ -92,12 +106,25 @@ def _exported(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, A
             own = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
         examples.append(own.requires_grad_(x.requires_grad and with_gradients))
         seen.add(x.untyped_storage()._cdata)
+    axes = naming.axes if naming else {}
+    free = tuple(dict.fromkeys(axes.get(n, ()), torch.export.Dim.AUTO) for n in range(len(inputs)))
     with torch.set_grad_enabled(with_gradients):
-        return torch.export.export(Call(), tuple(examples), strict=False)
+        return torch.export.export(
+            Call(), tuple(examples), dynamic_shapes=(free,) if axes else None, strict=False
+        )
 
 
-def trace(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any], survey: Survey) -> Trace:
-    exported = _exported(captured, inputs, numbers, survey)
+def trace(
+    captured: Captured,
+    inputs: Sequence[Any],
+    numbers: Mapping[Any, Any],
+    survey: Survey,
+    naming: Naming | None,
+) -> Trace:
+    exported = _exported(captured, inputs, numbers, survey, naming)
+    symbols, environment = symbols_of(
+        exported, {n: naming.axes.get(n, {}) if naming else {} for n in range(len(inputs))}
+    )
     keep_idle_dropouts_as_views(exported.graph_module)
     if survey.differentiable:
         names = zip(exported.graph_signature.user_inputs, inputs, strict=True)
@@ -109,7 +136,13 @@ def trace(captured: Captured, inputs: Sequence[Any], numbers: Mapping[Any, Any],
     table = decompositions()
     table[aten._native_batch_norm_legit_functional.default] = _norm_and_statistics
     with torch.no_grad():
-        return _parts(exported.run_decompositions(table))
+        found = _parts(exported.run_decompositions(table))
+    if not symbols:
+        return found
+    margins, unproved = conditions(exported, environment, symbols)
+    return found._replace(
+        names=symbols, allows=functools.partial(all_hold, list(margins.values()), unproved, symbols)
+    )
 
 
 def _parts(core: Any) -> Trace:
