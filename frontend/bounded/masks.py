@@ -33,8 +33,9 @@ class Masks:
             follows = node.dtype == "float32" and node._op != "stop_gradient"
             if follows and not self.active.isdisjoint(survey.operands[node]):
                 self.active.add(node)
-        self.masked: set[Tensor] = set()
-        self.zero: set[Tensor] = set()
+        # A second derivative runs forward from the target, so it misses a mask that was applied up to there.
+        self.masked = {x for x in survey.nodes if x._op == "grad" and varying_axes(survey.layouts[x])}
+        self.zero = set(self.masked)
         self.spread: dict[Tensor, list[int]] = {}
         for node in survey.fates:
             self._visit(node)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import gradkiln as gk
 from gradkiln.frontend.bounded import layouts, masks
 from gradkiln.frontend.sizes import named, resolve, smaller, substitute
 
@@ -21,6 +22,23 @@ def test_nothing_beyond_the_true_sizes_reaches_a_result(seed):
 @pytest.mark.parametrize("seed", SHORT)
 def test_nor_does_it_on_a_device(device, seed):
     assert ragged_runs.mismatches(seed, device) == []
+
+
+def test_a_gradient_penalty_through_a_convolution_is_pytorchs():
+    torch = pytest.importorskip("torch")
+    random, g = np.random.default_rng(0), gk.Graph()
+    weights, x = random.normal(size=(3, 2, 3)), g.input("x", [2, 2, "seq"])
+    scores = g.sin(g.conv1d(x, g.parameter("w", weights.shape, weights), padding=1))
+    slope = g.grad(g.sum(scores), x)
+    g.set_outputs([g.sum((slope - 1) ** 2)])
+    signal = random.normal(size=(2, 2, 5))
+    state = ragged_runs.state_of(g, {"x": signal}, 0)
+    got = ragged_runs.on_reference(g, {"seq": 8})({"seq": 5}, {"x": signal}, state)
+
+    x, w = (torch.tensor(each, requires_grad=True) for each in (signal, weights))
+    (slope,) = torch.autograd.grad(torch.conv1d(x, w, padding=1).sin().sum(), x, create_graph=True)
+    ((slope - 1) ** 2).sum().backward()
+    np.testing.assert_allclose(got["gradient:w"], w.grad, rtol=1e-4)
 
 
 def test_the_seeds_reach_every_group():

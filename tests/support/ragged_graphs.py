@@ -274,7 +274,7 @@ class RaggedGraph:
         )()
 
     def _derivative(self, g, x):
-        y = g.tanh(x * self.parameter(x.shape))
+        y = self.pick(self._binary, self._matmul, self._image)(g, x)
         return g.grad(g.sum(g.sin(self._softmax(g, y) + g.mean(y))), x)
 
     def _custom(self, g, x):
