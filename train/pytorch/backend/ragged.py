@@ -56,10 +56,10 @@ class Ragged:
         # PyTorch traces for sizes of 2 or more.
         if not sizes or min(sizes.values()) < 2:
             return None
+        naming = Naming(self._captured, self._symbolic, sizes)
+        names, sizes = tuple(sizes), naming.sizes
         try:
-            if bounded := self._bounded(
-                Naming(self._captured, self._symbolic, sizes), sizes, inputs, numbers
-            ):
+            if bounded := self._bounded(naming, names, inputs, numbers):
                 passes = bounded.passes(sizes)
                 survey = survey_at(bounded.region, self._captured, inputs, numbers, sizes, passes.bounds)
                 return Compiled(passes, survey, inputs, sizes)
@@ -73,12 +73,12 @@ class Ragged:
         for name, size in sizes.items():
             if len(self._values[name]) <= MOST_EXACT:
                 self._values[name].add(size)
-        return {name: sizes[name] for name in sorted(sizes) if len(self._values[name]) > MOST_EXACT}
+        return {name: size for name, size in sizes.items() if len(self._values[name]) > MOST_EXACT}
 
     def _bounded(
-        self, naming: Naming, sizes: Mapping[str, int], inputs: Sequence[Any], numbers: Mapping[Any, Any]
+        self, naming: Naming, names: tuple[str, ...], inputs: Sequence[Any], numbers: Mapping[Any, Any]
     ) -> _Bounded | None:
-        key, names = naming.key(inputs, numbers), tuple(sizes)
+        key, sizes = (names, naming.key(inputs, numbers)), naming.sizes
         for own, bounded in self._regions:
             if own == key and bounded.region.allows(sizes):
                 return bounded

@@ -1,6 +1,6 @@
 """The sizes that Dynamo has left symbolic, and which calls one trace serves once some of them have names."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,13 +37,17 @@ class SymbolicAxes:
 
 
 class Naming:
-    """Some of those sizes, which a trace is to leave free."""
+    """Some of those sizes, which a trace is to leave free. `sizes` has their values in a call.
 
-    def __init__(self, captured: Captured, symbolic: SymbolicAxes, names: Collection[str]) -> None:
-        self._captured, self.names = captured, sorted(names)
-        axes = {n: {a: x for a, x in each.items() if x in names} for n, each in symbolic.axes.items()}
+    They are numbered anew, so that a later graph with further symbols finds the same plans in the cache.
+    """
+
+    def __init__(self, captured: Captured, symbolic: SymbolicAxes, sizes: Mapping[str, int]) -> None:
+        names = {name: f"size_{n}" for n, name in enumerate(sizes)}
+        self._captured, self.sizes = captured, {names[name]: size for name, size in sizes.items()}
+        axes = {n: {a: names[x] for a, x in each.items() if x in names} for n, each in symbolic.axes.items()}
         self.axes = {n: each for n, each in axes.items() if each}
-        self._arguments = {node: x for node, x in symbolic.arguments.items() if x and x in names}
+        self._arguments = {node: names[x] for node, x in symbolic.arguments.items() if x in names}
         # The numbers that follow from sizes alone, and of those the ones that the trace works out itself.
         of_sizes, self._free = set(captured.sizes), set(self._arguments)
         for node in captured.computed:
@@ -62,7 +66,7 @@ class Naming:
 
     def key(self, inputs: Sequence[Any], numbers: Mapping[Any, Any]) -> tuple[Any, ...]:
         """As `Captured.key`, apart from the named sizes."""
-        found: list[Any] = [*self.names, *(repr(numbers[node]) for node in self._fixed)]
+        found: list[Any] = [repr(numbers[node]) for node in self._fixed]
         for number in map(self._captured.tensors.index, self._captured.resized):
             x, axes = inputs[number], self.axes.get(number, {})
             layout, shape = layout_of(x), [axes.get(axis, size) for axis, size in enumerate(x.shape)]

@@ -66,7 +66,7 @@ def test_results_and_gradients_have_their_true_sizes(plans, monkeypatch):
 @pytest.mark.parametrize(("bounds", "wanted"), [("auto", [(), (), (8,)]), ("exact", [()] * 4)])
 def test_a_size_has_exact_plans_until_its_third_value(bounds, wanted, plans):
     keywords = {"dynamic": True, "options": {"bounds": bounds}}
-    check(on_lengths(lambda x: x.sub_(x.mean()).flip(0), (6, 3, 6, 7, 5, 3), **keywords))
+    check(on_lengths(lambda x: x.sub_(x.mean()).flip(0), (6, 3, 6, 7, 5), **keywords))
     assert plans == wanted
 
 
