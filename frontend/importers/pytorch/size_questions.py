@@ -22,12 +22,16 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Questions:
-    """`is_the_modules` says whether the code that is running is the module's, and not an operator's."""
+    """`is_the_modules` says whether the code that is running is the module's, and not an operator's.
+
+    `guards` are the conditions that the module's own questions put on the trace.
+    """
 
     def __init__(self, is_the_modules: Callable[[], bool]) -> None:
         self._is_the_modules = is_the_modules
         self._answers: set[tuple[Any, Any]] = set()
         self._complete = True
+        self.guards: list[Any] = []
 
     def replacements(self) -> Iterator[tuple[Any, str, Any]]:
         for name in ("guard_bool", "guard_int", "guard_float", "expect_true"):
@@ -35,9 +39,11 @@ class Questions:
 
     def _noting(self, ask: Callable[..., Any]) -> Callable[..., Any]:
         def noting(node: Any, *args: Any) -> Any:
-            expr, answer = node.expr, ask(node, *args)
+            guards = node.shape_env.guards
+            expr, known, answer = node.expr, len(guards), ask(node, *args)
             if self._is_the_modules():
                 self._answers.add((expr, answer))
+                self.guards += [guard.expr for guard in guards[known:]]
             return answer
 
         return noting

@@ -15,7 +15,7 @@ from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
 from .aten.decomposition import decompose
-from .aten.sizes import all_hold, conditions, symbols_of
+from .aten.sizes import all_hold, conditions, refuse_unproved, symbols_of
 from .aten.table import decompositions
 from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
@@ -238,6 +238,13 @@ def _decomposed(program: Traced) -> Traced:
     )
 
 
+def _for_graph(program: Traced) -> Traced:
+    program = _decomposed(program)
+    if program.unproved:
+        refuse_unproved(program.questions.guards, program.unproved, program.environment, program.names)
+    return program
+
+
 def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:
     examples: dict[str, Any] = {}
     for name, x in flat.examples().items():
@@ -267,9 +274,9 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
     evaluation = _with_ones_checked(flat, evaluation, examples, axes, False)
     if outline(training.exported, True) == outline(evaluation.exported, False):
         training = training._replace(conditions=evaluation.conditions)
-        return Trace(flat.module, examples, axes, _decomposed(training), None)
+        return Trace(flat.module, examples, axes, _for_graph(training), None)
     training = _with_ones_checked(flat, training, examples, axes, True)
-    return Trace(flat.module, examples, axes, _decomposed(training), _decomposed(evaluation))
+    return Trace(flat.module, examples, axes, _for_graph(training), _for_graph(evaluation))
 
 
 def _checked_axes(named_sizes: Any, examples: dict[str, Any]) -> Axes:

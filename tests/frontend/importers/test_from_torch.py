@@ -1,4 +1,5 @@
 import importlib.util
+import math
 
 import numpy as np
 import pytest
@@ -119,6 +120,16 @@ def test_other_branches_on_the_mode_or_a_size_are_kept():
     assert evaluated(g, [np.ones(4)])[0].tolist() == [2] * 4
     with pytest.raises(gk.ShapeError, match=r"traced a path that needs .*batch.*batch=6"):
         evaluated(g, [np.ones(6)])
+
+
+@pytest.mark.parametrize(
+    "is_rare", [lambda n: math.ceil(n / 8) == 13, lambda n: n / 4 == 25.0, lambda n: (n > 98) & (n < 102)]
+)
+def test_a_path_that_few_sizes_take_is_not_lost_though_named_sizes_cannot_say_which(is_rare):
+    module, x = Lambda(lambda m, x: x * (2 if is_rare(x.shape[0]) else 3)), torch.randn(5, 3)
+    with pytest.raises(gk.GraphError, match="its trace holds only where"):
+        gk.from_torch(module, x, named_sizes={"inputs.0": {0: "n"}})
+    assert gk.from_torch(module, x).inputs["inputs.0"].shape == (5, 3)
 
 
 def test_an_example_of_one_row_keeps_its_path():

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -121,6 +121,14 @@ def conditions(program: Any, environment: Any, names: Mapping[Any, str]) -> tupl
             )
             unproved.append(condition)
     return margins, unproved
+
+
+def refuse_unproved(
+    guards: Iterable[Any], unproved: Container[Any], environment: Any, names: Mapping[Any, str]
+) -> None:
+    """For a Graph, which cannot check those. An operator's are about strides, but a module's pick a path."""
+    for condition in (part for each in guards for part in sympy.And.make_args(environment.replace(each))):
+        refuse_unless(condition not in unproved, f"its trace holds only where {_worded(condition, names)}")
 
 
 def all_hold(
