@@ -1,5 +1,6 @@
 """Whether one plan can serve a range of sizes, and each tensor's layout in it. No compiler is imported."""
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -88,6 +89,15 @@ class Survey:
             return all(span.holds(resolve(size, sizes)) for size, span in self.conditions)
         except ShapeError:
             return False
+
+    def outgrown(self, sizes: Mapping[str, int]) -> str | None:
+        """Why it does not serve sizes at which the graph may well be right, as with a length of `9 - n`."""
+        with contextlib.suppress(ShapeError):
+            for (size, span), node in self.conditions.items():
+                if resolve(size, sizes) > span.high > 0:
+                    problem = f"has the size {size}, which can be larger than at the bounds"
+                    return f"{node._operator} {problem}, {describe(node._origin)}"
+        return None
 
     def shape(self, node: Tensor) -> Dims:
         return () if 0 in node.shape else self.free(node.shape)

@@ -137,6 +137,16 @@ def test_an_operator_that_needs_exact_sizes_gets_them_and_is_named(any_device):
     assert reason.startswith("interpolate is worked out for each size") and "test_bounds.py" in reason
 
 
+def test_so_is_one_whose_size_falls_as_a_name_rises(any_device):
+    g = gk.Graph()
+    (length,) = g.input("x", ["length"]).shape
+    g.set_outputs([g.sum(g.inputs["x"]) * g.constant(np.arange(10.0))[length:]])
+    session = gk.build_inference_session(g, device=any_device, bounds="auto")
+    np.testing.assert_array_equal(session.run({"x": np.ones(5)})[0], 5 * np.arange(5, 10))
+    (reason,) = engine_of(session).compiler.report.exact_sizes
+    assert reason.startswith("slice has the size") and "test_bounds.py" in reason
+
+
 def test_arrays_of_one_size_get_an_exact_plan(any_device):
     session = gk.build_session(tagger(), device=any_device)
     gk.Trainer(session).train(gk.DataLoader(batch_of(8, 5), batch_size=4), 1)

@@ -110,7 +110,16 @@ class Compiler:
             bounds=tuple(sorted(bounds.items())), samples_vary=not bounds.keys().isdisjoint(batch_names)
         )
         survey = self._survey(found) if bounds else None
-        return found if survey and survey.serves(dict(entry.sizes)) else entry
+        if survey and survey.serves(dict(entry.sizes)):
+            return found
+        if survey and (why := survey.outgrown(dict(entry.sizes))):
+            self._note_exact(why)
+        return entry
+
+    def _note_exact(self, why: str) -> None:
+        if why not in self.report.exact_sizes:
+            self.report.exact_sizes.append(why)
+            log.info("each set of sizes gets a plan of its own: %s", why)
 
     def _survey(self, entry: Entry) -> Survey | None:
         training, tensors = entry.kind != RUN, graph_info.output_tensors(self.graph)
@@ -125,9 +134,7 @@ class Compiler:
                 self._surveys[key] = survey
             except NeedsExactSizes as why:
                 self._surveys[key] = None
-                if str(why) not in self.report.exact_sizes:
-                    self.report.exact_sizes.append(str(why))
-                    log.info("each set of sizes gets a plan of its own: %s", why)
+                self._note_exact(str(why))
         return self._surveys[key]
 
     def lower(self, entry: Entry, schema: StateSchema) -> "IRModule":
