@@ -112,6 +112,11 @@ class ExecutionPlan:
     dispatches: tuple[Dispatch, ...]
     tuning: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def constant_arenas(self) -> list[int]:
+        """They hold nothing else. The contents of the others need not outlast a run."""
+        return sorted({self.buffers[n].arena for n in self.constants})
+
     def dependencies(self) -> list[list[int]]:
         """For each dispatch, the earlier ones that it must wait for."""
 

@@ -29,7 +29,7 @@ class Scratch:
 
 def _keys(plan: ExecutionPlan) -> list[Hashable]:
     """Arenas with equal keys can be the same memory."""
-    constants = {plan.buffers[n].arena for n in plan.constants}
+    constants = plan.constant_arenas
     # An exchange sends a whole arena, with the zeros between its tensors.
     exchanged = defaultdict(list)
     for dispatch in plan.dispatches:

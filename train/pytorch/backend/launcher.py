@@ -48,20 +48,17 @@ _scratches: weakref.WeakValueDictionary[Device, _Scratch] = weakref.WeakValueDic
 
 def _in_tensors(plan: ExecutionPlan, homes: Mapping[str, Home], device: Device) -> tuple[ExecutionPlan, int]:
     """With a slot for each tensor, by its number, and -1 for the scratch memory, whose size it also gives."""
-    starts, scratch_bytes = packed(plan.arenas, device)
-    offsets, constant_bytes = packed((plan.buffers[n].type.nbytes for n in plan.constants), device)
-    constants = dict(zip(plan.constants, offsets, strict=True))
+    own = plan.constant_arenas
+    starts, scratch_bytes = packed((0 if n in own else size for n, size in enumerate(plan.arenas)), device)
 
-    def rehoused(number: int, buffer: Buffer) -> Buffer:
-        if number in constants:
-            return Buffer(buffer.type, None, 0, constants[number])
+    def rehoused(buffer: Buffer) -> Buffer:
+        if buffer.slot is None and buffer.arena in own:
+            return dataclasses.replace(buffer, arena=own.index(buffer.arena))
         home = Home(-1, starts[buffer.arena] + buffer.offset) if buffer.slot is None else homes[buffer.slot]
         return Buffer(buffer.type, str(home.tensor), 0, home.offset)
 
-    buffers = tuple(rehoused(*each) for each in enumerate(plan.buffers))
-    return dataclasses.replace(
-        plan, buffers=buffers, arenas=(constant_bytes,) * bool(constants)
-    ), scratch_bytes
+    buffers, arenas = tuple(map(rehoused, plan.buffers)), tuple(plan.arenas[n] for n in own)
+    return dataclasses.replace(plan, buffers=buffers, arenas=arenas), scratch_bytes
 
 
 class Launcher:
