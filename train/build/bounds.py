@@ -21,8 +21,8 @@ def _ladder() -> Iterator[int]:
         yield from (size << octave for size in (512, 640, 768, 896))
 
 
-def next_bound(size: int) -> int:
-    return next(bound for bound in _ladder() if bound >= size)
+def next_bound(size: int, stated: Iterable[int] | None = None) -> int:
+    return next(bound for bound in stated or _ladder() if bound >= size)
 
 
 class Bounds:
@@ -62,8 +62,7 @@ class Bounds:
         stated = self.stated[name]
         if stated and size > stated[-1]:
             raise InputError(f"the size {name!r} is {size}, which is past its bound of {stated[-1]}")
-        bounds: Iterable[int] = stated or _ladder()
-        return next(bound for bound in bounds if bound >= size)
+        return next_bound(size, stated)
 
     def room(self, input: str, type: TensorType) -> TensorType:
         """The type whose memory holds this input, which all the sizes of one plan share."""

@@ -88,20 +88,27 @@ class StatedSizes:
             return self._bounds
         return {name: self._bounds[name] for name in names_of(axes) if name in self._bounds}
 
-    def settles(self, name: str) -> bool:
+    def spread(self, axes: Axes, seen: Sequence[Shapes]) -> "Spread":
+        """Of the sizes whose bounds the user has left open."""
+        alike = _alike(seen)
+        return Spread(
+            {
+                size: {each[name][axis] for each in alike}
+                for name in axes
+                for axis, size in axes[name].items()
+                if not self._settles(size)
+            }
+        )
+
+    def _settles(self, name: str) -> bool:
         return name in self._bounds if isinstance(self._bounds, Mapping) else self._bounds is not None
 
 
 class Spread:
-    """The values that a trace's sizes have had, where the user has left their bounds open."""
+    """The values that some sizes have had, by name."""
 
-    def __init__(self, stated: StatedSizes, axes: Axes, seen: Sequence[Shapes]) -> None:
-        self._values = {
-            size: {each[name][axis] for each in _alike(seen)}
-            for name in axes
-            for axis, size in axes[name].items()
-            if not stated.settles(size)
-        }
+    def __init__(self, values: Mapping[str, set[int]]) -> None:
+        self._values = values
 
     def ragged_with(self, sizes: Mapping[str, int]) -> list[str]:
         """The names that have had too many values for a plan each, these included."""

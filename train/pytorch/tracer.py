@@ -61,7 +61,7 @@ class Tracer:
         if not settings.in_place:
             # What is left of the trace holds the tensors, which could then not sleep.
             gc.collect()
-        return variant, Spread(settings.sizes, variant.axes, seen)
+        return variant, settings.sizes.spread(variant.axes, seen)
 
     def _note(self, changes: list[Changed]) -> None:
         for each in (each for changed in changes for each in changed.varying):

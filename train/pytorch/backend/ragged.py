@@ -1,7 +1,7 @@
 """A graph whose sizes keep changing: one trace with those sizes named, and a plan for each set of bounds."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from ....frontend.importers.pytorch.dynamo.resizing import survey_at
 from ....frontend.importers.pytorch.dynamo.sizes import Naming, SymbolicAxes
 from ....ir.support.errors import GraphError
 from ...build.bounds import next_bound
-from ..sizes import MOST_EXACT
+from ..sizes import Spread
 from .compiled import Compiled, Passes
 
 log = logging.getLogger("gradkiln")
@@ -46,7 +46,7 @@ class Ragged:
 
     def __init__(self, captured: Captured) -> None:
         self._captured, self._symbolic, self.why_exact = captured, SymbolicAxes(captured), ""
-        self._values: defaultdict[str, set[int]] = defaultdict(set)
+        self._spread = Spread({name: set() for name in self._symbolic.names.values()})
         self._regions: list[tuple[Any, _Bounded]] = []
         self._failures, self.traces = Counter[tuple[str, ...]](), 0
 
@@ -70,10 +70,7 @@ class Ragged:
 
     def _ragged_sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
         sizes = self._symbolic.sizes(inputs)
-        for name, size in sizes.items():
-            if len(self._values[name]) <= MOST_EXACT:
-                self._values[name].add(size)
-        return {name: size for name, size in sizes.items() if len(self._values[name]) > MOST_EXACT}
+        return {name: sizes[name] for name in self._spread.ragged_with(sizes)}
 
     def _bounded(
         self, naming: Naming, names: tuple[str, ...], inputs: Sequence[Any], numbers: Mapping[Any, Any]

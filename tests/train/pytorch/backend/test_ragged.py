@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from gradkiln.train.pytorch.backend import ragged
+from gradkiln.train.pytorch import sizes
 from gradkiln.train.pytorch.backend.compiled import Passes
 
 from support.compiled_cases import check, leaf
@@ -39,7 +39,7 @@ def on_lengths(function, lengths, **keywords):
 
 
 def test_results_and_gradients_have_their_true_sizes(plans, monkeypatch):
-    monkeypatch.setattr(ragged, "MOST_EXACT", 0)
+    monkeypatch.setattr(sizes, "MOST_EXACT", 0)
 
     def function(x, ids, table):
         y = (x * table[ids]).softmax(1) / x.shape[1] ** 0.5
