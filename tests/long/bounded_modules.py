@@ -4,7 +4,6 @@ PYTHONPATH=tests python -m tests.long.bounded_modules --device cpu --seeds 0:100
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from gradkiln.deploy.c.library import write_library
 from gradkiln.deploy.export.signature import Signature
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir import reference
 from gradkiln.ir.program import read
 from gradkiln.ir.state import slots
 from gradkiln.passes.training.autodiff import autodiff
@@ -23,21 +21,9 @@ from gradkiln.passes.training.autodiff import autodiff
 from support.libraries import Library
 from support.modules import exported
 from support.ragged_graphs import MOST, RaggedGraph
-from support.ragged_runs import RUNS, state_of
-from support.random_graphs import NOISY_RUNS, TOLERANCE, noisy_trace, norm, rounding_decides
-
-
-def expected(g, outputs, sizes, state):
-    """Each output with its allowed distance, or nothing where rounding decides a comparison."""
-    program = read(autodiff(lower(g, sizes=sizes, training=False, outputs=outputs)))
-    exact, random = reference.trace(program, state), np.random.default_rng(0)
-    runs = [noisy_trace(program, state, random) for _ in range(NOISY_RUNS)]
-    if any(rounding_decides(program, exact, run) for run in runs):
-        return []
-    return [
-        (exact[x], TOLERANCE * max(norm(exact[x]), 0.01) + max(norm(run[x] - exact[x]) for run in runs))
-        for x in (program.results[slots.output(n)] for n in outputs)
-    ]
+from support.ragged_runs import RUNS, expected, state_of
+from support.random_graphs import norm
+from support.seed_runs import report_and_exit, seeds_of
 
 
 def mismatches(seed, device, folder):
@@ -62,31 +48,33 @@ def mismatches(seed, device, folder):
             if status or not all(map(np.array_equal, flat, map(np.ravel, got))):
                 yield f"the library differs from the module at {sizes}"
         # Each run of a batch draws anew.
-        wanted = [] if draws and batch else expected(g, outputs, sizes, state_of(g, feed, run))
-        for n, (array, (want, allowed)) in enumerate(zip(got, wanted, strict=False)):
+        if draws and batch:
+            continue
+        program = read(autodiff(lower(g, sizes=sizes, training=False, outputs=outputs)))
+        wanted = expected(program, state_of(g, feed, run))
+        for n, array in zip(outputs, got, strict=True) if wanted else ():
+            want, allowed = wanted[slots.output(n)]
             if array.shape != want.shape or not norm(array - want) <= allowed:
-                yield f"output {outputs[n]} is wrong at {sizes} of {bounds}, after {case.groups}"
+                yield f"output {n} is wrong at {sizes} of {bounds}, after {case.groups}"
     if library:
         library.close()
+
+
+def failure(seed, device):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return "\n".join(mismatches(seed, device, Path(folder)))
+        except gk.GradkilnError as error:
+            return repr(error)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu", help="on the CPU, the C library must give the same bits")
     parser.add_argument("--seeds", default="0:100", help="START:STOP")
-    args, failed = parser.parse_args(), []
-    seeds = range(*map(int, args.seeds.split(":")))
-    for seed in seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                text = "\n".join(mismatches(seed, args.device, Path(folder)))
-            except gk.GradkilnError as error:
-                text = repr(error)
-        if text:
-            failed.append(seed)
-            print(f"seed {seed}:\n{text}", flush=True)
-    print(f"{args.device}: {len(failed)} of {len(seeds)} graphs failed", *failed)
-    sys.exit(bool(failed))
+    args = parser.parse_args()
+    seeds = seeds_of(args.seeds)
+    report_and_exit(args.device, seeds, (failure(seed, args.device) for seed in seeds))
 
 
 if __name__ == "__main__":

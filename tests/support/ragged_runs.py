@@ -6,7 +6,6 @@ PYTHONPATH=tests python -m support.ragged_runs --device cpu --seeds 0:1000
 import argparse
 import contextlib
 import os
-import sys
 import traceback
 from unittest import mock
 
@@ -25,6 +24,7 @@ from gradkiln.train.session import engine_of
 from support.cuda_emulator import emulated
 from support.ragged_graphs import MOST, RaggedGraph
 from support.random_graphs import NOISY_RUNS, TOLERANCE, noisy_trace, norm, rounding_decides
+from support.seed_runs import report_and_exit, seeds_of
 
 RUNS = 3
 
@@ -59,10 +59,9 @@ def state_of(g, feed, draws):
     return state | {slots.SEED: 0, slots.DRAWS: draws, slots.FAULT: 0}
 
 
-def expected(g, sizes, state):
+def expected(program, state):
     """{slot: (value, allowed distance)}, which is empty where rounding decides a comparison."""
-    program, random = program_of(g, sizes), np.random.default_rng(0)
-    exact = reference.trace(program, state)
+    exact, random = reference.trace(program, state), np.random.default_rng(0)
     runs = [noisy_trace(program, state, random) for _ in range(NOISY_RUNS)]
     if any(rounding_decides(program, exact, run) for run in runs):
         return {}
@@ -120,31 +119,30 @@ def mismatches(seed, device=None):
         feed = case.feed(sizes)
         state = state_of(g, feed, draws)
         got = run(sizes, feed, state)
-        for slot, (want, allowed) in expected(g, sizes, state).items():
+        for slot, (want, allowed) in expected(program_of(g, sizes), state).items():
             distance = norm(np.ravel(got.get(slot, 0))[: want.size] - want.ravel())
             if not distance <= allowed:
                 found.append(f"{slot} at {sizes} of {bounds} is off by {distance:.2g}, after {case.groups}")
     return found
 
 
+def failure(seed, device):
+    arch = os.environ.get("GRADKILN_TEST_EMULATE")
+    try:
+        with emulated(arch) if arch else contextlib.nullcontext():
+            return "\n".join(mismatches(seed, device)[:3])
+    except Exception:
+        return traceback.format_exc(limit=-3)[-1200:]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", help="by default the reference runs the bounded program too")
     parser.add_argument("--seeds", default="0:100", help="START:STOP")
-    args, failed, arch = parser.parse_args(), [], os.environ.get("GRADKILN_TEST_EMULATE")
+    args = parser.parse_args()
     os.environ["GRADKILN_CACHE"] = "off"
-    seeds = range(*map(int, args.seeds.split(":")))
-    for seed in seeds:
-        try:
-            with emulated(arch) if arch else contextlib.nullcontext():
-                text = "\n".join(mismatches(seed, args.device)[:3])
-        except Exception:
-            text = traceback.format_exc(limit=-3)[-1200:]
-        if text:
-            failed.append(seed)
-            print(f"seed {seed}:\n{text}", flush=True)
-    print(f"{args.device or 'reference'}: {len(failed)} of {len(seeds)} graphs failed", *failed)
-    sys.exit(bool(failed))
+    seeds = seeds_of(args.seeds)
+    report_and_exit(args.device or "reference", seeds, (failure(seed, args.device) for seed in seeds))
 
 
 if __name__ == "__main__":

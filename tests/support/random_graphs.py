@@ -9,7 +9,6 @@ import functools
 import itertools
 import multiprocessing
 import os
-import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -28,6 +27,7 @@ from gradkiln.train.build.sessions import build_engine
 
 from support.cuda_emulator import emulated
 from support.graph_generator import RandomGraph
+from support.seed_runs import report_and_exit, seeds_of
 
 # A result may be off by TOLERANCE in relative norm, plus as far as the reference itself moves when every
 # operator errs by NOISE. The second term is what lets a sum cancel.
@@ -171,18 +171,9 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     os.environ["GRADKILN_CACHE"] = "off"
-    listed = [int(n) for n in args.seeds.replace(":", ",").split(",")]
-    seeds, failed = range(*listed) if ":" in args.seeds else listed, []
+    seeds = seeds_of(args.seeds)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        texts = pool.map(functools.partial(failure, device=args.device), seeds)
-        for done, (seed, text) in enumerate(zip(seeds, texts, strict=True), 1):
-            if text:
-                failed.append(seed)
-                print(f"seed {seed}:\n{text}", flush=True)
-            if done % 25 == 0:
-                print(f"{done} done, {len(failed)} failed", flush=True)
-    print(f"{args.device}: {len(failed)} of {len(seeds)} graphs failed", *failed)
-    sys.exit(bool(failed))
+        report_and_exit(args.device, seeds, pool.map(functools.partial(failure, device=args.device), seeds))
 
 
 if __name__ == "__main__":
