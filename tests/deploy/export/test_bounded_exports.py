@@ -2,7 +2,6 @@ import logging
 
 import numpy as np
 import pytest
-import torch
 
 import gradkiln as gk
 from gradkiln.deploy.export.combinations import Combinations
@@ -11,7 +10,6 @@ from gradkiln.deploy.module.archive import read_module
 from gradkiln.deploy.module.routes import served
 from gradkiln.train.build.bounds import Bounds
 
-from support.importers import Lambda
 from support.modules import bounded_graph, bounded_inputs, check_bounded, exported
 
 
@@ -115,6 +113,9 @@ def test_an_operator_that_needs_exact_sizes_gets_them_and_is_named(any_device, t
 
 
 def test_a_size_that_the_trace_did_not_allow_is_refused(any_device, tmp_path):
+    torch = pytest.importorskip("torch")
+    from support.importers import Lambda
+
     model = Lambda(lambda m, x: x.softmax(1) if x.shape[1] > 3 else x)
     g = gk.from_torch(model, torch.ones(2, 5), named_sizes={"inputs.0": {1: "seq"}})
     module, x = exported(g, tmp_path / "m", any_device, bounds={"seq": 9}), torch.arange(8.0).view(2, 4)

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-import torch
 
 import gradkiln as gk
 from gradkiln.deploy.export.signature import Signature
 
-from support.importers import Lambda
-
+torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+from support.importers import Lambda
 
 SIZES = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 

@@ -3,8 +3,9 @@
 import math
 
 import pytest
-import torch
-import torch.nn.functional as F
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
 
 import gradkiln as gk
 from gradkiln.frontend.importers.common.refusals import Refusals

@@ -1,9 +1,9 @@
 """Traces are decomposed call by call, unless a write in place can be seen through another view."""
 
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
 
 import gradkiln as gk
 from gradkiln.frontend.lowering import lower
