@@ -132,10 +132,13 @@ def _milliseconds(step: Callable[[], Any], wait: Callable[[], Any]) -> Fields:
 def timed(loop: Loop, setting: Setting) -> Iterator[Fields]:
     (module, batches), start = _prepared(setting, True), time.perf_counter()
     step, wait = loop(module, batches[0], setting), torch.get_device_module(setting.device).synchronize
+    step(batches[0])
+    wait()
+    # Other builds share the card.
+    torch.cuda.empty_cache()
+    yield {"build_s": time.perf_counter() - start}
     for batch in batches:
         step(batch)
-    wait()
-    yield {"build_s": time.perf_counter() - start}
     endless = itertools.cycle(batches)
     yield _milliseconds(lambda: step(next(endless)), wait)
 

@@ -1,6 +1,7 @@
 """Jobs that build at the same time, each in a process of its own, and then have the device one by one."""
 
 import multiprocessing
+import os
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -60,6 +61,12 @@ class _Worker:
     def stop(self) -> None:
         self.process.kill()
         self.process.join()
+
+
+def share_the_cores(device: str) -> None:
+    """Each process would start a thread, and a compiler, for every core. A step on the CPU needs them."""
+    if device != "cpu":
+        os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3")
 
 
 def side_by_side(jobs: Mapping[K, Job], seconds: float) -> Iterator[tuple[K, Fields]]:

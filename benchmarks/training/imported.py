@@ -16,7 +16,7 @@ from gradkiln.backends.devices import open_device
 
 from benchmarks.common import imported_jobs
 from benchmarks.common.imported_models import SUITES, Model
-from benchmarks.common.side_by_side import Fields, Job, side_by_side
+from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
 from benchmarks.common.timing import CACHES
 
 # A step's columns: the heading, the field and its format.
@@ -105,9 +105,7 @@ def main() -> None:
     models = {name: known[name] for name in args.workload or SUITES[args.device]}
     card, failed = open_device(args.device).spec.name, False
     print(card, flush=True)
-    if args.device == "cuda":
-        # Each process would start a thread, and a compiler, for every core.
-        os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3")
+    share_the_cores(args.device)
     with open(args.json, "w") as file:
         for section in args.only:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

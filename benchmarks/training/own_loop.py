@@ -1,6 +1,7 @@
 """Checks and times a PyTorch script's own loop, with a scheduler and another batch in each step.
 
-loop      `gk.compile` beside the bare Session and the eager script
+loop      `gk.compile` beside the bare Session
+eager     `gk.compile` beside the eager script, on the diffusion MLP
 back_end  `torch.compile` with our back end beside mode="reduce-overhead", both with PyTorch's fused AdamW
 muon      `gk.compile` beside the eager script, on a small GPT whose matrices Muon updates
 
@@ -8,10 +9,11 @@ On CUDA the imported models run in bf16. The diffusion MLP, and all on the CPU, 
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ from gradkiln.backends.devices import open_device
 
 from benchmarks.common import loop_jobs as jobs
 from benchmarks.common.imported_models import SUITES, Model
-from benchmarks.common.side_by_side import Fields, Job, side_by_side
+from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
 from benchmarks.common.workloads import WORKLOADS as MLPS
 
 
@@ -48,7 +50,8 @@ class Section(NamedTuple):
 
 _EAGER = {"eager": partial(jobs.timed, jobs.script)}
 SECTIONS = {
-    "loop": Section(jobs.one_plan, jobs.adamw, {"session": partial(jobs.bare_session), **_EAGER}),
+    "loop": Section(jobs.one_plan, jobs.adamw, {"session": partial(jobs.bare_session)}),
+    "eager": Section(jobs.one_plan, jobs.adamw, _EAGER),
     "back_end": Section(
         jobs.back_end, jobs.adamw, {"reduce-overhead": partial(jobs.timed, jobs.reduce_overhead)}
     ),
@@ -56,23 +59,31 @@ SECTIONS = {
 }
 
 
-def _row(section: Section, name: str, args: argparse.Namespace) -> Fields:
-    """A rate is ours over the other's, so above 1 we are the faster."""
+def _contest(section: Section, name: str, args: argparse.Namespace) -> dict[str, Job]:
     precision = "bf16" if args.device == "cuda" and name != "diffusion" else "fp32"
     setting = jobs.Setting(WORKLOADS[name], args.device, precision, section.optimizers)
-    contest: dict[str, Job] = {
-        "check": partial(jobs.checked, section.ours, setting),
-        "ours": partial(jobs.timed, section.ours, setting),
-        **{other: partial(job, setting) for other, job in section.others.items()},
-    }
-    found = dict(side_by_side(contest, args.deadline))
-    timed = [other for other in section.others if "ms" in found[other] and "ms" in found["ours"]]
-    return found | {"rates": {other: found[other]["ms"] / found["ours"]["ms"] for other in timed}}
+    contest: dict[str, Job] = {"ours": partial(jobs.timed, section.ours, setting)}
+    contest |= {other: partial(job, setting) for other, job in section.others.items()}
+    if args.check is None or name in args.check:
+        contest["check"] = partial(jobs.checked, section.ours, setting)
+    return contest
+
+
+def _rows(section: Section, names: Sequence[str], args: argparse.Namespace) -> Iterator[tuple[str, Fields]]:
+    """A rate is ours over the other's, so above 1 we are the faster."""
+    for first in range(0, len(names), args.together):
+        contests = {name: _contest(section, name, args) for name in names[first : first + args.together]}
+        everyone = {(name, side): job for name, each in contests.items() for side, job in each.items()}
+        results = side_by_side(everyone, args.deadline)
+        for name, group in itertools.groupby(results, lambda result: result[0][0]):
+            row = {side: fields for (_, side), fields in group}
+            timed = [other for other in section.others if "ms" in row[other] and "ms" in row["ours"]]
+            yield name, row | {"rates": {other: row[other]["ms"] / row["ours"]["ms"] for other in timed}}
 
 
 def _line(name: str, row: Fields) -> str:
     parts = []
-    if "agrees" in (check := row["check"]):
+    if "agrees" in (check := row.get("check", {})):
         parts.append(f"{'agrees' if check['agrees'] else 'DOES NOT AGREE'} ({check['distance']:.1e})")
     for side, fields in row.items():
         if "ms" in fields:
@@ -88,7 +99,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=SUITES, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, metavar="NAME", help=" ".join(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--deadline", type=float, default=900, help="seconds for one workload's builds")
+    parser.add_argument("--check", nargs="*", choices=WORKLOADS, metavar="NAME", help="check only these")
+    parser.add_argument("--together", type=int, default=1, help="workloads to build at once, in 10 GiB each")
+    parser.add_argument("--deadline", type=float, default=900, help="seconds for those builds")
     parser.add_argument("--json", metavar="FILE", default=os.devnull, help="also write each row to this file")
     return parser.parse_args()
 
@@ -96,22 +109,22 @@ def _arguments() -> argparse.Namespace:
 def main() -> None:
     args, failed = _arguments(), False
     card, suite = open_device(args.device).spec.name, list(SUITES[args.device])
-    defaults = {"loop": ["diffusion", *suite], "back_end": suite, "muon": ["small-gpt"]}
+    defaults = {"loop": suite, "eager": ["diffusion"], "back_end": suite, "muon": ["small-gpt"]}
     print(card, flush=True)
+    share_the_cores(args.device)
     with open(args.json, "w") as file:
         for title in args.only:
             print(title, flush=True)
             rates: dict[str, list[float]] = {}
-            for name in args.workload or defaults[title]:
-                row = _row(SECTIONS[title], name, args)
-                failed |= not row["check"].get("agrees") or any("error" in each for each in row.values())
+            for name, row in _rows(SECTIONS[title], args.workload or defaults[title], args):
+                failed |= any("error" in each or each.get("agrees") is False for each in row.values())
                 print(_line(name, row), flush=True)
                 print(
                     json.dumps({"section": title, "card": card, "workload": name} | row),
                     file=file,
                     flush=True,
                 )
-                for other, rate in row["rates"].items() if name != "diffusion" else ():
+                for other, rate in row["rates"].items():
                     rates.setdefault(other, []).append(rate)
             for other, each in rates.items():
                 print(

@@ -24,7 +24,7 @@ from gradkiln.backends.devices import open_device
 from gradkiln.train.session import engine_of
 
 from benchmarks.common.imported_models import SUITES, Batch, Model, Objective
-from benchmarks.common.side_by_side import Fields, side_by_side
+from benchmarks.common.side_by_side import Fields, Job, side_by_side
 from benchmarks.common.timing import in_turns, repeated, steps_in_a_round
 
 _MODELS = {"cuda": SUITES["cuda"]["bert-base"], "cpu": SUITES["cpu"]["minilm"]}
@@ -93,27 +93,24 @@ def _eager(epoch: Epoch) -> Iterator[Fields]:
         optimizer.step()
 
     wait = torch.cuda.synchronize if on_card else lambda: None
-    yield {name: _seconds(step, batches, wait) for name in ("first_epoch_s", "second_epoch_s")}
+    for name in "first_epoch_s", "second_epoch_s":
+        yield {name: _seconds(step, batches, wait)}
 
 
-def _beside_exact(epoch: Epoch) -> Iterator[Fields]:
+def _beside_exact(epoch: Epoch, length: int) -> Iterator[Fields]:
     """Without dropout, so that the loss of the bounded plan can be checked against PyTorch's in float32."""
-    module, batches = epoch.make(dropout=False)
-    graph, ratios, distances = epoch.imported(module, batches[0]), [], []
-    bounded, exact = epoch.session(graph), epoch.session(graph, exact=True)
-    for session in bounded, exact:
+    module, (batch,) = epoch._replace(lengths=[length]).make(dropout=False)
+    graph = epoch.imported(module, batch)
+    sessions = {"bounded": epoch.session(graph), "exact": epoch.session(graph, exact=True)}
+    for session in sessions.values():
         session.set_learning_rate(0.0)
-    for batch in batches:
-        runs = {}
-        for name, session in ("bounded", bounded), ("exact", exact):
-            session.step(batch)
-            run = repeated(session.step, session.wait)
-            runs[name] = run, steps_in_a_round(run, 0.05)
-        times = in_turns(runs)
-        ratios.append(times["bounded"] / times["exact"])
-        with torch.no_grad():
-            distances.append(abs(bounded.read_loss() / float(module(**batch)) - 1))
-    yield {"mean_ratio": statistics.mean(ratios), "worst_ratio": max(ratios), "loss_distance": max(distances)}
+        session.step(batch)
+    with torch.no_grad():
+        theirs = module.to(epoch.device)(**{name: x.to(epoch.device) for name, x in batch.items()})
+    yield {"loss_distance": abs(sessions["bounded"].read_loss() / float(theirs) - 1)}
+    runs = {name: repeated(session.step, session.wait) for name, session in sessions.items()}
+    times = in_turns({name: (run, steps_in_a_round(run, 0.05)) for name, run in runs.items()})
+    yield {"bounded_ms": times["bounded"] / 1e3, "ratio": times["bounded"] / times["exact"]}
 
 
 def _arguments() -> argparse.Namespace:
@@ -132,21 +129,26 @@ def main() -> None:
     model = dataclasses.replace(_MODELS[args.device], batch=args.batch_size)
     epoch = Epoch(model, args.device, lengths, args.bounds)
     print(f"{open_device(args.device).spec.name}: {len(set(lengths))} lengths in {args.batches} batches")
+    exact: dict[str, Job] = {f"at {n}": partial(_beside_exact, epoch, n) for n in lengths[: args.exact]}
     with tempfile.TemporaryDirectory() as cache:
-        jobs = {
-            "cold": partial(_ours, epoch, cache, 2),
-            "warm": partial(_ours, epoch, cache, 1),
-            "eager": partial(_eager, epoch),
-            "exact": partial(_beside_exact, epoch._replace(lengths=lengths[: args.exact])),
-        }
-        # Builds are timed too, so each job has the machine to itself.
-        for name, job in jobs.items():
-            found |= side_by_side({name: job}, _DEADLINE)
-            shown = {key: f"{x:.3g}" if isinstance(x, float) else x for key, x in found[name].items()}
-            print(f"  {name:<6}" + ", ".join(f"{key} {x}" for key, x in shown.items()), flush=True)
+        # Our builds are timed, so they have the machine to themselves.
+        rounds: list[dict[str, Job]] = [
+            {"cold": partial(_ours, epoch, cache, 2)},
+            {"warm": partial(_ours, epoch, cache, 1)},
+            {"eager": partial(_eager, epoch), **exact},
+        ]
+        for jobs in rounds:
+            for name, fields in side_by_side(jobs, _DEADLINE):
+                found[name] = fields
+                shown = (f"{key} {x:.3g}" if type(x) is float else f"{key} {x}" for key, x in fields.items())
+                print(f"  {name:<8}" + ", ".join(shown), flush=True)
     if any("error" in fields for fields in found.values()):
         raise SystemExit(1)
     print(f"second epoch: {found['eager']['second_epoch_s'] / found['cold']['second_epoch_s']:.2f}x eager")
+    if exact:
+        print(
+            f"over an exact plan: {statistics.mean(found[name]['ratio'] for name in exact):.2f}x on average"
+        )
 
 
 if __name__ == "__main__":
