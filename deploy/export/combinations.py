@@ -9,7 +9,7 @@ from ...frontend.bounded.survey import NeedsExactSizes, Survey
 from ...frontend.sizes import Size, names_in
 from ...ir.support.errors import InputError
 from ...ir.types import MAX_INDEX
-from ...train.build.bounds import Bounds, GivenBounds
+from ...train.build.bounds import Bounds, GivenBounds, next_bound
 from ...train.engine.arrays import check_name, one_or_several, whole_number
 from .signature import Signature
 
@@ -113,7 +113,7 @@ class Combinations:
             return [_Choice(rows) for rows in values + bounds or DEFAULT_BATCHES]
         if values or bounds:
             if name in stated and not bounds:
-                bounds = [source.of({name: value}).get(name, 1) for value in values]
+                bounds = [next_bound(value) for value in values]
             return [
                 *map(_Choice, values),
                 *(_Choice(bound, bound > 1, bool(stated[name])) for bound in bounds),
@@ -126,10 +126,9 @@ class Combinations:
         return [*map(_Choice, sorted(recent))]
 
     def _rungs(self, name: str) -> dict[int, _Choice]:
-        """By each value seen: the Session's bound for the largest, or the half or quarter that holds it."""
-        source = self._asked if name in self._mentioned else self._inherited
+        """By each value seen: the ladder's bound for the largest, or the half or quarter that holds it."""
         values = {each[name] for each in self._seen if name in each}
-        top = source.of({name: max(values)}).get(name, 1)
+        top = next_bound(max(values))
         rungs = [_Choice(bound, bound > 1, False) for bound in (top // 4, top // 2, top)]
         return {value: next(rung for rung in rungs if rung.value >= value) for value in values}
 

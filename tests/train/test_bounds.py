@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.cuda.runtime.discovery import spec_for
+from gradkiln.frontend.analysis.size_info import tensor_type
 from gradkiln.train.build.bounds import Bounds
 from gradkiln.train.session import engine_of
 
@@ -71,6 +73,26 @@ def test_by_default_lengths_have_bounds_and_batches_do_not():
     assert found == [{}, *({"seq": n} for n in (2, 4, 16, 32, 192, 384, 512, 640, 1280, 5120))]
     assert Bounds(tagger(), "auto").of({"batch": 7, "seq": 9}) == {"batch": 8, "seq": 16}
     assert Bounds(tagger(), {"seq": [40, 10]}).of({"batch": 7, "seq": 10}) == {"seq": 10}
+
+
+def test_on_a_gpu_small_bounds_rise_while_the_inputs_stay_small():
+    def found(g, given, **sizes):
+        bounds = Bounds(g, given, spec_for("sm_90"))
+        built = sizes | bounds.of(sizes)
+        for name, x in g.inputs.items():
+            assert bounds.room(name, tensor_type(x, sizes)) == tensor_type(x, built)
+        return built["seq"]
+
+    g = tagger()
+    assert {found(g, None, batch=16, seq=n) for n in range(2, 513)} == {128, 192, 256, 384, 512}
+    assert [found(g, None, batch=n, seq=9) for n in (1, 17, 64, 65, 4000)] == [128, 64, 32, 16, 16]
+    assert found(g, None, batch=16, seq=1) == 1
+    assert found(g, {"batch": 64}, batch=3, seq=9) == 32
+    assert found(g, {"seq": [10, 40]}, batch=3, seq=9) == 10
+    g.input("mask", ["batch", "seq", "seq"], "bool")
+    assert found(g, None, batch=2, seq=9) == 32
+    g.input("positions", [1, "seq"], "int32")
+    assert found(g, None, batch=2, seq=9) == 16
 
 
 @pytest.mark.parametrize(
@@ -169,7 +191,7 @@ def fit(tmp_path, any_device, monkeypatch):
     monkeypatch.setattr("gradkiln.train.learner.fit.draw_curves", lambda *_: None)
     monkeypatch.setattr("gradkiln.train.loop.LONGEST_RUN", 1)
 
-    def fit(name, bounds, *callbacks):
+    def fit(name, bounds, *callbacks, loader=ragged_loader):
         builder = gk.LearnerBuilder(tmp_path / name).with_file_checkpointer(every=2).num_epochs(4)
         for metric in gk.LossMetric(), gk.AccuracyMetric(), gk.PerplexityMetric(), gk.F1Metric():
             builder.metric_train_numeric(metric).metric_valid_numeric(metric)
@@ -177,7 +199,7 @@ def fit(tmp_path, any_device, monkeypatch):
             builder.callback(callback)
         keywords = {"device": any_device, "bounds": bounds, "cache": tmp_path / "plans"}
         learner = builder.build(tagger(), gk.Optimizer.sgd(0.5), **keywords)
-        learner.fit(ragged_loader(), ragged_loader())
+        learner.fit(loader(), loader())
         return learner
 
     return fit
@@ -191,10 +213,33 @@ def test_metrics_count_only_the_true_rows(fit):
         assert got.valid == pytest.approx(want.valid, rel=1e-4)
 
 
-def test_a_ragged_fit_resumes_to_the_same_bits(fit):
-    def fail():
-        raise RuntimeError("stopped")
+def fail():
+    raise RuntimeError("stopped")
 
+
+def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit):
+    def loader():
+        reused = batch_of(4, 5)
+
+        def batcher(items):
+            for name, array in batch_of(4, 5, items[0]).items():
+                reused[name][:] = array
+            return batch_of(4, 7) if items[0] == 20 else reused
+
+        return gk.DataLoader.from_dataset(range(28), batcher, batch_size=4, shuffle=False)
+
+    whole = fit("whole", None, loader=loader)
+    entries = [bound.entry for bound in engine_of(whole.session()).bound.values()]
+    assert {(entry.kind, entry.built["seq"]) for entry in entries} == {
+        (kind, length) for kind in ("step", "run") for length in (5, 8)
+    }
+    assert_close(weights(whole.session()), weights(fit("exact", "exact", loader=loader).session()))
+    with pytest.raises(RuntimeError, match="stopped"):
+        fit("cut", None, At(12, fail), loader=loader)
+    assert_same(fit("cut", None, loader=loader).model(), whole.model())
+
+
+def test_a_ragged_fit_resumes_to_the_same_bits(fit):
     whole = fit("whole", "auto")
     with pytest.raises(RuntimeError, match="stopped"):
         fit("cut", "auto", At(9, fail))

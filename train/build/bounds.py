@@ -1,17 +1,21 @@
 """The `bounds=` keyword: which plan serves which named sizes. Nothing else decides that."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...frontend.graph import Graph
-from ...frontend.sizes import name_of
+from ...frontend.sizes import Dims, name_of, names_in, resolve
+from ...ir.device import DeviceSpec
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..engine.arrays import check_name, one_or_several, whole_number
 
 AUTO, EXACT = "auto", "exact"
 GivenBounds = str | Mapping[str, str | int | Sequence[int]] | None
+# A step on a GPU gains little from fewer places than these, so a plan for less would not repay its build.
+_FILLING_PLACES, _HIGHEST_RISE = 2048, 128
 
 
 def _ladder() -> Iterator[int]:
@@ -26,7 +30,9 @@ def next_bound(size: int, stated: Iterable[int] | None = None) -> int:
 
 
 class Bounds:
-    def __init__(self, graph: Graph, given: GivenBounds = None) -> None:
+    """Without a `spec`, every automatic bound is the next on the ladder."""
+
+    def __init__(self, graph: Graph, given: GivenBounds = None, spec: DeviceSpec | None = None) -> None:
         self._inputs = graph.inputs
         shapes = [tensor.shape for tensor in self._inputs.values()]
         names = {name: None for shape in shapes for name in map(name_of, shape) if name}
@@ -43,6 +49,7 @@ class Bounds:
             raise InputError(f'bounds is "auto", "exact" or a dict by the name of a size, but got {given!r}')
         # For each name that is not exact. None stands for the ladder.
         self.stated = {name: _checked(name, each) for name, each in chosen.items() if not _is(each, EXACT)}
+        self._rising = _lengths(shapes, leading) if spec and not spec.is_processor else {}
 
     def __bool__(self) -> bool:
         return bool(self.stated)
@@ -55,22 +62,48 @@ class Bounds:
 
     def of(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """For the names that have one. A bound of 1 leaves nothing open."""
-        found = {name: self._bound(name, size) for name, size in sizes.items() if name in self.stated}
+        found = {name: self._bound(name, sizes) for name in sizes if name in self.stated}
         return {name: bound for name, bound in found.items() if bound > 1}
 
-    def _bound(self, name: str, size: int) -> int:
-        stated = self.stated[name]
+    def _bound(self, name: str, sizes: Mapping[str, int]) -> int:
+        stated, size = self.stated[name], sizes[name]
         if stated and size > stated[-1]:
             raise InputError(f"the size {name!r} is {size}, which is past its bound of {stated[-1]}")
-        return next_bound(size, stated)
+        bound = next_bound(size, stated)
+        if name in self._rising and not stated:
+            while 1 < bound < _HIGHEST_RISE and self._places(name, 2 * bound, sizes) <= _FILLING_PLACES:
+                bound *= 2
+        return bound
+
+    def _places(self, name: str, bound: int, sizes: Mapping[str, int]) -> int:
+        """Of the largest input that has this length, in a plan for that bound."""
+        shapes = self._rising[name]
+        others = {other: sizes[other] for other in names_in(shapes[0]) if other != name}
+        built = others | self.of(others) | {name: bound}
+        return max(math.prod(resolve(shape, built)) for shape in shapes)
 
     def room(self, input: str, type: TensorType) -> TensorType:
         """The type whose memory holds this input, which all the sizes of one plan share."""
         if not self.stated:
             return type
-        pairs = zip(map(name_of, self._inputs[input].shape), type.shape, strict=False)
-        shape = tuple(self._bound(name, size) if name in self.stated else size for name, size in pairs)
-        return TensorType(shape, type.dtype)
+        pairs = list(zip(map(name_of, self._inputs[input].shape), type.shape, strict=False))
+        bounds = self.of({name: size for name, size in pairs if name})
+        return TensorType(tuple(bounds.get(name or "", size) for name, size in pairs), type.dtype)
+
+
+def _lengths(shapes: Sequence[Dims], leading: Container[str | None]) -> dict[str, list[Dims]]:
+    """The names whose small bounds may rise, with the shapes of their inputs.
+
+    Any one of those inputs must tell the bound, so they all have the same batch sizes and no other name.
+    """
+    found = {}
+    for name in names_in(tuple(shapes)):
+        own = [shape for shape in shapes if name in names_in(shape)]
+        names = names_in(tuple(own))
+        are_alike = all({name_of(size) for size in shape if names_in(size)} == names for shape in own)
+        if are_alike and [each for each in names if each not in leading] == [name]:
+            found[name] = own
+    return found
 
 
 def _is(given: Any, word: str) -> bool:

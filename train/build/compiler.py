@@ -88,7 +88,7 @@ class Compiler:
         reduction: str | None = None,
         bounds: Bounds | None = None,
     ) -> None:
-        self.bounds = Bounds(graph) if bounds is None else bounds
+        self.bounds = Bounds(graph, spec=spec) if bounds is None else bounds
         self._surveys: dict[tuple[Any, ...], Survey | None] = {}
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
         # Whether its plans leave all state alone once they have met a fault.

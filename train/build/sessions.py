@@ -123,7 +123,6 @@ def build_engine(
     for keyword in keywords:
         check_name(keyword, known, "keyword")
     graph = options.check_graph(graph)
-    bounds = Bounds(graph, keywords.get("bounds"))
     chosen = options.check_precision(keywords.get("precision", "fp32"))
     precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
     precision = dataclasses.replace(precision, copied=()) if lent else precision
@@ -148,6 +147,7 @@ def build_engine(
             f"share= needs one device, but that Session is on {shared.device.spec.name}, not {name}"
         )
 
+    bounds = Bounds(graph, keywords.get("bounds"), device.spec)
     records = records_for_build(keywords.get("tuning"), device.spec)
     types = {name: size_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE

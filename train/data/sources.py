@@ -21,6 +21,7 @@ from ..engine.named_memory import check_present
 from ..session import Session, engine_of, runner_of
 from .loader import Batch, DataLoader, DatasetLoader, arrays_of, made_ahead, sampler_of
 from .mnist import MnistLoader
+from .one_length import marked_exact
 
 # Steps are queued in runs of about this many dispatches, and the loop looks at losses between runs.
 RUN_DISPATCHES = 1024
@@ -64,12 +65,13 @@ class BatchSource:
         sampler_of(loader).fit_graph(all_batches_fixed(engine, needed))
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
-        left = self.loader.num_samples - done
-        batches = self.loader.batches(sampler_of(self.loader).batch_rows(number, done))
-        for batch in trace.each("wait for data", batches):
+        left, rows = self.loader.num_samples - done, sampler_of(self.loader).batch_rows
+        rest = self.loader.batches(rows(number, done)) if done else None
+        batches = marked_exact(self._runner.engine(), self.loader, self.loader.batches(rows(number)), rest)
+        for batch, exact in trace.each("wait for data", batches):
             engine, padding = self._runner.engine(), self.loader.padding
             padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch
-            plan = self._runner.launch(engine, STEP, padded, exact=bool(padding)).plan
+            plan = self._runner.launch(engine, STEP, padded, exact=exact).plan
             yield Queued(1, min(left, self.loader.batch_size), len(plan.dispatches))
             left -= self.loader.batch_size
 

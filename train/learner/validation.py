@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ...ir.support.errors import DataError
 from ..build.compiler import RUN
 from ..data.loader import Batch, DataLoader, DatasetLoader, sampler_of, with_sampler
+from ..data.one_length import marked_exact
 from ..data.sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from ..distributed.agreement import agree_on_data
 from ..engine.named_memory import check_present
@@ -67,20 +68,20 @@ class Validation:
             for types in self._types.values():
                 engine.prepare(RUN, engine.all_outputs, held | types, engine.evaluation, meter, exact=True)
 
-    def _batches(self) -> Iterator[Batch]:
-        """The same in every epoch."""
+    def _batches(self) -> Iterator[tuple[Batch, bool]]:
+        """The same in every epoch, each with whether it gets an exact plan."""
         every = sampler_of(self._loader).batch_rows(0)
         own = itertools.islice(every, self._ranks.rank, None, self._ranks.size)
         if isinstance(self._loader, DatasetLoader):
             engine, padding = self._runner.engine(), self._loader.padding
-            for batch in self._loader.batches(own):
-                yield padding.for_graph(engine, batch, False, self._meter) if padding else batch
+            for batch, exact in marked_exact(engine, self._loader, self._loader.batches(own)):
+                yield padding.for_graph(engine, batch, False, self._meter) if padding else batch, exact
             return
         for rows in own:
             types = self._types[len(rows)]
-            yield {name: array[rows].reshape(types[name].shape) for name, array in self._arrays.items()}
+            yield {name: array[rows].reshape(types[name].shape) for name, array in self._arrays.items()}, True
 
-    def _throttled(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _throttled(self, batches: Iterable[tuple[Batch, bool]]) -> Iterator[tuple[Batch, bool]]:
         """Waits for the device between them, so that giving up never leaves much to wait for."""
         engine, throttle, queued = self._runner.engine(), Throttle(), 0
         marks: deque[Callable[[], object]] = deque()
@@ -103,9 +104,9 @@ class Validation:
         """The metrics' values. If it is given up half-way, None, and the Session is as it was."""
         engine, meter, totals = self._runner.engine(), self._meter, Totals()
         draws = engine.device.read(engine.state.evaluation_draws)
-        finished, exact = False, not isinstance(self._loader, DatasetLoader) or bool(self._loader.padding)
+        finished = False
         try:
-            for count, batch in enumerate(self._throttled(self._batches()), 1):
+            for count, (batch, exact) in enumerate(self._throttled(self._batches()), 1):
                 if given_up():
                     break
                 given = engine.checker.check(batch)
