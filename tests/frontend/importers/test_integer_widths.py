@@ -104,7 +104,8 @@ def test_casts(device):
     def casts(x):
         floats = (x >> 1).float()
         narrow = [x.to(dtype) for dtype in (*SMALL, torch.int32, torch.bool)]
-        return [x.float(), *narrow, x.int().long() * 3, floats.long(), (floats / 3).long()]
+        # A product has the same bits on every device, which a quotient on Vulkan has not.
+        return [x.float(), *narrow, x.int().long() * 3, floats.long(), (floats * 0.37).long()]
 
     ties = torch.tensor([2**n + 2 ** (n - 24) + d for n in range(25, 63) for d in (-1, 0, 1)])
     assert_same(casts, torch.cat([torch.tensor(EDGES), ties, -ties, of_any_size(999)]), device)
