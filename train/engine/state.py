@@ -173,6 +173,12 @@ class State:
         if optimizer.accumulation != counters.group:
             counters.set_group(optimizer.accumulation, regrouped)
 
+    def set_numbers(self, optimizer: Optimizer) -> None:
+        """For one that differs from the present one only in the numbers of its rules."""
+        assert self.schema.update
+        self.write(update_rule.SETTINGS, settings_of(optimizer, self.schema.update, self.ema_decay))
+        self.optimizer = optimizer
+
     def _is_other_kind(self, optimizer: Optimizer, rule: update_rule.UpdateRule) -> bool:
         if not (self.optimizer and self.schema.update):
             return False

@@ -1,9 +1,8 @@
 """Running a Variant: its Session, on the memory of the model and the optimizer."""
 
-import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -100,15 +99,13 @@ class Execution:
         if ranks.size > 1:
             # Ranks may give any tensor the leader's values, now or in a later step.
             self._holdings.expect_writes(self._tensors)
-            with self._tensors_on_device():
-                engine.align()
+            self._on_the_tensors(engine.align)
 
-    @contextlib.contextmanager
-    def _tensors_on_device(self) -> Iterator[None]:
+    def _on_the_tensors(self, work: Callable[..., None], *args: Any) -> None:
         self._holdings.before_step()
         try:
             with ordered(self._device):
-                yield
+                work(*args)
         finally:
             self._holdings.after_step()
 
@@ -165,10 +162,11 @@ class Execution:
         return len(starts) - len(set(starts))
 
     def _follow_optimizer(self, update: Update) -> None:
-        change = update.poll()
+        state, before, change = self._engine.state, update.optimizer, update.poll()
         if change is Change.NONE:
             return
-        state = self._engine.state
+        if change is Change.NUMBERS and state.optimizer is before:
+            return state.set_numbers(update.optimizer)
         if change is Change.STRUCTURE:
             self.settle()
             old, update = update, update_for(self._settings, self.trained, self._made)
@@ -219,11 +217,10 @@ class Execution:
             engine, bound = self._engine, self._bound.get(match.shapes) or self._bind(match)
             ports = self._ports_for(bound)
             ports.take(variant.inputs(leaves, match))
-            with self._tensors_on_device():
-                if self._draws:
-                    device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
-                    device.copy(engine.state.memory[slots.DRAWS], self._zero)
-                engine.launch(bound)
+            if self._draws:
+                device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
+                device.copy(engine.state.memory[slots.DRAWS], self._zero)
+            self._on_the_tensors(engine.launch, bound)
             results = ports.give(variant.dtypes)
             if bound.may_fault:
                 self._look_for_faults(results)
@@ -297,5 +294,4 @@ class Execution:
     def bring_to_device(self) -> None:
         """For what the user does with the Session."""
         if self.is_housed():
-            with self._tensors_on_device():
-                pass
+            self._on_the_tensors(lambda: None)

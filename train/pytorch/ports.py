@@ -101,20 +101,26 @@ class PortsInPlace(Ports):
         self, engine: Engine, bound: BoundPlan, written: Set[str], settle: Callable[[], None]
     ) -> None:
         super().__init__(engine, bound, written, settle)
-        self._taking = [(name, _true_elements(held)) for name, held in bound.inputs.items()]
+        self._taking = list(map(_true_elements, bound.inputs.values()))
         self._giving = list(map(_true_elements, bound.outputs.values()))
 
     def take(self, inputs: Mapping[str, torch.Tensor]) -> None:
-        for name, slot in self._taking:
-            x = inputs[name]
-            x = x.detach() if x.requires_grad else x
-            if slot.is_cuda and x.is_cpu and x.is_pinned():
-                # The card reads pinned memory later, when the caller may have filled it again.
-                x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
-            slot.copy_(x, slot.is_cuda)
+        if self._taking:
+            on_card = self._taking[0].is_cuda
+            torch._foreach_copy_(
+                self._taking, [_source(inputs[name], on_card) for name in self._inputs], on_card
+            )
 
     def give(self, dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
         return [
             x.clone() if x.dtype is dtype else x.to(dtype)
             for x, dtype in zip(self._giving, dtypes, strict=True)
         ]
+
+
+def _source(x: torch.Tensor, for_card: bool) -> torch.Tensor:
+    x = x.detach() if x.requires_grad else x
+    if for_card and x.is_cpu and x.is_pinned():
+        # The card reads pinned memory later, when the caller may have filled it again.
+        return torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
+    return x

@@ -103,7 +103,7 @@ def borrow(device: Device, tensor: torch.Tensor, *, lasting: bool = False) -> Me
 
 class _BetweenEvents:
     def __init__(self, device: "CudaDevice") -> None:
-        self._device, self._stream = device, torch.cuda.current_stream(device.index).cuda_stream
+        self._device, self._stream = device, torch._C._cuda_getCurrentRawStream(device.index)
 
     def __enter__(self) -> None:
         self._device.follow(self._stream)

@@ -20,6 +20,9 @@ from .staging import CHUNK_BYTES, StagingPool
 # The driver rounds an allocation above 1 MiB up to a multiple of 2 MiB, which a pool does not.
 _POOLED_BYTES = range(2**20 + 1, 2**26)
 
+# The driver puts so few bytes into the queue itself, and waits for nothing.
+_INLINE_BYTES = 1024
+
 # A multiprocessor's flops on halves in one cycle, where that is more than other cards' 1024.
 _TENSOR_FLOPS = {"sm_80": 2048, "sm_87": 2048, "sm_90": 4096, "sm_100": 8192, "sm_103": 8192, "sm_110": 8192}
 
@@ -117,6 +120,11 @@ class CudaDevice(Device):
     def write(self, memory: Memory, data: np.ndarray, offset: int = 0) -> None:
         source = data.reshape(-1).view("uint8")
         with self._context:
+            if 0 < source.size <= _INLINE_BYTES:
+                # The caller's memory may be page-locked, and would then be read only later.
+                target = memory.handle + offset
+                checked(cu.cuMemcpyHtoDAsync(target, source.copy(), source.size, self._stream))
+                return
             for start in range(0, source.size, CHUNK_BYTES):
                 chunk = source[start : start + CHUNK_BYTES]
                 pinned = self._staging.take(chunk.size)
