@@ -86,6 +86,26 @@ def need():
 
 
 @pytest.fixture
+def card(monkeypatch):
+    """PyTorch's CUDA device, on which it computes in full float32."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available() or EMULATED:
+        pytest.skip("PyTorch has no CUDA device")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return torch.device(_need("cuda"))
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    """Each device that can work in PyTorch's memory, in turn. Tensors are made there by default."""
+    if request.param == "cpu":
+        yield pytest.importorskip("torch").device(_need("cpu"))
+    else:
+        with request.getfixturevalue("card") as card:
+            yield card
+
+
+@pytest.fixture
 def emulate():
     """`emulate("sm_90")` makes "cuda" the emulator for this test, even where there is a card."""
     return _emulate

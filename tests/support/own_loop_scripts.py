@@ -156,21 +156,21 @@ def ppo(make_step):
 SCRIPTS = {each.__name__: each for each in (classifier, lora, convnet, gan, ppo)}
 
 
+def _iterations(iterate, numbers):
+    return [(torch.manual_seed(1 + n), iterate())[1] for n in numbers]
+
+
 def run(script, first, second, steps):
     """It stops after `steps`, and a new model and optimizer go on from the file."""
     torch.manual_seed(0)
     holders, iterate = script(first)
-    results = [iterate() for _ in range(steps)]
-    file = io.BytesIO()
-    torch.save({"states": [each.state_dict() for each in holders], "draws": torch.get_rng_state()}, file)
-    saved = torch.load(io.BytesIO(file.getvalue()))
+    results, file = _iterations(iterate, range(steps)), io.BytesIO()
+    torch.save([each.state_dict() for each in holders], file)
     torch.manual_seed(0)
     holders, iterate = script(second)
-    for each, state in zip(holders, saved["states"], strict=True):
+    for each, state in zip(holders, torch.load(io.BytesIO(file.getvalue())), strict=True):
         each.load_state_dict(state)
-    torch.set_rng_state(saved["draws"])
-    results += [iterate() for _ in range(20 - steps)]
-    return results, snapshot(*holders)
+    return results + _iterations(iterate, range(steps, 20)), snapshot(*holders)
 
 
 def check_script(name, device, orders):

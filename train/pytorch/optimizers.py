@@ -18,6 +18,7 @@ from ..optim.optimizer import Group, Optimizer, at_rate, unchecked_copy
 from ..optim.rules import VELOCITY
 from ..optim.traced import terms_of
 from .optimizer_options import MEANINGS, Meaning, read_group, values_of
+from .versioned import Versioned
 
 TorchOptimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
@@ -197,7 +198,7 @@ class OptimizerReading:
         self._marks = self._counter_marks()
 
     def _counter_marks(self) -> list[Any]:
-        """A version misses writes through `.data`, but values on a card cannot be had without waiting."""
+        """Values on a card cannot be had without waiting."""
         values = [x.tolist() if x.is_cpu else x._version for x in self._steps or self._counters]
         return values + list(map(torch.Tensor.data_ptr, self._counters))
 
@@ -237,7 +238,8 @@ class OptimizerReading:
             here = [entry for entry in counting if entry.steps_device == device]
             self._steps.append(torch.tensor([e.steps for e in here], dtype=torch.float32, device=device))
             for number, entry in enumerate(here):
-                entry.state[entry.parameter]["step"] = self._steps[-1][number]
+                count = self._steps[-1][number]
+                entry.state[entry.parameter]["step"] = count if count.is_cpu else count.as_subclass(Versioned)
         for entry in entries:
             entry.state[entry.parameter].update(entry.tensors)
         self._note_structure()
@@ -245,7 +247,7 @@ class OptimizerReading:
 
 def _renumbered(group: _Group, values: list[Any]) -> bool:
     """Takes in the new values, and says whether the rule is still the same."""
-    before, only_rate = terms_of(group.parts[0]), values[1:] == group.values[1:]
+    before, only_rate = group.parts[0], values[1:] == group.values[1:]
     group.values = values
     try:
         if only_rate:
@@ -254,7 +256,7 @@ def _renumbered(group: _Group, values: list[Any]) -> bool:
         group.read()
     except InputError:
         return False
-    return terms_of(group.parts[0]) == before
+    return terms_of(group.parts[0]) == terms_of(before)
 
 
 def _state_tensor(held: Any, parameter: torch.Tensor, first: float, what: str) -> torch.Tensor:

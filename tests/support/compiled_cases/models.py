@@ -108,12 +108,12 @@ def autocast(compile):
     def function(x):
         h = model[0](x)
         torch._dynamo.graph_break()
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             exact = x @ model[0].weight.T
         return model[1](h.relu()), exact
 
     x = torch.randn(4, 5)
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         y, exact = compile(function)(x)
     (y.float().square().sum() + exact.sum()).backward()
     return y, gradients(model), torch.allclose(exact, x @ model[0].weight.T, atol=1e-6)
@@ -122,7 +122,7 @@ def autocast(compile):
 @case(tolerance=3e-2)
 def language_model_under_autocast(compile):
     model = Language()
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         loss, logits = compile(model)(*texts(5)[0])
     loss.backward()
     return loss, logits, gradients(model)

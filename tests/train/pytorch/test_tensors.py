@@ -15,13 +15,6 @@ from gradkiln.ir.types import TensorType
 from gradkiln.train.pytorch.tensors import blank, borrow, device_of, fits, ordered, restored, stored
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def place(request, need):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("PyTorch has no CUDA device")
-    return torch.device(need(request.param))
-
-
 def test_borrowed_memory_is_the_tensors_own_and_keeps_it_alive(place):
     device, tensor = device_of(place), torch.zeros(5, device=place)
     memory, storage = borrow(device, tensor, lasting=True), weakref.ref(tensor.untyped_storage())

@@ -8,6 +8,5 @@ from support.compiled_cases import CASES, QUICK, check
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_a_script_sees_no_difference(name, need):
-    need("cpu")
+def test_a_script_sees_no_difference(name, place):
     check(*CASES[name])

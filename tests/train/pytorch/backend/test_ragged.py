@@ -15,9 +15,8 @@ F = torch.nn.functional
 
 
 @pytest.fixture
-def plans(monkeypatch, need):
+def plans(monkeypatch, place):
     """The bounds that each is built for. Meanwhile new tensors start as NaN, or as the largest integer."""
-    need("cpu")
     built, build = [], Passes.__init__
 
     def noting(passes, region, bounds):
