@@ -24,15 +24,22 @@ class _NoCasts(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def seeming_autocast() -> Iterator[None]:
-    """Many modules switch autocast off only if it is on. Here it is on, to float32, and casts nothing."""
+def autocast_kept() -> Iterator[None]:
+    """Leaves autocast as it finds it, also after an error."""
     before = {name: (torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in _DEVICES}
     try:
+        yield
+    finally:
+        _set_autocast(before)
+
+
+@contextlib.contextmanager
+def seeming_autocast() -> Iterator[None]:
+    """Many modules switch autocast off only if it is on. Here it is on, to float32, and casts nothing."""
+    with autocast_kept():
         _set_autocast(dict.fromkeys(_DEVICES, (True, torch.float32)))
         with _NoCasts():
             yield
-    finally:
-        _set_autocast(before)
 
 
 def _set_autocast(states: dict[str, tuple[bool, Any]]) -> None:

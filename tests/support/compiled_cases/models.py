@@ -110,6 +110,8 @@ def autocast(compile):
         torch._dynamo.graph_break()
         with torch.autocast(x.device.type, enabled=False):
             exact = x @ model[0].weight.T
+            # A cast that finds the type it asks for, but only with autocast off.
+            exact = exact.to(x.dtype)
         return model[1](h.relu()), exact
 
     x = torch.randn(4, 5)

@@ -9,18 +9,33 @@ import torch
 from .....ir.support.origins import describe, printable
 from ...common.refusals import UnsupportedError, first_line, refuse_unless
 from ..aten.nodes import label_of, line_of
+from ..autocast import autocast_kept
 from .fast_paths import FAST_PATHS
 
 CHECKPOINT = "gradkiln_checkpoint"
 
 _CHECKPOINTED = torch.ops.higher_order.tag_activation_checkpoint
-_STAND_INS = {**FAST_PATHS, torch._C._autograd._get_data_attr: lambda x: x.detach()}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IN_PLACE = {
     getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")
 }
 # These take a tensor of no axes as they do a float.
 _ARITHMETIC = (*_IN_PLACE, *_IN_PLACE.values(), operator.lt, operator.le, operator.gt, operator.ge)
+
+
+def _enter_autocast(*settings: Any) -> Any:
+    mode = torch.autocast(*settings)
+    mode.__enter__()
+    return mode
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **FAST_PATHS,
+    torch._C._autograd._get_data_attr: lambda x: x.detach(),
+    # Under export, Dynamo's own two only leave a mark, and the calls between them are cast as before.
+    torch.amp._enter_autocast: _enter_autocast,
+    torch.amp._exit_autocast: lambda mode: mode.__exit__(None, None, None),
+}
 
 
 def example_of(node: Any) -> Any:
@@ -155,7 +170,7 @@ class Captured:
             values[node] = torch.tensor(numbers[node], dtype=torch.float64)
         values |= zip([*(self.arguments[n] for n in self.tensors), *self.varying], inputs, strict=True)
         interpreter = _Interpreter(self.module, {**_STAND_INS, **stand_ins})
-        with torch.fx.traceback.preserve_node_meta():
+        with torch.fx.traceback.preserve_node_meta(), autocast_kept():
             interpreter.run(initial_env=values, enable_io_processing=False)
         return values
 
