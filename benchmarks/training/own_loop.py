@@ -1,7 +1,7 @@
 """Checks and times a PyTorch script's own loop, with a scheduler and another batch in each step.
 
 loop      `gk.compile` beside the bare Session
-eager     `gk.compile` beside the eager script, on the diffusion MLP
+eager     `gk.compile` beside the eager script, on the diffusion MLP under SGD
 back_end  `torch.compile` with our back end beside mode="reduce-overhead", both with PyTorch's fused AdamW
 muon      `gk.compile` beside the eager script, on a small GPT whose matrices Muon updates
 
@@ -51,7 +51,7 @@ class Section(NamedTuple):
 _EAGER = {"eager": partial(jobs.timed, jobs.script)}
 SECTIONS = {
     "loop": Section(jobs.one_plan, jobs.adamw, {"session": partial(jobs.bare_session)}),
-    "eager": Section(jobs.one_plan, jobs.adamw, _EAGER),
+    "eager": Section(jobs.one_plan, jobs.sgd, _EAGER),
     "back_end": Section(
         jobs.back_end, jobs.adamw, {"reduce-overhead": partial(jobs.timed, jobs.reduce_overhead)}
     ),

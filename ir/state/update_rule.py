@@ -116,6 +116,11 @@ class UpdateRule:
         traced = [(name, group, body.digest) for name, (group, body) in self.parameters.items()]
         return hashlib.sha256(repr((traced, self.settings, self.flags)).encode()).hexdigest()
 
+    @functools.cached_property
+    def rate_settings(self) -> list[tuple[int, Setting]]:
+        """With their places in the vector."""
+        return [(n, x) for n, x in enumerate(self.settings) if x.operand.name == LEARNING_RATE.name]
+
     def __hash__(self) -> int:
         return hash(self.digest)
 

@@ -16,7 +16,7 @@ from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
-from ..optim.traced import check_patterns, kinds_of, own_states, rule_of, settings_of, structure_of
+from ..optim.traced import check_patterns, kinds_of, own_states, put_rates, rule_of, settings_of, structure_of
 from .arrays import from_bytes, listed, word
 from .counters import Counters
 from .faults import Faults
@@ -166,17 +166,18 @@ class State:
             reshaped = self._set_rule(rule)
             if before and (reshaped or other_kind):
                 self.restart_optimizer()
-        self.optimizer, self._structure = optimizer, structure
+        self.optimizer, self._structure, self._settings = optimizer, structure, settings
         self.write(update_rule.SETTINGS, settings)
         if optimizer.grad_clip is not None and not (before and before.grad_clip == optimizer.grad_clip):
             self.write(update_rule.MAX_NORM, np.array([min(optimizer.grad_clip, 3e38)], "<f4"))
         if optimizer.accumulation != counters.group:
             counters.set_group(optimizer.accumulation, regrouped)
 
-    def set_numbers(self, optimizer: Optimizer) -> None:
-        """For one that differs from the present one only in the numbers of its rules."""
+    def set_rates(self, optimizer: Optimizer) -> None:
+        """For one that differs from the present one in nothing else."""
         assert self.schema.update
-        self.write(update_rule.SETTINGS, settings_of(optimizer, self.schema.update, self.ema_decay))
+        put_rates(self._settings, optimizer, self.schema.update)
+        self.write(update_rule.SETTINGS, self._settings)
         self.optimizer = optimizer
 
     def _is_other_kind(self, optimizer: Optimizer, rule: update_rule.UpdateRule) -> bool:

@@ -201,6 +201,13 @@ def settings_from(numbers: Sequence[Mapping[str, float]], rule: UpdateRule, ema_
     )
 
 
+def put_rates(settings: np.ndarray, optimizer: Optimizer, rule: UpdateRule) -> None:
+    """Changes only those of the contents of SETTINGS."""
+    rates = rates_of(optimizer)
+    for place, (group, (form, name)) in rule.rate_settings:
+        settings[place] = _in_form(rates[group], form, name)
+
+
 def _in_form(number: float, form: str, name: str) -> float:
     if form != HORIZON:
         return 1 - number if form == SHARE else number

@@ -165,8 +165,8 @@ class Execution:
         state, before, change = self._engine.state, update.optimizer, update.poll()
         if change is Change.NONE:
             return
-        if change is Change.NUMBERS and state.optimizer is before:
-            return state.set_numbers(update.optimizer)
+        if change is Change.RATES and state.optimizer is before:
+            return state.set_rates(update.optimizer)
         if change is Change.STRUCTURE:
             self.settle()
             old, update = update, update_for(self._settings, self.trained, self._made)

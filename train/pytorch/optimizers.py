@@ -26,10 +26,10 @@ TorchOptimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimi
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
 
 
-class Change(enum.Enum):
-    """New NUMBERS need only `set_optimizer`. A new STRUCTURE needs a new OptimizerReading."""
+class Change(enum.IntEnum):
+    """New RATES or other NUMBERS need only `set_optimizer`. A new STRUCTURE needs a new OptimizerReading."""
 
-    NONE, NUMBERS, STRUCTURE = range(3)
+    NONE, RATES, NUMBERS, STRUCTURE = range(4)
 
 
 def _each(optimizers: TorchOptimizers) -> list[torch.optim.Optimizer]:
@@ -203,7 +203,7 @@ class OptimizerReading:
         return values + list(map(torch.Tensor.data_ptr, self._counters))
 
     def poll(self) -> Change:
-        """What has changed since the last call. With NUMBERS, `optimizer` has the new ones."""
+        """What has changed since the last call. `optimizer` has any new numbers."""
         now = self._structure()
         same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
         if not same or self._counter_marks() != self._marks:
@@ -212,11 +212,10 @@ class OptimizerReading:
         for group in self._groups:
             values = values_of(group.options, group.meaning)
             if values != group.values:
-                if not _renumbered(group, values):
-                    self._objects = []
-                    return Change.STRUCTURE
-                change = Change.NUMBERS
-        if change is Change.NUMBERS:
+                change = max(change, _renumber(group, values))
+        if change is Change.STRUCTURE:
+            self._objects = []
+        elif change:
             self.optimizer = self._joined()
         return change
 
@@ -245,18 +244,17 @@ class OptimizerReading:
         self._note_structure()
 
 
-def _renumbered(group: _Group, values: list[Any]) -> bool:
-    """Takes in the new values, and says whether the rule is still the same."""
+def _renumber(group: _Group, values: list[Any]) -> Change:
     before, only_rate = group.parts[0], values[1:] == group.values[1:]
     group.values = values
     try:
         if only_rate:
             group.parts = [at_rate(part, values[0]) for part in group.parts]
-            return True
+            return Change.RATES
         group.read()
     except InputError:
-        return False
-    return terms_of(group.parts[0]) == terms_of(before)
+        return Change.STRUCTURE
+    return Change.NUMBERS if terms_of(group.parts[0]) == terms_of(before) else Change.STRUCTURE
 
 
 def _state_tensor(held: Any, parameter: torch.Tensor, first: float, what: str) -> torch.Tensor:

@@ -203,7 +203,7 @@ def test_two_optimizers_train_a_session_from_a_rate_of_zero_with_one_plan(any_de
     reading = OptimizerReading(ours, weights, clip=3.0)
     session = gk.build_session(g, device=any_device, optimizer=reading.optimizer)
     for step in range(4):
-        assert reading.poll() is (Change.NUMBERS if step else Change.NONE)
+        assert reading.poll() is (Change.RATES if step else Change.NONE)
         session.set_optimizer(reading.optimizer)
         session.step({f"to {name}": x for name, x in gradients_of(step).items()})
         for name, x in gradients_of(step).items():

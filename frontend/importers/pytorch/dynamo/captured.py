@@ -29,7 +29,7 @@ def _enter_autocast(*settings: Any) -> Any:
     return mode
 
 
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+_STAND_INS: dict[Any, Any] = {
     **FAST_PATHS,
     torch._C._autograd._get_data_attr: lambda x: x.detach(),
     # Under export, Dynamo's own two only leave a mark, and the calls between them are cast as before.
