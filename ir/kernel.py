@@ -16,7 +16,7 @@ results of one call of another anchor. Each result is a node and an anchor of it
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .ops import ANCHORS, OPS, Kind
@@ -46,6 +46,38 @@ class Node(NamedTuple):
         return OPS[self.op].result_name(self.attr)
 
 
+class TrueSize(NamedTuple):
+    """`scale` times element `name` of the true sizes, plus `offset`."""
+
+    name: int
+    scale: int = 1
+    offset: int = 0
+
+
+class Span(NamedTuple):
+    """A position is beyond it if its digit, `position // stride % extent`, is `size` or more."""
+
+    stride: int
+    extent: int
+    size: TrueSize
+
+    @property
+    def period(self) -> int:
+        return self.stride * self.extent
+
+
+class Skips(NamedTuple):
+    """Work that a template may leave out, beyond any one of the Spans. The true sizes are then input 0.
+
+    rows   Zeros may be stored in every output, and a matmul's sums may be zero. They count a matmul's rows
+           through all its batches, the results of reductions, or the elements of a kernel with no anchor.
+    terms  Along a matmul's inner axis: both operands are zero.
+    """
+
+    rows: tuple[Span, ...] = ()
+    terms: tuple[Span, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """`nodes` is in order of definition, and its first `inputs` entries are loads (op "slot").
@@ -56,6 +88,7 @@ class Kernel:
     nodes: tuple[Node, ...]
     inputs: int
     outputs: tuple[int, ...]
+    skips: Skips = field(default_factory=Skips)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -66,7 +99,8 @@ class Kernel:
             else node
             for node in self.nodes
         )
-        return hashlib.sha256(repr((named, self.inputs, self.outputs)).encode()).hexdigest()
+        parts = named, self.inputs, self.outputs, *[self.skips] * any(self.skips)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @property
     def key(self) -> str:

@@ -25,6 +25,7 @@ OPTIONAL_PASSES = (
     "repeat_reductions",
     "split_reductions",
     "fuse",
+    "skip",
     "join",
 )
 

@@ -13,6 +13,7 @@ from ...ir.plan import TensorMap
 from ..tir.evaluator import Evaluator, Operands, Store
 from ..tir.index import Guard, Index
 from ..tir.scalar import Math
+from ..tir.skips import branches
 from ..tir.writer import Array, Expr, Writer, integer
 
 # One size for every template but a SoloSettings, so that any kernels can share a launch.
@@ -44,6 +45,15 @@ class Block:
     def barrier(self) -> None:
         """Every thread of the block must reach it."""
         self.writer.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    def skipping(self, total: int, rows: int, compute: Callable[[], None], blank: Callable[[], None]) -> None:
+        """For blocks that each have `rows` of the `total`. All the threads of one go the same way."""
+        if not self.evaluator.kernel.skips.rows:
+            return compute()
+        guards = branches(self.evaluator, total, self.number * rows, rows)
+        for guard, write in zip(guards, (compute, blank), strict=True):
+            with self.writer.when(guard):
+                write()
 
 
 class Settings(Protocol):

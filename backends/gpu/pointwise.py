@@ -1,12 +1,14 @@
 """The template for kernels with no anchor."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..settings import nearest_first
-from ..tir.index import within
+from ..tir.index import Guard, Index, within
 from .block import THREADS, Block
 
 
@@ -21,10 +23,15 @@ class Pointwise:
         return ceil_div(kernel.domain.size, THREADS * self.lanes * self.runs)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
+        e = block.evaluator
+        compute, blank = (functools.partial(self._store, kernel, block, put) for put in (e.queue, e.blank))
+        block.skipping(kernel.domain.size, THREADS * self.lanes * self.runs, compute, blank)
+
+    def _store(self, kernel: Kernel, block: Block, put: Callable[[range, Index, Guard], None]) -> None:
         for run in range(self.runs):
             first = ((block.number * self.runs + run) * THREADS + block.thread) * self.lanes
             for lane in range(self.lanes):
-                block.evaluator.queue(range(len(kernel.outputs)), *within(first + lane, kernel.domain.size))
+                put(range(len(kernel.outputs)), *within(first + lane, kernel.domain.size))
         block.evaluator.flush()
 
 

@@ -36,7 +36,8 @@ class RowReduction:
         return ceil_div(Reduction(kernel).rows, THREADS // self.team)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
-        RowEmitter(self, kernel, block).emit()
+        emitter = RowEmitter(self, kernel, block)
+        block.skipping(emitter.view.rows, emitter.rows, emitter.emit, emitter.blank)
 
 
 class RowEmitter:
@@ -66,6 +67,15 @@ class RowEmitter:
         with self.block.writer.when(leader):
             evaluator.queue(self.view.row_outputs, self.row, leader)
             evaluator.flush()
+
+    def blank(self) -> None:
+        evaluator = self.block.evaluator
+        for elements in self._sweep() if self.view.full_outputs else ():
+            for position, guard in elements:
+                evaluator.blank(self.view.full_outputs, position, guard)
+            evaluator.flush()
+        evaluator.blank(self.view.row_outputs, self.row, self.guard | below(self.member, 1))
+        evaluator.flush()
 
     def _sweep(self) -> Iterator[list[tuple[Index, Guard]]]:
         """Yields once, inside the loop over the row if there is one, this thread's elements of a trip."""

@@ -14,6 +14,7 @@ from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..tir.contraction import Contraction, Reader
 from ..tir.index import Guard, Index, below, unflatten, within
+from ..tir.skips import trips_of
 from ..tir.views import contraction_of
 from ..tir.writer import Array, Expr
 from .block import THREADS, Block, pack, unpack
@@ -120,7 +121,9 @@ class _Emitter:
             for i, (read, n) in enumerate([(view.a, view.m), (view.b, view.n)])
         ]
         self.sums = self.writer.array(patch[0] * patch[1])
-        self.trips, self.start_of = view.trips(self.writer, self.batch, settings.depth)
+        self.trips, self.start_of = trips_of(
+            self.evaluator, view, self.batch, self.sides[0].start, tile[0], settings.depth
+        )
         if quads := max(settings.shared_quads, Team.CELLS if kernel.reductions else 0):
             self.shared = block.shared(quads, "float32x4")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from ...ir.dtypes import is_half
+from ...ir.dtypes import is_float, is_half
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import OPS, Kind
 from ...ir.types import Shape, with_rank
@@ -111,6 +111,13 @@ class Evaluator:
             value = self.value(self.kernel.outputs[output], position, guard)
             stored = self.writer.let(self.math.cast(value, "int32")) if dtype_of(value) == "bool" else value
             self._stores.append(Store(self.kernel.inputs + output, position, guard, stored))
+
+    def blank(self, outputs: Iterable[int], position: Index, guard: Guard = ALWAYS) -> None:
+        """`queue`, with zeros."""
+        for operand in (self.kernel.inputs + output for output in outputs if not guard >= NEVER):
+            dtype = self.kernel.operands[operand].dtype
+            zero = self.math.literal(0, "float32" if is_float(dtype) else "int32")
+            self._stores.append(Store(operand, position, guard, zero))
 
     def flush(self) -> None:
         stores, self._stores = self._stores, []

@@ -48,7 +48,10 @@ class Rules:
 
     def packed(self, node: Tensor, x: Value) -> Value:
         """As an output is stored: the true elements first, with nothing between them."""
-        return self._b.reshape(self.places.reshaped(x, self.survey.layouts[node], self._flat(node)), x.shape)
+        layout = self.survey.layouts[node]
+        # The mask tells planning that nobody reads the rest.
+        x = self.places.masked(x, layout) if x.dtype == "float32" else x
+        return self._b.reshape(self.places.reshaped(x, layout, self._flat(node)), x.shape)
 
     def _flat(self, node: Tensor) -> Layout:
         shape = self.survey.shape(node)

@@ -12,6 +12,7 @@ from ..work import narrow_format, work
 from .memory import place_tensors
 from .ordering import Group, order_tasks
 from .sizes import check_sizes
+from .skipping import mark_skips
 from .tasks import Tensor, find_tasks
 
 Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCode]]]
@@ -22,6 +23,8 @@ def dispatch_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     tasks = find_tasks(read(ir_module))
     for task in tasks:
         check_sizes(task, context.spec)
+    if "skip" not in context.disabled:
+        mark_skips(tasks, context.spec)
     return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 

@@ -18,6 +18,7 @@ from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.program import read
 from gradkiln.ir.state import slots
+from gradkiln.passes.plan import skipping
 from gradkiln.passes.training.autodiff import autodiff
 from gradkiln.train.session import engine_of
 
@@ -100,7 +101,7 @@ def on_device(g, bounds, device, precision="fp32"):
         for name, array in engine.checker.check(feed).items():
             memory = engine.training.for_input(name, array.type)
             engine.device.write(memory, np.full(memory.nbytes, 255, "uint8"))
-        with poisoned():
+        with poisoned(), mock.patch.object(skipping, "LEAST_ELEMENTS", 0):
             session.backward(feed)
         assert len(engine.replays()) == 1 and all(bound.entry.bounds for bound in engine.bound.values())
         got = {slots.output(n): session.read_output(n) for n in range(len(g.outputs))}

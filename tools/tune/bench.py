@@ -14,7 +14,7 @@ from ...ir.kernel import Kernel, Launch
 from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.plan import KernelCode
 from ...ir.support.errors import DeviceError
-from ...ir.types import TensorType
+from ...ir.types import MAX_INDEX, TensorType
 
 # Of an element's own size plus its tensor's typical size.
 TOLERANCE = 1e-4
@@ -79,7 +79,10 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
     for n, type in enumerate(kernel.operands[: kernel.inputs]):
         count = min(type.size, _DRAWN)
         drawn: np.ndarray
-        if not is_float(type.dtype):
+        if n == 0 and any(kernel.skips):
+            # Other inputs could not be what skipping takes them for, so nothing lies beyond these sizes.
+            drawn = np.full(count, MAX_INDEX)
+        elif not is_float(type.dtype):
             drawn = random.integers(limits.get(n, 4) if type.dtype == "int32" else 2, size=count)
         elif n in positive or type.size == 1:
             drawn = random.uniform(0.25, 0.75, count)

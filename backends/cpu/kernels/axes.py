@@ -14,6 +14,9 @@ from .lanes import LaneWriter
 
 LOOP_COST = 3
 
+# From the first of some neighbours and their count, how many of them are needed.
+Needed = Callable[[Index, Index], Index]
+
 
 @dataclass(frozen=True)
 class Place:
@@ -30,12 +33,20 @@ class Axis:
     A run is a stretch that memory is contiguous in, such as a row of an image. A block is some whole runs or
     a piece of one: about `block` elements, at most `size`, and a multiple of `unit` where it is free to be.
     With `apart`, each run starts a new vector among a block's local places.
+    With `needed`, a walk leaves out each run's tail, and so does the size of a block that has one run.
     """
 
     def __init__(
-        self, w: LaneWriter, extent: int, run: int, block: int, unit: int = 1, apart: bool = False
+        self,
+        w: LaneWriter,
+        extent: int,
+        run: int,
+        block: int,
+        unit: int = 1,
+        apart: bool = False,
+        needed: Needed | None = None,
     ) -> None:
-        self.w, self.run, self.runs = w, run, extent // run
+        self.w, self.run, self.runs, self.needed = w, run, extent // run, needed
         unit = math.lcm(unit, w.lanes)
         self.pieces = ceil_div(run, max(block // unit, 1) * unit)
         self.piece = min(ceil_div(run, self.pieces * unit) * unit, run)
@@ -60,6 +71,8 @@ class Block:
         self._width = w.least(axis.run - self._offset, axis.piece)
         self.start = self._first * axis.run + self._offset
         self.size = self._runs * axis.run if axis.pieces == 1 else self._width
+        if axis.needed and axis.group == 1:
+            self.size = axis.needed(self.start, self._width)
 
     @property
     def ends(self) -> tuple[Index, Index]:
@@ -68,12 +81,17 @@ class Block:
         return w.narrowed(self.start, extent), w.narrowed(self.start + self.size - 1, extent)
 
     @contextmanager
-    def walk(self, vectors: bool) -> Iterator[Place]:
+    def walk(self, vectors: bool, tails: bool = False) -> Iterator[Place]:
+        """With `tails`, just what another walk leaves out."""
         axis, w = self.axis, self.axis.w
         unit, lane = (w.lanes, w.lane) if vectors else (1, Index())
         with w.loop(self._runs) as run:
             base = w.narrowed(self._first + run, axis.runs) * axis.run
-            with w.loop((self._width + unit - 1) // unit) as step:
+            width = self._width
+            if axis.needed:
+                width = self.size if axis.group == 1 else axis.needed(base + self._offset, width)
+            steps, every = ((each + unit - 1) // unit for each in (width, self._width))
+            with w.loop(every, start=steps) if tails else w.loop(steps) as step:
                 along = w.narrowed(self._offset // unit + step, ceil_div(axis.run, unit))
                 index, guard = within(along * unit + lane, axis.run)
                 yield Place(run * axis.pitch + step * unit + lane, base + index, guard)

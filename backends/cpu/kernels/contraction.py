@@ -7,17 +7,18 @@ unfolded. The shared routine multiplies them, and the epilogue takes each strip 
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ....ir.device import DeviceSpec
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, Span
 from ....ir.types import ceil_div
 from ...settings import nearest_first
 from ...tir.contraction import Contraction, Reader
-from ...tir.index import Index, at_least, below, unflatten
+from ...tir.index import ALWAYS, Index, at_least, below, unflatten
 from ..host import INSTRUCTION_SETS
 from .axes import Axis, Block, anywhere
-from .frame import Frame, task_count
+from .frame import Frame, run_for, task_count
 from .products import epilogue, epilogue_run, stored, view_of
 from .routines import Matrix, multiply, panel_vectors, transpose
 
@@ -65,12 +66,17 @@ class Settings:
         # The routine reads whole vectors of b, which must not pass the end of its buffer.
         few_rows = view.m <= IN_PLACE_ROWS and view.n % w.lanes == 0
         stored_b = stored(f, view, 1) if few_rows and not b_along_k and n_run == view.n else None
-        m_axis = Axis(w, view.m, view.m if a_along_k else a_run, STRIP, STRIP)
+        m_axis = _skipping_axis(f, kernel.skips.rows, view.m, view.m if a_along_k else a_run, STRIP, STRIP)
         n_axis = Axis(w, view.n, n_run, self.columns, panel_vectors(w.isa) * w.lanes)
-        k_axis = Axis(w, view.k, k_run, self.depth)
+        k_axis = _skipping_axis(f, kernel.skips.terms, view.k, k_run, self.depth)
         strips = min(ceil_div(self.strips * STRIP, m_axis.size), m_axis.blocks)
         grid = view.batch, ceil_div(m_axis.blocks, strips), n_axis.blocks
         batch, band, column = unflatten(f.task(grid[0] * grid[1] * grid[2]), grid)
+        # The terms and rows of a block are one matrix, so only a block of one run can lose its tail.
+        if m_axis.group == 1:
+            m_axis.needed = f.needed(kernel.skips.rows, view.batch * view.m, batch * view.m)
+        if k_axis.group == 1:
+            k_axis.needed = f.needed(kernel.skips.terms, view.k)
 
         a = f.matrix(m_axis.size, k_axis.room) if a_along_k else f.matrix(k_axis.size, m_axis.room).transposed
         b = f.matrix(k_axis.size, n_axis.room)
@@ -105,13 +111,23 @@ class Settings:
                 else:
                     f.fill(a.transposed, terms, rows, lambda k, m, guard: read_a(m, k, guard))
                 c = sums._replace(start=sums.at(strip * kept, 0))
-                multiply(c, a, b, rows.size, whole, terms.size, add=step)
+                # The first block sets the sums, even if it has no terms.
+                with w.when(at_least(terms.size * k_axis.blocks, step) if k_axis.needed else ALWAYS):
+                    multiply(c, a, b, rows.size, whole, terms.size, add=step)
                 if by_dots:
                     with w.loop(columns.size, start=whole) as j:
                         _one_column(f, c, a, b, j, rows, terms, step)
                 last = at_least(step, k_axis.blocks - 1)
                 with w.when(last), rows.walk(vectors=False) as m, columns.walk(vectors=True) as n:
                     finish(batch, m.index, n.index, n.guard, c[m.local, n.local])
+                if m_axis.needed:
+                    with w.when(last), rows.walk(False, tails=True) as m, columns.walk(vectors=True) as n:
+                        f.blank(f.outputs, view.position(batch, m.index, n.index), n.guard)
+
+
+def _skipping_axis(f: Frame, spans: Sequence[Span], extent: int, run: int, block: int, unit: int = 1) -> Axis:
+    period = run_for(spans, extent, run)
+    return Axis(f.w, extent, period, block if period == run else min(block, 2 * period - 1), unit)
 
 
 def work(kernel: Kernel) -> float:

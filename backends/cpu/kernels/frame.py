@@ -1,20 +1,21 @@
 """What a template writes a kernel with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tvm import tirx
 
 from ....ir.device import DeviceSpec
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, Span
 from ....ir.ops import OPS, Kind
 from ....ir.support.errors import DeviceError
 from ....ir.types import ceil_div, round_up
 from ...tir.evaluator import Evaluator
-from ...tir.index import ALWAYS, Guard, Index
+from ...tir.index import ALWAYS, Guard, Index, Integer
+from ...tir.skips import true_count
 from ...tir.writer import Array, Expr
 from ..binary import SCRATCH_BYTES
 from ..host import INSTRUCTION_SETS
-from .axes import Block, Choice, best_run
+from .axes import Block, Choice, Needed, best_run
 from .lanes import LaneWriter
 from .routines import Matrix, panel_vectors
 from .vector_access import Buffer, VectorOperands
@@ -24,6 +25,7 @@ from .vector_math import VectorMath
 TASK_WORK = 100_000
 TASKS_PER_THREAD = 4
 LONG_LOOP = 3
+_LEAST_PERIOD = 32
 
 
 def task_count(work: float, spec: DeviceSpec) -> int:
@@ -34,6 +36,12 @@ def task_count(work: float, spec: DeviceSpec) -> int:
 def task_counts(spec: DeviceSpec) -> list[int]:
     """Those that tuning tries."""
     return sorted({1, ceil_div(spec.cores, 2), *(spec.cores * each for each in (1, 2, 4, 8, 16))})
+
+
+def run_for(spans: Sequence[Span], extent: int, run: int) -> int:
+    """Where the run is the whole axis, one that ends with each stretch that may be skipped."""
+    periods = (span.period for span in spans if span.period >= _LEAST_PERIOD and extent % span.period == 0)
+    return min(periods, default=run) if run == extent else run
 
 
 def element_work(kernel: Kernel) -> int:
@@ -126,6 +134,16 @@ class Frame:
         else:
             with rows.walk(vectors=False) as i, columns.walk(vectors=True) as j:
                 target[i.local, j.local] = read(i.index, j.index, j.guard)
+
+    def blank(self, outputs: Iterable[int], position: Index, guard: Guard) -> None:
+        self.e.blank(outputs, position, guard)
+        self.e.flush()
+
+    def needed(self, spans: Sequence[Span], total: int, first: Integer = 0) -> Needed | None:
+        """For an Axis that begins at `first` of the `total` positions that the Spans count."""
+        if not spans:
+            return None
+        return lambda start, count: true_count(self.e, spans, total, start + first, count)
 
     def finish(self, outputs: Iterable[int], position: Index, guard: Guard) -> None:
         """Computes and stores some outputs, with every load before the first store."""

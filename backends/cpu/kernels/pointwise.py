@@ -7,7 +7,7 @@ from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...settings import nearest_first
 from .axes import Axis
-from .frame import Frame, element_work, task_count, task_counts
+from .frame import Frame, element_work, run_for, task_count, task_counts
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,14 @@ class Settings:
         f.work = work(kernel)
         size = kernel.domain.size
         run = f.best_run(size, lambda index, guard: f.finish(f.outputs, index, guard)).run
-        axis = Axis(f.w, size, run, self.block)
-        with axis.block(f.task(axis.blocks)).walk(vectors=True) as place:
+        spans = kernel.skips.rows
+        axis = Axis(f.w, size, run_for(spans, size, run), self.block, needed=f.needed(spans, size))
+        block = axis.block(f.task(axis.blocks))
+        with block.walk(vectors=True) as place:
             f.finish(f.outputs, place.index, place.guard)
+        if spans:
+            with block.walk(vectors=True, tails=True) as place:
+                f.blank(f.outputs, place.index, place.guard)
 
 
 def work(kernel: Kernel) -> float:

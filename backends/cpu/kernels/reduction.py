@@ -1,5 +1,6 @@
 """Reductions, alone or in chains. Vectors run along each row or across rows, whichever is cheaper."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ....ir.device import DeviceSpec
@@ -10,7 +11,7 @@ from ...tir.index import Guard, Index
 from ...tir.views import Reduction
 from ...tir.writer import Expr
 from .axes import Axis, Place, anywhere
-from .frame import Frame, element_work, task_count, task_counts
+from .frame import Frame, element_work, run_for, task_count, task_counts
 
 ACROSS_LANES_COST = 16
 
@@ -26,16 +27,24 @@ class Settings:
         f.work = work(kernel)
         w, view = f.w, Reduction(kernel)
         along, row_run, step_run = _layout(f, view)
-        rows = Axis(w, view.rows, row_run, self.rows)
-        if along and self.rows < w.lanes:
-            rows = Axis(w, view.rows, 1, self.rows)
+        spans = kernel.skips.rows
+        row_run = 1 if along and self.rows < w.lanes else run_for(spans, view.rows, row_run)
+        rows = Axis(w, view.rows, row_run, self.rows, needed=f.needed(spans, view.rows))
         steps = Axis(w, view.length, step_run, self.steps * (w.lanes if along else 1))
-        with rows.block(f.task(rows.blocks)).walk(vectors=not along) as row:
+        block = rows.block(f.task(rows.blocks))
+
+        def store(row: Place, put: Callable[[list[int], Index, Guard], None]) -> None:
+            with w.loop(steps.blocks) as number, steps.block(number).walk(vectors=along) as step:
+                put(view.full_outputs, view.position(row.index, step.index), row.guard | step.guard)
+            put(view.row_outputs, row.index, row.guard)
+
+        with block.walk(vectors=not along) as row:
             for stage in view.stages:
                 f.e.hold(_reduce(f, view, stage, row, steps, along))
-            with w.loop(steps.blocks) as number, steps.block(number).walk(vectors=along) as step:
-                f.finish(view.full_outputs, view.position(row.index, step.index), row.guard | step.guard)
-            f.finish(view.row_outputs, row.index, row.guard)
+            store(row, f.finish)
+        if spans:
+            with block.walk(vectors=not along, tails=True) as row:
+                store(row, f.blank)
 
 
 def work(kernel: Kernel) -> float:

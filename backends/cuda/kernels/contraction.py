@@ -15,6 +15,7 @@ from ...gpu.tile_sums import TileSums, summed_rows
 from ...tir.contraction import Contraction, Reader
 from ...tir.evaluator import Evaluator
 from ...tir.index import NEVER, Guard, Index, below, unflatten, within
+from ...tir.skips import trips_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr, integer
 from .instructions import address, descriptor_address, do
@@ -115,7 +116,9 @@ class TensorEmitter:
             for i, size in enumerate(settings.tile)
         ]
         self.panels = Panels(block, settings.shared_bytes, settings.resident)
-        self.trips, self.start_of = view.trips(self.writer, self.batch, self.sides[0].depth)
+        self.trips, self.start_of = trips_of(
+            block.evaluator, view, self.batch, self.sides[0].start, settings.tile[0], self.sides[0].depth
+        )
         # The tile is shared out among warps, or for wgmma among teams of four that take 64 rows at a time.
         warps, height = (4, 64) if settings.wgmma else (1, 16)
         team, self.member = divmod(self.panels.warp, warps)
