@@ -24,7 +24,7 @@ from ..train.build import options
 from ..train.build.tuning_records import records_for_build
 from ..train.engine.arrays import listed
 from . import text
-from .model import add_model_argument, add_tuning_argument, load_model
+from .model import add_model_argument, add_tuning_argument, bounds_of, load_model, values_by_name
 from .run import describe, print_description
 from .workloads import WORKLOADS
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sizes, bounds = _by_name(arguments.size, "--size"), _by_name(arguments.bounds, "--bounds")
+    sizes, bounds = values_by_name(arguments.size, "--size"), bounds_of(arguments.bounds)
     model_file = None if arguments.model in WORKLOADS else arguments.model
     for source_file in (arguments.weights, model_file, arguments.model.rpartition(":")[0]):
         if source_file and os.path.realpath(as_path(source_file)) == os.path.realpath(arguments.out):
@@ -89,17 +89,6 @@ def run(arguments: argparse.Namespace) -> None:
         for file in files:
             print(f"wrote {file} ({text.size(file.stat().st_size)})")
         print_description(contents)
-
-
-def _by_name(texts: Sequence[str], option: str) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for given in texts:
-        name, _, rest = given.rpartition("=")
-        values = [value.strip() for value in rest.split(",")]
-        if not (name and all(value.isdecimal() and len(value) < 12 for value in values)):
-            raise InputError(f"{option} takes NAME=N or NAME=N,N, such as batch=1,32, but got {given!r}")
-        found.setdefault(name, []).extend(map(int, values))
-    return found
 
 
 def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping[str, Any]) -> Values:

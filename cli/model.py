@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+import re
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ..frontend.importers import load_onnx
 from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
+from ..train.build.bounds import AUTO, EXACT
 from ..train.build.sessions import TrainingOptions
 from ..train.optim.optimizer import Optimizer
 from .workloads import WORKLOADS
@@ -59,7 +61,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--size", action="append", default=[], metavar="NAME=N", help="the value of a named size; may repeat"
     )
     parser.add_argument(
-        "--bounds", action="append", default=[], metavar="NAME=N", help="N, auto or exact; may repeat"
+        "--bounds", action="append", default=[], metavar="NAME=N,N", help="numbers, auto or exact; may repeat"
     )
 
 
@@ -69,7 +71,7 @@ def model_of(arguments: argparse.Namespace) -> Model:
         device=arguments.device,
         precision=arguments.precision,
         tuning=arguments.tuning,
-        bounds=dict(map(_bound, arguments.bounds)),
+        bounds=bounds_of(arguments.bounds),
     )
     if arguments.optimizer:
         keywords["optimizer"] = OPTIMIZERS[arguments.optimizer]
@@ -96,11 +98,27 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
-def _bound(text: str) -> tuple[str, int | str]:
-    name, _, value = text.rpartition("=")
-    if not name:
-        raise InputError(f"--bounds takes NAME=N, NAME=auto or NAME=exact, but got {text!r}")
-    return name, int(value) if value.isdecimal() and len(value) < 12 else value
+def values_by_name(texts: Sequence[str], option: str, others: str = "") -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for given in texts:
+        name, _, rest = given.rpartition("=")
+        values = [value.strip() for value in rest.split(",")]
+        if not (name and all(value.isdecimal() and len(value) < 12 for value in values)):
+            raise InputError(
+                f"{option} takes NAME=N{others} or NAME=N,N, such as batch=1,32, but got {given!r}"
+            )
+        found.setdefault(name, []).extend(map(int, values))
+    return found
+
+
+def bounds_of(texts: Sequence[str]) -> dict[str, str | list[int]]:
+    words = {text: found for text in texts if (found := re.fullmatch(f"(.+)=({AUTO}|{EXACT})", text))}
+    numbers = values_by_name(
+        [text for text in texts if text not in words], "--bounds", ", NAME=auto, NAME=exact"
+    )
+    if both := [found[1] for found in words.values() if found[1] in numbers]:
+        raise InputError(f"--bounds gives {both[0]!r} both numbers and a word")
+    return {**numbers, **{found[1]: found[2] for found in words.values()}}
 
 
 def _is_onnx(text: str) -> bool:

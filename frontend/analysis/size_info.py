@@ -1,6 +1,7 @@
 """The named sizes that arrays give, and a Graph's types at those sizes."""
 
 import math
+import re
 from collections.abc import Mapping
 
 from ...ir.support.errors import InputError, ShapeError
@@ -38,7 +39,16 @@ def called(node: Tensor) -> str:
 
 def stated_need(node: Tensor) -> str | None:
     """What it needs of the named sizes, if it has words of its own for that."""
-    return str(node._attrs["problem"]) if node._op == "required" else None
+    if node._op != "required":
+        return None
+    # The node keeps SymPy's spelling, since stored fingerprints cover it.
+    return re.sub(r"(Eq|Ne)\((.*), ([^,()]*)\)$", _comparison, str(node._attrs["problem"]))
+
+
+def _comparison(found: re.Match[str]) -> str:
+    kind, left, right = found.groups()
+    words = f"{left} {'==' if kind == 'Eq' else '!='} {right}"
+    return words + " (PyTorch traces an axis of size 1 apart: pad the input)" * ((kind, right) == ("Ne", "1"))
 
 
 def match_sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:

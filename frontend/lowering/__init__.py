@@ -239,7 +239,9 @@ class _Lowering:
                 self._check_ids(node, args[0], attrs)
             case "required":
                 if attrs["positive"] < 1:
-                    raise ShapeError(f"{node._operator} {attrs['problem']}, but got {type}")
+                    # A trace's conditions are not about the tensor that carries them.
+                    got = "" if node._operator == "from_torch" else f", but got {type}"
+                    raise ShapeError(f"{node._operator} {size_info.stated_need(node)}{got}")
             case "asserted":
                 code = self.later_codes[fault_info.asserted_by(node)]
                 self.report(None, b.emit("where", args[1], 0, b.full(code, dtype="int32")))

@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,33 +11,10 @@ from gradkiln.frontend.analysis.size_info import tensor_type
 from gradkiln.train.build.bounds import Bounds
 from gradkiln.train.session import engine_of
 
+from programs import ragged_fit
 from programs.killed_fit import At
+from programs.ragged_fit import WORDS, batch_of, fitted, tagger
 from support.train import assert_same
-
-WORDS, WIDTH = 11, 8
-
-
-def tagger():
-    g = gk.Graph()
-    ids = g.input("ids", ["batch", "seq"], "int32")
-    x = g.dropout(gk.nn.Embedding(g, "words", WORDS, WIDTH)(ids), 0.2)
-    x = g.softmax(x, 1) + x - g.mean(x, (0, 1)) + x[:, -1:]
-    logits = gk.nn.Linear(g, "head", WIDTH, WORDS)(x)
-    labels = g.input("labels", ["batch", "seq"], "int32")
-    g.set_outputs([g.cross_entropy_loss(logits, labels), logits])
-    return g
-
-
-def batch_of(rows, length, seed=0):
-    ids = np.random.default_rng((rows, length, seed)).integers(WORDS, size=(rows, length))
-    return {"ids": ids, "labels": np.where(ids == 3, -100, (ids + 1) % WORDS)}
-
-
-def ragged_loader():
-    def batcher(items):
-        return batch_of(len(items), 5 + sum(items) % 4, items[0])
-
-    return gk.DataLoader.from_dataset(range(22), batcher, batch_size=4)
 
 
 def plans(session):
@@ -191,18 +170,7 @@ def fit(tmp_path, any_device, monkeypatch):
     monkeypatch.setattr("gradkiln.train.learner.fit.draw_curves", lambda *_: None)
     monkeypatch.setattr("gradkiln.train.loop.LONGEST_RUN", 1)
 
-    def fit(name, bounds, *callbacks, loader=ragged_loader):
-        builder = gk.LearnerBuilder(tmp_path / name).with_file_checkpointer(every=2).num_epochs(4)
-        for metric in gk.LossMetric(), gk.AccuracyMetric(), gk.PerplexityMetric(), gk.F1Metric():
-            builder.metric_train_numeric(metric).metric_valid_numeric(metric)
-        for callback in callbacks:
-            builder.callback(callback)
-        keywords = {"device": any_device, "bounds": bounds, "cache": tmp_path / "plans"}
-        learner = builder.build(tagger(), gk.Optimizer.sgd(0.5), **keywords)
-        learner.fit(loader(), loader())
-        return learner
-
-    return fit
+    return lambda name, *given, **keywords: fitted(tmp_path / name, any_device, *given, **keywords)
 
 
 def test_metrics_count_only_the_true_rows(fit):
@@ -239,10 +207,14 @@ def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit):
     assert_same(fit("cut", None, loader=loader).model(), whole.model())
 
 
-def test_a_ragged_fit_resumes_to_the_same_bits(fit):
+def test_a_ragged_fit_that_is_killed_resumes_to_the_same_bits(fit, tmp_path, any_device):
     whole = fit("whole", "auto")
-    with pytest.raises(RuntimeError, match="stopped"):
-        fit("cut", "auto", At(9, fail))
-    resumed = fit("cut", "auto")
+    for step in "9", "5":
+        command = [sys.executable, ragged_fit.__file__, str(tmp_path / "cut"), any_device, step]
+        run = subprocess.run(command, capture_output=True, text=True)
+        assert run.returncode == -9, run.stderr
+    never = At(24, fail)
+    resumed = fit("cut", "auto", never)
+    assert 0 < never.left < 24
     assert_same(resumed.model(), whole.model())
     assert [(r.train, r.valid) for r in resumed.history()] == [(r.train, r.valid) for r in whole.history()]

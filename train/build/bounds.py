@@ -19,7 +19,7 @@ _FILLING_PLACES, _HIGHEST_RISE = 2048, 128
 
 
 def _ladder() -> Iterator[int]:
-    """The steps shorten as plans grow, since a plan takes the time and the memory of its bound."""
+    """The steps shorten as plans grow, since a plan takes the memory and much of the time of its bound."""
     yield from (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384)
     for octave in itertools.count():
         yield from (size << octave for size in (512, 640, 768, 896))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...frontend.graph import Graph
+from ...frontend.importers.common.named_axes import check_rank, checked_axes
 from ...ir.support.errors import InputError
 from ..build.bounds import Bounds, GivenBounds
 from ..engine.arrays import check_name
@@ -33,7 +34,8 @@ class StatedSizes:
     """The keywords `named_sizes` and `bounds`."""
 
     def __init__(self, axes: Any, bounds: GivenBounds) -> None:
-        self.axes, self._bounds = _checked_axes({} if axes is None else axes), bounds
+        stated = checked_axes({} if axes is None else axes)
+        self.axes, self._bounds = {name: each for name, each in stated.items() if each}, bounds
         self._names = names_of(self.axes)
         if isinstance(bounds, Mapping) and bounds and not self._names:
             raise InputError(
@@ -71,11 +73,8 @@ class StatedSizes:
     def _check_sizes(self, shapes: Shapes) -> None:
         sizes: dict[str, int] = {}
         for name in (name for name in self.axes if name in shapes):
+            check_rank(name, self.axes[name], shapes[name])
             for axis, size in self.axes[name].items():
-                if axis >= len(shapes[name]):
-                    raise InputError(
-                        f"named_sizes has axis {axis} of {name!r}, of shape {list(shapes[name])}"
-                    )
                 if sizes.setdefault(size, shapes[name][axis]) != shapes[name][axis]:
                     raise InputError(
                         f"the size {size!r} is {sizes[size]} along {in_words(self.axes, size)}, "
@@ -122,14 +121,3 @@ def _alike(seen: Sequence[Shapes]) -> list[Shapes]:
     """Those with the arguments of the last, and as many axes."""
     ranks = [{name: len(shape) for name, shape in each.items()} for each in seen]
     return [each for each, own in zip(seen, ranks, strict=True) if own == ranks[-1]]
-
-
-def _checked_axes(given: Any) -> Axes:
-    is_nested = isinstance(given, Mapping) and all(isinstance(each, Mapping) for each in given.values())
-    if not is_nested or not all(
-        type(axis) is int and axis >= 0 and isinstance(size, str) and size
-        for each in given.values()
-        for axis, size in each.items()
-    ):
-        raise InputError(f'named_sizes must be like {{"x": {{0: "batch"}}}}, but got {given!r}')
-    return {name: dict(each) for name, each in given.items() if each}

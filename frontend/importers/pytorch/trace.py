@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
+from ..common.named_axes import check_rank, checked_axes
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
 from .aten.decomposition import decompose
 from .aten.sizes import all_hold, conditions, refuse_unproved, symbols_of
@@ -279,19 +280,13 @@ def _traced(flat: _Flat, axes: Axes) -> Trace:
     return Trace(flat.module, examples, axes, _for_graph(training), _for_graph(evaluation))
 
 
-def _checked_axes(named_sizes: Any, examples: dict[str, Any]) -> Axes:
-    if not isinstance(named_sizes, Mapping) or not all(isinstance(x, Mapping) for x in named_sizes.values()):
-        raise InputError(f'named_sizes must be like {{"x": {{0: "batch"}}}}, but got {named_sizes!r}')
-    for name, axes in named_sizes.items():
+def _axes_of(named_sizes: Any, examples: dict[str, Any]) -> Axes:
+    axes = checked_axes(named_sizes)
+    for name, each in axes.items():
         if name not in examples:
             raise InputError(f"named_sizes has {name!r}, but the inputs are {list(examples)}")
-        for axis, size in axes.items():
-            if axis not in range(examples[name].ndim) or not (isinstance(size, str) and size):
-                rank = examples[name].ndim
-                raise InputError(
-                    f"named_sizes needs names for axes 0 to {rank - 1} of {name!r}, but got {axes!r}"
-                )
-    return named_sizes
+        check_rank(name, each, examples[name].shape)
+    return axes
 
 
 def _cause(error: Exception, module: Any, written: list[str]) -> str:
@@ -344,7 +339,7 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"from_torch needs a torch.nn.Module, but got a {type(module).__name__}")
     flat = _Flat(module, example_inputs)
-    axes = {} if named_sizes is None else _checked_axes(named_sizes, flat.examples())
+    axes = {} if named_sizes is None else _axes_of(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
     with _ready_to_trace(module):
         if named_sizes is None and rows:

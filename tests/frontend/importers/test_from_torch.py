@@ -122,6 +122,20 @@ def test_other_branches_on_the_mode_or_a_size_are_kept():
         evaluated(g, [np.ones(6)])
 
 
+def test_a_size_that_leaves_an_axis_of_one_is_refused_in_plain_words():
+    def shifted(_, x):
+        y = x.new_zeros(x.shape)
+        y[:, 1:] = x[:, :-1].clone()
+        return y
+
+    axes = {"inputs.0": {1: "t"}}
+    g = gk.from_torch(Lambda(shifted), torch.ones(3, 5), named_sizes=axes)
+    with pytest.raises(gk.ShapeError, match=r"needs t - 1 != 1 \(.*pad the input\) \(with t=2\)"):
+        evaluated(g, [np.ones((3, 2))])
+    with pytest.raises(gk.GraphError, match="give a longer one"):
+        gk.from_torch(Lambda(shifted), torch.ones(3, 2), named_sizes=axes)
+
+
 @pytest.mark.parametrize(
     "is_rare", [lambda n: math.ceil(n / 8) == 13, lambda n: n / 4 == 25.0, lambda n: (n > 98) & (n < 102)]
 )
@@ -212,7 +226,7 @@ def test_a_write_that_gradients_do_not_see_is_refused(write):
         ((nn.ReLU(), ()), None, r"do not fit ReLU\.forward"),
         ((nn.ReLU(), np.ones(2)), None, "at least one torch.Tensor"),
         ((nn.ReLU(), torch.ones(2)), {"x": {0: "n"}}, r"the inputs are \['input'\]"),
-        ((nn.ReLU(), torch.ones(2)), {"input": {1: "n"}}, "axes 0 to 0"),
+        ((nn.ReLU(), torch.ones(2)), {"input": {1: "n"}}, r"axis 1 of 'input', of shape \[2\]"),
         ((nn.Linear(2, 3), torch.ones(2)), {"input": {0: "n"}}, "does not let axis 0 of 'input' vary"),
     ],
 )

@@ -34,6 +34,7 @@ _MARGINS = {
     "<=": lambda d: 1 - d,
 }
 _SAMPLES = (2, 3, 4, 5, 6, 8, 16, 63, 64, 1000, 2**17)
+_SHORT_EXAMPLE = 3
 
 
 def size_of(value: Any, symbols: Mapping[Any, Dim]) -> Dim:
@@ -84,7 +85,11 @@ def symbols_of(exported: Any, axes: Mapping[Any, Mapping[int, str]]) -> tuple[di
         for axis, wanted in axes[name].items():
             size = node.meta["val"].shape[axis]
             if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
-                raise UnsupportedError(f"it does not let axis {axis} of {name!r} vary freely")
+                # A trace also fixes a size from which an axis of 1 comes, as in shifted labels.
+                is_fixed = not isinstance(size, torch.SymInt) or size.node.expr.is_Integer
+                advice = ": if that is only so for a short example, give a longer one"
+                advice *= is_fixed and int(size) <= _SHORT_EXAMPLE
+                raise UnsupportedError(f"it does not let axis {axis} of {name!r} vary freely{advice}")
             if names.setdefault(size.node.expr, wanted) != wanted:
                 raise UnsupportedError(f"it needs {wanted!r} and {names[size.node.expr]!r} to be equal")
             environment = size.node.shape_env
