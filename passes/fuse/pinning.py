@@ -9,6 +9,7 @@ A channels-last convolution loads its operands too, since it reads each element 
 So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
 A total to which product after product is added is stored each time, so that it stays in one place.
 A matrix of halves that is made of parts of sequences is stored, since tensor cores copy evenly spaced rows.
+A table's gradient loads its rows if they come from that table: else the update could not be written in place.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 from ...ir.dtypes import is_half
 from ...ir.ops import Kind
 from ...ir.program import Value
+from ...ir.support.reachable import reachable
 
 OFTEN = 1024
 EXTREMES = ("max", "min")
@@ -39,6 +41,8 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
             unsteady.add(value)
         if "channels_last" in value.attrs:
             reads.update(read for arg in value.args for read in _stored(value, arg))
+        if value.op == "scatter_add" and _looks_up_like(value.args[2], value):
+            reads.update(_stored(value, value.args[2]))
         if value.op in EXTREMES or (_repeats(value) and not extreme.isdisjoint(_floats(value))):
             extreme.add(value)
         elif value.op in COMPARISONS and len(_floats(value)) == 2 and not extreme.isdisjoint(value.args):
@@ -78,6 +82,12 @@ def _has_uneven_rows(value: Value) -> bool:
     if part.op != "slice" or len(part.shape) != 3 or part.shape[2] != value.shape[1]:
         return False
     return part.shape[0] > 1 and 1 < part.shape[1] < part.args[0].shape[1]
+
+
+def _looks_up_like(rows: Value, table: Value) -> bool:
+    """Whether a kernel that computed the rows might look them up in a slot of the table's type."""
+    free = reachable([rows], lambda x: x.args if x.kind in (Kind.POINTWISE, Kind.MOVEMENT) else ())
+    return any(x.op == "take" and x.args[0].op == "slot" and x.args[0].type == table.type for x in free)
 
 
 def _ranks(value: Value) -> bool:

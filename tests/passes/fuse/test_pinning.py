@@ -4,12 +4,15 @@ import pytest
 import gradkiln as gk
 from gradkiln.backends.devices import survey
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir.program import read
+from gradkiln.ir.program import Builder, read
+from gradkiln.ir.types import TensorType
 from gradkiln.passes.context import PassContext
+from gradkiln.passes.fuse import fuse
 from gradkiln.passes.pipeline import run_passes
 
 from support import random_graphs as graphs
 from support.graph_generator import GROUPS
+from support.plans import BRANCHING, plan_of
 
 
 def test_the_gradient_of_a_max_over_log_softmax_finds_its_maximum(device, monkeypatch):
@@ -30,3 +33,12 @@ def test_what_is_compared_with_its_maximum_is_computed_once(any_device, scalars)
     kernels = [v.attrs["kernel"] for v in program.values if v.op == "fused" and v.attrs["output"] == 0]
     (kernel,) = [kernel for kernel in kernels for node in kernel.nodes if node.op == "erf"]
     assert "erf" in [kernel.nodes[n].op for n in kernel.outputs]
+
+
+def test_a_table_whose_gradient_reads_it_is_updated_in_place():
+    b = Builder()
+    table, ids = b.slot("table", TensorType((512, 64))), b.slot("ids", TensorType((4,), "int32"))
+    rows = b.emit("take", table, ids, axis=0) * 0.5
+    module = b.finish({"table": table - b.emit("scatter_add", b.full(0.0, table.shape), ids, rows, axis=0)})
+    plan, _ = plan_of(fuse(module, PassContext(BRANCHING)), BRANCHING)
+    assert sum(plan.arenas) < table.type.nbytes
