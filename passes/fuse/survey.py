@@ -17,6 +17,7 @@ MAX_EXPRESSION = 32  # evaluations in an expression that has no storable value i
 MAX_SCALAR = 48  # operators in a scalar that every kernel computes for itself
 MAX_SCALAR_LOADS = 4
 SHORT_SCALAR = 8
+LARGE_BYTES = 4 * 2**20  # from which a value's memory counts for more than its arithmetic
 
 UNIFORM = "uniform"
 
@@ -128,15 +129,20 @@ def _index_map(value: Value, position: int) -> Hashable:
 
 def _find_transients(found: Survey, results: set[Value]) -> None:
     users: dict[Value, set[Value]] = {value: set() for value in found.order}
+    mapped: set[Value] = set()
     for value in found.order:
         for operand in found.operands[value]:
             users[operand.value].add(value)
+            if operand.map is not None:
+                mapped.add(operand.value)
     of_one_half = _functions_of_one_half(found)
     inner: set[Value] = set()
     unfolded: set[Value] = set()
     for value in reversed(found.order):
         if value.kind not in (Kind.POINTWISE, Kind.MOVEMENT) or value in results or value in found.pinned:
             continue
+        if value.op == "reshape" and value in mapped:
+            mapped.update(value.args)
         # A half is worth storing even for one user, and widening it again never is.
         widens = value.op == "cast" and is_half(value.args[0].dtype)
         if len(users[value]) == 1 and not is_half(value.dtype):
@@ -153,7 +159,9 @@ def _find_transients(found: Survey, results: set[Value]) -> None:
             if user.op == "overlaps" or (user.op == "transpose" and user in unfolded):
                 unfolded.add(value)
         is_view = value.op in (*VIEWS, "windows", "overlaps") or value in unfolded
-        if value in inner or widens or is_view or value in found.scalars:
+        # Each reader makes it again from half the bytes, and only the half lasts until the backward pass.
+        remade = value in of_one_half and value not in mapped and value.type.nbytes >= LARGE_BYTES
+        if value in inner or widens or is_view or remade or value in found.scalars:
             found.transient.add(value)
 
 
