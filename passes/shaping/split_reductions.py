@@ -19,7 +19,7 @@ from ...ir.program import Builder, IRModule, Value, read
 from ...ir.types import Shape, TensorType, ceil_div
 from ..context import PassContext
 from ..cost import on_tensor_cores
-from .split_scans import SCANS, fills, scanned_in_parts
+from .split_scans import SCANS, compact_operands, fills, scanned_in_parts
 
 MANY_CORES = 8
 THREADS = 256  # in a block
@@ -173,7 +173,7 @@ def _split(b: Builder, value: Value, parts: int, spec: DeviceSpec) -> Value:
     if value.op in CUMULATIVE:
         return _cumulative_in_parts(b, value, parts)
     if value.op in SCANS:
-        operands = zip(value.args, fills(value), strict=True)
+        operands = zip(compact_operands(value), fills(value), strict=True)
         cut = [_cut(b, x, value.attrs["axis"], parts, fill) for x, fill in operands]
         return _uncut(b, scanned_in_parts(b, value, cut), value)
     if value.kind is Kind.REDUCE:

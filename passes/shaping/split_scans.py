@@ -7,6 +7,17 @@ from ...ir.program import Builder, Value
 SCANS = ("running", "recurrence")
 
 
+def compact_operands(value: Value) -> list[Value]:
+    """Marks that many columns share are followed only once."""
+    axis, (first, *others) = value.attrs["axis"], value.args
+
+    def compact(x: Value) -> Value:
+        shared = x.op == "broadcast_to" and x.dtype == "bool" and len(x.args[0].shape) == len(x.shape)
+        return x.args[0] if shared and x.args[0].shape[axis] == x.shape[axis] else x
+
+    return [first, *map(compact, others)]
+
+
 def fills(value: Value) -> list[float]:
     """For each operand, a padding that changes no result."""
     if value.op == "recurrence":
@@ -15,7 +26,7 @@ def fills(value: Value) -> list[float]:
 
 
 def scanned_in_parts(b: Builder, value: Value, parts: list[Value]) -> Value:
-    """`parts` are its operands, with its axis as [parts, length]."""
+    """`parts` are its operands, with its axis as [parts, length]. Marks may be yet to broadcast."""
     axis, reverse, shape = value.attrs["axis"], value.attrs.get("reverse", False), parts[0].shape
 
     def running(x: Value, reduction: str) -> Value:
@@ -32,7 +43,7 @@ def scanned_in_parts(b: Builder, value: Value, parts: list[Value]) -> Value:
             preceding(b, b.emit(value.op, *totals, **value.attrs), axis, fill, reverse), shape
         )
 
-    own = b.emit(value.op, *parts, **{**value.attrs, "axis": axis + 1})
+    own = b.emit(value.op, *(b.broadcast_to(x, shape) for x in parts), **{**value.attrs, "axis": axis + 1})
     if value.op == "recurrence":
         # One more step of a recurrence, in which a zero also wins over NaN.
         cut = b.emit("equal", running(b.cast(b.emit("equal", parts[0], 0.0), "int32"), "max"), 1)
@@ -40,7 +51,8 @@ def scanned_in_parts(b: Builder, value: Value, parts: list[Value]) -> Value:
         start = starts(factors, own, fill=0.0)
         return own + b.emit("where", _either_zero(b, factors, start), 0.0, factors * start)
     reduction = value.attrs["reduction"]
-    restarted = [b.emit("equal", running(b.cast(x, "int32"), "max"), 1) for x in parts[1:]]
+    marked = (b.emit("equal", running(b.cast(x, "int32"), "max"), 1) for x in parts[1:])
+    restarted = [b.broadcast_to(x, shape) for x in marked]
     joined = _joined(b, reduction, starts(own, *restarted, fill=fills(value)[0]), own)
     return b.emit("where", restarted[0], own, joined) if restarted else joined
 

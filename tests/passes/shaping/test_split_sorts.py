@@ -7,6 +7,7 @@ from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.program import read
 from gradkiln.passes.context import PassContext
+from gradkiln.passes.shaping.split_reductions import split_reductions
 from gradkiln.passes.shaping.split_sorts import split_sorts
 from gradkiln.passes.training.autodiff import autodiff
 
@@ -53,3 +54,13 @@ def test_the_gradient_of_skewed_ids(device):
     session.set_parameter("table", 0 * gradient)
     session.backward(inputs)
     np.testing.assert_array_equal(session.read_param_grad("table"), gradient)
+
+
+def test_the_marks_of_equal_ids_are_followed_once_for_all_columns():
+    context = PassContext(spec_for("sm_90"))
+    module = split_reductions(split_sorts(differentiated(embedding()), context), context)
+    marks = [x for x in read(module).values if x.op == "running" and x.dtype == "int32"]
+    assert marks and all(x.shape[-1] == 1 for x in marks)
+    inputs, gradient = skewed()
+    slots = {f"input:{name}": x for name, x in inputs.items()} | {"parameter:table": 0 * gradient}
+    np.testing.assert_array_equal(reference.run(module, slots)["gradient:table"], gradient)
