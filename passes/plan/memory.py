@@ -12,10 +12,15 @@ from typing import NamedTuple
 from ...ir.device import DeviceSpec
 from ...ir.types import round_up
 from .ordering import Group, busy_us
+from .packing import Span, most_in_use, packed
 from .tasks import Task, Tensor
 
 # How far back, in the time of empty launches, a side branch is taken to have finished.
 SETTLED_LAUNCHES = 64
+# The users of a tensor that takes this long to read fill the device, so waiting for them loses little.
+FILLING_LAUNCHES = 32
+# Packing again may make a side branch wait, so it must save both this many bytes and this share of the arena.
+LEAST_SAVED_BYTES, LEAST_SAVED_SHARE = 16 * 2**20, 0.01
 
 
 class Place(NamedTuple):
@@ -29,7 +34,7 @@ def place_tensors(launches: list[Group], spec: DeviceSpec) -> tuple[dict[Tensor,
     planner = _Planner(launches, spec)
     for number, launch in enumerate(launches):
         planner.visit(number, launch)
-    places, tops = planner.places, planner.arenas.tops
+    places, tops = _without_gaps(planner) or (planner.places, planner.arenas.tops)
     # Constants have arenas of their own, so that several plans can share the others.
     lasting = _Arenas(spec)
     for tensor in dict.fromkeys(x for launch in launches for task in launch for x in task.inputs):
@@ -50,6 +55,20 @@ def place_tensors(launches: list[Group], spec: DeviceSpec) -> tuple[dict[Tensor,
             place = places[tensor] = Place(arena_of[bucket], offset, tensor.type.nbytes)
             arenas[place.arena] = max(arenas[place.arena], offset + place.size)
     return places, tuple(arenas)
+
+
+def _without_gaps(planner: "_Planner") -> tuple[dict[Tensor, Place], list[int]] | None:
+    """The planner gave out places without knowing what would come later. These know all the lifetimes."""
+    if len(planner.arenas.tops) != 1:
+        return None
+    (top,), spans = planner.arenas.tops, list(dict.fromkeys(planner.spans.values()))
+    worthwhile = top - max(LEAST_SAVED_BYTES, LEAST_SAVED_SHARE * top)
+    if most_in_use(spans) > worthwhile:
+        return None
+    offsets = packed(spans)
+    top = max(offset + span.size for span, offset in offsets.items())
+    places = {tensor: Place(0, offsets[span], span.size) for tensor, span in planner.spans.items()}
+    return (places, [top]) if top <= worthwhile else None
 
 
 class _Arenas:
@@ -109,6 +128,12 @@ class _Vacated:
 
     place: Place | None
     users: list[int]
+    span: Span
+
+    def give_up(self, number: int) -> Place:
+        assert self.place
+        place, self.place, self.span.end = self.place, None, min(self.span.end, number)
+        return place
 
 
 class _Planner:
@@ -116,6 +141,8 @@ class _Planner:
         self.spec = spec
         self.arenas = _Arenas(spec)
         self.places: dict[Tensor, Place] = {}
+        self.spans: dict[Tensor, Span] = {}
+        self._count = len(launches)
         self._vacated: deque[_Vacated] = deque()
         self._users: defaultdict[Tensor, list[int]] = defaultdict(list)
         self._launch_of = {task: number for number, launch in enumerate(launches) for task in launch}
@@ -135,9 +162,9 @@ class _Planner:
                 reached |= self._ancestors[earlier] | 1 << earlier
             self._ancestors.append(reached)
         while self._vacated and self._has_settled(self._vacated[0].users[-1], number):
-            place = self._vacated.popleft().place
-            if place:
-                self.arenas.release(place)
+            vacated = self._vacated.popleft()
+            if vacated.place:
+                self.arenas.release(vacated.give_up(number))
 
         touched = dict.fromkeys(x for task in launch for x in (*task.inputs, *task.outputs) if x.scratch)
         dying = dict.fromkeys(tensor for tensor in touched if self._users[tensor][-1] == number)
@@ -146,8 +173,14 @@ class _Planner:
                 donor = self._donor(task, output, dying, number)
                 if donor:
                     del dying[donor]
-                self.places[output] = self.places[donor] if donor else self._take(output.type.nbytes, number)
-        self._vacated.extend(_Vacated(self.places[tensor], self._users[tensor]) for tensor in dying)
+                    self.places[output], self.spans[output] = self.places[donor], self.spans[donor]
+                else:
+                    self.places[output] = self._take(output.type.nbytes, number)
+                    self.spans[output] = Span(self.arenas.aligned(output.type.nbytes), number, self._count)
+        self._vacated.extend(_Vacated(self.places[x], self._users[x], self.spans[x]) for x in dying)
+        for tensor in dying:
+            if tensor.type.nbytes >= FILLING_LAUNCHES * self.spec.launch_us * self.spec.bytes_per_us:
+                self.spans[tensor].end = number + 1
 
     def _has_settled(self, user: int, number: int) -> bool:
         gap_us = self._starts_us[number] - self._starts_us[user + 1]
@@ -174,6 +207,5 @@ class _Planner:
             place = vacated.place
             suits = place and size <= place.size < 2 * size and self.arenas.fits(place.offset, nbytes)
             if place and suits and self._have_finished(vacated.users, number):
-                vacated.place = None
-                return place
+                return vacated.give_up(number)
         return self.arenas.take(nbytes)

@@ -25,6 +25,7 @@ MAX_JOINED_BYTES = 16 * 2**20
 NEAR_END = 16  # tasks from the end of a chain
 TINY_BYTES = 4096  # may be made long before their use
 LARGE_BYTES = 4 * 2**20  # are made in the source's order, which keeps separate chains from piling up
+SWELLING = 16  # times more scratch memory made than read, from which a large task waits for its first reader
 
 Group = tuple[Task, ...]
 
@@ -137,15 +138,27 @@ def _scratch_bytes(task: Task) -> int:
     return sum(tensor.type.nbytes for tensor in task.outputs if tensor.scratch)
 
 
+def _swells(task: Task) -> bool:
+    """Like weights that are joined for the backward pass: running it sooner only holds memory for longer."""
+    held = sum(tensor.type.nbytes for tensor in task.inputs if tensor.scratch)
+    return _scratch_bytes(task) > max(LARGE_BYTES // 4, SWELLING * held)
+
+
 class _Chains:
-    """For each task, the longest chain that it starts: in tasks, in time, and in tasks that use its data."""
+    """For each task, the longest chain that it starts: in tasks, in time, and in tasks that use its data.
+
+    Its turn is its position in the source, or if it swells, the turn of its first follower.
+    """
 
     def __init__(self, tasks: list[Task], spec: DeviceSpec) -> None:
         self.followers: defaultdict[Task, list[Task]] = defaultdict(list)
         self.height = dict.fromkeys(tasks, 0)
         self.data_height = dict.fromkeys(tasks, 0)
         self.remaining_us = dict.fromkeys(tasks, 0.0)
+        self.turn = {task: task.position for task in tasks}
         for task in reversed(tasks):
+            if _swells(task) and self.followers[task]:
+                self.turn[task] = min(map(self.turn.__getitem__, self.followers[task]))
             self.remaining_us[task] += spec.launch_us + busy_us(task.kernel, spec)
             for earlier in filter(self.height.__contains__, task.after):
                 self.followers[earlier].append(task)
@@ -161,7 +174,7 @@ class _Chains:
         return all(any(other.after for other in follower.after) for follower in self.followers[task])
 
     def _is_closing(self, task: Task) -> bool:
-        holds_memory = any(tensor.scratch for tensor in task.inputs)
+        holds_memory = any(tensor.scratch for tensor in task.inputs) and not _swells(task)
         return self.data_height[task] <= NEAR_END and (holds_memory or _scratch_bytes(task) <= TINY_BYTES)
 
     def rounds(self, tasks: list[Task]) -> Iterator[tuple[list[Task], list[Task]]]:
@@ -176,7 +189,7 @@ class _Chains:
                 if self._is_closing(task):
                     closing.append(task)
                 else:
-                    waiting.add(task, self.height[task])
+                    waiting.add(task, self.height[task], self.turn[task])
             due = waiting.take(max((self.height[task] for task in closing), default=0))
             yield due, closing
             ready = []
@@ -189,17 +202,17 @@ class _Chains:
 
 
 class _Waiting:
-    """Ready tasks, both by the height of their chains and by their position in the source."""
+    """Ready tasks, both by the height of their chains and by their turn."""
 
     def __init__(self) -> None:
         self.tasks: dict[int, Task] = {}
         self._tallest: list[tuple[int, int]] = []
-        self._earliest: list[int] = []
+        self._earliest: list[tuple[int, int]] = []
 
-    def add(self, task: Task, height: int) -> None:
+    def add(self, task: Task, height: int, turn: int) -> None:
         self.tasks[task.position] = task
         heapq.heappush(self._tallest, (-height, task.position))
-        heapq.heappush(self._earliest, task.position)
+        heapq.heappush(self._earliest, (turn, task.position))
 
     def take(self, least_height: int) -> list[Task]:
         """The tallest tasks if they are that tall, or the earliest one in place of a large one."""
@@ -215,6 +228,6 @@ class _Waiting:
         return taken
 
     def _take_earliest(self) -> Task:
-        while self._earliest[0] not in self.tasks:
+        while self._earliest[0][1] not in self.tasks:
             heapq.heappop(self._earliest)
-        return self.tasks.pop(self._earliest[0])
+        return self.tasks.pop(self._earliest[0][1])

@@ -9,6 +9,7 @@ from gradkiln.ir.program import Builder, kernel_of
 from gradkiln.ir.support.errors import DeviceError
 from gradkiln.ir.types import Constant, TensorType
 from gradkiln.ir.verifier import Stage, verify
+from gradkiln.passes.plan import memory
 
 from support.plans import BRANCHING, SERIAL, execute, plan_of
 
@@ -220,3 +221,34 @@ def test_a_tensor_beyond_the_device_is_refused(size, named):
     module = b.finish({"out": call(b, lambda k, x: k.emit("sum", x, axes=(0, 1)), wide)})
     with pytest.raises(DeviceError, match=f"{named} of float32.* allows 1,000"):
         plan_of(module, dataclasses.replace(SERIAL, max_buffer_bytes=1000))
+
+
+@both
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_what_makes_much_from_little_waits_for_its_reader(spec, from_scratch):
+    b, type = Builder(), TensorType((2048, 2048))
+    row = b.slot("row", TensorType((1, 2048)))
+    row = call(b, lambda k, x: x * 2, row) if from_scratch else row
+    wide, x = call(b, lambda k, x: k.broadcast_to(x, type.shape), row), b.slot("x", type)
+    for _ in range(20):
+        x = call(b, flip, x)
+    plan, _ = plan_of(b.finish({"out": call(b, lambda k, x, y: x + y, x, wide)}), spec)
+    assert any(("broadcast_to",) in dispatch.operators for dispatch in plan.dispatches[-3:])
+
+
+def test_gaps_between_large_tensors_are_closed():
+    b = Builder()
+    x = b.slot("x", TensorType((1024, 2048)))
+    for rows in range(2048, 12288, 1024):
+        x = call(b, lambda k, x, rows=rows: k.pad(x, (rows, 2048), 0.0), x)
+    module = b.finish({"out": call(b, lambda k, x: k.emit("sum", x, axes=(0,)), x)})
+    assert plan_of(module, SERIAL)[0].arenas == ((10240 + 11264) * 2048 * 4,)
+
+
+@both
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs_packed_again(spec, seed, monkeypatch):
+    monkeypatch.setattr(memory, "LEAST_SAVED_BYTES", -(2**20))
+    monkeypatch.setattr(memory, "LEAST_SAVED_SHARE", -1)
+    monkeypatch.setattr(memory, "FILLING_LAUNCHES", 32 * (seed % 2))
+    check(*random_program(seed), spec, runs=2)
