@@ -27,6 +27,8 @@ FOREIGN = {
     # For working in a model's own tensors.
     "_C",
     "_cdata",
+    "_cuda_getCurrentRawStream",
+    "_disabled_torch_function_impl",
     "_DisableTorchDispatch",
     "_foreach_add_",
     "_foreach_copy_",

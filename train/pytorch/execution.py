@@ -64,6 +64,7 @@ class Execution:
         self._moved_before: set[int] = set()
         self._restless: set[int] = set()
         self._seed = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._fault_code = torch.empty((), dtype=torch.int32, device=settings.place)
         self._build()
 
     def _build(self) -> None:
@@ -207,20 +208,17 @@ class Execution:
         return bound
 
     def run(self, leaves: Sequence[Any], match: Match) -> Any:
-        variant, device = self.variant, self._device
+        variant = self.variant
         with self._runner.lock:
             # Behind the steps that were made through the Session, or were cut short.
             self._runner.engine()
             self._publish()
             if self._update:
                 self._follow_optimizer(self._update)
-            engine, bound = self._engine, self._bound.get(match.shapes) or self._bind(match)
+            bound = self._bound.get(match.shapes) or self._bind(match)
             ports = self._ports_for(bound)
             ports.take(variant.inputs(leaves, match))
-            if self._draws:
-                device.write(engine.state.memory[slots.SEED], self._seed.random_().numpy())
-                device.copy(engine.state.memory[slots.DRAWS], self._zero)
-            self._on_the_tensors(engine.launch, bound)
+            self._on_the_tensors(self._launch, bound)
             results = ports.give(variant.dtypes)
             if bound.may_fault:
                 self._look_for_faults(results)
@@ -229,16 +227,22 @@ class Execution:
             self._publish()
             return variant.result(results, match)
 
+    def _launch(self, bound: BoundPlan) -> None:
+        device, memory = self._device, self._engine.state.memory
+        if self._draws:
+            device.write(memory[slots.SEED], self._seed.random_().numpy())
+            device.copy(memory[slots.DRAWS], self._zero)
+        self._engine.launch(bound)
+        if bound.may_fault and self._settings.in_place:
+            device.copy(borrow(device, self._fault_code), memory[slots.FAULT])
+
     def _look_for_faults(self, results: list[torch.Tensor]) -> None:
         if self._device.spec.backend == "cpu" or isinstance(self._update, OwnUpdate):
             # An optimizer that runs as itself must not be given the gradients of an earlier step.
             return self.settle()
         if self._settings.in_place and results[0].is_floating_point():
             # PyTorch reads the loss without us, and the error comes only some calls later.
-            code = torch.empty((), dtype=torch.int32, device=self._settings.place)
-            with ordered(self._device):
-                self._device.copy(borrow(self._device, code), self._engine.state.memory[slots.FAULT])
-            results[0].masked_fill_(code != 0, math.nan)
+            results[0].masked_fill_(self._fault_code != 0, math.nan)
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_LOOKS == 1:
             check, self._earlier_faults = self._earlier_faults, self._engine.faults_later()

@@ -37,6 +37,13 @@ def _is_same_whole(now: Any, before: Any) -> bool:
         return False
 
 
+def _is_same_tensor(now: torch.Tensor, before: torch.Tensor) -> bool:
+    """On a card it waits, unless they are empty."""
+    if kind_of(now) != kind_of(before):
+        return False
+    return not now.numel() or torch.allclose(now, before, 0, 0, equal_nan=True)
+
+
 class Watch:
     """`ignored` has the keys of the spots that the trace does not depend on."""
 
@@ -59,7 +66,7 @@ class Watch:
             if not _is_same_whole(now, before):
                 return Changed(label)
         for now, before in self._constants:
-            if kind_of(now) != kind_of(before) or not torch.allclose(now, before, 0, 0, equal_nan=True):
+            if not _is_same_tensor(now, before):
                 return Changed("a tensor that is compiled in, such as one of float64,")
         if all(map(operator.is_, map(operator.call, self._readers), self._values)):
             return {}

@@ -133,7 +133,9 @@ def _attempt(call: LiveCall, axes: Axes) -> LiveGraph:
     last = importers[-1]
     # Those that PyTorch took in by a way that no mode hears of.
     reached = {id(spot.read()) for spot in call.surroundings.spots.values()} | call.surroundings.unplaced
-    constants = last.trace.training.exported.constants.values()
+    # The program's constants also have the buffers that a state_dict leaves out.
+    exported = last.trace.training.exported
+    constants = (exported.constants[name] for name in exported.graph_signature.lifted_tensor_constants)
     unheard = [x for x in constants if id(x) in reached and id(x) not in call.compiled_in]
     return LiveGraph(
         graph,

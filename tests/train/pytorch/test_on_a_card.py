@@ -113,6 +113,20 @@ def test_ragged_batches_with_evaluations_between(card):
     assert_same_script(script, "cuda", 2e-4)
 
 
+@pytest.mark.parametrize("make", [tiny_bert, tiny_llama])
+def test_a_call_makes_pytorch_wait_for_nothing(make, card):
+    model, given = make().to(card), texts(card, 7)
+    given["labels"] = given["input_ids"] if make is tiny_llama else torch.tensor([0, 2, 1], device=card)
+    step = gk.compile(model, torch.optim.AdamW(model.parameters(), fused=True))
+    first = step(**given)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        last = [step(**given) for _ in range(10)][-1]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert last < first
+
+
 def test_an_id_out_of_range_changes_nothing_and_comes_to_light(card):
     model = nn.Embedding(4, 5).to(card)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)

@@ -249,3 +249,21 @@ def test_a_loss_that_no_trace_can_follow_is_refused(any_device):
         with pytest.raises(gk.InputError, match=words):
             make_step(model, optimizer, lambda m, x: m(x).sum())(given)
     assert model.weight.requires_grad and not model.bias.requires_grad
+
+
+def test_a_buffer_that_is_not_saved_is_read_in_each_call_like_any_other(any_device, monkeypatch):
+    traces = counted_traces(monkeypatch)
+
+    def script(make_step):
+        model = mlp()
+        model.register_buffer("scale", torch.ones(3), persistent=False)
+        model.register_buffer("order", torch.tensor([2, 0, 1]), persistent=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = make_step(model, optimizer, lambda model, x, y: mse(model, x, y[:, model.order] * model.scale))
+        for _ in range(3):
+            yield step(*batch())
+            model.scale.data.mul_(2)
+            model.order.data.copy_(model.order.roll(1))
+
+    assert_same_script(script, any_device)
+    assert len(traces) == 1
