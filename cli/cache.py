@@ -15,7 +15,7 @@ gradkiln cache --clear"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--clear", action="store_true", help="remove the plans and kernels, and nothing else")
+    parser.add_argument("--clear", action="store_true", help="remove its entries, and nothing else")
     text.add_json_argument(parser)
 
 

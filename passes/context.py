@@ -10,6 +10,7 @@ from ..ir.device import DeviceSpec
 from ..ir.state.precision import Precision
 from ..ir.state.ranks import RankSharing
 from ..ir.state.update_rule import UpdateRule
+from ..ir.support.cache_folder import CacheFolder
 from ..ir.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class PassContext:
     sharing   how ranks share the step, or None where there is one
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     folded    in an export, gathers what depends only on weights
+    cache     keeps what extraction solves. It changes no result
     """
 
     spec: DeviceSpec
@@ -106,6 +108,7 @@ class PassContext:
     guarded: bool = False
     even: bool = False
     folded: "FoldedWeights | None" = None
+    cache: CacheFolder | None = None
 
     @property
     def weighs_batches(self) -> bool:

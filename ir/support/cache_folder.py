@@ -24,10 +24,10 @@ from .files import as_path
 log = logging.getLogger("gradkiln.cache")
 
 VARIABLE = "GRADKILN_CACHE"
-PLAN, KERNEL, PARTIAL = "plan", "kernel", "partial"
+PLAN, KERNEL, SOLUTION, PARTIAL = "plan", "kernel", "solution", "partial"
 MOST_BYTES, MOST_FILES = 2 * 2**30, 20_000
 
-_OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.(?:({PLAN}|{KERNEL})|\w+\.({PARTIAL}))")
+_OWN_NAME = re.compile(rf"[0-9a-f]{{64}}\.(?:({PLAN}|{KERNEL}|{SOLUTION})|\w+\.({PARTIAL}))")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

@@ -12,12 +12,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...ir.support.cache_folder import SOLUTION, CacheFolder, Stored
 from . import ilp
 
 CHUNK = 400  # e-nodes; a window is two chunks, each of one to three times this
 WHOLE = 3000  # an e-graph of up to this many e-nodes is one window
 FRINGE_DEPTH = 2  # how far a window follows its operands, to see what dropping them would save
 FEW_USERS = 8
+LEAST_STORED = 200  # e-classes; a smaller problem is solved too soon to be worth a file
 
 
 @dataclass(slots=True, eq=False)
@@ -41,13 +43,15 @@ def extract(
     stages: Sequence[int],
     start: Sequence[int],
     capacities: Mapping[Any, int] | None = None,
+    cache: CacheFolder | None = None,
 ) -> dict[int, ENode]:
     """The e-node chosen for each e-class that the roots need.
 
     E-classes are numbered in program order, and windows never split a run of equal `stages`.
     `start` picks an e-node of each e-class, within the `capacities` of the resources.
+    The `cache` keeps the windows' solutions, for the layers that an edit leaves as they were.
     """
-    selection = _Selection(eclasses, roots, start, capacities or {})
+    selection = _Selection(eclasses, roots, start, capacities or {}, cache)
     if sum(map(len, eclasses)) <= WHOLE:
         selection.improve(0, len(eclasses), fair=False)
     else:
@@ -91,13 +95,14 @@ class _Selection:
         roots: Iterable[int],
         start: Sequence[int],
         capacities: Mapping[Any, int],
+        cache: CacheFolder | None,
     ) -> None:
         self.eclasses, self.capacities = eclasses, capacities
         self.chosen = [nodes[pick] for nodes, pick in zip(eclasses, start, strict=True)]
         self.users = [0] * len(eclasses)
         self.claimed: dict[Hashable, int] = defaultdict(int)
         self.done: dict[Hashable, int] = defaultdict(int)
-        self.solved = functools.cache(_solve)
+        self.solved = functools.cache(functools.partial(_solve, cache))
         self._count(roots, 1)
 
     def _count(self, eclasses: Iterable[int], change: int) -> None:
@@ -229,8 +234,16 @@ class _Selection:
         return members, options, ilp.Problem(tuple(described), tuple(range(len(roots))), tuple(limits))
 
 
-def _solve(problem: ilp.Problem) -> tuple[float, list[tuple[int, int]]]:
-    picks = ilp.solve(problem)
+def _picks(cache: CacheFolder | None, problem: ilp.Problem) -> list[int] | None:
+    if cache is None or len(problem.eclasses) < LEAST_STORED:
+        return ilp.solve(problem)
+    if (stored := cache.read(SOLUTION, problem)) is None:
+        cache.write(SOLUTION, problem, stored := Stored(ilp.solve(problem), ()))
+    return stored.facts
+
+
+def _solve(cache: CacheFolder | None, problem: ilp.Problem) -> tuple[float, list[tuple[int, int]]]:
+    picks = _picks(cache, problem)
     if picks is None:
         return float("inf"), []
     used = [(eclass, picks[eclass]) for eclass in ilp.needed(problem, picks)]

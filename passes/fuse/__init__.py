@@ -46,7 +46,8 @@ def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRMo
 
     computed = (value for value in program.results.values() if value.kind is not Kind.LEAF)
     roots = [choices.memory[described.number[value]] for value in computed]
-    chosen = extract(choices.eclasses, roots, choices.stages, [0] * len(choices.eclasses), choices.capacities)
+    start = [0] * len(choices.eclasses)
+    chosen = extract(choices.eclasses, roots, choices.stages, start, choices.capacities, context.cache)
     kernels = list(groups(chosen, described, found))
     for group in kernels:
         record.fusions.update(kinds_of_fusion(group))

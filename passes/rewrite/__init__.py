@@ -42,4 +42,4 @@ def rewrite(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> I
     origins: dict[int, Origin | None] = {}
     for term, eclass in found.eclass_of.items():
         origins.setdefault(eclass, loaded.origins[term])
-    return write(choose(found, results.values(), context.spec), origins, results)
+    return write(choose(found, results.values(), context.spec, context.cache), origins, results)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ...ir.device import DeviceSpec
 from ...ir.ops import ANCHORS, OPS, Kind
+from ...ir.support.cache_folder import CacheFolder
 from ...ir.types import TensorType
 from .. import cost
 from ..egraph.extraction import ENode, extract
@@ -20,7 +21,9 @@ LOST_EPILOGUE = 0.4
 EPSILON = 1e-5
 
 
-def choose(found: Alternatives, roots: Iterable[int], spec: DeviceSpec) -> dict[int, tuple[Term, Operation]]:
+def choose(
+    found: Alternatives, roots: Iterable[int], spec: DeviceSpec, cache: CacheFolder | None = None
+) -> dict[int, tuple[Term, Operation]]:
     """The term for each e-class that the roots need, in the order of the program."""
     terms, types = found.terms, found.types
     places = _places(found)
@@ -56,7 +59,7 @@ def choose(found: Alternatives, roots: Iterable[int], spec: DeviceSpec) -> dict[
         eclasses.append(nodes)
         start.append(nodes.index(shallowest))
     chosen = extract(
-        eclasses, [number[root] for root in roots], [places[eclass] for eclass in ordered], start
+        eclasses, [number[root] for root in roots], [places[eclass] for eclass in ordered], start, cache=cache
     )
     labels = {ordered[n]: node.label for n, node in chosen.items()}
     leaves = {

@@ -350,7 +350,7 @@ def compile_ir(
         ir_module = make_ir()
         context.record.seconds["lower"] = time.perf_counter() - started
         after_pass(after, ir_module)
-        context.observer = after_pass
+        context.observer, context.cache = after_pass, open_cache(context.spec)
         ir_module = run_passes(ir_module, context, after)
         bar.show(note="generating code")
         plan = dataclasses.replace(make_plan(ir_module, context, generate), tuning=used)

@@ -36,7 +36,9 @@ def open_cache(spec: DeviceSpec) -> CacheFolder | None:
 
 def context_parts(context: PassContext) -> dict[str, Any]:
     """All that the passes are told. A field that is added to PassContext is thus in every key."""
-    fields = {name: value for name, value in vars(context).items() if name not in ("observer", "record")}
+    fields = {
+        name: value for name, value in vars(context).items() if name not in ("observer", "record", "cache")
+    }
     fields["update"] = context.update and context.update.digest
     return {f"context {name}": value for name, value in fields.items()}
 

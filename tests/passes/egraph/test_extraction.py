@@ -1,8 +1,11 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from gradkiln.ir.support.cache_folder import CacheFolder
+from gradkiln.passes.egraph import ilp
 from gradkiln.passes.egraph.extraction import WHOLE, ENode, extract
 
 
@@ -49,3 +52,17 @@ def test_windows_reach_the_optimum_of_a_long_repetition():
     eclasses = [nodes for n in range(WHOLE) for nodes in sharing(3 * n)]
     chosen = solve(eclasses, [n for n in range(len(eclasses)) if n % 3])
     assert sum(node.cost for node in chosen.values()) == 4 * WHOLE
+
+
+def test_a_window_that_the_cache_holds_is_not_solved_again(tmp_path):
+    def picked(dear):
+        eclasses = [nodes for n in range(100) for nodes in sharing(3 * n)]
+        eclasses[0][0].cost = dear
+        roots = [n for n in range(len(eclasses)) if n % 3]
+        with mock.patch.object(ilp, "solve", wraps=ilp.solve) as solver:
+            chosen = solve(eclasses, roots, cache=CacheFolder(tmp_path))
+        return [node.label for node in chosen.values()], solver.call_count
+
+    shared = ["shared", "view", "view"]
+    assert [picked(4), picked(4)] == [(shared * 100, 1), (shared * 100, 0)]
+    assert picked(7) == (["own", "own", *shared * 99], 1)

@@ -214,7 +214,8 @@ def test_every_option_that_shapes_a_plan_is_in_its_key(is_new, any_device, monke
 
 def test_all_that_the_passes_are_told_is_in_the_key():
     told = {f"context {field.name}" for field in dataclasses.fields(PassContext)}
-    assert told - set(context_parts(PassContext(BRANCHING))) == {"context observer", "context record"}
+    left_out = {"context observer", "context record", "context cache"}
+    assert told - set(context_parts(PassContext(BRANCHING))) == left_out
 
 
 def test_a_metric_is_known_by_its_base_its_loss_and_its_target(is_new):
