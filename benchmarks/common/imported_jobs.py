@@ -7,8 +7,8 @@ import itertools
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 
@@ -36,9 +36,23 @@ _STRIDE = 0.1
 _ALL_ROUNDING = 100
 
 
-def _unbound_session(module: Objective, batch: Batch, device: str, optimizer: gk.Optimizer) -> gk.Session:
+def _imported(module: Objective, batch: Batch) -> gk.Graph:
+    return gk.from_torch(module, batch, named_sizes={})
+
+
+def llama_of_our_own(module: Objective, batch: Batch) -> gk.Graph:
+    """The same network from `gk.models`. It is given its labels already shifted."""
+    g, theirs = gk.Graph(), cast(Any, module.model.config)
+    ids, labels = (g.input(name, list(batch[name].shape), dtype="int32") for name in ("x", "labels"))
+    sizes = theirs.vocab_size, theirs.num_hidden_layers, theirs.hidden_size, theirs.intermediate_size
+    config = gk.models.LlamaConfig(*sizes, theirs.num_attention_heads, theirs.num_key_value_heads)
+    g.set_outputs([g.cross_entropy_loss(gk.models.Llama(g, config)(ids), labels)])
+    batch["labels"] = batch["labels"].roll(-1, 1)
+    return g
+
+
+def _unbound_session(graph: gk.Graph, device: str, optimizer: gk.Optimizer) -> gk.Session:
     """With its step compiled. Unlike `build_session`'s, it takes scratch memory only when it first runs."""
-    graph = gk.from_torch(module, batch, named_sizes={})
     precision = "bf16" if device == "cuda" else "fp32"
     keywords: Any = {"device": device, "precision": precision, "optimizer": optimizer, "tuning": False}
     session = gk.Session(build_engine(graph, keywords, training=True))
@@ -66,9 +80,13 @@ def _heaviest_kernels(session: gk.Session) -> Fields:
     return {"kernels_us": profile.kernels_us, "kernels": kernels[:_HEAVIEST]}
 
 
-def ours(model: Model, device: str, profile: bool) -> Iterator[Fields]:
+def ours(
+    model: Model, device: str, profile: bool, graph_of: Callable[[Objective, Batch], gk.Graph] = _imported
+) -> Iterator[Fields]:
     (module, batch), start = model.make(), time.perf_counter()
-    session = _unbound_session(module, batch, device, gk.Optimizer.adamw(_RATE, weight_decay=_DECAY))
+    session = _unbound_session(
+        graph_of(module, batch), device, gk.Optimizer.adamw(_RATE, weight_decay=_DECAY)
+    )
     del module
     yield {"build_s": time.perf_counter() - start}
     session.step({name: x.numpy() for name, x in batch.items()})
@@ -173,7 +191,7 @@ def check(model: Model, device: str) -> Iterator[Fields]:
     Each gradient and each change may be off by 1e-4, or by twice as much as PyTorch's at our precision.
     """
     (module, batch), began = model.make(dropout=False), time.perf_counter()
-    session = _unbound_session(module, batch, device, gk.Optimizer.sgd(1.0))
+    session = _unbound_session(_imported(module, batch), device, gk.Optimizer.sgd(1.0))
     engine = engine_of(session)
     engine.compiler.plan(
         engine.entry(BACKWARD, engine.all_outputs, engine.known_types()), engine.state.schema

@@ -19,6 +19,8 @@ from benchmarks.common.imported_models import SUITES, Model
 from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
 from benchmarks.common.timing import CACHES
 
+# The same network is also timed as `gk.models` has it.
+_TWIN = "llama-hf"
 # A step's columns: the heading, the field and its format.
 COLUMNS = (
     ("PyTorch, ms", "pytorch_ms", ".2f"),
@@ -67,6 +69,11 @@ def steps(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tup
         if not args.no_peer:
             jobs[name, "pytorch_"] = partial(peer, model)
         jobs[name, ""] = partial(imported_jobs.ours, model, args.device, args.profile)
+    if _TWIN in models:
+        own = imported_jobs.llama_of_our_own
+        jobs["gk.models.Llama", ""] = partial(
+            imported_jobs.ours, models[_TWIN], args.device, args.profile, own
+        )
     yield {}, " " * 16 + "  ".join(heading for heading, _, _ in COLUMNS)
     row, ratios = Fields(), []
     for (name, prefix), fields in side_by_side(jobs, args.deadline):
