@@ -75,10 +75,12 @@ def _ours(epoch: Epoch, cache: str, epochs: int) -> Iterator[Fields]:
     found = {"import_s": imported - start, "first_step_s": time.perf_counter() - imported}
     _seconds(session.step, batches[1:], session.wait)
     found["first_epoch_s"] = time.perf_counter() - start
+    engine = engine_of(session)
     if epochs > 1:
         found["second_epoch_s"] = _seconds(session.step, batches, session.wait)
-    plans, mib = engine_of(session).compiler.cache, session.memory_summary().total >> 20
-    yield found | {"plans": plans.compiled, "compiled_none": plans.served_all, "mib": mib}
+        found["plans"] = len(engine.replays())
+    mib = session.memory_summary().total >> 20
+    yield found | {"compiled_none": engine.compiler.cache.served_all, "mib": mib}
 
 
 def _eager(epoch: Epoch) -> Iterator[Fields]:

@@ -1,7 +1,6 @@
 """The build functions."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -117,7 +116,7 @@ def build_engine(
 
     `loss_scale` is where fp16's scale starts, or the fixed scale of another precision. Without `ranks`,
     the engine is this process's alone, however that was launched. `lent` is the memory of slots that
-    others may write unseen, so no half copies are kept with it.
+    others may write unseen, so with it the half copies are made anew before each launch.
     """
     known = (TrainingOptions if training else BuildOptions).__annotations__
     for keyword in keywords:
@@ -125,7 +124,6 @@ def build_engine(
     graph = options.check_graph(graph)
     chosen = options.check_precision(keywords.get("precision", "fp32"))
     precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
-    precision = dataclasses.replace(precision, copied=()) if lent else precision
     seed = whole_number(keywords.get("seed", 0), "seed")
     ema_decay = keywords.get("ema_decay")
     ema_decay = None if ema_decay is None else real_number(ema_decay, "ema_decay", below=1)

@@ -28,10 +28,13 @@ class HalfCopies:
             self._cast = Replay(state.device, bind(state.device, plan, state.memory))
         return self._cast
 
+    def unbind(self) -> None:
+        self._cast = None
+
     def refresh(self) -> None:
         if self._state.copies_stale and (cast := self.bind()):
             cast.run(1, "half copies")
-            self._state.copies_stale = False
+            self._state.copies_stale = bool(self._state.lent)
 
     def written_by(self, plan: ExecutionPlan) -> list[tuple[Parameter, str | None]]:
         """The parameters that a plan writes, each with the type of the copy that it keeps up to date."""

@@ -92,7 +92,10 @@ class State:
         for name in precision.copied:
             parameter = self.parameters[name]
             if precision.dtype not in parameter.copies:
-                parameter.copies[precision.dtype] = self.device.allocate(types[half_copy(name)].nbytes)
+                slot = half_copy(name)
+                parameter.copies[precision.dtype] = self.lent.get(slot) or self.device.allocate(
+                    types[slot].nbytes
+                )
             parameter.copiers.add(self)
             self.memory[half_copy(name)] = parameter.copies[precision.dtype]
         self.memory |= {slot: self.device.allocate(4) for slot in (SCALE, STREAK, SKIPPED) if slot in types}

@@ -39,33 +39,41 @@ _CALLS_BETWEEN_LOOKS = 8
 
 
 class Execution:
-    """`totals` has the accumulated gradients. All of a step's Executions share that memory and `scratch`."""
+    """All of a step's Executions share `scratch`, and have half copies and summed gradients in `common`."""
 
     def __init__(
         self,
         variant: Variant,
         spread: Spread,
         settings: Settings,
-        totals: dict[tuple[str, Any], Memory],
+        common: dict[tuple[str, TensorType], Memory],
         scratch: Scratch,
     ) -> None:
         self.variant, self._settings, self._device = variant, settings, settings.device
         self._is_training, self._spread = variant.optimized is not None, spread
         names = options.trained_names(variant.graph, 0, None)[0] if self._is_training else ()
         self.trained = {name: variant.parameters[name] for name in names}
-        self._totals, self._scratch = {}, scratch
+        self._scratch = scratch
         # How many sets of sizes have been given a plan that was built for bounds.
         self.bounded_sizes = 0
-        for name, x in self.trained.items() if settings.accumulate > 1 else ():
-            if (name, x.shape) not in totals:
-                totals[name, x.shape] = allocate(self._device, TensorType(tuple(x.shape)), "a gradient")
-            self._totals[update_rule.state(update_rule.ACCUMULATED, name)] = totals[name, x.shape]
+        self._common = {}
+        for slot, type in self._common_slots().items():
+            if (slot, type) not in common:
+                common[slot, type] = allocate(self._device, type, repr(slot))
+            self._common[slot] = common[slot, type]
         self._doubles = self._count_doubles()
         self._moved_before: set[int] = set()
         self._restless: set[int] = set()
         self._seed = torch.zeros(1, dtype=torch.int32, device="cpu")
         self._fault_code = torch.empty((), dtype=torch.int32, device=settings.place)
         self._build()
+
+    def _common_slots(self) -> dict[str, TensorType]:
+        types = {name: TensorType(tuple(x.shape)) for name, x in self.variant.parameters.items()}
+        precision, _ = options.precision_for(self.variant.graph, self._settings.precision, False, None)
+        summed = self.trained if self._settings.accumulate > 1 else ()
+        totals = {update_rule.state(update_rule.ACCUMULATED, name): types[name] for name in summed}
+        return precision.slots(types) | totals
 
     def _build(self) -> None:
         settings = self._settings
@@ -121,7 +129,7 @@ class Execution:
             self._holdings = InPlace(self._device, self._tensors, self._restless)
         else:
             self._holdings = Mirrored(self._device, self._tensors, self._weak_settle())
-        return self._holdings.memory | self._totals
+        return self._holdings.memory | self._common
 
     def _weak_settle(self) -> Callable[[], None]:
         """For tensors that outlive this."""
@@ -135,6 +143,7 @@ class Execution:
 
     def _hold_again(self) -> None:
         self._engine.state.lend(self._hold())
+        self._engine.half_copies.unbind()
         self._unbind()
 
     def _unbind(self) -> None:

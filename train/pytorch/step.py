@@ -39,7 +39,7 @@ class CompiledStep:
         self._last: Execution | None = None
         # By the mode and the shapes of a call, what served the last such.
         self._served = weakref.WeakValueDictionary[tuple[Any, ...], Execution]()
-        self._totals: dict[tuple[str, Any], Memory] = {}
+        self._common: dict[tuple[str, Any], Memory] = {}
         self._scratch = Scratch(settings.device)
         self._optimized: list[torch.Tensor] = []
         self._optimized_ids: frozenset[int] = frozenset()
@@ -186,7 +186,7 @@ class CompiledStep:
             match = variant.look(form, leaves)
             if isinstance(match, Changed):
                 raise InputError(f"{match.label} changes by itself, so no trace of the loss would hold")
-            execution = Execution(variant, spread, settings, self._totals, self._scratch)
+            execution = Execution(variant, spread, settings, self._common, self._scratch)
         for dropped in kept[_MOST_KEPT - 1 :]:
             dropped.settle()
         kept[:] = execution, *kept[: _MOST_KEPT - 1]

@@ -267,3 +267,17 @@ def test_a_buffer_that_is_not_saved_is_read_in_each_call_like_any_other(any_devi
 
     assert_same_script(script, any_device)
     assert len(traces) == 1
+
+
+def test_half_copies_follow_writes_that_nothing_reports(device):
+    model, x = nn.Linear(5, 3, bias=False), torch.ones(2, 5)
+    optimizer = torch.optim.SGD(model.parameters(), 0.25)
+    step = gk.compile(model, optimizer, lambda model, x: model(x).sum(), device=device, precision="bf16")
+    for value in (1, 2, -4):
+        model.weight.data.fill_(value)
+        assert step(x) == 30 * value
+        assert step.evaluate(x) == 30 * (value - 0.5)
+        model.weight.data.mul_(2)
+        assert step.session.run({"x": x.numpy()})[0] == 60 * (value - 0.5)
+    model.weight.data = torch.full((3, 5), 8.0)
+    assert step(x) == 240
