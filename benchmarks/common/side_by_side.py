@@ -1,7 +1,10 @@
 """Jobs that build at the same time, each in a process of its own, and then have the device one by one."""
 
+import contextlib
+import fcntl
 import multiprocessing
 import os
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -69,18 +72,29 @@ def share_the_cores(device: str) -> None:
         os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="3")
 
 
+@contextlib.contextmanager
+def _machine(lock: int) -> Iterator[None]:
+    """Benchmarks that are started together share it while they build, and have it alone while they time."""
+    with open(os.path.join(tempfile.gettempdir(), f"gradkiln-benchmarks-{os.getuid()}.lock"), "w") as file:
+        fcntl.flock(file, lock)
+        yield
+
+
 def side_by_side(jobs: Mapping[K, Job], seconds: float) -> Iterator[tuple[K, Fields]]:
     """All that each job yielded, in order, with an "error" if it failed or was not built within `seconds`."""
-    deadline, workers = time.monotonic() + seconds, dict[K, _Worker]()
+    workers = dict[K, _Worker]()
     try:
-        for key, job in jobs.items():
-            workers[key] = _Worker(job)
-        building: dict[Any, _Worker] = {worker.pipe: worker for worker in workers.values()}
-        while building:
-            for pipe in wait(list(building), max(deadline - time.monotonic(), 0)) or list(building):
-                building.pop(pipe).listen(0)
-        for key, worker in workers.items():
-            yield key, worker.take_turn()
+        with _machine(fcntl.LOCK_SH):
+            deadline = time.monotonic() + seconds
+            for key, job in jobs.items():
+                workers[key] = _Worker(job)
+            building: dict[Any, _Worker] = {worker.pipe: worker for worker in workers.values()}
+            while building:
+                for pipe in wait(list(building), max(deadline - time.monotonic(), 0)) or list(building):
+                    building.pop(pipe).listen(0)
+        with _machine(fcntl.LOCK_EX):
+            for key, worker in workers.items():
+                yield key, worker.take_turn()
     finally:
         for worker in workers.values():
             worker.stop()

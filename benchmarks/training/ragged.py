@@ -24,7 +24,7 @@ from gradkiln.backends.devices import open_device
 from gradkiln.train.session import engine_of
 
 from benchmarks.common.imported_models import SUITES, Batch, Model, Objective
-from benchmarks.common.side_by_side import Fields, Job, side_by_side
+from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
 from benchmarks.common.timing import in_turns, repeated, steps_in_a_round
 
 _MODELS = {"cuda": SUITES["cuda"]["bert-base"], "cpu": SUITES["cpu"]["minilm"]}
@@ -38,8 +38,8 @@ class Epoch(NamedTuple):
     lengths: list[int]
     bounds: list[int] | None
 
-    def make(self, dropout: bool = True) -> tuple[Objective, list[Batch]]:
-        module, _ = self.model.make(dropout)
+    def make(self) -> tuple[Objective, list[Batch]]:
+        module, _ = self.model.make()
         config = module.model.config
         return module, [dataclasses.replace(self.model, length=n).batch_for(config) for n in self.lengths]
 
@@ -99,17 +99,16 @@ def _eager(epoch: Epoch) -> Iterator[Fields]:
         yield {name: _seconds(step, batches, wait)}
 
 
-def _beside_exact(epoch: Epoch, length: int) -> Iterator[Fields]:
-    """Without dropout, so that the loss of the bounded plan can be checked against PyTorch's in float32."""
-    module, (batch,) = epoch._replace(lengths=[length]).make(dropout=False)
-    graph = epoch.imported(module, batch)
+def _beside_exact(epoch: Epoch, cache: str, length: int) -> Iterator[Fields]:
+    """The two plans draw the same dropout, so their losses must agree."""
+    os.environ["GRADKILN_CACHE"] = cache
+    module, (example, batch) = epoch._replace(lengths=[epoch.lengths[0], length]).make()
+    graph = epoch.imported(module, example)
     sessions = {"bounded": epoch.session(graph), "exact": epoch.session(graph, exact=True)}
     for session in sessions.values():
         session.set_learning_rate(0.0)
         session.step(batch)
-    with torch.no_grad():
-        theirs = module.to(epoch.device)(**{name: x.to(epoch.device) for name, x in batch.items()})
-    yield {"loss_distance": abs(sessions["bounded"].read_loss() / float(theirs) - 1)}
+    yield {"loss_distance": abs(sessions["bounded"].read_loss() / sessions["exact"].read_loss() - 1)}
     runs = {name: repeated(session.step, session.wait) for name, session in sessions.items()}
     times = in_turns({name: (run, steps_in_a_round(run, 0.05)) for name, run in runs.items()})
     yield {"bounded_ms": times["bounded"] / 1e3, "ratio": times["bounded"] / times["exact"]}
@@ -131,8 +130,9 @@ def main() -> None:
     model = dataclasses.replace(_MODELS[args.device], batch=args.batch_size)
     epoch = Epoch(model, args.device, lengths, args.bounds)
     print(f"{open_device(args.device).spec.name}: {len(set(lengths))} lengths in {args.batches} batches")
-    exact: dict[str, Job] = {f"at {n}": partial(_beside_exact, epoch, n) for n in lengths[: args.exact]}
+    share_the_cores(args.device)
     with tempfile.TemporaryDirectory() as cache:
+        exact = {f"at {n}": partial(_beside_exact, epoch, cache, n) for n in lengths[: args.exact]}
         # Our builds are timed, so they have the machine to themselves.
         rounds: list[dict[str, Job]] = [
             {"cold": partial(_ours, epoch, cache, 2)},
