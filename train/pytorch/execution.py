@@ -229,10 +229,9 @@ class Execution:
             ports.take(variant.inputs(leaves, match))
             self._on_the_tensors(self._launch, bound)
             results = ports.give(variant.dtypes)
+            self._count_batches(1)
             if bound.may_fault:
                 self._look_for_faults(results)
-            if variant.counts:
-                torch._foreach_add_(variant.counts, variant.times_counted)
             self._publish()
             return variant.result(results, match)
 
@@ -244,6 +243,11 @@ class Execution:
         self._engine.launch(bound)
         if bound.may_fault and self._settings.in_place:
             device.copy(borrow(device, self._fault_code), memory[slots.FAULT])
+
+    def _count_batches(self, batches: int) -> None:
+        """Where the model itself does, as batch norm does."""
+        if batches and self.variant.counts:
+            torch._foreach_add_(self.variant.counts, [batches * n for n in self.variant.times_counted])
 
     def _look_for_faults(self, results: list[torch.Tensor]) -> None:
         if self._device.spec.backend == "cpu" or isinstance(self._update, OwnUpdate):
@@ -263,9 +267,12 @@ class Execution:
         self._raise_from(self._engine.check_faults)
 
     def _raise_from(self, check: Callable[[], None]) -> None:
+        counters = self._engine.state.counters
+        queued = counters.steps
         try:
             check()
         except InputError:
+            self._count_batches(counters.steps - queued)
             self._earlier_faults = None
             self._publish()
             raise

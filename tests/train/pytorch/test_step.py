@@ -281,3 +281,14 @@ def test_half_copies_follow_writes_that_nothing_reports(device):
         assert step.session.run({"x": x.numpy()})[0] == 60 * (value - 0.5)
     model.weight.data = torch.full((3, 5), 8.0)
     assert step(x) == 240
+
+
+def test_batch_norm_does_not_count_a_step_that_a_fault_undid(device):
+    model = nn.Sequential(nn.Embedding(4, 5), nn.BatchNorm1d(5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = gk.compile(model, optimizer, lambda model, ids: model(ids).sin().sum(), device=device)
+    with pytest.raises(gk.InputError, match="out of range"):
+        for last in (2, 3, 9, 2):
+            step(torch.tensor([1, last]))
+        step.sync()
+    assert model[1].num_batches_tracked == 2
