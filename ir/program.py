@@ -6,6 +6,9 @@ its readers see the old value.
 
 A call with several results is a tuple in Relax. Passes never see that: each item is a Value, with the call's
 operator and operands. So they copy, share and drop results one by one, as they do any other value.
+
+Relax's objects never change, so an IRModule shares with the one before it each binding that a pass only
+copied. Such a binding is neither written nor decoded again.
 """
 
 import contextlib
@@ -38,9 +41,12 @@ class IRModule(Protocol):
 
 
 class Value:
-    """One Relax variable with its binding decoded. While its Builder is open, it takes arithmetic."""
+    """One Relax variable with its binding decoded. While its Builder is open, it takes arithmetic.
 
-    __slots__ = ("args", "attrs", "builder", "kind", "op", "origin", "type", "var")
+    `binding` is Relax's, where the value was read from a plain one or is an exact copy of such a value.
+    """
+
+    __slots__ = ("args", "attrs", "binding", "builder", "kind", "op", "origin", "type", "var")
 
     def __init__(
         self,
@@ -51,9 +57,10 @@ class Value:
         type: TensorType,
         origin: Origin | None = None,
         builder: "Builder | None" = None,
+        binding: Any = None,
     ) -> None:
         self.var, self.op, self.args, self.attrs = var, op, tuple(args), attrs
-        self.type, self.origin, self.builder = type, origin, builder
+        self.type, self.origin, self.builder, self.binding = type, origin, builder, binding
         # A call of a kernel has none.
         if op != "fused":
             self.kind: Kind = OPS[op].kind
@@ -153,10 +160,14 @@ class Builder:
         self._types: dict[tuple[Any, ...], TensorType] = {}
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
         self._encoder = encoding.Encoder()
+        self._inherited: set[int] = set()
 
     def slot(self, name: str, type: TensorType) -> Value:
+        return self._slot(name, type, None)
+
+    def _slot(self, name: str, type: TensorType, var: Any) -> Value:
         if name not in self._slots:
-            var = relax.Var(name, encoding.relax_type(type))
+            var = relax.Var(name, encoding.relax_type(type)) if var is None else var
             attrs = {"slot": name, "shape": type.shape, "dtype": type.dtype}
             self._slots[name] = self._keep(Value(var, "slot", (), attrs, type, self.origin, self))
         return self._slots[name]
@@ -217,8 +228,23 @@ class Builder:
         """`value`, from another IRModule, on the copies of its operands."""
         self.origin = value.origin
         if value.op == "slot":
-            return self.slot(value.attrs["slot"], value.type)
-        return self.emit(value.op, *[copies[arg] for arg in value.args], **value.attrs)
+            return self._slot(value.attrs["slot"], value.type, value.var)
+        args = [copies[arg] for arg in value.args]
+        binding = value.binding
+        for new, old in zip(args, value.args, strict=True):
+            if new.var is not old.var:
+                if new.type != old.type:
+                    return self.emit(value.op, *args, **value.attrs)
+                binding = None
+        # A variable is bound once, however often its value is copied.
+        if value.binding is None or (address := value.var.__chandle__()) in self._inherited:
+            return self.emit(value.op, *args, **value.attrs)
+        key = _key(value.op, args, value.attrs)
+        if (copy := self._known.get(key)) is None:
+            self._inherited.add(address)
+            copy = Value(value.var, value.op, args, value.attrs, value.type, value.origin, self, binding)
+            self._known[key] = self._keep(copy)
+        return copy
 
     def call(self, kernel: Kernel, args: Sequence[Value], origins: Iterable[Origin] = ()) -> list[Value]:
         """Calls a fused kernel, which becomes a private function marked Primitive."""
@@ -253,6 +279,9 @@ class Builder:
         bindings: list[Any] = []
         tuples: dict[Hashable, Any] = {}
         for value in values:
+            if value.binding is not None:
+                bindings.append(value.binding)
+                continue
             is_fused = value.op == "fused"
             if is_fused or OPS[value.op].results:
                 # A kernel's outputs follow one another, so only the latest call of one is needed.
@@ -335,7 +364,10 @@ _decoded: ContextVar[tuple[IRModule, Program] | None] = ContextVar("decoded", de
 
 @contextlib.contextmanager
 def already_read(ir_module: IRModule, program: Program) -> Iterator[None]:
-    """Inside, `read(ir_module)` gives `program`. Decoding takes longer than most passes' own work."""
+    """Inside, `read(ir_module)` gives `program`, and another IRModule is decoded only where it differs.
+
+    Decoding takes longer than most passes' own work.
+    """
     token = _decoded.set((ir_module, program))
     try:
         yield
@@ -346,16 +378,19 @@ def already_read(ir_module: IRModule, program: Program) -> Iterator[None]:
 def read(ir_module: IRModule) -> Program:
     if (known := _decoded.get()) and known[0] is ir_module:
         return known[1]
-    values, results = _read_function(ir_module["main"], ir_module)
+    values, results = _read_function(ir_module["main"], ir_module, known[1].values if known else ())
     return Program(values, dict(zip(map(str, ir_module["main"].attrs["results"]), results, strict=True)))
 
 
-def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Value]]:
+def _read_function(
+    function: Any, ir_module: Any, earlier: Sequence[Value] = ()
+) -> tuple[list[Value], list[Value]]:
     # By address, since TVM compares two variables in Python. `function` keeps them all alive.
     by_var: dict[int, Value] = {}
     calls: dict[int, list[Value]] = {}
     kernels: dict[str, Kernel] = {}
     decoder, types = encoding.Decoder(), dict[Hashable, TensorType]()
+    decoded = {value.binding.__chandle__(): value for value in earlier if value.binding is not None}
 
     def values_of(variables: Sequence[Any]) -> list[Value]:
         return [by_var[var.__chandle__()] for var in variables]
@@ -366,6 +401,11 @@ def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Val
         by_var[var.__chandle__()] = Value(var, "slot", (), attrs, held)
     *bindings, last = encoding.items(function.body.blocks[0].bindings)
     for binding in bindings:
+        if (old := decoded.get(binding.__chandle__())) is not None:
+            args = [by_var[arg.var.__chandle__()] for arg in old.args]
+            value = Value(old.var, old.op, args, old.attrs, old.type, old.origin, None, binding)
+            by_var[old.var.__chandle__()] = value
+            continue
         var, expr = binding.var, binding.value
         # By class alone, since TVM makes `isinstance` slow.
         if type(expr) is ir.TupleGetItem:
@@ -387,7 +427,7 @@ def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Val
                 signature = key, *[arg.type for arg in args]
                 if (inferred := types.get(signature)) is None:
                     inferred = types[signature] = OPS[op].infer(*signature[1:], **attrs)
-                by_var[var.__chandle__()] = Value(var, op, args, attrs, inferred, origin)
+                by_var[var.__chandle__()] = Value(var, op, args, attrs, inferred, origin, None, binding)
     return list(by_var.values()), values_of(encoding.items(last.value.fields))
 
 

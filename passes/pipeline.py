@@ -121,8 +121,8 @@ def run_passes(ir_module: IRModule, context: PassContext, after: str = "lowering
         started, before = time.perf_counter(), _count(program)
         with already_read(ir_module, program):
             result = transform(ir_module, context)
-        if result is not ir_module or step.stage is not stage:
-            program = verify(result, step.stage, step.name)
+            if result is not ir_module or step.stage is not stage:
+                program = verify(result, step.stage, step.name)
         ir_module, stage = result, step.stage
         record.seconds[step.name] = time.perf_counter() - started
         record.nodes[step.name] = before, _count(program)

@@ -1,8 +1,9 @@
 import pytest
 
+from gradkiln.ir.copier import Copier
 from gradkiln.ir.encoding import relax_type
 from gradkiln.ir.printer import format_program
-from gradkiln.ir.program import Builder, kernel_of, read
+from gradkiln.ir.program import Builder, already_read, kernel_of, read
 from gradkiln.ir.support.errors import CompileError
 from gradkiln.ir.types import Origin, TensorType
 from gradkiln.ir.verifier import Stage, verify
@@ -76,3 +77,33 @@ def test_operators_print_with_their_attributes_and_lines():
     b.origin = Origin("net.py", 3)
     module = b.finish({"out": b.emit("sum", b.slot("x", SQUARE), axes=(1,))})
     assert "%1: float32[3, 1] = sum(%0, axes=(1,))  # net.py:3" in format_program(read(module))
+
+
+def test_a_copy_shares_the_bindings_that_it_leaves_alone():
+    b = Builder()
+    x = b.slot("x", SQUARE)
+    first = b.finish({"out": b.emit("exp", b.emit("tanh", -(x + x)))})
+    before = read(first)
+    b = Copier(before)
+    second = b.finish(b.run(lambda value: b.emit("abs", *b.operands(value)) if value.op == "neg" else None))
+    with already_read(first, before):
+        after = verify(second, Stage.LOWERED, "a pass")
+    assert (
+        format_program(after) == format_program(before).replace("neg", "abs") == format_program(read(second))
+    )
+    pairs = zip(before.values[1:], after.values[1:], strict=True)
+    assert [new.binding.same_as(old.binding) for old, new in pairs] == [True, False, False, True]
+
+
+def test_a_value_may_be_copied_twice_and_onto_other_types():
+    b = Builder()
+    program = read(b.finish({"out": -b.slot("x", SQUARE)}))
+    (x, negated), b = program.values, Builder()
+    operands = b.copy(x, {}), b.slot("y", SQUARE), b.slot("z", TensorType((2,)))
+    module = b.finish({f"out{n}": b.copy(negated, {x: each}) for n, each in enumerate(operands)})
+    results = verify(module, Stage.LOWERED, "a pass").results.values()
+    assert [(y.args[0].attrs["slot"], y.shape) for y in results] == [
+        ("x", (3, 3)),
+        ("y", (3, 3)),
+        ("z", (2,)),
+    ]
