@@ -12,6 +12,7 @@ from tvm import tirx
 
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
+from ...ir.ops import Kind
 from ...ir.plan import KernelCode
 from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError, DeviceError
@@ -222,15 +223,23 @@ def _compile(
     """Launches that are not kept `apart` share programs, which saves NVRTC a little time."""
     workers = core_count()
     size = 1 if apart else max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
-    programs: list[Future[bytes]] = []
-    kernels = []
+    batches = [launches[first : first + size] for first in range(0, len(launches), size)]
+    programs: dict[int, Future[bytes]] = {}
+    kernels: dict[int, KernelCode] = {}
     with Workers(workers) as pool:
-        for first in range(0, len(launches), size):
+        # The longest first, so that NVRTC is nearly done when the last has been written.
+        for program in sorted(range(len(batches)), key=lambda n: -sum(map(_effort, batches[n]))):
             functions = {}
-            for number, launch in enumerate(launches[first : first + size], first):
+            for number, launch in enumerate(batches[program], program * size):
                 name = symbol(*launch) if apart else f"{launch[0].name}_{number}"
                 made = functions[name] = _function(launch, spec, name, choices[number] if choices else None)
                 shape = made.blocks, made.threads, made.arguments, made.dynamic_shared_bytes, made.tensor_maps
-                kernels.append(KernelCode(name, len(programs), *shape))
-            programs.append(pool.submit(_cubin, functions, spec))
-        return [program.result() for program in programs], kernels
+                kernels[number] = KernelCode(name, program, *shape)
+            programs[program] = pool.submit(_cubin, functions, spec)
+        return [programs[n].result() for n in sorted(programs)], [kernels[n] for n in sorted(kernels)]
+
+
+def _effort(launch: Launch) -> int:
+    """Roughly how much code it makes. A tile's loops are unrolled, with the epilogue in them."""
+    tiled = Kind.CONTRACTION, Kind.ATTENTION
+    return sum(8 * (len(k.nodes) + 16) if k.kind in tiled else len(k.nodes) for k in launch)
