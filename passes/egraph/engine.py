@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,19 @@ from egglog import bindings  # noqa: E402
 Facts = Mapping[str, Sequence[tuple[Any, ...]]]
 
 
-class Row(NamedTuple):
-    """A constructor's arguments and its e-class. E-classes are opaque and hashable."""
+class Table(NamedTuple):
+    """A constructor's rows, by column: one for each argument, and then two more.
 
-    inputs: list[Any]
-    eclass: Any
-    subsumed: bool
+    E-classes are opaque and hashable.
+    """
+
+    inputs: list[Sequence[Any]]
+    eclasses: list[Any]
+    subsumed: list[bool]
+
+    def rows(self) -> Iterator[tuple[tuple[Any, ...], Any, bool]]:
+        inputs = zip(*self.inputs, strict=True) if self.inputs else [()] * len(self.eclasses)
+        return zip(inputs, self.eclasses, self.subsumed, strict=True)
 
 
 class EGraph:
@@ -35,7 +42,8 @@ class EGraph:
                 self._execute(file.read_text(encoding="utf-8"))
             for relation, rows in facts.items():
                 if rows:
-                    text = "".join("\t".join(map(str, row)) + "\n" for row in rows)
+                    line = "\t".join(["%s"] * len(rows[0])) + "\n"
+                    text = "".join([line % row for row in rows])
                     Path(folder, relation).write_bytes(text.encode())
                     self._execute(f'(input {relation} "{relation}")')
 
@@ -48,18 +56,18 @@ class EGraph:
         self.matches.update({rule: count for rule, count in report.num_matches_per_rule.items() if count})
         return bool(report.updated)
 
-    def tables(self, names: Iterable[str]) -> dict[str, list[Row]]:
+    def tables(self, names: Iterable[str]) -> dict[str, Table]:
         egraph = self._egraph
         readers = {"i64": egraph.value_to_i64, "f64": egraph.value_to_f64, "String": egraph.value_to_string}
         functions = egraph.freeze().functions
-        tables: dict[str, list[Row]] = {}
+        tables: dict[str, Table] = {}
         for name in names:
-            sorts = functions[name].input_sorts
-            plain = [(column, readers[sort]) for column, sort in enumerate(sorts) if sort in readers]
-            rows = tables[name] = []
-            for row in functions[name].rows:
-                inputs = row.inputs
-                for column, reader in plain:
-                    inputs[column] = reader(inputs[column])
-                rows.append(Row(inputs, row.output, row.subsumed))
+            sorts, rows = functions[name].input_sorts, functions[name].rows
+            cells = [cell for row in rows for cell in row.inputs]
+            columns = ((sort, cells[n :: len(sorts)]) for n, sort in enumerate(sorts))
+            tables[name] = Table(
+                [list(map(readers[sort], column)) if sort in readers else column for sort, column in columns],
+                [row.output for row in rows],
+                [row.subsumed for row in rows],
+            )
         return tables

@@ -16,8 +16,8 @@ from .survey import VIEWS, Survey
 def groups(chosen: Mapping[int, ENode], described: Description, found: Survey) -> Iterator[Group]:
     kernels: dict[int, list[tuple[int, Step]]] = {}
     for eclass, node in chosen.items():
-        if node.label.action != "Launch":
-            kernels.setdefault(node.label.kernel, []).append((eclass, node.label))
+        if (step := Step._make(node.label)).action != "Launch":
+            kernels.setdefault(step.kernel, []).append((eclass, step))
     for k in sorted(kernels):
         yield _group(kernels[k], described, found)
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from ...ir.ops import OPS
 from ...ir.ops.base import with_size
 from ...ir.types import TensorType
-from ..egraph.engine import EGraph, Row
+from ..egraph.engine import EGraph, Table
 from .loading import Loaded
 
 CONSTRUCTORS = (
@@ -53,8 +53,8 @@ def read_alternatives(egraph: EGraph, loaded: Loaded) -> Alternatives:
     tables = egraph.tables([*CONSTRUCTORS, "TermAt", "Nil", "Cons", "Last", "More"])
     number: dict[Any, int] = {}
     eclass_of = {
-        row.inputs[0]: number.setdefault(row.eclass, len(number))
-        for row in sorted(tables["TermAt"], key=lambda row: row.inputs[0])
+        term: number.setdefault(eclass, len(number))
+        for (term,), eclass, _ in sorted(tables["TermAt"].rows(), key=lambda row: row[0])
     }
     found = list(_terms(tables, number))
     first, order = _construct(found, len(number))
@@ -87,11 +87,11 @@ def read_alternatives(egraph: EGraph, loaded: Loaded) -> Alternatives:
     return Alternatives(terms, types, order, eclass_of, len(found))
 
 
-def _terms(tables: dict[str, list[Row]], number: dict[Any, int]) -> Iterator[tuple[int, Term, bool]]:
+def _terms(tables: dict[str, Table], number: dict[Any, int]) -> Iterator[tuple[int, Term, bool]]:
     for constructor in CONSTRUCTORS:
-        for row in tables[constructor]:
-            number.setdefault(row.eclass, len(number))
-    cells = {row.eclass: row.inputs for name in ("Cons", "More", "Last") for row in tables[name]}
+        for eclass in tables[constructor].eclasses:
+            number.setdefault(eclass, len(number))
+    cells = {cell: inputs for name in ("Cons", "More", "Last") for inputs, cell, _ in tables[name].rows()}
 
     @functools.cache
     def entries(cell: Any) -> tuple[Any, ...]:
@@ -108,21 +108,14 @@ def _terms(tables: dict[str, list[Row]], number: dict[Any, int]) -> Iterator[tup
             constructor, 1
         )
         has_list = constructor in ("Broadcast", "Reshape", "Transpose", "Reduce")
-        for inputs, eclass, subsumed in tables[constructor]:
+        for inputs, eclass, subsumed in tables[constructor].rows():
             if constructor == "Other":
                 operands, data = entries(inputs[1]), inputs[:1]
             else:
-                operands, data = (
-                    tuple(inputs[start : start + count]),
-                    inputs[:start] + inputs[start + count :],
-                )
+                operands, data = inputs[start : start + count], inputs[:start] + inputs[start + count :]
             if has_list:
-                data[-1] = entries(data[-1])[::-1]
-            yield (
-                number[eclass],
-                Term(constructor, tuple([number[x] for x in operands]), tuple(data)),
-                subsumed,
-            )
+                data = *data[:-1], entries(data[-1])[::-1]
+            yield number[eclass], Term(constructor, tuple([number[x] for x in operands]), data), subsumed
 
 
 def _spell(constructor: str, data: tuple[Any, ...], operands: tuple[TensorType, ...]) -> tuple[str, Any]:
