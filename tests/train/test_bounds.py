@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import subprocess
 import sys
@@ -72,6 +73,18 @@ def test_on_a_gpu_small_bounds_rise_while_the_inputs_stay_small():
     assert found(g, None, batch=2, seq=9) == 32
     g.input("positions", [1, "seq"], "int32")
     assert found(g, None, batch=2, seq=9) == 16
+
+
+def test_a_bound_does_not_rise_to_where_a_tensor_is_large_or_fits_no_buffer():
+    g, card = gk.Graph(), spec_for("sm_90")
+    x = gk.nn.Embedding(g, "words", WORDS, 2)(g.input("ids", ["batch", "seq"], "int32"))
+    g.set_outputs([g.mean(gk.nn.Linear(g, "head", 2, 50257)(x))])
+    specs = (
+        card,
+        dataclasses.replace(card, max_buffer_bytes=2**27),
+        dataclasses.replace(card, max_buffer_bytes=2**20),
+    )
+    assert [Bounds(g, None, spec).of({"batch": 16, "seq": 7})["seq"] for spec in specs] == [64, 32, 8]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """The `bounds=` keyword: which plan serves which named sizes. Nothing else decides that."""
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...frontend.analysis.graph_info import output_tensors
+from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
 from ...frontend.sizes import Dims, name_of, names_in, resolve
 from ...ir.device import DeviceSpec
-from ...ir.support.errors import InputError
+from ...ir.support.errors import InputError, ShapeError
 from ...ir.types import TensorType
 from ..engine.arrays import check_name, one_or_several, whole_number
 
@@ -16,6 +20,8 @@ AUTO, EXACT = "auto", "exact"
 GivenBounds = str | Mapping[str, str | int | Sequence[int]] | None
 # A step on a GPU gains little from fewer places than these, so a plan for less would not repay its build.
 _FILLING_PLACES, _HIGHEST_RISE = 2048, 128
+# A tensor as large as this, such as the logits of many words, fills a GPU whatever the inputs are.
+_FILLING_BYTES = 256 * 2**20
 
 
 def _ladder() -> Iterator[int]:
@@ -49,7 +55,11 @@ class Bounds:
             raise InputError(f'bounds is "auto", "exact" or a dict by the name of a size, but got {given!r}')
         # For each name that is not exact. None stands for the ladder.
         self.stated = {name: _checked(name, each) for name, each in chosen.items() if not _is(each, EXACT)}
-        self._rising = _lengths(shapes, leading) if spec and not spec.is_processor else {}
+        self._rising: dict[str, _Rise] = {}
+        if spec and not spec.is_processor:
+            self._rising = {
+                name: _Rise(graph, name, own, spec) for name, own in _lengths(shapes, leading).items()
+            }
 
     def __bool__(self) -> bool:
         return bool(self.stated)
@@ -70,17 +80,11 @@ class Bounds:
         if stated and size > stated[-1]:
             raise InputError(f"the size {name!r} is {size}, which is past its bound of {stated[-1]}")
         bound = next_bound(size, stated)
-        if name in self._rising and not stated:
-            while 1 < bound < _HIGHEST_RISE and self._places(name, 2 * bound, sizes) <= _FILLING_PLACES:
-                bound *= 2
-        return bound
-
-    def _places(self, name: str, bound: int, sizes: Mapping[str, int]) -> int:
-        """Of the largest input that has this length, in a plan for that bound."""
-        shapes = self._rising[name]
-        others = {other: sizes[other] for other in names_in(shapes[0]) if other != name}
-        built = others | self.of(others) | {name: bound}
-        return max(math.prod(resolve(shape, built)) for shape in shapes)
+        if stated or bound == 1 or name not in self._rising:
+            return bound
+        rise = self._rising[name]
+        batch = {other: sizes[other] for other in rise.batch_names}
+        return max(bound, rise.highest(tuple((batch | self.of(batch)).items())))
 
     def room(self, input: str, type: TensorType) -> TensorType:
         """The type whose memory holds this input, which all the sizes of one plan share."""
@@ -89,6 +93,37 @@ class Bounds:
         pairs = list(zip(map(name_of, self._inputs[input].shape), type.shape, strict=False))
         bounds = self.of({name: size for name, size in pairs if name})
         return TensorType(tuple(bounds.get(name or "", size) for name, size in pairs), type.dtype)
+
+
+class _Rise:
+    """How far the small bounds of one length rise on a GPU. `inputs` are the shapes of those that have it."""
+
+    def __init__(self, graph: Graph, name: str, inputs: Sequence[Dims], spec: DeviceSpec) -> None:
+        self._name, self._inputs, names = name, inputs, names_in(inputs[0])
+        self.batch_names = sorted(names - {name})
+        shapes = {node.shape for node in ordered(graph, output_tensors(graph))}
+        self._tensors = [shape for shape in shapes if {name} <= names_in(shape) <= names]
+        self._most_elements = min(_FILLING_BYTES, spec.max_buffer_bytes) // 4
+        self.highest = functools.lru_cache(maxsize=256)(self._highest)
+
+    def _highest(self, batch: tuple[tuple[str, int], ...]) -> int:
+        bound = 1
+        while bound < _HIGHEST_RISE and self._is_small({**dict(batch), self._name: 2 * bound}):
+            bound *= 2
+        return bound
+
+    def _is_small(self, sizes: Mapping[str, int]) -> bool:
+        inputs, tensors = (_largest(shapes, sizes) for shapes in (self._inputs, self._tensors))
+        return inputs <= _FILLING_PLACES and tensors <= self._most_elements
+
+
+def _largest(shapes: Iterable[Dims], sizes: Mapping[str, int]) -> int:
+    """In elements, of those that exist at these sizes."""
+    found = [0]
+    for shape in shapes:
+        with contextlib.suppress(ShapeError):
+            found.append(math.prod(max(size, 0) for size in resolve(shape, sizes)))
+    return max(found)
 
 
 def _lengths(shapes: Sequence[Dims], leading: Container[str | None]) -> dict[str, list[Dims]]:
