@@ -2,6 +2,7 @@ import dataclasses
 import logging
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.analysis.size_info import tensor_type
 from gradkiln.train.build.bounds import Bounds
+from gradkiln.train.data.sources import BatchSource
 from gradkiln.train.session import engine_of
 
 from programs import ragged_fit
@@ -218,6 +220,20 @@ def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit):
     with pytest.raises(RuntimeError, match="stopped"):
         fit("cut", None, At(12, fail), loader=loader)
     assert_same(fit("cut", None, loader=loader).model(), whole.model())
+
+
+def test_a_resumed_epoch_has_no_more_threads_on_the_data_set_than_it_was_given(any_device):
+    makers, alive = set(), []
+
+    def batcher(items):
+        makers.add(threading.current_thread())
+        alive.append(sum(maker.is_alive() for maker in makers))
+        return batch_of(4, 5, items[0])
+
+    loader = gk.DataLoader.from_dataset(range(28), batcher, batch_size=4, workers=1)
+    source = BatchSource(gk.build_session(tagger(), device=any_device), loader)
+    assert len(list(source.epoch(0, 8, lambda: 1))) == 5
+    assert set(alive) == {1}
 
 
 def test_a_ragged_fit_that_is_killed_resumes_to_the_same_bits(fit, tmp_path, any_device):

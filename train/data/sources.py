@@ -66,8 +66,8 @@ class BatchSource:
 
     def epoch(self, number: int, done: int, limit: Limit) -> Epoch:
         left, rows = self.loader.num_samples - done, sampler_of(self.loader).batch_rows
-        rest = self.loader.batches(rows(number, done)) if done else None
-        batches = marked_exact(self._runner.engine(), self.loader, self.loader.batches(rows(number)), rest)
+        rest = rows(number, done) if done else None
+        batches = marked_exact(self._runner.engine(), self.loader, rows(number), rest)
         for batch, exact in trace.each("wait for data", batches):
             engine, padding = self._runner.engine(), self.loader.padding
             padded = padding.for_graph(engine, batch, True, engine.meter) if padding else batch

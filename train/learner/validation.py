@@ -74,7 +74,7 @@ class Validation:
         own = itertools.islice(every, self._ranks.rank, None, self._ranks.size)
         if isinstance(self._loader, DatasetLoader):
             engine, padding = self._runner.engine(), self._loader.padding
-            for batch, exact in marked_exact(engine, self._loader, self._loader.batches(own)):
+            for batch, exact in marked_exact(engine, self._loader, own):
                 yield padding.for_graph(engine, batch, False, self._meter) if padding else batch, exact
             return
         for rows in own:
