@@ -136,7 +136,7 @@ class Kernel:
     def name(self) -> str:
         return self.nodes[self.anchors[0]].name if self.anchors else "pointwise"
 
-    @property
+    @functools.cached_property
     def operands(self) -> tuple[TensorType, ...]:
         return tuple(self.nodes[n].type for n in (*range(self.inputs), *self.outputs))
 

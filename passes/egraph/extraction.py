@@ -5,7 +5,9 @@ Windows are cut by content, so repeated layers pose one problem: it is solved on
 """
 
 import functools
+import hashlib
 import itertools
+import marshal
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -237,8 +239,10 @@ class _Selection:
 def _picks(cache: CacheFolder | None, problem: ilp.Problem) -> list[int] | None:
     if cache is None or len(problem.eclasses) < LEAST_STORED:
         return ilp.solve(problem)
-    if (stored := cache.read(SOLUTION, problem)) is None:
-        cache.write(SOLUTION, problem, stored := Stored(ilp.solve(problem), ()))
+    # Many times quicker than its repr. Later formats would also tell which equal parts are one object.
+    key = hashlib.sha256(marshal.dumps(tuple(problem), 2)).hexdigest()
+    if (stored := cache.read(SOLUTION, key)) is None:
+        cache.write(SOLUTION, key, stored := Stored(ilp.solve(problem), ()))
     return stored.facts
 
 
