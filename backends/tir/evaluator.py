@@ -58,6 +58,7 @@ class Evaluator:
         self.writer, self.math = operands.writer, operands.math
         self._held: dict[int, Expr] = {}
         self._stores: list[Store] = []
+        self._broadcasts: dict[tuple[Index, Shape, Shape], Index] = {}
 
     def hold(self, anchors: Mapping[int, Expr]) -> None:
         """Gives the anchors' values for the element, or the row, that is evaluated next."""
@@ -68,7 +69,7 @@ class Evaluator:
             return self._held[n]
         if guard >= NEVER:
             return self.math.literal(0, self.kernel.nodes[n].type.dtype)
-        held = tuple(id(self._held[anchor]) for anchor in self.kernel.sources[n])
+        held = tuple([id(self._held[anchor]) for anchor in self.kernel.sources[n]])
         # The entry keeps the held values alive, so that their ids stay theirs.
         entry = self.writer.once(
             (self, n, position, guard, held),
@@ -155,7 +156,11 @@ class Evaluator:
         return self.kernel.nodes[n].type.shape
 
     def _broadcast(self, n: int, shape: Shape, position: Index, guard: Guard) -> Expr:
-        return self.value(n, broadcast_position(position, shape, self._shape(n)), guard)
+        if (narrow := self._shape(n)) != shape:
+            if (moved := self._broadcasts.get(key := (position, shape, narrow))) is None:
+                moved = self._broadcasts[key] = broadcast_position(*key)
+            position = moved
+        return self.value(n, position, guard)
 
     def _read(self, n: int, coordinates: Iterable[Index], guard: Guard) -> Expr:
         return self.value(n, flatten(coordinates, self._shape(n)), guard)

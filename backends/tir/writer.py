@@ -21,10 +21,11 @@ T = TypeVar("T")
 SHORT_REACH = MAX_INDEX
 
 # TVM's Python wrappers of these take several times as long as the functions do, and run for every value.
-_call, _var = map(get_global_func, ("ir.Call", "ir.Var"))
+_call, _var, _bind = map(get_global_func, ("ir.Call", "ir.Var", "tirx.Bind"))
 _EXTERN, _PURE_EXTERN = map(ir.Op.get, ("tirx.call_extern", "tirx.call_pure_extern"))
 _type = functools.cache(ir.PrimType)
 _EVALUATED = ir.Var, tirx.IntImm, tirx.FloatImm
+_UNKNOWN: Any = object()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,7 +55,7 @@ def converted(x: Expr, element: str) -> Expr:
 @dataclass
 class _Scope:
     statements: list[Any] = field(default_factory=list)
-    known: dict[Hashable, Any] = field(default_factory=dict)
+    keys: list[Hashable] = field(default_factory=list)
     iterations: int = 0
 
 
@@ -78,6 +79,7 @@ class Writer:
         self._large: Kernel | None = None
         self._has_int64 = True
         self._scopes = [_Scope()]
+        self._known: dict[Hashable, Any] = {}
         self._declarations: list[Any] = []
         self._serials = itertools.count()
         # Applied to each value that is bound, for a code generator that must not look inside.
@@ -99,15 +101,14 @@ class Writer:
         if type(value) in _EVALUATED:
             return value
         var = _var(self.name("x"), value.ty, None)
-        self.emit(tirx.Bind(var, self.seal(value)))
+        self.emit(_bind(var, self.seal(value), None))
         return var
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this key in a scope that is still open, or else what it gives now."""
-        for scope in reversed(self._scopes):
-            if key in scope.known:
-                return scope.known[key]
-        made = self._scopes[-1].known[key] = make()
+        if (made := self._known.get(key, _UNKNOWN)) is _UNKNOWN:
+            made = self._known[key] = make()
+            self._scopes[-1].keys.append(key)
         return made
 
     def array(self, size: int, dtype: str = "float32", scope: str = "local") -> Array:
@@ -128,6 +129,8 @@ class Writer:
         self._scopes.append(_Scope())
         yield
         inner = self._scopes.pop()
+        for key in inner.keys:
+            self._known.pop(key, None)
         self._scopes[-1].iterations += trips * inner.iterations
         if inner.statements:
             self.emit(wrap(_sequence(inner.statements)))
