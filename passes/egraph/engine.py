@@ -12,7 +12,13 @@ from ...ir.support.imports import import_egglog
 import_egglog()
 from egglog import bindings  # noqa: E402
 
-Facts = Mapping[str, Sequence[tuple[Any, ...]]]
+Facts = Mapping[str, bytes]
+
+
+def as_facts(relations: Mapping[str, Sequence[tuple[Any, ...]]]) -> dict[str, bytes]:
+    """The rows of each relation, as egglog reads them."""
+    lines = {name: "\t".join(["%s"] * len(rows[0])) + "\n" for name, rows in relations.items() if rows}
+    return {name: "".join([line % row for row in relations[name]]).encode() for name, line in lines.items()}
 
 
 class Table(NamedTuple):
@@ -31,7 +37,10 @@ class Table(NamedTuple):
 
 
 class EGraph:
-    """An e-graph with the rules of `files`, and with `facts` in the relations that they declare."""
+    """An e-graph with the rules of `files`, and with `facts` in the relations that they declare.
+
+    Only the thread that made it may use it. Other threads go on while it runs.
+    """
 
     def __init__(self, files: Iterable[Path], facts: Facts) -> None:
         check_compiler()
@@ -40,12 +49,9 @@ class EGraph:
             self._egraph = bindings.EGraph(fact_directory=folder)
             for file in files:
                 self._execute(file.read_text(encoding="utf-8"))
-            for relation, rows in facts.items():
-                if rows:
-                    line = "\t".join(["%s"] * len(rows[0])) + "\n"
-                    text = "".join([line % row for row in rows])
-                    Path(folder, relation).write_bytes(text.encode())
-                    self._execute(f'(input {relation} "{relation}")')
+            for relation, text in facts.items():
+                Path(folder, relation).write_bytes(text)
+            self._execute("".join(f'(input {relation} "{relation}")' for relation in facts))
 
     def _execute(self, program: str) -> list[Any]:
         return list(self._egraph.run_program(*self._egraph.parse_program(program)))

@@ -5,21 +5,17 @@ from pathlib import Path
 from ...ir.ops import Kind
 from ...ir.program import IRModule, read
 from ..context import PassContext
-from ..egraph.engine import EGraph
 from ..egraph.extraction import extract
 from .choices import read_choices
 from .collectives import Cut
 from .emit import Group, emit
 from .facts import describe
 from .groups import groups, kinds_of_fusion
+from .placements import list_placements
 from .prepare import operand_limit, prepare
 from .survey import survey
 
 RULES = Path(__file__).parent
-SCHEDULE = (
-    "(run classify) (saturate (run survey)) (saturate (run join)) (run start) (saturate (run descend))"
-    " (run connect) (run build)"
-)
 
 
 def unfused(ir_module: IRModule, context: PassContext) -> IRModule:
@@ -39,9 +35,7 @@ def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRMo
     found = survey(program, max_operands - 1)
     described = describe(found, set(program.results.values()), spec, context.tile_sums)
 
-    egraph = EGraph([rules / "placement.egg", rules / "fusion.egg"], described.facts)
-    egraph.run(SCHEDULE)
-    choices = read_choices(egraph, described, found.scalars, spec, max_operands)
+    choices = read_choices(list_placements(described, rules), described, found.scalars, spec, max_operands)
     record.egraphs["fuse"] = sum(map(len, choices.eclasses))
 
     computed = (value for value in program.results.values() if value.kind is not Kind.LEAF)

@@ -5,7 +5,7 @@ from pathlib import Path
 from ...ir.program import IRModule, read
 from ...ir.types import Origin
 from ..context import PassContext
-from ..egraph.engine import EGraph
+from ..egraph.engine import EGraph, as_facts
 from .choosing import choose
 from .loading import Loaded
 from .reading import read_alternatives
@@ -21,7 +21,7 @@ def rewrite(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> I
     """`rules` is the folder that holds terms.egg and algebra.egg."""
     program, record = read(ir_module), context.record
     loaded = Loaded(program)
-    egraph = EGraph([rules / "terms.egg", rules / "algebra.egg"], loaded.facts)
+    egraph = EGraph([rules / "terms.egg", rules / "algebra.egg"], as_facts(loaded.facts))
     egraph.run("(run load) (saturate (run shapes))")
     for _ in range(ROUNDS):
         if not egraph.run("(run simplify) (saturate (run shapes))"):

@@ -4,10 +4,11 @@ import pytest
 from gradkiln.frontend.graph import Graph
 from gradkiln.ir import reference
 from gradkiln.ir.ops import Kind
+from gradkiln.ir.printer import format_program
 from gradkiln.ir.program import read
 from gradkiln.ir.types import Origin, TensorType
 from gradkiln.ir.verifier import Stage, verify
-from gradkiln.passes.fuse import RULES, fuse, unfused
+from gradkiln.passes.fuse import RULES, fuse, placements, unfused
 from gradkiln.passes.fuse.facts import MAX_NODES
 from gradkiln.passes.rewrite import rewrite
 
@@ -273,3 +274,17 @@ def test_names_stay_out_of_the_rules():
     module = module_of(lambda b, **slots: {name + "!": slots[name] * 1.0 + 2.0}, **{name: (2,)})
     got = reference.run(fused(rewrite(module, context())), {name: [1, 2]})
     np.testing.assert_array_equal(got[name + "!"], [3, 4])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kernels_do_not_depend_on_how_many_threads_list_them(monkeypatch, seed):
+    g = Graph()
+    x = g.parameter("x", [2, 2, 8, 4])
+    g.set_outputs([g.mean(g.softmax(g.attention(x, x * 2, g.tanh(x), causal=True)) * x)])
+    module = random_module(seed) if seed else training_module(g)
+    monkeypatch.setattr(placements, "LEAST_VALUES", 1)
+    found = set()
+    for cores in 1, 6:
+        monkeypatch.setattr(placements, "core_count", lambda cores=cores: cores)
+        found.add(format_program(read(fused(module))))
+    assert len(found) == 1
