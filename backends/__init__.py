@@ -12,7 +12,7 @@ from ..ir.ops import Kind
 from ..ir.plan import KernelCode
 from ..ir.support.cache_folder import CacheFolder
 from .settings import as_text
-from .table import BACK_ENDS
+from .table import back_end_of
 
 log = logging.getLogger("gradkiln")
 
@@ -31,8 +31,8 @@ def compile_launches(
     under the reason why it has none. Only what is not in the `cache` is compiled.
     """
     settings = _settings_from(launches, spec, chosen)
-    code = BACK_ENDS[spec.backend].codegen().compile_launches(launches, spec, settings, cache)
-    if tensor_cores is not None and BACK_ENDS[spec.backend].has_tensor_cores:
+    code = back_end_of(spec).codegen().compile_launches(launches, spec, settings, cache)
+    if tensor_cores is not None and back_end_of(spec).has_tensor_cores:
         tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code
 
@@ -40,7 +40,7 @@ def compile_launches(
 def launch_source(launch: Launch, spec: DeviceSpec, chosen: Mapping[str, str] | None = None) -> str:
     """What the device's compiler is given. `chosen` is as for `compile_launches`."""
     (settings,) = _settings_from([launch], spec, chosen)
-    return BACK_ENDS[spec.backend].codegen().program_source(launch, spec, settings)
+    return back_end_of(spec).codegen().program_source(launch, spec, settings)
 
 
 def settings_space(kernel: Kernel, spec: DeviceSpec) -> dict[str, Any]:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
+from ..ir.device import DeviceSpec
 from .cuda.versions import cuda_compilers
+from .vulkan.glslang import prefers_spirv
 
 
 class BackEnd(NamedTuple):
@@ -28,6 +30,18 @@ def _cuda_codegen() -> ModuleType:
 
 def _cuda_runtime() -> ModuleType:
     from .cuda.runtime import discovery
+
+    return discovery
+
+
+def _vulkan_codegen() -> ModuleType:
+    from .vulkan import codegen
+
+    return codegen
+
+
+def _vulkan_runtime() -> ModuleType:
+    from .vulkan.runtime import discovery
 
     return discovery
 
@@ -58,7 +72,22 @@ def _cpu_runtime() -> ModuleType:
 
 BACK_ENDS = {
     "cuda": BackEnd("CUDA C", _cuda_codegen, _cuda_runtime, cuda_compilers, has_tensor_cores=True),
-    "vulkan": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
+    "vulkan": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime, has_tensor_cores=True),
     "metal": BackEnd("WGSL", _wgpu_codegen, _wgpu_runtime),
     "cpu": BackEnd("LLVM IR", _cpu_codegen, _cpu_runtime),
 }
+
+# Vulkan's other route, which needs no wgpu.
+SPIRV = BackEnd(
+    "GLSL", _vulkan_codegen, _vulkan_runtime, lambda: {"slangpy": "slangpy"}, has_tensor_cores=True
+)
+
+
+def back_end_named(name: str, spirv: bool | None = None) -> BackEnd:
+    """`spirv` picks Vulkan's route. By default that is the one for which code can best be made here."""
+    direct = name == "vulkan" and (prefers_spirv() if spirv is None else spirv)
+    return SPIRV if direct else BACK_ENDS[name]
+
+
+def back_end_of(spec: DeviceSpec) -> BackEnd:
+    return back_end_named(spec.backend, spec.spirv)

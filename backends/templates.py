@@ -21,6 +21,8 @@ from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
 from .cuda.kernels import matmul, matrix_vector
 from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting
+from .vulkan.kernels import attention as vulkan_attention
+from .vulkan.kernels import contraction as vulkan_contraction
 
 
 class Template(Protocol):
@@ -57,11 +59,11 @@ TEMPLATES: dict[str | Kind, Row] = {
         {
             "cpu": [thin, cpu_convolution],
             "cuda": [depthwise, matmul, cuda_convolution, cuda_contraction],
-            "vulkan": [depthwise],
+            "vulkan": [depthwise, vulkan_contraction],
             "metal": [depthwise],
         },
     ),
-    Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention]}),
+    Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention], "vulkan": [vulkan_attention]}),
     Kind.SCATTER: Row(cpu_scatter, scatter),
     **dict.fromkeys((*CUMULATIVE, "running", "recurrence"), Row(cpu_cumulative, cumulative)),
     **dict.fromkeys(("sort", "merge", "search"), Row(cpu_sorting, sorting)),

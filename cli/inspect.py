@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ..backends.table import BACK_ENDS
+from ..backends.table import back_end_of
 from ..ir.plan import ExecutionPlan
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path, file_errors, replacing
@@ -113,7 +113,7 @@ def _show_source(step: Inspector, number: int, as_json: bool) -> None:
     _check_number(number, len(groups))
     source = step.source(groups[number])
     if as_json:
-        text.print_json(dispatch=number, language=BACK_ENDS[spec.backend].language, source=source)
+        text.print_json(dispatch=number, language=back_end_of(spec).language, source=source)
     else:
         print(source.strip())
 

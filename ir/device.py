@@ -1,6 +1,19 @@
 """What the compiler knows about a device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class MatrixShape(NamedTuple):
+    """A product that a subgroup's tensor cores take at once: [m, k] by [k, n] of `dtype`, summed in float32."""
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.m}x{self.n}x{self.k}"
 
 
 @dataclass(frozen=True)
@@ -20,8 +33,11 @@ class DeviceSpec:
     max_grid           blocks along one axis of a grid
     max_iterations     loop iterations that one thread may run in all, or 0 for no limit
     branches           whether independent dispatches can run at the same time
-    tensor_cores       their best instruction, "wgmma" or "mma", or "" for none
+    tensor_cores       their best instruction, "wgmma", "mma" or "coopmat", or "" for none
     dynamic_shared_bytes  shared memory per block for the kernels that use them
+    spirv              whether Vulkan is given SPIR-V directly, and not WGSL through wgpu
+    matrices           for "coopmat", the shape in which each type that has one is multiplied
+    subgroup_size      the threads that share such a matrix
     """
 
     backend: str
@@ -40,6 +56,12 @@ class DeviceSpec:
     branches: bool = False
     tensor_cores: str = ""
     dynamic_shared_bytes: int = 0
+    spirv: bool = False
+    matrices: tuple[MatrixShape, ...] = ()
+    subgroup_size: int = 0
+
+    def matrix_for(self, dtype: str) -> MatrixShape | None:
+        return next((shape for shape in self.matrices if shape.dtype == dtype), None)
 
     # What follows from the back end is no field, since modules and tuning records store the fields.
     @property

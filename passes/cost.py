@@ -30,6 +30,8 @@ class Access(NamedTuple):
 
 
 def on_tensor_cores(spec: DeviceSpec, operand: TensorType) -> bool:
+    if spec.matrices:
+        return spec.matrix_for(operand.dtype) is not None
     return bool(spec.tensor_cores) and is_half(operand.dtype)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device, survey
+from gradkiln.backends.vulkan import glslang
 from gradkiln.train.engine import trace
 
 from support import cuda_emulator as emulator
@@ -171,3 +172,28 @@ def submissions(any_device, monkeypatch):
 
     monkeypatch.setattr(device, "record", counting)
     return sizes
+
+
+@pytest.fixture
+def spirv(monkeypatch):
+    """Makes "vulkan" the route without wgpu, and gives its device."""
+    if not glslang.library_path():
+        (pytest.fail if "spirv" in REQUIRED else pytest.skip)("no glslang: install the vulkan extra")
+    monkeypatch.setenv(glslang.VARIABLE, "spirv")
+    return open_device(_need("vulkan"))
+
+
+@pytest.fixture
+def matrices(spirv):
+    """As `spirv`, where the device has cooperative matrices."""
+    if not spirv.spec.matrices:
+        problem = f"{spirv.spec.name} has no cooperative matrices; lavapipe has them from Mesa 26 on"
+        (pytest.fail if "matrices" in REQUIRED else pytest.skip)(problem)
+    return spirv
+
+
+@pytest.fixture
+def wgpu(monkeypatch):
+    """Makes "vulkan" the route through wgpu, and gives its device."""
+    monkeypatch.setenv(glslang.VARIABLE, "wgpu")
+    return open_device(_need("vulkan"))

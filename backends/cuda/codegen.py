@@ -1,10 +1,7 @@
 """Launches to cubins: TVM writes the CUDA C, and NVRTC compiles it. Neither needs a GPU."""
 
-import contextlib
 import functools
-import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 import tvm
@@ -18,6 +15,7 @@ from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Settings
+from ..gpu.c_source import c_source
 from ..gpu.launch import DeviceFunction, device_function
 from ..kernel_cache import compile_missing, symbol
 from ..tir.scalar import Math
@@ -103,8 +101,6 @@ __device__ __forceinline__ void stamp_end(Stamp* stamps) {
 _LONG_TYPES = "typedef long long int64_t;\ntypedef unsigned long long uint64_t;\n"
 
 _LAUNCHES_PER_PROGRAM = 16
-_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
-_environment_lock = threading.Lock()
 
 
 class CudaMath(Math):
@@ -152,19 +148,6 @@ def _with_stamps(source: str) -> str:
     return f"{head}, Stamp* stamps) {{\n{body}  stamp_end(stamps);\n}}\n\n"
 
 
-@contextlib.contextmanager
-def _source_only() -> Iterator[None]:
-    """Where TVM finds a driver it would compile the source itself, with fast math."""
-    with _environment_lock:
-        before = os.environ.get(_SOURCE_ONLY)
-        os.environ[_SOURCE_ONLY] = "1"
-        try:
-            yield
-        finally:
-            del os.environ[_SOURCE_ONLY]
-            os.environ.update({} if before is None else {_SOURCE_ONLY: before})
-
-
 def _target(spec: DeviceSpec) -> tvm.target.Target:
     return tvm.target.Target({"kind": "cuda", "arch": spec.arch})
 
@@ -180,12 +163,8 @@ def _function(
 
 
 def _source(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> str:
-    """Never on the main thread: TVM calls back to Python, where Ctrl-C would corrupt its heap."""
-    build, kernels = tvm.get_global_func("target.build.cuda"), ""
-    for name, made in functions.items():
-        with _source_only():
-            source = build(tvm.IRModule({name: made.function}), _target(spec)).inspect_source("cuda")
-        kernels += _with_stamps(source[source.rindex('extern "C" __global__') :])
+    target = _target(spec)
+    kernels = "".join(_with_stamps(c_source(name, made.function, target)) for name, made in functions.items())
     longs = _LONG_TYPES if "int64_t" in kernels else ""
     return f"{_PREAMBLE}{longs}\n{instructions.definitions(kernels)}{kernels}"
 

@@ -21,22 +21,40 @@ from ...ir.types import ceil_div
 from ..tir.attention_pairs import Pair
 from ..tir.index import Index, below, flatten, unflatten, within
 from ..tir.views import Attention
-from ..tir.writer import Array, Expr, integer
+from ..tir.writer import Array, Expr, Writer, integer
 from .attention_tiles import Matrix, Patch, Tiles, Tiling
 from .block import Block
 
 # Where a running maximum starts. Being finite, it can be subtracted from itself.
-_LOWEST = float(np.finfo("float32").min)
+LOWEST = float(np.finfo("float32").min)
 
 
-def _owns_keys(view: Attention) -> bool:
+def owns_keys(view: Attention) -> bool:
     return not view.forward and "attention_dq" not in view.anchors
+
+
+def tiles_in_reach(view: Attention, writer: Writer, start: Index, own: int, size: int) -> tuple[Index, Index]:
+    """The first of the other side's tiles that `own` rows from `start` on may meet, and how many there are."""
+    count = ceil_div(view.queries if owns_keys(view) else view.keys, size)
+    reach = max(view.queries, view.keys)
+    reach = min(view.window or reach, reach) - 1
+    back, ahead = (0 if view.causal and side == owns_keys(view) else reach for side in (True, False))
+
+    def bounded(tile: Index) -> Index:
+        if tile.hi <= 0 or tile.lo >= count:
+            return Index.of(0 if tile.hi <= 0 else count)
+        clamped = tirx.Max(tirx.Min(writer.index(tile), integer(count)), integer(0))
+        return Index.variable(writer.let(clamped), count + 1)
+
+    first = bounded((start - back) // size)
+    trips = bounded((start + (own - 1 + ahead)) // size + 1) - first
+    return first, Index.variable(writer.let(writer.index(trips)), count + 1) if trips.terms else trips
 
 
 @dataclass(frozen=True)
 class FlashAttention(Tiling):
     def grid(self, view: Attention) -> tuple[int, int, int]:
-        heads, length = (view.kv_heads, view.keys) if _owns_keys(view) else (view.heads, view.queries)
+        heads, length = (view.kv_heads, view.keys) if owns_keys(view) else (view.heads, view.queries)
         return view.batch, heads, ceil_div(length, self.own)
 
     def blocks(self, kernel: Kernel) -> int:
@@ -46,7 +64,7 @@ class FlashAttention(Tiling):
         emitter = _Emitter(self, Attention(kernel), block)
         if emitter.view.forward:
             emitter.forward()
-        elif _owns_keys(emitter.view):
+        elif owns_keys(emitter.view):
             emitter.key_gradients()
         else:
             emitter.query_gradient()
@@ -57,7 +75,7 @@ class _Emitter:
         self.settings, self.view = settings, view
         self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
         self.tiles = Tiles(settings, block, max(view.dim, view.value_dim))
-        self.owns_keys, self.sharing = _owns_keys(view), view.heads // view.kv_heads
+        self.owns_keys, self.sharing = owns_keys(view), view.heads // view.kv_heads
         grid = settings.grid(view)
         self.batch, self.head, tile = unflatten(block.number, grid)
         # Under a causal mask the last queries have the most to do, so they start first.
@@ -67,7 +85,7 @@ class _Emitter:
     def forward(self) -> None:
         view, tiles, math, let = self.view, self.tiles, self.math, self.writer.let
         rows, width = range(self.settings.rows), len(tiles.columns(view.value_dim))
-        tops, totals = tiles.filled(len(rows), _LOWEST), tiles.filled(len(rows))
+        tops, totals = tiles.filled(len(rows), LOWEST), tiles.filled(len(rows))
         sums = tiles.filled(len(rows) * width) if "attention" in view.anchors else None
         with self._other_tiles() as start:
             scores, _ = self._scores(self.head, self.start, start)
@@ -135,23 +153,9 @@ class _Emitter:
     @contextmanager
     def _other_tiles(self) -> Iterator[Index]:
         """A loop over the starts of the other side's tiles, less those that causal and window hide."""
-        view, writer, size = self.view, self.writer, self.settings.other
-        length = view.queries if self.owns_keys else view.keys
-        count, reach = ceil_div(length, size), max(view.queries, view.keys)
-        reach = min(view.window or reach, reach) - 1
-        back, ahead = (0 if view.causal and side == self.owns_keys else reach for side in (True, False))
-
-        def bounded(tile: Index) -> Index:
-            if tile.hi <= 0 or tile.lo >= count:
-                return Index.of(0 if tile.hi <= 0 else count)
-            clamped = tirx.Max(tirx.Min(writer.index(tile), integer(count)), integer(0))
-            return Index.variable(writer.let(clamped), count + 1)
-
-        first = bounded((self.start - back) // size)
-        stop = bounded((self.start + (self.settings.own - 1 + ahead)) // size + 1)
-        trips = stop - first
-        if trips.terms:
-            trips = Index.variable(writer.let(writer.index(trips)), count + 1)
+        writer, size = self.writer, self.settings.other
+        first, trips = tiles_in_reach(self.view, writer, self.start, self.settings.own, size)
+        count = ceil_div(self.view.queries if self.owns_keys else self.view.keys, size)
         with writer.loop(trips) as trip:
             yield Index.variable(writer.let(writer.index(first + trip)), count) * size
 
@@ -279,7 +283,7 @@ def _cycles(settings: FlashAttention, view: Attention, spec: DeviceSpec) -> floa
     stages = ceil_div(quads, settings.depth) + len(summed) + 1
     work = products + 6 * reads + 24 * loads + 100 * rows + 150 * stages
     spilling = max(1, (4 * rows * sum(summed) + 12 * rows) / 112) ** 2
-    other: float = view.queries if _owns_keys(view) else view.keys
+    other: float = view.queries if owns_keys(view) else view.keys
     # Tiles that the diagonal crosses are partly wasted.
     if view.causal or view.window:
         other = min(other, min(other / 2, view.window or other) + (settings.own + settings.other) / 2)

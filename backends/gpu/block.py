@@ -90,7 +90,7 @@ class SingleOperands(Operands):
         super().__init__(writer, math, lambda operand: view(operand, 1))
         self._types, self.view = kernel.operands, view
 
-    def _guarded(self, loaded: Expr, guard: Guard, zero: Expr) -> Expr:
+    def guarded(self, loaded: Expr, guard: Guard, zero: Expr) -> Expr:
         return self.writer.let(tirx.if_then_else(self.writer.holds(guard), loaded, zero) if guard else loaded)
 
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
@@ -99,10 +99,10 @@ class SingleOperands(Operands):
             return super().load(operand, position, guard)
         if self.math.words_only:
             pair, side = divmod(position, 2)
-            word = self._guarded(self.view(operand, 2)[pair], guard, u(0))
+            word = self.guarded(self.view(operand, 2)[pair], guard, u(0))
             bits = (word >> tirx.Cast("uint32", self.writer.index(side * 16))) & u(0xFFFF)
         else:
-            bits = self._guarded(tirx.Cast("uint32", self.array(operand)[position]), guard, u(0))
+            bits = self.guarded(tirx.Cast("uint32", self.array(operand)[position]), guard, u(0))
         return self.math.widen(bits, dtype)
 
     def store(self, stores: Sequence[Store]) -> None:
@@ -153,7 +153,7 @@ class QuadOperands(SingleOperands):
             if is_half(self._types[operand].dtype):
                 return self._load_halves(operand, place[0], guard)
             zeros = pack([self.math.real(0)] * 4)
-            return unpack(self._guarded(self.view(operand, 4)[place[0]], guard, zeros))
+            return unpack(self.guarded(self.view(operand, 4)[place[0]], guard, zeros))
 
         return self.writer.once((self, operand, place[0], guard), load_quad)[place[1]]
 
@@ -168,9 +168,9 @@ class QuadOperands(SingleOperands):
     def _load_halves(self, operand: int, quad: Index, guard: Guard) -> list[Expr]:
         u = self.math.unsigned
         if self.math.words_only:
-            words = [self._guarded(self.view(operand, 2)[quad * 2 + i], guard, u(0)) for i in (0, 1)]
+            words = [self.guarded(self.view(operand, 2)[quad * 2 + i], guard, u(0)) for i in (0, 1)]
         else:
-            both = self._guarded(self.view(operand, 4)[quad], guard, pack([u(0), u(0)]))
+            both = self.guarded(self.view(operand, 4)[quad], guard, pack([u(0), u(0)]))
             words = [tirx.Shuffle([both], [integer(i)]) for i in (0, 1)]
         return self.widened(words, self._types[operand].dtype)
 
@@ -178,13 +178,13 @@ class QuadOperands(SingleOperands):
         u = self.math.unsigned
         return [self.math.widen(bits, dtype) for word in words for bits in (word & u(0xFFFF), word >> u(16))]
 
-    def _narrowed(self, values: Sequence[Expr], dtype: str) -> list[Expr]:
+    def narrowed(self, values: Sequence[Expr], dtype: str) -> list[Expr]:
         bits = [self.math.narrow(value, dtype) for value in values]
         pairs = zip(bits[::2], bits[1::2], strict=True)
         return [self.writer.let(low | (high << self.math.unsigned(16))) for low, high in pairs]
 
     def _store_halves(self, operand: int, quad: Index, values: Sequence[Expr]) -> None:
-        words = self._narrowed(values, self._types[operand].dtype)
+        words = self.narrowed(values, self._types[operand].dtype)
         if self.math.words_only:
             for i, word in enumerate(words):
                 self.view(operand, 2)[quad * 2 + i] = word
@@ -201,14 +201,14 @@ class OctetOperands(QuadOperands):
             return super().load(operand, position, guard)
 
         def load_octet() -> list[Expr]:
-            words = unpack(self._guarded(self.view(operand, 8)[place[0]], guard, pack([u(0)] * 4)))
+            words = unpack(self.guarded(self.view(operand, 8)[place[0]], guard, pack([u(0)] * 4)))
             return self.widened(words, self._types[operand].dtype)
 
         return self.writer.once((self, "octet", operand, place[0], guard), load_octet)[place[1]]
 
     def store(self, stores: Sequence[Store]) -> None:
         for operand, guard, octet, values in self._whole_runs(stores, 8, super().store):
-            words = self._narrowed(values, self._types[operand].dtype)
+            words = self.narrowed(values, self._types[operand].dtype)
             with self.writer.when(guard):
                 self.view(operand, 8)[octet] = pack(words)
 

@@ -48,7 +48,7 @@ class Team:
     CELLS = 2 * THREADS
 
     def __init__(self, block: Block, size: int, cells: Array | None = None) -> None:
-        self.block, self.size, self.seats = block, size, THREADS // size
+        self.block, self.size, self.seats = block, size, (block.thread.hi + 1) // size
         self.member, self.seat = divmod(block.thread, self.seats)
         self._scratch = [(cells, 0), (cells, THREADS)] if cells else []
 

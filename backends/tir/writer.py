@@ -111,9 +111,9 @@ class Writer:
             self._scopes[-1].keys.append(key)
         return made
 
-    def array(self, size: int, dtype: str = "float32", scope: str = "local") -> Array:
+    def array(self, size: int, dtype: str = "float32", scope: str = "local", stem: str = "") -> Array:
         """Uninitialised memory of the thread ("local") or block ("shared"), for the whole function."""
-        buffer = tirx.decl_buffer((size,), dtype, self.name(scope), scope=scope, layout=None)
+        buffer = tirx.decl_buffer((size,), dtype, self.name(stem or scope), scope=scope, layout=None)
         self._declarations.append(tirx.AllocBuffer(buffer))
         return Array(self, buffer)
 

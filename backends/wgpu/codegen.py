@@ -10,12 +10,12 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
 from ...ir.support.cache_folder import CacheFolder
-from ...ir.support.errors import CompileError, DeviceError
-from ...ir.types import ceil_div
+from ...ir.support.errors import CompileError
 from ..gpu.block import THREADS, Settings
 from ..gpu.launch import LONE_HALVES, DeviceFunction, device_function
 from ..kernel_cache import compile_missing
-from .grid import fold
+from ..shaders.grid import fold
+from ..shaders.limits import check_limits
 from .kernels.functions import link
 from .kernels.scalar import WgslMath, seal_bindings
 
@@ -25,26 +25,6 @@ _LOOP_END = re.compile(r"(for \(var [^;]*; \w+ < \d+i)")
 _HALVES_BUFFER = re.compile(rf"\b({LONE_HALVES}\d+ : array)<u32>")
 _HALF_STORE = re.compile(rf"^( *)({LONE_HALVES}\d+)\[(.*)\] = (.*);$", re.MULTILINE)
 _BLOCK_NUMBER = "blockIdx.z * gridDim.x + blockIdx.x"
-
-
-def _check_limits(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> None:
-    largest = max(type.nbytes for kernel in launch for type in kernel.operands)
-    # The driver may zero shared memory in a loop of its own.
-    zeroing = ceil_div(made.shared_bytes, 4 * THREADS) + 1 if made.shared_bytes else 0
-    demands = [
-        (largest, spec.max_buffer_bytes, "bytes in one buffer"),
-        (len(made.arguments), spec.max_operands, "buffers"),
-        (made.shared_bytes, spec.shared_bytes, "bytes of shared memory"),
-        (made.blocks, spec.max_grid**2, "blocks"),
-        (made.iterations + zeroing, spec.max_iterations, "loop iterations in one thread"),
-    ]
-    for needed, limit, what in demands:
-        if 0 < limit < needed:
-            advice = ": it would end the loops early; Mesa 26 does not" if "loop" in what else ""
-            raise DeviceError(
-                f"the {launch[0].name} kernel for {launch[0].domain} needs {needed:,} {what}, "
-                f"past the limit of {limit:,} on {spec.name}{advice}"
-            )
 
 
 def _fix_grid(source: str, blocks: int, spec: DeviceSpec) -> str:
@@ -74,7 +54,7 @@ def _generate(
 ) -> tuple[str, DeviceFunction]:
     target = tvm.target.Target({"kind": "webgpu", "max_shared_memory_per_block": spec.shared_bytes})
     made = device_function(launch, spec, name, target, WgslMath, seal_bindings, choices)
-    _check_limits(launch, made, spec)
+    check_limits(launch, made, spec)
     # WGSL has no way to ask for unrolling.
     module = tirx.transform.UnrollLoop()(tvm.IRModule({name: made.function}))
     source = tvm.get_global_func("target.build.webgpu")(module, target).inspect_source("wgsl")

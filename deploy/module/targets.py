@@ -8,7 +8,7 @@ from ...backends.cpu import host
 from ...backends.cuda.runtime.discovery import spec_for
 from ...backends.devices import open_device
 from ...backends.runtime import Device
-from ...backends.wgpu.grid import fold
+from ...backends.shaders.grid import fold
 from ...ir.device import DeviceSpec
 from ...ir.support.errors import DeviceError, InputError
 from .contents import Contents, Target

@@ -13,7 +13,7 @@ import numpy as np
 from gradkiln.backends import compile_launches
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
-from gradkiln.backends.table import BACK_ENDS
+from gradkiln.backends.table import back_end_of
 from gradkiln.ir.dtypes import from_memory, is_half, rounded, to_memory
 from gradkiln.ir.kernel import Kernel
 from gradkiln.ir.program import Builder, Value, kernel_of
@@ -163,7 +163,7 @@ def check(device_name, cases):
 
 def compile_forced(pairs, spec):
     """Binaries and codes for (case, settings) pairs. None stands for the defaults."""
-    codegen = BACK_ENDS[spec.backend].codegen()
+    codegen = back_end_of(spec).codegen()
     launches, settings = zip(*((each.launch, [own] * len(each.launch)) for each, own in pairs), strict=True)
     return codegen.compile_launches(launches, spec, settings)
 
@@ -176,3 +176,14 @@ def check_forced(device_name, pairs):
         results = execute(device_name, each, function, code)
         compare(each, results)
     return results
+
+
+def variants(ranked):
+    """The first of the settings, and enough of the others that each field takes each of its values."""
+    seen, found = set(), []
+    for settings in ranked:
+        fields = set(vars(settings).items())
+        if not fields <= seen:
+            seen |= fields
+            found.append(settings)
+    return found

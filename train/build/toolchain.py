@@ -9,7 +9,7 @@ import platform
 import time
 from pathlib import Path
 
-from ...backends.table import BACK_ENDS
+from ...backends.table import back_end_of
 from ...ir.device import DeviceSpec
 from ...ir.support.source_tree import PACKAGES, ROOT
 from ...ir.support.version import __version__
@@ -28,7 +28,7 @@ _IMPORTED = time.time()
 
 def toolchain_parts(spec: DeviceSpec) -> dict[str, str]:
     """The parts of a key that do not come from the model."""
-    compilers = _COMPILERS | BACK_ENDS[spec.backend].compilers()
+    compilers = _COMPILERS | back_end_of(spec).compilers()
     return {
         "gradkiln source": _source_digest(),
         "gradkiln version": __version__,

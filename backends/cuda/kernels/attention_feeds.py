@@ -8,12 +8,13 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.plan import TensorMap
+from ...gpu.chunks import is_copied
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, below, unflatten, within
 from ...tir.writer import Expr, integer
 from .attention_tiling import Route
 from .instructions import do, get, one_lane
-from .panels import ROW_BYTES, Panels, Tile, is_copied
+from .panels import ROW_BYTES, Panels, Tile
 from .strided import Axis, Digit, NotStrided, pieces_of
 
 

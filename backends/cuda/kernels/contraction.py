@@ -10,6 +10,7 @@ from ....ir.kernel import Kernel
 from ....ir.ops import OPS, Kind
 from ....ir.types import ceil_div, round_up
 from ...gpu.block import THREADS, Block
+from ...gpu.chunks import is_copied, product_format
 from ...gpu.columns import Team
 from ...gpu.tile_sums import TileSums, summed_rows
 from ...tir.contraction import Contraction, Reader
@@ -19,7 +20,7 @@ from ...tir.skips import trips_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr, integer
 from .instructions import address, descriptor_address, do
-from .panels import ROW_BYTES, Panels, Tile, is_copied, number_format, result_bytes
+from .panels import ROW_BYTES, Panels, Tile, result_bytes
 
 # For mma.sync, how the block's eight warps are laid over its tile.
 _WARPS = 2, 4
@@ -103,7 +104,7 @@ class TensorEmitter:
 
     def __init__(self, settings: TensorContraction, view: Contraction, block: Block) -> None:
         self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
-        self.format = _format(view.kernel) or ""
+        self.format = product_format(view.kernel) or ""
         batches, rows, columns = settings.grid(view)
         # Blocks that run together sweep the smaller operand, so the larger one is read from memory once.
         if view.m >= view.n:
@@ -245,13 +246,8 @@ class TensorEmitter:
         return descriptor_address(where) | integer(between << 16, "uint32")
 
 
-def _format(kernel: Kernel) -> str | None:
-    left, right = (number_format(kernel, arg) for arg in kernel.nodes[kernel.anchors[0]].args)
-    return left if left == right else None
-
-
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
-    return bool(spec.tensor_cores) and _format(kernel) is not None
+    return bool(spec.tensor_cores) and product_format(kernel) is not None
 
 
 def _candidates(spec: DeviceSpec) -> Iterator[TensorContraction]:
@@ -268,7 +264,7 @@ def _candidates(spec: DeviceSpec) -> Iterator[TensorContraction]:
 def estimates(kernel: Kernel, spec: DeviceSpec) -> dict[TensorContraction, float]:
     """The cycles that each of the settings would take."""
     view = contraction_of(kernel)
-    trips = ceil_div(view.k, 32 if _format(kernel) == "tf32" else 64)
+    trips = ceil_div(view.k, 32 if product_format(kernel) == "tf32" else 64)
     useful = [
         each for each in _candidates(spec) if each.stages <= max(trips + 1, 2) and each.can_finish(kernel)
     ]

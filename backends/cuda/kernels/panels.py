@@ -11,42 +11,16 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ....ir.dtypes import is_half
-from ....ir.kernel import Kernel
 from ....ir.support.errors import CompileError
 from ....ir.types import ceil_div
 from ...gpu.block import Block
-from ...tir.evaluator import Evaluator, Operands
-from ...tir.index import ALWAYS, Guard, Index, Integer, unflatten, within
+from ...gpu.chunks import Element, chunk_sources
+from ...tir.evaluator import Load
+from ...tir.index import Guard, Index, Integer, unflatten, within
 from ...tir.writer import Array, Expr, dtype_of, integer
 from .instructions import address, do, get
 
 ROW_BYTES = 128
-
-# An element of a tile, by row and column; zero where the guard fails.
-Element = Callable[[Evaluator, Index, Index, Guard], Expr]
-
-_COPIES = ("slot", "reshape", "transpose", "broadcast_to", "slice", "concat")
-
-
-def number_format(kernel: Kernel, n: int) -> str | None:
-    """The format in which tensor cores can take a node without changing it."""
-    node = kernel.nodes[n]
-    if is_half(node.type.dtype):
-        return node.type.dtype
-    while node.op in _COPIES[1:-1]:
-        node = kernel.nodes[node.args[0]]
-    return "tf32" if node.op == "round_tf32" else None
-
-
-def is_copied(kernel: Kernel, n: int, dtype: str) -> bool:
-    """Whether each element of a node is an element in memory, of this type."""
-    node = kernel.nodes[n]
-    return (
-        node.op in _COPIES
-        and node.type.dtype == dtype
-        and all(is_copied(kernel, a, dtype) for a in node.args)
-    )
 
 
 @dataclass(frozen=True)
@@ -118,7 +92,7 @@ class Panels:
                 chunk = panel * 8 + place
             columns = [chunk * tile.chunk + i for i in range(tile.chunk)]
             target = self._chunk(tile, offset, row, chunk)
-            sources = self._sources(element, row, columns) if copied and by_rows else None
+            sources = chunk_sources(self.block, element, row, columns) if copied and by_rows else None
             if sources:
                 with self.writer.when(guard):
                     self._copy(target, sources, "copy_cached" if cached else "copy_async")
@@ -135,33 +109,7 @@ class Panels:
         pairs = zip(values[::2], values[1::2], strict=True)
         return [get(self.writer, "uint32", "pack", *pair, variant=[format]) for pair in pairs]
 
-    def _sources(self, element: Element, row: Index, columns: list[Index]) -> list[tuple[int, Index, Guard]]:
-        """(operand, position, guard) of each place that a chunk may come from, if all are aligned runs."""
-        real = self.block.evaluator
-        lanes: list[list[tuple[int, Index, Guard]]] = []
-
-        class Probe(Operands):
-            def load(self, operand: int, position: Index, guard: Guard) -> Expr:
-                lanes[-1].append((operand, position, guard))
-                return self.math.real(0)
-
-        with self.writer.scope(lambda _: tirx.Evaluate(integer(0))):
-            for column in columns:
-                lanes.append([])
-                element(
-                    Evaluator(real.kernel, Probe(self.writer, real.math, real.operands.array)),
-                    row,
-                    column,
-                    ALWAYS,
-                )
-        whole = all(
-            lane == [(operand, position + i, guard) for operand, position, guard in lanes[0]]
-            for i, lane in enumerate(lanes)
-        )
-        aligned = all(position % len(columns) == Index() for _, position, _ in lanes[0])
-        return lanes[0] if whole and aligned else []
-
-    def _copy(self, target: Expr, sources: list[tuple[int, Index, Guard]], how: str) -> None:
+    def _copy(self, target: Expr, sources: list[Load], how: str) -> None:
         writer, array = self.writer, self.block.evaluator.operands.array
         if len(sources) == 1:
             operand, position, guard = sources[0]

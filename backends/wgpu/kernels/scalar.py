@@ -1,18 +1,7 @@
 """Scalar arithmetic that stays right in WGSL."""
 
-from typing import Any
-
-from tvm import tirx
-
-from ...tir.scalar import Math, float_bits
-from ...tir.writer import Expr, Writer, dtype_of, extern, pure_extern
-
-PREFIX = "gk_"
-
-_INFINITY, _SIGN = 0x7F800000, 0x80000000
-_BUILT_IN = {"fabs": "abs", "rint": "round"} | {
-    name: name for name in ("sqrt", "exp2", "fma", "min", "round", "floor", "fract")
-}
+from ...shaders.scalar import ShaderMath
+from ...tir.writer import Writer, dtype_of, extern
 
 
 def seal_bindings(writer: Writer, _blocks: int = 0) -> None:
@@ -23,63 +12,5 @@ def seal_bindings(writer: Writer, _blocks: int = 0) -> None:
     writer.seal = lambda value: extern(dtype_of(value), "", value)
 
 
-class WgslMath(Math):
-    """Metal compiles with fast math, and Vulkan allows it: a compiler may take every float to be finite.
-
-    So whatever looks for an infinity or a NaN does so in the number's bits.
-    """
-
+class WgslMath(ShaderMath):
     words_only = True
-
-    def __init__(self, writer: Writer) -> None:
-        super().__init__(writer)
-        self._infinities: dict[int, tuple[Expr, int]] = {}
-
-    def real(self, value: float) -> Expr:
-        """By its bits. TVM prints seven digits, and WGSL rejects a constant expression such as 1.0 / 0.0."""
-        bits = float_bits(value)
-        made = self.from_bits(self.unsigned(bits))
-        if bits & 0x7FFFFFFF == _INFINITY:
-            # Once bound, it stays the same object wherever it is used. The entry keeps its id its own.
-            made = self.let(made)
-            self._infinities[id(made)] = made, bits
-        return made
-
-    def literal(self, value: Any, dtype: str) -> Expr:
-        """Integers too, as WGSL cannot write the least one and rejects constant overflow."""
-        if dtype == "int32":
-            return tirx.call_intrin("int32", "tirx.reinterpret", self.unsigned(int(value) % 2**32))
-        return super().literal(value, dtype)
-
-    def _infinite_bits(self, x: Expr) -> int | None:
-        """Those of a literal infinity."""
-        return self._infinities.get(id(x), (None, None))[1]
-
-    def _has_bits(self, x: Expr, bits: int) -> Expr:
-        return super().equal(self.to_bits(x), self.unsigned(bits))
-
-    def less(self, a: Expr, b: Expr) -> Expr:
-        for x, limit, bits in ((a, b, _INFINITY), (b, a, _INFINITY | _SIGN)):
-            if self._infinite_bits(limit) == bits:
-                x = self.let(x)
-                return self.negate(self.either(self._has_bits(x, bits), self.is_nan(x)))
-        return super().less(a, b)
-
-    def _pick(self, a: Expr, b: Expr, first_wins: Expr) -> Expr:
-        """A comparison may be turned round, and would then drop a NaN in `b`."""
-        if dtype_of(a) == "float32":
-            first_wins = self.both(first_wins, self.negate(self.is_nan(b)))
-        return super()._pick(a, b, first_wins)
-
-    def equal(self, a: Expr, b: Expr) -> Expr:
-        """Drivers take x == x to be true."""
-        if dtype_of(a) != "float32":
-            return super().equal(a, b)
-        for x, other in ((a, b), (b, a)):
-            if bits := self._infinite_bits(other):
-                return self._has_bits(x, bits)
-        a = self.let(a)
-        return self.both(super().equal(a, b), self.negate(self.is_nan(a)))
-
-    def call(self, function: str, *args: Expr) -> Expr:
-        return pure_extern("float32", _BUILT_IN.get(function, PREFIX + function), *args)

@@ -1,37 +1,15 @@
 """The adapters that wgpu finds, best first, and what the compiler is told about each."""
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 from ....ir.device import DeviceSpec
+from ...shaders.adapters import KINDS, MOST_OPERANDS, iteration_limit, threads_problem
 from .native import ffi, lib, text
 
 # cffi cannot read the flags of wgpu.h from the library.
 BACKEND_BITS = {"vulkan": 1, "metal": 4}
 DISCARD_LABELS = 4
-
-# The largest block that the templates ask for.
-THREADS = 256
-
-# Each buffer of a dispatch costs host time and a barrier, so more would not pay where they are allowed.
-MOST_OPERANDS = 64
-
-
-class Rates(NamedTuple):
-    cores: int
-    launch_us: float
-    bytes_per_us: float
-    flops_per_us: float
-
-
-# No API tells an adapter's speed, so each kind gets typical figures. The order is that of preference.
-KINDS = {
-    "discrete": Rates(100, 4.0, 1e6, 1.5e7),
-    "integrated": Rates(16, 4.0, 8e4, 1.5e6),
-    "virtual": Rates(16, 4.0, 8e4, 1.5e6),
-    "software": Rates(4, 30.0, 4e3, 5e3),
-}
 
 
 class Adapter(NamedTuple):
@@ -40,14 +18,6 @@ class Adapter(NamedTuple):
     driver: str
     kind: str
     limits: Any
-
-
-def iteration_limit(name: str, driver: str) -> int:
-    """Older lavapipes leave every loop once a thread has run 65,535 iterations in all, and say nothing."""
-    if "llvmpipe" not in name.lower():
-        return 0
-    version = re.search(r"Mesa (\d+)\.", driver)
-    return 0 if version and int(version[1]) >= 26 else 65535
 
 
 def _adapter(handle: Any) -> Adapter:
@@ -78,11 +48,7 @@ def find(backend: str) -> list[Adapter]:
 
 def problem(adapter: Adapter) -> str:
     threads = min(adapter.limits.maxComputeInvocationsPerWorkgroup, adapter.limits.maxComputeWorkgroupSizeX)
-    if threads < THREADS:
-        return (
-            f"{adapter.name} runs {threads} threads in a block and {THREADS} are needed: try a newer driver"
-        )
-    return ""
+    return threads_problem(adapter.name, threads)
 
 
 def describe(backend: str, adapter: Adapter) -> DeviceSpec:

@@ -4,9 +4,10 @@ import threading
 from typing import Any
 
 from ....ir.support.errors import DeviceError
+from ...shaders.forks import require_owner
 from .abort_guard import AbortGuard
 from .adapters import Adapter
-from .native import ffi, lib, require_owner, text
+from .native import ffi, lib, text
 
 
 class Connection:

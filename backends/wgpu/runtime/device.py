@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import os
 import threading
 import time
 import weakref
@@ -15,16 +14,18 @@ from wgpu import BufferUsage
 
 from ....ir.device import DeviceSpec
 from ....ir.plan import KernelCode
-from ....ir.support.cgroups import memory_limit
 from ....ir.support.errors import DeviceError
 from ....ir.support.threads import Workers, core_count
 from ...runtime import Call, Device, Memory, Stamps
-from ..grid import fold
+from ...shaders.adapters import check_allocation, host_bytes
+from ...shaders.forks import require_owner
+from ...shaders.grid import fold
+from ...shaders.submissions import SUBMISSION_US, cut
 from .adapters import Adapter
 from .commands import Command, Copy, Snapshot, Timed, Work
 from .connection import Connection
-from .durations import SUBMISSION_US, call_us, copy_us, cut
-from .native import ffi, lib, owned, require_owner
+from .durations import call_us, copy_us
+from .native import ffi, lib, owned
 from .pipelines import Pipelines
 from .submitter import STAGED_BYTES, Submitter
 from .timestamps import Timestamps
@@ -43,15 +44,6 @@ PIECE_BYTES = 4 * 2**20
 
 # Neither API tells wgpu how much memory a card has.
 ASSUMED_CARD_BYTES = 4 * 2**30
-
-
-@functools.cache
-def _host_bytes() -> int:
-    try:
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return 2 * ASSUMED_CARD_BYTES
-    return min(installed, memory_limit() or installed)
 
 
 class WgpuDevice(Device):
@@ -74,18 +66,8 @@ class WgpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Memory:
         require_owner()
-        if nbytes > self.spec.max_buffer_bytes:
-            raise DeviceError(
-                f"a buffer of {nbytes:,} bytes is past the limit of {self.spec.name}, "
-                f"{self.spec.max_buffer_bytes:,} bytes in one buffer"
-            )
         with self._lock:
-            # The system would grant host memory that it lacks, and kill the process when it is touched.
-            if self.spec.arch == "software" and self._allocated + nbytes > _host_bytes():
-                raise DeviceError(
-                    f"{self.spec.name} is out of memory: {nbytes:,} bytes needed, "
-                    f"{_host_bytes() - self._allocated:,} free, with {self._allocated:,} in use"
-                )
+            check_allocation(self.spec, nbytes, self._allocated)
             usage = BufferUsage.STORAGE | BufferUsage.COPY_SRC | BufferUsage.COPY_DST
             memory = Memory(self._buffer(nbytes, usage), nbytes)
             self._allocated += nbytes
@@ -93,7 +75,7 @@ class WgpuDevice(Device):
         return memory
 
     def free_bytes(self) -> int:
-        total = ASSUMED_CARD_BYTES if self.spec.arch == "discrete" else _host_bytes() // 4
+        total = ASSUMED_CARD_BYTES if self.spec.arch == "discrete" else host_bytes() // 4
         return max(0, total - self._allocated)
 
     def write(self, memory: Memory, data: np.ndarray, offset: int = 0) -> None:

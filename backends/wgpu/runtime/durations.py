@@ -1,20 +1,11 @@
-"""Estimates of how long work keeps an adapter busy, and where they cut it into submissions.
-
-A system resets a GPU that is busy with one submission for too long: after two seconds on Linux and Windows,
-and after a few hundred milliseconds on macOS.
-"""
+"""Estimates of how long a call or a copy keeps an adapter busy."""
 
 import functools
-import math
 import re
-from collections.abc import Sequence
 
 from ....ir.device import DeviceSpec
 from ...runtime import Call
-
-# At the typical rates of the adapter's kind. A slow one can take many times as long and not be reset, while
-# the fastest still take milliseconds, beside which the gap between two submissions is nothing.
-SUBMISSION_US = 20_000
+from ...shaders.submissions import work_us
 
 _FLOPS_PER_STATEMENT, _BYTES_PER_STATEMENT = 2, 16
 
@@ -27,7 +18,7 @@ _FIRST_BLOCK = re.compile(r"\(v__1 \+ -(\d{1,10})i\) >= 0i")
 
 
 def copy_us(nbytes: int, spec: DeviceSpec) -> int:
-    return math.ceil(spec.launch_us + 2 * nbytes / spec.bytes_per_us)
+    return work_us(0, 2 * nbytes, spec)
 
 
 def call_us(call: Call, spec: DeviceSpec) -> int:
@@ -38,18 +29,7 @@ def call_us(call: Call, spec: DeviceSpec) -> int:
         statements = call.code.threads * count_statements(call.function.source, call.code.blocks)
         flops = _FLOPS_PER_STATEMENT * statements
         nbytes = min(sum(region.nbytes for region in call.regions), _BYTES_PER_STATEMENT * statements)
-    return math.ceil(spec.launch_us + flops / spec.flops_per_us + nbytes / spec.bytes_per_us)
-
-
-def cut(durations: Sequence[int]) -> list[slice]:
-    """The longest runs that each fit in a submission. What is too long for one gets one to itself."""
-    runs, start, total = [], 0, 0
-    for n, us in enumerate(durations):
-        if n > start and total + us > SUBMISSION_US:
-            runs.append(slice(start, n))
-            start, total = n, 0
-        total += us
-    return [*runs, slice(start, len(durations))]
+    return work_us(flops, nbytes, spec)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,20 +12,10 @@ from gradkiln.ir.state.schema import StateSchema
 from gradkiln.train.build.compiler import RUN, Compiler, Entry
 from gradkiln.train.build.options import precision_for
 
+from support.kernel_cases.tiled import product
 from support.kernels import Half, case, check_forced, compile_forced
 
 pytest.importorskip("cuda.bindings", reason="needs the cuda extra")
-
-
-def product(form, dtype, m, k, n):
-    def build(b, x, y, bias):
-        sides = zip((x, y), form, strict=True)
-        x, y = (b.emit("transpose", z, axes=(1, 0)) if side == "T" else z for z, side in sides)
-        return (b.emit("round_tf32", x) @ b.emit("round_tf32", y) if dtype == "tf32" else x @ y) + bias
-
-    shapes = ((k, m) if form[0] == "T" else (m, k)), ((n, k) if form[1] == "T" else (k, n))
-    operands = (shape if dtype == "tf32" else Half(dtype, shape) for shape in shapes)
-    return case(f"{dtype}-{form}-{m}x{k}x{n}", build, *operands, (n,))
 
 
 def merged(b, x, first, second):

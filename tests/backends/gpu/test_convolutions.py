@@ -9,23 +9,9 @@ from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu.columns import ColumnReduction
 from gradkiln.backends.gpu.reduction import RowReduction
 from gradkiln.backends.gpu.tiles import TiledContraction
-from gradkiln.ir.ops import OPS
-from gradkiln.ir.types import TensorType
 
-from support.kernels import Half, case, check_forced, compile_forced
-
-
-def convolutions(dtype, image, weights, stride, padding, dilation=(1, 1), groups=1, parts=1):
-    attrs = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "channels_last": 1}
-    result = OPS["conv2d"].infer(TensorType(image), TensorType(weights), **attrs).shape
-    for op, shapes, own in [
-        ("conv2d", (image, weights), {}),
-        ("conv2d_input_grad", (result, weights), {"size": image[1:3]}),
-        ("conv2d_weight_grad", (image, result), {"window": weights[1:3], "parts": parts}),
-    ]:
-        operands = (shape if dtype == "float32" else Half(dtype, shape) for shape in shapes)
-        name = f"{op}-{dtype}-{image}-{weights}-{stride}"
-        yield case(name, lambda b, x, y, op=op, own=own: b.emit(op, x, y, **attrs, **own), *operands)
+from support.kernel_cases.tiled import convolutions
+from support.kernels import case, check_forced, compile_forced
 
 
 def on_tensor_cores(wgmma):

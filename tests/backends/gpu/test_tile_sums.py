@@ -10,63 +10,10 @@ from gradkiln.backends.cuda.kernels.contraction import TensorContraction
 from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu.tiles import TiledContraction
-from gradkiln.ir.ops.contraction import in_runs
 from gradkiln.ir.support.errors import CompileError
 
-from support.kernels import Case, Half, case, check_forced, compile_forced, part
-
-WINDOW = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1, "channels_last": 1}
-
-
-def cut(b, x, product):
-    return b.reshape(x, in_runs(product.op, product.attrs, product.shape))
-
-
-def operands(dtype, *shapes):
-    return [shape if dtype == "float32" else Half(dtype, shape) for shape in shapes]
-
-
-def moments(b, x):
-    means = b.emit("sum", x, axes=(1,)) * (1 / x.shape[1])
-    return means, b.emit("sum", (x - means) * (x - means), axes=(1,))
-
-
-def forward(dtype, image, filters):
-    """A bias far from zero would ruin a plain sum of squares. The result takes the residual's memory."""
-
-    def build(b, x, w, residual):
-        y = b.emit("conv2d", x, w, **WINDOW)
-        moved = y + residual + 1000.0
-        return moved, *moments(b, cut(b, moved, y))
-
-    given = *operands(dtype, image, (filters, 3, 3, image[3])), (*image[:3], filters)
-    return case(f"forward-{dtype}-{image}-{filters}", build, *given, overwrites={0: 2})
-
-
-def backward(dtype, result, channels):
-    def build(b, g, w, x, mean):
-        y = b.emit("conv2d_input_grad", g, w, size=result[1:3], **WINDOW)
-        wide = b.emit("cast", x, dtype="float32") if dtype != "float32" else x
-        masked = b.emit("where", b.emit("greater", wide, 0.0), y, 0.0)
-        sums = (b.emit("sum", cut(b, each, y), axes=(1,)) for each in (masked, masked * (wide - mean)))
-        return masked, *sums
-
-    shapes = result, (result[3], 3, 3, channels), (*result[:3], channels)
-    return case(f"backward-{dtype}-{result}-{channels}", build, *operands(dtype, *shapes), (channels,))
-
-
-def softmax(dtype, rows, columns):
-    """The full result waits for the last reduction, and the first does not depend on the product."""
-
-    def build(b, x, w, other):
-        least = b.emit("min", other, axes=(1,))
-        y = x @ w
-        z = cut(b, y, y) * 0.25
-        powers = b.emit("exp", z - b.emit("max", z, axes=(1,)))
-        return least, powers / b.emit("sum", powers, axes=(1,))
-
-    given = *operands(dtype, (rows, 24), (24, columns)), in_runs("matmul", {}, (rows, columns))
-    return case(f"softmax-{dtype}-{rows}-{columns}", build, *given)
+from support.kernel_cases.tiled import backward, cut, forward, softmax
+from support.kernels import Case, case, check_forced, compile_forced, part
 
 
 def one_trip():

@@ -1,0 +1,1 @@
+"""What the two back ends for graphics drivers share: vulkan/, with SPIR-V, and wgpu/, with WGSL."""

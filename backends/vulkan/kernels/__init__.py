@@ -1,0 +1,1 @@
+"""What the shared GPU templates need in GLSL, and the templates for cooperative matrices."""

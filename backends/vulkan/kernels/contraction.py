@@ -1,0 +1,295 @@
+"""Matmuls and convolutions on cooperative matrices.
+
+A block owns a tile of the result, and each subgroup some of its matrices. Since those are opaque, the sums
+reach the epilogue through shared memory, a strip of the tile's columns at a time.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ....ir.device import DeviceSpec, MatrixShape
+from ....ir.kernel import Kernel
+from ....ir.types import ceil_div
+from ...gpu.block import THREADS, Block
+from ...gpu.chunks import is_copied, product_format
+from ...gpu.columns import Team
+from ...gpu.tile_sums import TileSums, summed_rows
+from ...tir.contraction import Contraction
+from ...tir.evaluator import Evaluator
+from ...tir.index import Guard, Index, at_least, below, unflatten, within
+from ...tir.views import contraction_of
+from ...tir.writer import Expr
+from .tiles import CELL_BYTES, FLOATS, Cargo, Matrices, Tile
+
+
+@dataclass(frozen=True)
+class MatrixContraction:
+    """tile       a block's rows and columns
+    depth      how much of k one trip of the main loop covers
+    stages     trips whose operands fit in shared memory. With two, a trip needs one barrier and not two
+    subgroups  down and across the tile
+    strip      the columns that reach the epilogue together
+    shape      the device's m, n and k
+    lanes      the device's threads in a subgroup
+    """
+
+    tile: tuple[int, int]
+    depth: int
+    stages: int
+    subgroups: tuple[int, int]
+    strip: int
+    shape: tuple[int, int, int]
+    lanes: int
+
+    @property
+    def instruction(self) -> str:
+        return "cooperative matrices"
+
+    @property
+    def size(self) -> int:
+        """Of the block."""
+        return math.prod(self.subgroups) * self.lanes
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """A subgroup's matrices, down and across."""
+        down, across = (self.tile[i] // (self.subgroups[i] * self.shape[i]) for i in (0, 1))
+        return down, across
+
+    @property
+    def results(self) -> Tile:
+        return Tile(self.tile[0], self.strip, FLOATS)
+
+    def operands(self, turned: tuple[bool, bool]) -> list[Tile]:
+        """Each by its rows or columns of the result, and by k."""
+        return [Tile(side, self.depth, turned=each) for side, each in zip(self.tile, turned, strict=True)]
+
+    def cells(self, turned: tuple[bool, bool]) -> int:
+        return max(self.stages * sum(tile.cells for tile in self.operands(turned)), self.results.cells)
+
+    def teams(self, kernel: Kernel) -> tuple[int, int]:
+        """For reductions: the runs of rows in a strip, and the quads of columns. Each pair has a team."""
+        return self.tile[0] // summed_rows(kernel), self.strip // FLOATS
+
+    def can_finish(self, kernel: Kernel) -> bool:
+        if kernel.reductions and (
+            self.tile[0] % summed_rows(kernel) or self.size % math.prod(self.teams(kernel))
+        ):
+            return False
+        return self.tile[0] * self.strip % (FLOATS * self.size) == 0
+
+    def grid(self, view: Contraction) -> tuple[int, int, int]:
+        return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
+
+    def blocks(self, kernel: Kernel) -> int:
+        return math.prod(self.grid(contraction_of(kernel)))
+
+    def emit(self, kernel: Kernel, block: Block) -> None:
+        _Emitter(self, contraction_of(kernel), block).emit()
+
+
+class SoloMatrixContraction(MatrixContraction):
+    """With smaller blocks than other kernels have, so that it shares no launch."""
+
+    @property
+    def threads(self) -> int:
+        return self.size
+
+
+def _along_k(view: Contraction) -> tuple[bool, bool]:
+    return view.runs_along_k(view.a, view.m), view.runs_along_k(view.b, view.n)
+
+
+def _turned(view: Contraction) -> tuple[bool, bool]:
+    """Whether each operand's tile has k for lines, so as to lie as memory does."""
+    sides = zip(_along_k(view), (view.m, view.n), strict=True)
+    left, right = (view.has_runs_across and not along and extent % 8 == 0 for along, extent in sides)
+    return left, right
+
+
+class _Emitter:
+    def __init__(self, settings: MatrixContraction, view: Contraction, block: Block) -> None:
+        self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
+        batches, rows, columns = settings.grid(view)
+        # Blocks that run together sweep the smaller operand, so the larger one is read from memory once.
+        if view.m >= view.n:
+            self.batch, *corner = unflatten(block.number, (batches, rows, columns))
+        else:
+            self.batch, *corner = unflatten(block.number, (batches, columns, rows))
+            corner.reverse()
+        self.corner = [at * side for at, side in zip(corner, settings.tile, strict=True)]
+        dtype, turned = product_format(view.kernel) or "", _turned(view)
+        shape = MatrixShape(dtype, *settings.shape)
+        self.matrices = matrices = Matrices(block, shape, settings.lanes, settings.cells(turned))
+        self.cargoes = [
+            Cargo(matrices, tile, is_copied(view.kernel, node, dtype), along or tile.turned)
+            for tile, node, along in zip(
+                settings.operands(turned), view.operands, _along_k(view), strict=True
+            )
+        ]
+        (down, across), (high, wide) = unflatten(matrices.subgroup, settings.subgroups), settings.share
+        self.rows = [(down * high + i) * shape.m for i in range(high)]
+        # Subgroups take the columns in turn, so that all have a part in every strip.
+        self.columns = [(across + j * settings.subgroups[1]) * shape.n for j in range(wide)]
+        self.sums = matrices.zeros(high * wide)
+
+    def emit(self) -> None:
+        settings, (left, right) = self.settings, self.cargoes
+        trips, start_of = self.view.trips(self.writer, self.batch, settings.depth)
+        self._fetch(start_of(Index()))
+        with self.writer.loop(trips) as trip:
+            first = trip % settings.stages * (left.tile.cells + right.tile.cells)
+            left.deliver(first)
+            right.deliver(first + left.tile.cells)
+            self.block.barrier()
+            if trips.hi > 1:
+                following, guard = within(trip + 1, trips.hi, below(trip + 1, trips))
+                with self.writer.when(guard):
+                    self._fetch(start_of(following))
+            self._multiply(left.tile.at(first), right.tile.at(first + left.tile.cells).transposed)
+            if settings.stages == 1:
+                self.block.barrier()
+        with self.writer.loop(settings.tile[1] // settings.strip, kind="rolled") as strip:
+            self._spill(strip)
+            finish = self._finish_with_reductions if self.view.kernel.reductions else self._finish
+            finish(self.corner[1] + strip * settings.strip)
+
+    def _fetch(self, first: Index) -> None:
+        def element(side: int, e: Evaluator, i: Index, k: Index, guard: Guard) -> Expr:
+            i, guard = within(self.corner[side] + i, self.view.n if side else self.view.m, guard)
+            k, guard = within(first + k, self.view.k, guard)
+            return (self.view.b if side else self.view.a)(e, self.batch, i, k, guard)
+
+        for side, cargo in enumerate(self.cargoes):
+            cargo.fetch(functools.partial(element, side))
+
+    def _multiply(self, left: Tile, right: Tile) -> None:
+        matrices = self.matrices
+        lefts, rights = matrices.lefts(len(self.rows)), matrices.rights(1)
+        for k in range(0, self.settings.depth, matrices.shape.k):
+            for i, row in enumerate(self.rows):
+                matrices.load(lefts[i], left, row, k)
+            for j, column in enumerate(self.columns):
+                matrices.load(rights[0], right, k, column)
+                for i in range(len(self.rows)):
+                    matrices.multiply(self.sums, j * len(self.rows) + i, lefts[i], rights[0])
+
+    def _spill(self, strip: Index) -> None:
+        """Matrices stay in registers only if each is named by a constant, so every strip has a branch."""
+        count = self.settings.tile[1] // self.settings.strip
+        each = len(self.columns) // count
+        self.block.barrier()
+        for number in range(count):
+            with self.writer.when(at_least(strip, number) | below(strip, number + 1)):
+                for j, (i, row) in itertools.product(range(each), enumerate(self.rows)):
+                    matrix = self.sums[(number * each + j) * len(self.rows) + i]
+                    self.matrices.store(matrix, self.settings.results, row, self.columns[j])
+        self.block.barrier()
+
+    def _together(self, quads: int) -> int:
+        """How many of a thread's quads to finish at once: their loads overlap, but other strips hold registers."""
+        kernel = self.view.kernel
+        width = sum(type.size == self.view.node.type.size for type in kernel.operands)
+        return max(n for n in (1, 2, 4) if quads % n == 0 and (n == 1 or n * width <= 12))
+
+    def _finish(self, first_column: Index) -> None:
+        settings, view, evaluator = self.settings, self.view, self.block.evaluator
+        quads = settings.tile[0] * settings.strip // (FLOATS * settings.size)
+        together = self._together(quads)
+        with self.writer.loop(quads // together) as trip:
+            for run in range(together):
+                number = (trip * together + run) * settings.size + self.block.thread
+                row, quad = divmod(number, settings.strip // FLOATS)
+                m, has_row = within(self.corner[0] + row, view.m)
+                for lane, value in enumerate(self.matrices.floats(settings.results, row, quad * FLOATS)):
+                    n, guard = within(first_column + quad * FLOATS + lane, view.n, has_row)
+                    evaluator.hold({view.anchor: value})
+                    evaluator.queue(range(len(view.kernel.outputs)), *view.place(self.batch, m, n, guard))
+            evaluator.flush()
+
+    def _finish_with_reductions(self, first_column: Index) -> None:
+        kernel, results = self.view.kernel, self.settings.results
+        teams, length = self.settings.teams(kernel), summed_rows(kernel)
+        cells = self.block.shared(Team.CELLS, "float32x4")
+        team = Team(self.block, self.settings.size // math.prod(teams), cells)
+        run, quad = unflatten(team.seat, teams)
+        together = self._together(length // team.size)
+
+        def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
+            with self.writer.loop(length // team.size // together) as trip:
+                own = ((trip * together + i) * team.size + team.member for i in range(together))
+                yield [(row, self.matrices.floats(results, run * length + row, quad * FLOATS)) for row in own]
+
+        down, guard = within(self.corner[0] // length + run, self.view.m // length)
+        across, guard = within(first_column // FLOATS + quad, self.view.n // FLOATS, guard)
+        TileSums(kernel, self.block, team).finish(down, across * FLOATS, guard, sweep)
+
+
+def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]:
+    view, matrix = contraction_of(kernel), spec.matrix_for(product_format(kernel) or "")
+    assert matrix
+    turned, lanes, shape = _turned(view), spec.subgroup_size, (matrix.m, matrix.n, matrix.k)
+    room = spec.shared_bytes // CELL_BYTES - Team.CELLS * bool(kernel.reductions)
+    # Cards with matrices of eight rows have few registers for a subgroup.
+    most = 16 if matrix.m == 16 else 8
+    sides, shares = (32, 64, 128, 256), list(itertools.product((1, 2, 4), repeat=2))
+    for tile, (high, wide) in itertools.product(itertools.product(sides, sides), shares):
+        subgroups = tile[0] // (high * matrix.m), tile[1] // (wide * matrix.n)
+        threads = math.prod(subgroups) * lanes
+        if threads not in (THREADS // 2, THREADS) or high * wide > most:
+            continue
+        kind = MatrixContraction if threads == THREADS else SoloMatrixContraction
+        narrowest = subgroups[1] * matrix.n
+        strips = [each for each in (64, 32, 16) if narrowest <= each <= tile[1]] or [narrowest]
+        for depth, stages in itertools.product((16, 32, 64), (1, 2)):
+            if depth > 16 and (depth // 2 >= view.k or sum(tile) * depth > 96 * threads):
+                continue
+            options = (kind(tile, depth, stages, subgroups, strip, shape, lanes) for strip in strips)
+            fitting = (each for each in options if each.cells(turned) <= room and each.can_finish(kernel))
+            yield from itertools.islice(fitting, int(stages == 1 or view.k > depth))
+
+
+@functools.lru_cache(maxsize=256)
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[MatrixContraction]:
+    view = contraction_of(kernel)
+    cost = _code_size if spec.arch == "software" else _cycles
+    return sorted(_candidates(kernel, spec), key=lambda settings: cost(settings, view, spec))
+
+
+def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
+    """Some setting must be able to share a launch."""
+    has_matrix = spec.matrix_for(product_format(kernel) or "") is not None
+    return has_matrix and any(each.size == THREADS for each in ranked(kernel, spec))
+
+
+def default(kernel: Kernel, spec: DeviceSpec) -> MatrixContraction:
+    return ranked(kernel, spec)[0]
+
+
+def _code_size(settings: MatrixContraction, view: Contraction, spec: DeviceSpec) -> float:
+    """A software driver takes longer to compile a kernel than to run it."""
+    return math.prod(settings.share) * settings.depth + sum(settings.tile) * settings.depth / settings.size
+
+
+def _cycles(settings: MatrixContraction, view: Contraction, spec: DeviceSpec) -> float:
+    """The time of the busiest multiprocessor, whose resident blocks hide one another's waits."""
+    (rows, columns), depth, threads = settings.tile, settings.depth, settings.size
+    blocks = ceil_div(math.prod(settings.grid(view)), spec.cores)
+    registers = (rows * columns + (rows + columns) * depth // 2) / threads + 8 * settings.share[0] + 48
+    resident = min(blocks, max(1, int(65536 / (registers * threads))), 6)
+    products = rows * columns * depth / 1300
+    reads = settings.subgroups[1] * rows + settings.subgroups[0] * columns
+    moves = (reads + 2 * (rows + columns)) * depth / 64
+    busy = max(products, moves) + 0.4 * min(products, moves)
+    alone = max(products + moves, 500) + 160 / settings.stages
+    ends = 1500 + rows * columns / 8
+
+    def wave(count: int) -> float:
+        trips = ceil_div(view.k, depth)
+        return max(count * (trips * busy + ends / 3), trips * alone + ends) if count else 0
+
+    whole, rest = divmod(blocks, resident)
+    return whole * wave(resident) + wave(rest)

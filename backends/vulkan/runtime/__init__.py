@@ -1,0 +1,1 @@
+"""Running SPIR-V. Nothing here needs a compiler."""

@@ -1,0 +1,111 @@
+"""The templates for cooperative matrices: run on the device's own, and compiled for those of other cards."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from gradkiln.backends.vulkan import glslang
+from gradkiln.backends.vulkan.kernels import attention, contraction
+from gradkiln.backends.vulkan.shader import decode_shader
+from gradkiln.ir.device import DeviceSpec, MatrixShape
+from gradkiln.ir.ops import Kind
+
+from support.kernel_cases import half_attention, tiled
+from support.kernel_cases.half_attention import Problem
+from support.kernels import Case, Half, case, check_forced, compile_forced, variants
+
+
+def card(name, shape, lanes, shared_kib, dtypes=("bfloat16", "float16")):
+    matrices = tuple(MatrixShape(dtype, *shape) for dtype in dtypes)
+    limits = {"shared_bytes": 1024 * shared_kib, "max_grid": 65535, "max_operands": 64}
+    units = {"tensor_cores": "coopmat", "spirv": True, "matrices": matrices, "subgroup_size": lanes}
+    return DeviceSpec("vulkan", name, "discrete", 100, 2, 1e6, 1.5e7, **limits, **units)
+
+
+CARDS = [
+    card("NVIDIA", (16, 16, 16), 32, 48),
+    card("AMD", (16, 16, 16), 32, 64),
+    card("AMD in waves of 64", (16, 16, 16), 64, 64, ["float16"]),
+    card("Intel Xe-HPG", (8, 8, 16), 32, 64),
+    card("Intel Xe2", (8, 16, 16), 32, 48),
+    card("Intel Xe2 in 16 lanes", (8, 16, 16), 16, 48),
+]
+
+
+def products(dtype):
+    def merged(b, x, first, second):
+        return b.emit("cast", x, dtype=dtype) @ b.emit("concat", first, second, axis=1)
+
+    yield tiled.product("NN", dtype, 136, 200, 264)
+    yield tiled.product("NT", dtype, 72, 136, 40)
+    yield tiled.product("TN", dtype, 136, 72, 72)
+    yield tiled.product("TT", dtype, 131, 67, 37)
+    yield case("merged", merged, (40, 72), Half(dtype, (72, 24)), Half(dtype, (72, 48)))
+    yield case("batched", lambda b, x, y: x @ y, Half(dtype, (2, 3, 9, 8)), Half(dtype, (2, 3, 8, 5)))
+
+
+def convolutions(dtype):
+    yield from tiled.convolutions(dtype, (3, 13, 11, 24), (64, 3, 3, 24), (2, 2), (1, 1), parts=2)
+    yield from tiled.convolutions(dtype, (2, 8, 7, 6), (10, 1, 3, 3), (2, 1), (0, 1), groups=2)
+
+
+def tile_sums(dtype):
+    yield tiled.forward(dtype, (4, 8, 12, 8), 72)
+    yield tiled.backward(dtype, (3, 8, 8, 16), 136)
+    yield tiled.softmax(dtype, 320, 44)
+
+
+def attentions(dtype):
+    problems = {
+        "causal": Problem(dtype, (2, 4, 300, 32), (2, 2, 300, 32), 32, causal=True, rows_first=True),
+        "window": Problem(dtype, (1, 1, 290, 24), (1, 1, 131, 24), 40, window=40, fused=True),
+        "everything": half_attention.PROBLEMS["everything"]._replace(dtype=dtype),
+    }
+    for name, problem in problems.items():
+        yield from half_attention.cases(name, problem, packs=False)
+
+
+GROUPS = products, convolutions, tile_sums, attentions
+
+
+def offered(each, spec):
+    (kernel,) = each.launch
+    template = attention if kernel.kind is Kind.ATTENTION else contraction
+    assert template.accepts(kernel, spec)
+    return variants(template.ranked(kernel, spec))
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_matches_the_reference(matrices, group):
+    """A card runs all the variants. A software adapter compiles slowly, so there the cases share them out."""
+    spec, pairs = matrices.spec, []
+    for shape in spec.matrices:
+        for n, each in enumerate(group(shape.dtype)):
+            found = offered(each, spec)
+            pairs += [(each, one) for one in ([found[n % len(found)]] if spec.is_processor else found)]
+    check_forced("vulkan", pairs)
+
+
+def test_a_product_shares_a_launch(matrices):
+    dtype = matrices.spec.matrices[0].dtype
+    members = tiled.product("NT", dtype, 40, 24, 56), tiled.product("NN", "tf32", 9, 20, 7)
+    members += (case("sums", lambda b, x: b.emit("sum", x, axes=(1,)), (5, 700)),)
+    joined = Case("joined", [each.parts[0] for each in members])
+    assert decode_shader(compile_forced([(joined, None)], matrices.spec)[0][0]).matrices
+    check_forced("vulkan", [(joined, None)])
+
+
+@pytest.mark.skipif(not glslang.library_path(), reason="needs the vulkan extra")
+@pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-val, of spirv-tools")
+@pytest.mark.parametrize("spec", CARDS, ids=lambda spec: spec.name)
+def test_kernels_for_other_cards_are_valid(spec):
+    shape = spec.matrices[CARDS.index(spec) % len(spec.matrices)]
+    cases = [tiled.product("TN", shape.dtype, 2048, 96, 2048), next(tile_sums(shape.dtype))]
+    cases += half_attention.cases("", Problem(shape.dtype, (1, 1, 64, 64), (1, 1, 64, 64), 64, causal=True))
+    for binary in compile_forced([(each, None) for each in cases], spec)[0]:
+        shader = decode_shader(binary)
+        assert (shader.matrices, shader.subgroup_size) == ((shape,), spec.subgroup_size)
+        command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
+        done = subprocess.run(command, input=shader.spirv, capture_output=True, check=False)
+        assert not done.returncode, done.stdout + done.stderr
