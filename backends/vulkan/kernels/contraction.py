@@ -254,9 +254,11 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]
 
 @functools.lru_cache(maxsize=256)
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[MatrixContraction]:
-    view = contraction_of(kernel)
-    cost = _code_size if spec.arch == "software" else _cycles
-    return sorted(_candidates(kernel, spec), key=lambda settings: cost(settings, view, spec))
+    view, found = contraction_of(kernel), _candidates(kernel, spec)
+    if spec.arch == "software":
+        return sorted(found, key=_code_size)
+    turned = _turned(view)
+    return sorted(found, key=lambda settings: _cycles(settings, view, turned, spec))
 
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
@@ -269,12 +271,14 @@ def default(kernel: Kernel, spec: DeviceSpec) -> MatrixContraction:
     return ranked(kernel, spec)[0]
 
 
-def _code_size(settings: MatrixContraction, view: Contraction, spec: DeviceSpec) -> float:
+def _code_size(settings: MatrixContraction) -> float:
     """A software driver takes longer to compile a kernel than to run it."""
     return math.prod(settings.share) * settings.depth + sum(settings.tile) * settings.depth / settings.size
 
 
-def _cycles(settings: MatrixContraction, view: Contraction, spec: DeviceSpec) -> float:
+def _cycles(
+    settings: MatrixContraction, view: Contraction, turned: tuple[bool, bool], spec: DeviceSpec
+) -> float:
     """The time of the busiest multiprocessor, whose resident blocks hide one another's waits."""
     (rows, columns), depth, threads = settings.tile, settings.depth, settings.size
     blocks = ceil_div(math.prod(settings.grid(view)), spec.cores)
@@ -282,7 +286,9 @@ def _cycles(settings: MatrixContraction, view: Contraction, spec: DeviceSpec) ->
     resident = min(blocks, max(1, int(65536 / (registers * threads))), 6)
     products = rows * columns * depth / 1300
     reads = settings.subgroups[1] * rows + settings.subgroups[0] * columns
-    moves = (reads + 2 * (rows + columns)) * depth / 64
+    # A load takes as long for a part of a cache line as for all 64 halves of it.
+    fetches = sum(tile.lines * ceil_div(tile.length, 8) for tile in settings.operands(turned))
+    moves = (reads + rows + columns) * depth / 64 + fetches + 40 / settings.stages
     busy = max(products, moves) + 0.4 * min(products, moves)
     alone = max(products + moves, 500) + 160 / settings.stages
     ends = 1500 + rows * columns / 8
