@@ -13,6 +13,7 @@ from ..ir.plan import KernelCode
 from ..ir.support.cache_folder import CacheFolder
 from .settings import as_text
 from .table import back_end_of
+from .vulkan.glslang import INSTALL_ADVICE
 
 log = logging.getLogger("gradkiln")
 
@@ -27,8 +28,8 @@ def compile_launches(
     """Binaries, and the code of each launch. It needs no device.
 
     `chosen` has the text of some kernels' settings, by their `key`. The others get their defaults.
-    For a CUDA card, `tensor_cores` counts each distinct contraction and attention under its instruction, or
-    under the reason why it has none. Only what is not in the `cache` is compiled.
+    On CUDA and Vulkan, `tensor_cores` counts each distinct contraction and attention under its instruction,
+    or under the reason why it has none. Only what is not in the `cache` is compiled.
     """
     settings = _settings_from(launches, spec, chosen)
     code = back_end_of(spec).codegen().compile_launches(launches, spec, settings, cache)
@@ -66,14 +67,24 @@ def _tensor_core_use(
 ) -> Counter[str]:
     from .gpu.launch import settings_for
 
-    without = "no template for its type or size" if spec.tensor_cores else f"none on {spec.arch}"
     used = dict.fromkeys(
-        (kernel, getattr(each, "instruction", without))
+        (kernel, getattr(each, "instruction", "") or _why_none(kernel, spec))
         for launch, own in zip(launches, settings, strict=True)
         for kernel, each in zip(launch, settings_for(launch, spec, own), strict=True)
         if kernel.kind in (Kind.CONTRACTION, Kind.ATTENTION)
     )
     return Counter(f"{kernel.name} ({instruction})" for kernel, instruction in used)
+
+
+def _why_none(kernel: Kernel, spec: DeviceSpec) -> str:
+    dtype = kernel.nodes[kernel.nodes[kernel.anchors[0]].args[0]].type.dtype
+    if spec.runs_shaders and not spec.spirv:
+        return f"none through wgpu; {INSTALL_ADVICE} can reach them"
+    if spec.matrices and not spec.matrix_for(dtype):
+        return f"this card has them only for {' and '.join(shape.dtype for shape in spec.matrices)}"
+    if spec.tensor_cores:
+        return "no template for its type or size"
+    return f"none on {spec.name if spec.spirv else spec.arch}"
 
 
 def _settings(kernel: Kernel, spec: DeviceSpec, text: str) -> Any:

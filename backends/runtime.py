@@ -154,7 +154,8 @@ class Device(ABC):
     def record_timed(self, calls: Sequence[Call]) -> Callable[[], Stamps]:
         """As `record`, for one call or more, but each run also stamps them on the device's own clock.
 
-        The calls overlap as they do untimed. Several runs may be queued before any is read.
+        Where the spec has branches, the calls overlap as they do untimed. Elsewhere they run one by one.
+        Several runs may be queued before any is read.
         """
 
     @abstractmethod

@@ -6,6 +6,8 @@ import dataclasses
 from ..backends.devices import survey
 from ..backends.runtime import DeviceInfo
 from ..backends.table import BACK_ENDS
+from ..backends.vulkan.glslang import INSTALL_ADVICE
+from ..backends.vulkan.shader import describe_matrices
 from ..ir.device import DeviceSpec
 from . import text
 
@@ -53,6 +55,10 @@ def _limits(spec: DeviceSpec) -> list[str]:
         f"largest buffer: {text.size(spec.max_buffer_bytes)}, buffers per kernel: {spec.max_operands}",
         f"shared memory: {text.size(spec.shared_bytes)}, blocks per grid axis: {spec.max_grid:,}",
     ]
+    if spec.spirv:
+        lines.append(f"SPIR-V; matrix units: {describe_matrices(spec.matrices, spec.subgroup_size)}")
+    elif spec.backend == "vulkan":
+        lines.append(f"WGSL through wgpu; matrix units: out of its reach ({INSTALL_ADVICE})")
     if spec.max_iterations:
         lines.append(f"loop iterations per thread: {spec.max_iterations:,} (longer kernels are refused)")
     return lines

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument("--ir", metavar="PASS", help="the IR after lowering or a pass: autodiff, fuse, ...")
     view.add_argument("--dispatches", action="store_true", help="the dispatches in order, with their numbers")
     view.add_argument(
-        "--source", type=int, metavar="N", help="the code of dispatch N: CUDA C, WGSL or LLVM IR"
+        "--source", type=int, metavar="N", help="the code of dispatch N: CUDA C, GLSL, WGSL or LLVM IR"
     )
     view.add_argument("--memory", action="store_true", help="the memory plan")
     view.add_argument(

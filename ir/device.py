@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class MatrixShape(NamedTuple):
-    """A product that a subgroup's tensor cores take at once: [m, k] by [k, n] of `dtype`, summed in float32."""
+    """A product that a subgroup's tensor cores take: [m, k] by [k, n] of `dtype`, summed in float32."""
 
     dtype: str
     m: int

@@ -100,7 +100,7 @@ class ExecutionPlan:
 
     arenas     the size in bytes of each block of scratch memory
     constants  the initial bytes of the buffers, by index, that hold constants
-    binaries   cubins, WGSL or object code
+    binaries   cubins, SPIR-V, WGSL or object code
     tuning     for each kernel's key, the settings that tuning records gave it, or "" for none
     """
 

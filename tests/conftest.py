@@ -197,3 +197,9 @@ def wgpu(monkeypatch):
     """Makes "vulkan" the route through wgpu, and gives its device."""
     monkeypatch.setenv(glslang.VARIABLE, "wgpu")
     return open_device(_need("vulkan"))
+
+
+@pytest.fixture(params=["spirv", "wgpu"])
+def route(request):
+    """Each of those two in turn."""
+    return request.getfixturevalue(request.param)

@@ -34,7 +34,7 @@ def owns_keys(view: Attention) -> bool:
 
 
 def tiles_in_reach(view: Attention, writer: Writer, start: Index, own: int, size: int) -> tuple[Index, Index]:
-    """The first of the other side's tiles that `own` rows from `start` on may meet, and how many there are."""
+    """The first of the other side's tiles that `own` rows from `start` on may meet, and their number."""
     count = ceil_div(view.queries if owns_keys(view) else view.keys, size)
     reach = max(view.queries, view.keys)
     reach = min(view.window or reach, reach) - 1

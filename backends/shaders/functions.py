@@ -34,7 +34,7 @@ def functions_called(kernel: str) -> list[str]:
 
 
 def write_function(name: str, writer: Writer, m: FunctionMath) -> str:
-    """Gives the parameters, a letter each. TVM prints only kernels, so they and `return` are written as calls."""
+    """Gives the parameters, a letter each. TVM prints only kernels, so they and `return` are calls."""
     parameters = "ab" if name in ("pow", "atan2", "fmod") else "a"
     args = [writer.let(extern("float32", f"GIVEN_{p}")) for p in parameters]
     y = getattr(m, name)(*args)

@@ -41,7 +41,7 @@ def _matrices_in(source: str, spec: DeviceSpec) -> tuple[MatrixShape, ...]:
 
 
 def _opening(made: DeviceFunction, spec: DeviceSpec, in_subgroups: bool) -> Iterator[str]:
-    """Nothing promises that subgroups are runs of a block's threads, so those that count on it number their own."""
+    """Nothing promises that a subgroup is a run of threads, so a kernel that counts on it renumbers them."""
     width, depth = fold(made.blocks, spec.max_grid)
     thread = "gl_LocalInvocationID.x"
     if in_subgroups:

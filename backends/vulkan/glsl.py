@@ -1,4 +1,4 @@
-"""From the CUDA C that TVM prints to GLSL. The two differ little, and whatever is not known here is an error."""
+"""From the CUDA C that TVM prints to GLSL. They differ little, and what is not known here is an error."""
 
 import re
 from typing import Any, NamedTuple
@@ -116,7 +116,7 @@ def _matrix_type(found: re.Match[str]) -> str:
 
 
 def translate(source: str) -> Translation:
-    """The body, with its last brace, finds its thread and its block in the integers of those names."""
+    """The body has its last brace, and reads the integers `thread` and `block`."""
     if not (head := _HEAD.match(source)):
         raise _unknown(source.partition("\n")[0])
     buffers = []

@@ -1,4 +1,4 @@
-"""GLSL to SPIR-V, by the glslang library that the slangpy wheel holds. Nothing else of that wheel is loaded."""
+"""GLSL to SPIR-V, by the glslang library in the slangpy wheel. Nothing else of that wheel is loaded."""
 
 import ctypes
 import functools

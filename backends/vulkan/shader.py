@@ -24,7 +24,8 @@ class Shader(NamedTuple):
         if set(self.matrices) <= set(spec.matrices) and self.subgroup_size in (0, spec.subgroup_size):
             return ""
         has = describe_matrices(spec.matrices, spec.subgroup_size)
-        return f"it counts on matrices of {describe_matrices(self.matrices, self.subgroup_size)}, and {spec.name} has {has}"
+        needs = describe_matrices(self.matrices, self.subgroup_size)
+        return f"it counts on matrices of {needs}, and {spec.name} has {has}"
 
 
 def describe_matrices(matrices: tuple[MatrixShape, ...], subgroup_size: int) -> str:

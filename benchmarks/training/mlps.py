@@ -132,8 +132,8 @@ def matmul(device: str) -> Iterator[Row]:
 
     times = {"tflops": ours(), f"pytorch_{where}_tflops": microseconds(theirs, count)}
     if device.startswith("vulkan"):
-        with mock.patch.dict(os.environ, GRADKILN_VULKAN_CHECKS="1"):
-            times["with_bounds_checks_tflops"] = ours()
+        with mock.patch.dict(os.environ, GRADKILN_VULKAN_ROUTE="wgpu"):
+            times["through_wgpu_tflops"] = ours()
         with mock.patch("gradkiln.backends.gpu.launch.QuadOperands", SingleOperands):
             times["with_scalar_loads_tflops"] = ours()
     yield {"size": MATMUL_SIZE} | {key: 2 * MATMUL_SIZE**3 / us / 1e6 for key, us in times.items()}

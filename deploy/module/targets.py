@@ -3,12 +3,14 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
 
 from ...backends.cpu import host
 from ...backends.cuda.runtime.discovery import spec_for
 from ...backends.devices import open_device
 from ...backends.runtime import Device
 from ...backends.shaders.grid import fold
+from ...backends.vulkan.shader import decode_shader, is_shader
 from ...ir.device import DeviceSpec
 from ...ir.support.errors import DeviceError, InputError
 from .contents import Contents, Target
@@ -50,12 +52,17 @@ def device_for(contents: Contents, name: str | None, source: str) -> Device:
             raise DeviceError(f"{source} is for {target}, not {name}: export it again with that target")
         asked = target.backend
     try:
-        device = open_device(asked)
+        device = open_device(asked, spirv=any(_shaders(contents)))
     except DeviceError as error:
         raise DeviceError(f"{source} is for {target}, but {error}") from None
     if problem := mismatch(contents, device.spec):
         raise DeviceError(f"{source} is for {target}, but {problem}: export it again for this device")
     return device
+
+
+def _shaders(contents: Contents) -> Iterator[bytes]:
+    """Its SPIR-V. A module for Vulkan has either that or WGSL."""
+    return (binary for plan in contents.plans for binary in plan.binaries if is_shader(binary))
 
 
 def mismatch(contents: Contents, spec: DeviceSpec) -> str:
@@ -72,7 +79,7 @@ def mismatch(contents: Contents, spec: DeviceSpec) -> str:
 
 
 def _past_limits(contents: Contents, spec: DeviceSpec) -> str:
-    """WGSL runs on any adapter whose limits it keeps."""
+    """A shader runs on any adapter whose limits it keeps, and that has its matrices if it uses any."""
     target, plans = contents.target, contents.plans
     kernels = [code for plan in plans for code in plan.kernels]
     buffers = [buffer for plan in plans for buffer in plan.buffers]
@@ -91,4 +98,4 @@ def _past_limits(contents: Contents, spec: DeviceSpec) -> str:
         return f"{spec.name} has grids of another size"
     if any(buffer.offset % spec.alignment for buffer in buffers):
         return f"{spec.name} needs buffers aligned to {spec.alignment} bytes"
-    return ""
+    return next(filter(None, (decode_shader(binary).lack(spec) for binary in _shaders(contents))), "")

@@ -117,7 +117,7 @@ def _is_small(task: Task) -> bool:
 
 def _pack(tasks: Iterable[Task], existing: list[list[Task]], spec: DeviceSpec) -> list[list[Task]]:
     """Adds each task to a launch with room, among `existing` or the new ones that it returns."""
-    # WGSL may bind an operand twice: as single elements and as vectors.
+    # A shader may bind an operand twice: as single elements and as vectors.
     limit = spec.max_operands // 2 if spec.runs_shaders else spec.max_operands
     unfilled = [members for members in existing if _is_small(members[0])]
     made = []

@@ -8,7 +8,7 @@ from gradkiln.backends import devices
 from gradkiln.backends.cuda import versions
 from gradkiln.backends.cuda.runtime import discovery as cuda
 from gradkiln.backends.runtime import DeviceInfo
-from gradkiln.backends.wgpu.runtime import discovery as vulkan
+from gradkiln.backends.shaders import discovery as vulkan
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems have no device files")
 
@@ -53,9 +53,9 @@ def test_a_gpu_without_its_libraries(dev, caplog, file, remedy):
 
 def test_a_gpu_that_vulkan_does_not_see(dev, monkeypatch, caplog):
     (dev / "dri/renderD128").touch()
-    real = vulkan._survey
+    real = devices.survey
     software = [DeviceInfo("vulkan:0", SPEC, software=True)]
-    monkeypatch.setattr(vulkan, "_survey", lambda backend: software if backend == "vulkan" else real(backend))
+    monkeypatch.setattr(devices, "survey", lambda backend: software if backend == "vulkan" else real(backend))
     assert devices.best_present() == "cpu"
     assert "install your GPU's Vulkan driver" in caplog.text
 

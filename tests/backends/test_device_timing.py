@@ -16,13 +16,13 @@ SMALL, LARGE = 1031, 1031 * 4096
 
 
 @functools.cache
-def loaded(device):
+def loaded(device, _opened):
     cases = [case(f"add{size}", lambda b, x: x + 1.0, np.zeros(size, "float32")) for size in (SMALL, LARGE)]
     return dict(zip((SMALL, LARGE), load(device, cases).values(), strict=True))
 
 
 def increment(device, memory, size=SMALL):
-    function, code = loaded(device)[size]
+    function, code = loaded(device, open_device(device))[size]
     regions = Region(memory, 0, 4 * size, False), Region(memory, 0, 4 * size, True)
     return Call(function, code, tuple(regions[n] for n in code.arguments))
 
@@ -78,8 +78,8 @@ def test_independent_calls_overlap_where_the_device_has_branches(device):
     assert any((each[1:, 0] < each[:-1, 1]).any() for each in by_start) == d.spec.branches
 
 
-def test_vulkan_without_stamps_inside_passes_or_without_any(need, monkeypatch):
-    d = open_device(need("vulkan"))
+def test_wgpu_without_stamps_inside_passes_or_without_any(wgpu, monkeypatch):
+    d = wgpu
     monkeypatch.setattr(d._connection, "features", d._connection.features[:1])
     check_chain("vulkan", 5)
     monkeypatch.setattr(d._connection, "features", [])

@@ -12,6 +12,7 @@ import pytest
 
 from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Ceilings
+from gradkiln.backends.vulkan.glslang import prefers_spirv
 from gradkiln.cli import COMMANDS, _parser, main, profile
 from gradkiln.tools.inspect import picture
 from gradkiln.train.engine import trace
@@ -143,7 +144,7 @@ def test_a_kernels_source(run, device):
     found = run("inspect", "--inference", "--source", "0", "--json", device=device)
     language, mark = {
         "cpu": ("LLVM IR", "define "),
-        "vulkan": ("WGSL", "@compute"),
+        "vulkan": ("GLSL", "void main()") if prefers_spirv() else ("WGSL", "@compute"),
         "cuda": ("CUDA C", "__global__"),
     }[device]
     assert found["language"] == language and mark in found["source"]

@@ -27,11 +27,12 @@ def _measure(beside: Session, device: Device) -> Ceilings:
     product, stream = Graph(), Graph()
     product.set_outputs([product.input("a", [side, side]) @ product.input("b", [side, side])])
     stream.set_outputs([stream.input("a", [mebibytes << 18]) + 1.0])
+    half = "fp16" if spec.matrices and not spec.matrix_for("bfloat16") else "bf16"
     return Ceilings(
         2 * mebibytes * 2**20 / _quickest_us(stream, beside),
         2 * side**3 / _quickest_us(product, beside),
         f"measured now, on one pass over {mebibytes} MiB and on a {side} x {side} x {side} matmul",
-        2 * side**3 / _quickest_us(product, beside, "bf16") if spec.tensor_cores else 0.0,
+        2 * side**3 / _quickest_us(product, beside, half) if spec.tensor_cores else 0.0,
     )
 
 

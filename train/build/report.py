@@ -17,7 +17,7 @@ class OptimizeReport:
     dispatches    launches in one step, once independent kernels are joined
     egraph_nodes  the size of each pass's e-graph
     seconds       by pass
-    tensor_cores  on CUDA, beyond fp32: distinct kernels by their instruction, or by why they have none
+    tensor_cores  on CUDA and Vulkan, beyond fp32: distinct kernels by their instruction, or why none serves
     missed        the operators that miss a fast path, each with the reason and its line
     exact_sizes   the operators that cannot take a run-time size, so that each set of sizes gets its own plan
     large_outputs the bytes of each output of 64 MiB or more, which are held, and written in every step

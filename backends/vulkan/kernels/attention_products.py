@@ -98,7 +98,7 @@ class Products:
         return m.to_bits(moved) >> u(16)
 
     def publish(self, patches: Sequence[Patch], factors: Sequence[Expr] = ()) -> None:
-        """Puts weights where `accumulate` finds them by their number, and a factor for each query for `scale`."""
+        """Stores weights, which `accumulate` names by number, and each query's factor for `scale`."""
         matrices, cells = self.matrices, []
         for number, patch in enumerate(patches):
             for (i, query), j in itertools.product(enumerate(self.queries), range(0, len(self.keys), HALVES)):
@@ -143,7 +143,7 @@ class Products:
                     matrices.multiply(sums, j * high + i, lefts[i], right[0])
 
     def results(self, sums: Array, width: int) -> Iterator[tuple[Index, Index, Guard, list[Expr]]]:
-        """The quads that fall to this thread: each one's row in the subgroup and first column, and its values."""
+        """This thread's quads: each one's row in the subgroup, first column, guard and values."""
         matrices, tile = self.matrices, self.tiling.results(width).at(self._scratch)
         places = list(itertools.product(range(0, tile.columns, self.shape.n), self._rows))
         quads = tile.rows * tile.length
@@ -154,6 +154,6 @@ class Products:
             matrices.barrier()
             with self.writer.loop(ceil_div(quads, self.tiling.lanes)) as trip:
                 number = trip * self.tiling.lanes + matrices.lane
-                row, quad = divmod(number % quads, tile.length)
-                values = matrices.floats(tile, row, quad * FLOATS)
-                yield row, quad * FLOATS + strip * tile.columns, within(number, quads)[1], values
+                line, quad = divmod(number % quads, tile.length)
+                values = matrices.floats(tile, line, quad * FLOATS)
+                yield line, quad * FLOATS + strip * tile.columns, within(number, quads)[1], values

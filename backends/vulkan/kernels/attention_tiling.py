@@ -59,7 +59,7 @@ class Tiling:
         return Tile(self.rows, 16 if padded(width) % 32 else 32, FLOATS)
 
     def scratch(self, view: Attention) -> int:
-        """A subgroup's cells. They hold the scores, then the weights made of them, and at last the results."""
+        """A subgroup's cells. They hold the scores, then the weights, and at last the results."""
         scores, weights = Tile(*self.patch(view), FLOATS).cells, Tile(*self.patch(view)).cells
         during = max(scores, weights + self.factors().cells) if view.forward else 2 * scores
         return max(during, self.results(32).cells)

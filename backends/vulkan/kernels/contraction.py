@@ -190,7 +190,7 @@ class _Emitter:
         self.block.barrier()
 
     def _together(self, quads: int) -> int:
-        """How many of a thread's quads to finish at once: their loads overlap, but other strips hold registers."""
+        """How many of a thread's quads to finish at once. Their loads overlap, but registers are scarce."""
         kernel = self.view.kernel
         width = sum(type.size == self.view.node.type.size for type in kernel.operands)
         return max(n for n in (1, 2, 4) if quads % n == 0 and (n == 1 or n * width <= 12))

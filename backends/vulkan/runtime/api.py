@@ -35,7 +35,7 @@ def _structure(tag: int | None, /, **fields: Any) -> Any:
 
 def _excerpt(tag: int, nbytes: int, /, **fields: tuple[int, Any]) -> Any:
     """A long structure, by its size and the offsets of the few fields that matter."""
-    laid, end = {}, 16
+    laid, end = dict[str, Any](), 16
     for name, (offset, kind) in fields.items():
         laid |= {f"before_{name}": c_uint8 * (offset - end), name: kind}
         end = offset + ctypes.sizeof(kind)

@@ -1,4 +1,4 @@
-"""Buffers, cut from a few large allocations, since drivers make those slowly and allow only some thousands."""
+"""Buffers, cut from a few large allocations, since drivers make those slowly and limit their number."""
 
 import bisect
 import ctypes
@@ -112,7 +112,7 @@ class Heap:
         result = connection.vk.BindBufferMemory(connection.device, made.handle, block.handle, start)
         connection.check(result, "bind a buffer")
         if self._mappable:
-            made.mapped = np.frombuffer((ctypes.c_char * nbytes).from_address(block.address + start), "uint8")
+            made.mapped = np.asarray((ctypes.c_uint8 * nbytes).from_address(block.address + start))
         return made
 
     def _place(self, size: int) -> tuple[_Block, int]:

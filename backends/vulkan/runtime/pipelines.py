@@ -17,7 +17,7 @@ from ..shader import Shader, decode_shader
 from . import api
 from .connection import Connection
 
-# The latest pipelines outlive their Session, since loading them again takes most of the time to open the next.
+# The latest pipelines outlive their Session, since loading them takes most of the time to open the next.
 _KEPT = 64
 
 _FULL_SUBGROUPS = 2

@@ -89,7 +89,7 @@ class Queue:
             self.submit()
 
     def submit(self, pieces: Sequence[Commands] = (), keep: object = None) -> int:
-        """Gives the number to wait for. All pieces go at once, so an interrupt never leaves a step half done."""
+        """Gives the number to wait for. All pieces go at once, so no interrupt leaves a step half done."""
         self._retire()
         if len(self._under_way) >= MOST_UNDER_WAY:
             self.wait_for(self._under_way[0][0])
@@ -99,7 +99,7 @@ class Queue:
             return self._submitted
         batches, last, submit = self._batches(count), self._submitted + count, self._vk.QueueSubmit
         batches.buffers[:] = [piece.handle for piece in pieces]
-        batches.numbers[:] = range(self._submitted + 1, last + 1)
+        batches.numbers[:] = [*range(self._submitted + 1, last + 1)]
         # Python handles signals only at calls and loops, so none comes between the count and the submission.
         self._under_way += ((last, (pieces, transfers, keep)),)
         self._transfers, self._submitted = [], last

@@ -21,7 +21,7 @@ _TIMESTAMPS, _AWAITED_64_BITS = 2, 3
 
 
 def waves_of(calls: Sequence[Call]) -> list[int]:
-    """For each call, the first wave that comes after all that it depends on. Barriers lie only between waves."""
+    """For each call, the first wave after all that it depends on. Barriers lie only between waves."""
     waves: list[int] = []
     for earlier in dependencies([call.accesses for call in calls]):
         waves.append(max((waves[n] + 1 for n in earlier), default=0))
@@ -107,7 +107,7 @@ class Recording:
 
 
 class TimedRecording(Recording):
-    """A run leaves two stamps for each call in `stamps`. A stamp waits for all before it, so calls run in turn."""
+    """A run leaves two stamps a call in `stamps`. A stamp waits for all before it, so calls run in turn."""
 
     def __init__(
         self, connection: Connection, spec: DeviceSpec, calls: Sequence[Call], stamps: Buffer

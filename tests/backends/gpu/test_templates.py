@@ -32,8 +32,10 @@ def run(name, cases, settings=None):
     return check_forced(name, ((each, settings) for each in cases))
 
 
-def card(shared_bytes):
-    return DeviceSpec("vulkan", "a card", "discrete", 100, 4, 1e6, 1.5e7, shared_bytes=shared_bytes)
+def card(shared_bytes, spirv=False):
+    return DeviceSpec(
+        "vulkan", "a card", "discrete", 100, 4, 1e6, 1.5e7, shared_bytes=shared_bytes, spirv=spirv
+    )
 
 
 def kernel(op, *types, **attrs):
@@ -84,7 +86,7 @@ def crowded(*product):
 def test_kernels_that_each_fit_shared_memory_fit_it_in_one_launch(need):
     device, each = open_device(need("vulkan")), Case("joined", crowded((64, 784), (784, 256)))
     assert 16 * contraction.default(each.launch[0], card(16384)).shared_quads == 16384
-    binaries, codes = compile_launches([each.launch], card(16384))
+    binaries, codes = compile_launches([each.launch], card(16384, device.spec.spirv))
     compare(each, execute("vulkan", each, *device.load(binaries, codes), *codes))
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
 from gradkiln.ir.plan import KernelCode
 
@@ -14,9 +13,9 @@ from support.kernels import Half, case, check
 
 
 @pytest.fixture
-def gpu(need, monkeypatch):
+def gpu(wgpu, monkeypatch):
     """It fails a test that binds a byte twice."""
-    opened = open_device(need("vulkan"))
+    opened = wgpu
     bind = opened._pipelines._bind
 
     def checked(places):

@@ -1,18 +1,19 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
 import weakref
 
 import numpy as np
 import pytest
 
-from gradkiln.backends import devices
-from gradkiln.backends.runtime import Call, DeviceInfo, Region
-from gradkiln.backends.wgpu.runtime import discovery
+from gradkiln.backends import compile_launches
+from gradkiln.backends.runtime import Call, Region
 from gradkiln.ir.plan import KernelCode
 from gradkiln.ir.support.errors import DeviceError
+
+from support.kernels import case, compare, execute
+from support.shaders import run_python
 
 ROTATE = b"""
 @group(0) @binding(0) var<storage, read_write> source: array<i32>;
@@ -32,8 +33,8 @@ COUNT = b"""
 
 
 @pytest.fixture
-def gpu(need):
-    return devices.open_device(need("vulkan"))
+def gpu(wgpu):
+    return wgpu
 
 
 def rotation(gpu):
@@ -44,16 +45,6 @@ def rotation(gpu):
     there = Call(function, code, (Region(memory, 0, 16384, False), Region(memory, 16384, 16384, True)))
     back = Call(function, code, (Region(memory, 16384, 16384, False), Region(memory, 0, 16384, True)))
     return memory, gpu.record([there, back])
-
-
-def run_python(source, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", source],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
 
 
 def test_dispatches_that_share_an_allocation_see_each_others_writes(gpu):
@@ -149,55 +140,6 @@ def test_refusals_leave_the_device_usable(gpu):
     assert gpu.read(memory).view("int32")[0] == 2
 
 
-def test_an_adapter_that_is_not_there(need):
-    need("vulkan")
-    with pytest.raises(DeviceError, match=r"no vulkan:99; present: vulkan:0"):
-        devices.open_device("vulkan:99")
-
-
-def test_no_loader(monkeypatch):
-    monkeypatch.setitem(discovery.LOADERS, sys.platform, "libabsent-loader.so")
-    with pytest.raises(DeviceError, match=r"Vulkan loader .* is missing"):
-        discovery.open_device("vulkan", 0)
-
-
-@pytest.mark.skipif(sys.platform == "darwin", reason="Metal is present")
-def test_metal_needs_macos():
-    with pytest.raises(DeviceError, match="only on macOS"):
-        devices.open_device("metal")
-
-
-def test_no_adapter(need, tmp_path):
-    need("vulkan")
-    absent = str(tmp_path / "absent.json")
-    source = "from gradkiln.backends.devices import open_device; open_device('vulkan')"
-    done = run_python(source, VK_DRIVER_FILES=absent, VK_ICD_FILENAMES=absent)
-    assert done.returncode == 1
-    assert "DeviceError: vulkan:0 cannot be used: no Vulkan adapter was found" in done.stderr
-
-
-def test_auto_never_picks_a_software_adapter(gpu, monkeypatch):
-    software = [DeviceInfo("vulkan:0", gpu.spec, software=True)]
-    monkeypatch.setattr(devices, "survey", lambda backend: software if backend == "vulkan" else [])
-    monkeypatch.setattr(discovery, "may_have_hardware", lambda: True)
-    assert devices.best_present() == "cpu"
-    software.append(DeviceInfo("vulkan:1", gpu.spec))
-    assert devices.best_present() == "vulkan:1"
-    assert discovery.survey("vulkan")[0].software == ("llvmpipe" in gpu.spec.name)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no device files")
-def test_auto_looks_for_adapters_only_where_a_gpu_could_be(monkeypatch, tmp_path):
-    surveyed = []
-    monkeypatch.setattr(devices, "survey", lambda backend: surveyed.append(backend) or [])
-    monkeypatch.setattr(discovery, "DEVICE_FILES", (str(tmp_path / "render*"),))
-    devices.best_present()
-    assert "vulkan" not in surveyed
-    (tmp_path / "renderD128").touch()
-    devices.best_present()
-    assert "vulkan" in surveyed
-
-
 FAILURES = """
 import os, sys
 from gradkiln.backends.devices import open_device
@@ -233,7 +175,7 @@ print("tvm" in sys.modules)
 def test_a_fork_full_memory_and_a_lost_device_are_errors_and_not_aborts(gpu):
     source = FAILURES
     if gpu.spec.arch == "software":
-        source = "import gradkiln.backends.wgpu.runtime.device as d; d._host_bytes = lambda: 2**29" + source
+        source = "import gradkiln.backends.shaders.adapters as a; a.host_bytes = lambda: 2**29" + source
     elif gpu.spec.arch != "discrete":
         pytest.skip("filling this adapter would fill the machine")
     done = run_python(source)
@@ -292,3 +234,14 @@ def test_only_the_latest_pipelines_outlive_their_users(gpu):
     gc.collect()
     assert [each() is not None for each in loaded] == [False] + [True] * 64
     assert gpu.load([ROTATE + b"  "], [code])[0] is loaded[1]()
+
+
+def test_wgpus_own_checks_can_be_switched_on(gpu, monkeypatch):
+    product = case("product", lambda b, x, y: x @ y, (17, 33), (33, 15))
+    binaries, codes = compile_launches([product.launch], gpu.spec)
+    (unchecked,) = gpu.load(binaries, codes)
+    assert gpu.load(binaries, codes) == [unchecked]
+    monkeypatch.setenv("GRADKILN_VULKAN_CHECKS", "1")
+    (checked,) = gpu.load(binaries, codes)
+    assert checked is not unchecked
+    compare(product, execute("vulkan", product, checked, codes[0]))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.backends.devices import open_device
 from gradkiln.backends.runtime import Call, Region
+from gradkiln.backends.shaders.submissions import SUBMISSION_US
 from gradkiln.backends.wgpu import codegen
 from gradkiln.backends.wgpu.runtime import device, durations
 from gradkiln.ir.device import DeviceSpec
@@ -23,10 +23,9 @@ APPEND = b"""
 
 
 @pytest.fixture
-def gpu(need):
-    opened = open_device(need("vulkan"))
-    opened.wait()
-    return opened
+def gpu(wgpu):
+    wgpu.wait()
+    return wgpu
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def chain(gpu, shares):
     functions = [gpu.load([APPEND % digit], [code])[0] for digit in (1, 2)]
     calls, wanted = [], 0
     for n, share in enumerate(shares):
-        flops = int(share * durations.SUBMISSION_US * gpu.spec.flops_per_us)
+        flops = int(share * SUBMISSION_US * gpu.spec.flops_per_us)
         dispatch = Dispatch(0, (0,), (0,), "append", nbytes=4, flops=flops)
         calls.append(Call(functions[n % 2], code, (Region(memory, 0, 4, True),), dispatch))
         wanted = (wanted * 3 + 1 + n % 2) % 2**32
@@ -107,7 +106,7 @@ def test_a_module_is_cut_though_its_plan_states_no_work(gpu, submitted, monkeypa
     with gk.build_inference_session(g, device="vulkan") as session:
         session.set_parameter("w", w)
         gk.export(session, tmp_path / "chain.gkm")
-    slow = 2 * 64**3 / durations.SUBMISSION_US
+    slow = 2 * 64**3 / SUBMISSION_US
     monkeypatch.setattr(gpu, "spec", dataclasses.replace(gpu.spec, flops_per_us=slow))
     module = gk.load(tmp_path / "chain.gkm", device="vulkan")
     gpu.wait()

@@ -1,4 +1,4 @@
-"""The ways in which TVM's WGSL, or a Vulkan driver, could give a wrong number."""
+"""The ways in which a shader's source, or a Vulkan driver, could give a wrong number, on both routes."""
 
 import dataclasses
 import re
@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from gradkiln.backends import compile_launches
-from gradkiln.backends.devices import open_device
 from gradkiln.backends.gpu.pointwise import Pointwise
 from gradkiln.backends.gpu.reduction import RowReduction
-from gradkiln.backends.wgpu import codegen
+from gradkiln.backends.table import back_end_of
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.support.errors import DeviceError
 
@@ -21,8 +20,8 @@ SPEC = DeviceSpec("vulkan", "an adapter", "discrete", 100, 4, 1e6, 1.5e7, max_gr
 
 
 @pytest.fixture
-def gpu(need):
-    return open_device(need("vulkan"))
+def gpu(route):
+    return route
 
 
 def magnitudes(low, high, count=4000):
@@ -137,7 +136,9 @@ def test_a_folded_grid_runs_each_block_once_and_no_more(gpu, monkeypatch, blocks
 
 def test_a_grid_past_65535_blocks(gpu):
     long = case("long", lambda b: b.emit("iota", shape=(65537 * 256,)))
-    binaries, (code,) = codegen.compile_launches([long.launch], gpu.spec, [[Pointwise(lanes=1)]])
+    binaries, (code,) = (
+        back_end_of(gpu.spec).codegen().compile_launches([long.launch], gpu.spec, [[Pointwise(lanes=1)]])
+    )
     assert code.blocks == 65537
     compare(long, execute("vulkan", long, gpu.load(binaries, [code])[0], code))
 
@@ -163,16 +164,20 @@ def test_operands_seen_as_elements_and_as_quads_still_fit_the_buffer_limit(gpu, 
         ({"max_grid": 1}, "blocks"),
     ],
 )
-def test_a_kernel_past_a_limit_is_refused(limit, words):
+def test_a_kernel_past_a_limit_is_refused(gpu, limit, words):
     rows = case("rows", lambda b, x, y: b.emit("sum", x * y, axes=(1,)), (3, 50_000), (50_000,))
     with pytest.raises(DeviceError, match=f"{words}.* past the limit .* on an adapter"):
-        compile_launches([rows.launch], dataclasses.replace(SPEC, **limit))
+        compile_launches([rows.launch], dataclasses.replace(SPEC, spirv=gpu.spec.spirv, **limit))
 
 
 def test_a_loop_longer_than_old_drivers_allow_is_right_or_refused(gpu):
     def run(length):
         ones = case("ones", lambda b, x: b.emit("sum", x, axes=(0,)), np.ones(length, "f"), rtol=0, atol=0)
-        binaries, (code,) = codegen.compile_launches([ones.launch], gpu.spec, [[RowReduction(1, 1, 1)]])
+        binaries, (code,) = (
+            back_end_of(gpu.spec)
+            .codegen()
+            .compile_launches([ones.launch], gpu.spec, [[RowReduction(1, 1, 1)]])
+        )
         compare(ones, execute("vulkan", ones, gpu.load(binaries, [code])[0], code))
 
     run(65_534)
@@ -181,14 +186,3 @@ def test_a_loop_longer_than_old_drivers_allow_is_right_or_refused(gpu):
             run(65_536)
     else:
         run(65_536)
-
-
-def test_wgpus_own_checks_can_be_switched_on(gpu, monkeypatch):
-    product = case("product", lambda b, x, y: x @ y, (17, 33), (33, 15))
-    binaries, codes = compile_launches([product.launch], gpu.spec)
-    (unchecked,) = gpu.load(binaries, codes)
-    assert gpu.load(binaries, codes) == [unchecked]
-    monkeypatch.setenv("GRADKILN_VULKAN_CHECKS", "1")
-    (checked,) = gpu.load(binaries, codes)
-    assert checked is not unchecked
-    compare(product, execute("vulkan", product, checked, codes[0]))
