@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 # The extra that suits NVIDIA's driver, or nothing where there is none.
 CUDA := $(shell $(PYTHON) -c "import runpy; v = runpy.run_path('backends/cuda/versions.py'); \
 	print(v['EXTRAS'][v['newest_cuda']()] if v['driver_version']() else '')" 2>/dev/null)
+# The vulkan extra, where there is a GPU to render with and glibc is new enough for its wheel.
+VULKAN := $(shell $(PYTHON) -c "import glob, platform; name, version = platform.libc_ver(); \
+	print('vulkan' * (name == 'glibc' and [*map(int, version.split('.')[:2])] >= [2, 34] \
+	and bool(glob.glob('/dev/dri/renderD*') + glob.glob('/dev/dxg'))))" 2>/dev/null)
 
 .PHONY: demo test lint benchmark
 
-demo: $(VENV)/$(or $(CUDA),base).installed
+demo: $(VENV)/$(or $(CUDA),$(VULKAN),base).installed
 	$(BIN)/python examples/diffusion.py --optimizer adam
 
-test: $(VENV)/dev.installed $(if $(filter cuda12,$(CUDA)),$(VENV)/cuda12.installed)
+test: $(VENV)/dev.installed $(if $(filter cuda12,$(CUDA)),$(VENV)/cuda12.installed) $(VULKAN:%=$(VENV)/%.installed)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # The repository's root is the package, so mypy has to find it under the package's name.

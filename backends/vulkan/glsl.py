@@ -90,7 +90,7 @@ _ALIEN = re.compile(r"\((u?int|float|bool|u?vec\d|uint16_t) ?\*?\)|[(,] ?[&*]\w|
 
 
 class Translation(NamedTuple):
-    """`buffers` has each parameter's element type and name, and `shared` the declarations of shared memory."""
+    """`buffers` has each parameter's element type and name, and `shared` declares the shared memory."""
 
     buffers: list[tuple[str, str]]
     shared: list[str]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 from gradkiln.ir.state.precision import PRECISIONS
 
 from benchmarks.common.agreement import STEPS
@@ -54,6 +55,17 @@ class Setting(NamedTuple):
     device: str
     precision: str
     optimizers: Optimizers
+
+    @property
+    def home(self) -> str:
+        """Where the script's tensors lie."""
+        return "cpu" if self.device == "vulkan" else self.device
+
+    def for_pytorch(self) -> "Setting":
+        """PyTorch has no Vulkan, so it takes the same card through CUDA."""
+        if self.device != "vulkan":
+            return self
+        return self._replace(device="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _trained(module: torch.nn.Module) -> list[Any]:
@@ -117,11 +129,9 @@ reduce_overhead: Loop = partial(script, mode="reduce-overhead")
 def _prepared(setting: Setting, dropout: bool, dtype: Any = torch.float32) -> tuple[Any, list[Batch]]:
     """The batches are on the device already, and have the same rows in other orders."""
     module, batch = setting.workload.make(dropout)
-    batch = {
-        name: x.to(setting.device, dtype if x.is_floating_point() else None) for name, x in batch.items()
-    }
+    batch = {name: x.to(setting.home, dtype if x.is_floating_point() else None) for name, x in batch.items()}
     batches = [{name: x.roll(n, 0) for name, x in batch.items()} for n in range(_BATCHES)]
-    return module.to(setting.device, dtype), batches
+    return module.to(setting.home, dtype), batches
 
 
 def _milliseconds(step: Callable[[], Any], wait: Callable[[], Any]) -> Fields:
@@ -130,8 +140,10 @@ def _milliseconds(step: Callable[[], Any], wait: Callable[[], Any]) -> Fields:
 
 
 def timed(loop: Loop, setting: Setting) -> Iterator[Fields]:
+    setting = setting if loop is one_plan else setting.for_pytorch()
     (module, batches), start = _prepared(setting, True), time.perf_counter()
-    step, wait = loop(module, batches[0], setting), torch.get_device_module(setting.device).synchronize
+    step, wait = loop(module, batches[0], setting), torch.get_device_module(setting.home).synchronize
+    wait = open_device("vulkan").wait if setting.device == "vulkan" else wait
     step(batches[0])
     wait()
     # Other builds share the card.
@@ -159,6 +171,7 @@ def bare_session(setting: Setting) -> Iterator[Fields]:
 
 
 def _change(loop: Loop, setting: Setting, dtype: Any = torch.float32) -> torch.Tensor:
+    setting = setting if loop is one_plan else setting.for_pytorch()
     module, batches = _prepared(setting, False, dtype)
     start, step = (
         torch.nn.utils.parameters_to_vector(_trained(module)).detach(),
@@ -166,7 +179,7 @@ def _change(loop: Loop, setting: Setting, dtype: Any = torch.float32) -> torch.T
     )
     for batch in batches[:STEPS]:
         step(batch)
-    return (torch.nn.utils.parameters_to_vector(_trained(module)).detach() - start).double()
+    return (torch.nn.utils.parameters_to_vector(_trained(module)).detach() - start).double().cpu()
 
 
 def checked(loop: Loop, setting: Setting) -> Iterator[Fields]:

@@ -5,7 +5,8 @@ eager     `gk.compile` beside the eager script, on the diffusion MLP under SGD
 back_end  `torch.compile` with our back end beside mode="reduce-overhead", both with PyTorch's fused AdamW
 muon      `gk.compile` beside the eager script, on a small GPT whose matrices Muon updates
 
-On CUDA the imported models run in bf16. The diffusion MLP, and all on the CPU, run in f32.
+On a GPU the imported models run in bf16. The diffusion MLP, and all on the CPU, run in f32. With Vulkan,
+PyTorch uses CUDA, and there is no back_end.
 """
 
 import argparse
@@ -60,7 +61,7 @@ SECTIONS = {
 
 
 def _contest(section: Section, name: str, args: argparse.Namespace) -> dict[str, Job]:
-    precision = "bf16" if args.device == "cuda" and name != "diffusion" else "fp32"
+    precision = "bf16" if args.device != "cpu" and name != "diffusion" else "fp32"
     setting = jobs.Setting(WORKLOADS[name], args.device, precision, section.optimizers)
     contest: dict[str, Job] = {"ours": partial(jobs.timed, section.ours, setting)}
     contest |= {other: partial(job, setting) for other, job in section.others.items()}
@@ -96,19 +97,30 @@ def _line(name: str, row: Fields) -> str:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", choices=SUITES, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=[*SUITES, "vulkan"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, metavar="NAME", help=" ".join(WORKLOADS))
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=SECTIONS,
+    )
     parser.add_argument("--check", nargs="*", choices=WORKLOADS, metavar="NAME", help="check only these")
     parser.add_argument("--together", type=int, default=1, help="workloads to build at once, in 10 GiB each")
     parser.add_argument("--deadline", type=float, default=900, help="seconds for those builds")
     parser.add_argument("--json", metavar="FILE", default=os.devnull, help="also write each row to this file")
-    return parser.parse_args()
+    args = parser.parse_args()
+    served = [title for title in SECTIONS if args.device != "vulkan" or title != "back_end"]
+    args.only = args.only or served
+    if not set(args.only) <= set(served):
+        parser.error("torch.compile cannot use Vulkan")
+    return args
 
 
 def main() -> None:
     args, failed = _arguments(), False
-    card, suite = open_device(args.device).spec.name, list(SUITES[args.device])
+    card, suite = open_device(args.device).spec.name, list(SUITES["cpu" if args.device == "cpu" else "cuda"])
     defaults = {"loop": suite, "eager": ["diffusion"], "back_end": suite, "muon": ["small-gpt"]}
     print(card, flush=True)
     share_the_cores(args.device)

@@ -11,7 +11,8 @@ __all__ = ["ffi", "lib", "owned", "string", "text"]
 
 def owned(handle: Any, release: Any) -> Any:
     """The handle, released with its last reference. wgpu keeps alive whatever queued work still uses."""
-    return ffi.gc(handle, lambda handle: None if is_forked() else release(handle))
+    # At exit this file's names are gone before the last handles are.
+    return ffi.gc(handle, lambda handle, forked=is_forked: None if forked() else release(handle))
 
 
 def text(view: Any) -> str:

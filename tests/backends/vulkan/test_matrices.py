@@ -1,15 +1,21 @@
 """The templates for cooperative matrices: run on the device's own, and compiled for those of other cards."""
 
+import dataclasses
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
+import gradkiln as gk
 from gradkiln.backends.vulkan import glslang
 from gradkiln.backends.vulkan.kernels import attention, contraction
 from gradkiln.backends.vulkan.shader import decode_shader
 from gradkiln.ir.device import DeviceSpec, MatrixShape
 from gradkiln.ir.ops import Kind
+from gradkiln.ir.state.schema import StateSchema
+from gradkiln.train.build.compiler import RUN, Compiler, Entry
+from gradkiln.train.build.options import precision_for
 
 from support.kernel_cases import half_attention, tiled
 from support.kernel_cases.half_attention import Problem
@@ -58,9 +64,11 @@ def tile_sums(dtype):
 
 def attentions(dtype):
     problems = {
-        "causal": Problem(dtype, (2, 4, 300, 32), (2, 2, 300, 32), 32, causal=True, rows_first=True),
-        "window": Problem(dtype, (1, 1, 290, 24), (1, 1, 131, 24), 40, window=40, fused=True),
-        "everything": half_attention.PROBLEMS["everything"]._replace(dtype=dtype),
+        "causal": Problem(dtype, (2, 4, 300, 16), (2, 2, 300, 16), 16, causal=True, rows_first=True),
+        "window": Problem(dtype, (1, 1, 290, 8), (1, 1, 131, 8), 20, window=40, fused=True),
+        "everything": half_attention.PROBLEMS["everything"]._replace(
+            dtype=dtype, q=(2, 2, 45, 9), k=(2, 1, 70, 9), value_dim=9
+        ),
     }
     for name, problem in problems.items():
         yield from half_attention.cases(name, problem, packs=False)
@@ -109,3 +117,42 @@ def test_kernels_for_other_cards_are_valid(spec):
         command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
         done = subprocess.run(command, input=shader.spirv, capture_output=True, check=False)
         assert not done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(not glslang.library_path(), reason="needs the vulkan extra")
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "cooperative matrices"),
+        ({"matrices": CARDS[2].matrices}, "this card has them only for float16"),
+        ({"matrices": (), "tensor_cores": ""}, "none on NVIDIA"),
+        (
+            {"matrices": (), "tensor_cores": "", "spirv": False},
+            "none through wgpu; pip install 'gradkiln[vulkan]'",
+        ),
+    ],
+)
+def test_the_report_of_a_bf16_build_says_what_a_card_gets(changes, words):
+    g = gk.Graph()
+    x = g.input("x", [64, 64])
+    g.set_outputs([x @ x])
+    compiler = Compiler(
+        g, dataclasses.replace(CARDS[0], **changes), None, precision_for(g, "bf16", False, None)[0]
+    )
+    compiler.plan(Entry(RUN, (0,)), StateSchema({}))
+    assert f"tensor cores   matmul ({words}" in str(compiler.report)
+
+
+def test_a_step_on_matrices_has_the_right_gradients(matrices):
+    rng, g = np.random.default_rng(0), gk.Graph()
+    x, w = (rng.standard_normal(shape) / 4 for shape in [(37, 50), (50, 21)])
+    g.set_outputs([g.sum(g.tanh(g.input("x", x.shape) @ g.parameter("w", w.shape))) / 1024])
+    session, report = gk.build_session_with_report(
+        g, device="vulkan", precision="fp16", optimizer=gk.Optimizer.sgd(1.0)
+    )
+    with session:
+        session.set_parameter("w", w)
+        session.step({"x": x})
+        change = w - session.read_param("w")
+    assert report.tensor_cores == {"matmul (cooperative matrices)": 2}
+    np.testing.assert_allclose(1024 * change, x.T @ (1 - np.tanh(x @ w) ** 2), atol=5e-3)

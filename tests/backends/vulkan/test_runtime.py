@@ -196,7 +196,7 @@ def test_only_the_latest_pipelines_outlive_their_users(spirv, monkeypatch):
 
 
 def test_a_driver_out_of_memory_says_how_much_is_needed(spirv, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"67,108,864 bytes needed, .* free"):
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"67,108,864 bytes needed.* free"):
         patch.setattr(spirv._connection.vk, "AllocateMemory", lambda *_: api.OUT_OF_MEMORY[1])
         spirv.allocate(2**26)
     assert not spirv.read(spirv.allocate(4)).any()
@@ -260,3 +260,26 @@ def test_a_module_runs_by_its_own_route_and_needs_no_compiler(route, monkeypatch
     module = gk.load(tmp_path / "tanh.gkm")
     assert module._device is route
     np.testing.assert_allclose(module.run({"x": x})[0], np.tanh(x.astype("float64")), atol=1e-6)
+
+
+RACE = """
+from gradkiln.backends.devices import open_device
+from gradkiln.backends.runtime import Call, Region
+from gradkiln.backends.vulkan.runtime.commands import Commands
+from gradkiln.backends.vulkan.shader import Shader, encode_shader
+from gradkiln.backends.vulkan.glslang import compile_glsl
+from gradkiln.ir.plan import KernelCode
+
+gpu, code = open_device("vulkan"), KernelCode("race", 0, 1, 1, (0, 1))
+(function,) = gpu.load([encode_shader(Shader(compile_glsl(%r), 2, 0))], [code])
+Commands.await_kernels = lambda _: None
+a, b, c = (Region(gpu.allocate(4), 0, 4, True) for _ in range(3))
+gpu.record([Call(function, code, (a, b)), Call(function, code, (b, c))])()
+gpu.wait()
+"""
+
+
+@pytest.mark.skipif("VK_LAYER_VALIDATE_SYNC" not in os.environ, reason="runs under the validation layer")
+def test_the_validation_layer_would_see_a_missing_barrier(spirv):
+    done = run_python(RACE % f"{HEAD}void main() {{ target[0] = source[0]; }}")
+    assert "Validation Error: [ SYNC-HAZARD-READ-AFTER-WRITE" in done.stdout
