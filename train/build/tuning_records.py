@@ -47,7 +47,7 @@ class Tuned(NamedTuple):
 
 
 def device_key(spec: DeviceSpec) -> str:
-    return f"{spec.backend}, {spec.name}, {spec.arch}, {spec.cores} cores"
+    return f"{spec.backend}, {spec.name}, {spec.arch}, {spec.cores} cores" + ", SPIR-V" * spec.spirv
 
 
 def records_path(tuning: PathLike | bool | None) -> Path | None:

@@ -244,8 +244,8 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]
         kind = MatrixContraction if threads == THREADS else SoloMatrixContraction
         narrowest = subgroups[1] * matrix.n
         strips = [each for each in (64, 32, 16) if narrowest <= each <= tile[1]] or [narrowest]
-        for depth, stages in itertools.product((16, 32, 64), (1, 2)):
-            if depth > 16 and (depth // 2 >= view.k or sum(tile) * depth > 96 * threads):
+        for depth, stages in itertools.product((16, 32, 64, 128, 256), (1, 2)):
+            if depth > 16 and (depth // 2 >= view.k or sum(tile) * depth > 128 * threads):
                 continue
             options = (kind(tile, depth, stages, subgroups, strip, shape, lanes) for strip in strips)
             fitting = (each for each in options if each.cells(turned) <= room and each.can_finish(kernel))
