@@ -110,6 +110,15 @@ def _turned(view: Contraction) -> tuple[bool, bool]:
     return left, right
 
 
+def _tensors_in_epilogue(view: Contraction) -> int:
+    return sum(type.size == view.node.type.size for type in view.kernel.operands)
+
+
+def _together(view: Contraction, quads: int) -> int:
+    """How many of a thread's quads to finish at once. Their loads overlap, but registers are scarce."""
+    return max(n for n in (1, 2, 4) if quads % n == 0 and (n == 1 or n * _tensors_in_epilogue(view) <= 16))
+
+
 class _Emitter:
     def __init__(self, settings: MatrixContraction, view: Contraction, block: Block) -> None:
         self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
@@ -189,16 +198,10 @@ class _Emitter:
                     self.matrices.store(matrix, self.settings.results, row, self.columns[j])
         self.block.barrier()
 
-    def _together(self, quads: int) -> int:
-        """How many of a thread's quads to finish at once. Their loads overlap, but registers are scarce."""
-        kernel = self.view.kernel
-        width = sum(type.size == self.view.node.type.size for type in kernel.operands)
-        return max(n for n in (1, 2, 4) if quads % n == 0 and (n == 1 or n * width <= 12))
-
     def _finish(self, first_column: Index) -> None:
         settings, view, evaluator = self.settings, self.view, self.block.evaluator
         quads = settings.tile[0] * settings.strip // (FLOATS * settings.size)
-        together = self._together(quads)
+        together = _together(self.view, quads)
         with self.writer.loop(quads // together) as trip:
             for run in range(together):
                 number = (trip * together + run) * settings.size + self.block.thread
@@ -216,7 +219,7 @@ class _Emitter:
         cells = self.block.shared(Team.CELLS, "float32x4")
         team = Team(self.block, self.settings.size // math.prod(teams), cells)
         run, quad = unflatten(team.seat, teams)
-        together = self._together(length // team.size)
+        together = _together(self.view, length // team.size)
 
         def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
             with self.writer.loop(length // team.size // together) as trip:
@@ -236,7 +239,7 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]
     # Cards with matrices of eight rows have few registers for a subgroup.
     most = 16 if matrix.m == 16 else 8
     sides, shares = (32, 64, 128, 256), list(itertools.product((1, 2, 4), repeat=2))
-    for tile, (high, wide) in itertools.product(itertools.product(sides, sides), shares):
+    for tile, (high, wide) in itertools.product(itertools.product(sides, (16, *sides)), shares):
         subgroups = tile[0] // (high * matrix.m), tile[1] // (wide * matrix.n)
         threads = math.prod(subgroups) * lanes
         if threads not in (THREADS // 2, THREADS) or high * wide > most:
@@ -291,7 +294,8 @@ def _cycles(
     moves = (reads + rows + columns) * depth / 64 + fetches + 40 / settings.stages
     busy = max(products, moves) + 0.4 * min(products, moves)
     alone = max(products + moves, 500) + 160 / settings.stages
-    ends = 1500 + rows * columns / 8
+    waits = rows * columns / (FLOATS * threads) / _together(view, rows * settings.strip // (FLOATS * threads))
+    ends = 1500 + rows * columns / 8 + 700 * waits * (_tensors_in_epilogue(view) > 1)
 
     def wave(count: int) -> float:
         trips = ceil_div(view.k, depth)
