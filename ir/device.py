@@ -37,7 +37,7 @@ class DeviceSpec:
     dynamic_shared_bytes  shared memory per block for the kernels that use them
     spirv              whether Vulkan is given SPIR-V directly, and not WGSL through wgpu
     matrices           for "coopmat", the shape in which each type that has one is multiplied
-    subgroup_size      the threads that share such a matrix
+    subgroup_size      with `spirv`, the threads that share such a matrix and can swap values, or 0
     """
 
     backend: str

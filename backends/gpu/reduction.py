@@ -117,18 +117,31 @@ class RowEmitter:
 
     def _combine(self, stage: int, partial: dict[int, Expr]) -> dict[int, Expr]:
         """Gives every member of a team the result for the whole row."""
-        width = self.settings.team
+        span = min(self.settings.team, self.block.math.subgroup_size) if self.along_rows else 1
+        partial = {n: self._across_subgroup(n, value, span) for n, value in partial.items()}
+        width, (member, lane) = self.settings.team // span, divmod(self.member, span)
         while width > 1:
             narrower = max(width // _FAN_IN, 1)
             arrays = {n: self._scratch(stage, width, i, n) for i, n in enumerate(partial)}
-            with self.block.writer.when(below(self.member, width)):
+            with self.block.writer.when(below(member, width) | below(lane, 1)):
                 for n, array in arrays.items():
-                    array[self._cell(self.member % width, width)] = partial[n]
+                    array[self._cell(member % width, width)] = partial[n]
             self.block.barrier()
-            cells = [self._cell(self.member % narrower + i, width) for i in range(0, width, narrower)]
+            cells = [self._cell(member % narrower + i, width) for i in range(0, width, narrower)]
             partial = {n: self._fold(n, [array[cell] for cell in cells]) for n, array in arrays.items()}
             width = narrower
         return partial
+
+    def _across_subgroup(self, n: int, value: Expr, span: int) -> Expr:
+        """Partners take their operands in one order, since a maximum of two zeros depends on it."""
+        math, writer, op = self.block.math, self.block.writer, self.kernel.nodes[n].op
+        for mask in (1 << level for level in range(span.bit_length() - 1)):
+            pair = [value, math.shuffle(value, mask)]
+            if op != "sum":
+                first = writer.holds(below(self.member // mask % 2, 1))
+                pair = [math.select(first, *pair), math.select(first, *pair[::-1])]
+            value = self._fold(n, pair)
+        return value
 
     def _cell(self, member: Index, width: int) -> Index:
         return self.seat * (width + 1) + member if self.along_rows else member * self.rows + self.seat

@@ -25,6 +25,9 @@ class Math:
     # Whether every result is rounded to a half type, which hides an error of a few units in f32's last place.
     coarse = False
 
+    # The threads in each run of a block that can `shuffle` among themselves.
+    subgroup_size = 1
+
     def __init__(self, writer: Writer) -> None:
         self.let = writer.let
         self._half_bits: dict[tuple[int, str], tuple[Expr, Expr]] = {}
@@ -210,6 +213,10 @@ class Math:
 
     def tanh(self, x: Expr) -> Expr:
         return self.call("tanh", x)
+
+    def shuffle(self, x: Expr, mask: int) -> Expr:
+        """The x of the thread whose number differs in these bits. All of the subgroup must ask."""
+        raise NotImplementedError
 
     def identity(self, reduction: str, dtype: str) -> Expr:
         """Where a reduction starts."""

@@ -1,5 +1,6 @@
 """Launches to SPIR-V: TVM writes C, which becomes GLSL, and glslang compiles that. It needs no adapter."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -24,7 +25,7 @@ from .shader import Shader, encode_shader
 
 _EXTENSIONS = "EXT_control_flow_attributes", "EXT_shader_16bit_storage", "EXT_spirv_intrinsics"
 _MATRIX_EXTENSIONS = (
-    *("KHR_cooperative_matrix", "KHR_memory_scope_semantics", "KHR_shader_subgroup_shuffle"),
+    *("KHR_cooperative_matrix", "KHR_memory_scope_semantics"),
     "EXT_shader_explicit_arithmetic_types_float16",
 )
 _SUBGROUP_BARRIER = """#pragma use_vulkan_memory_model
@@ -40,12 +41,18 @@ def _matrices_in(source: str, spec: DeviceSpec) -> tuple[MatrixShape, ...]:
     return tuple(shape for shape in spec.matrices if f"coopmat<{shape.dtype}_t" in source)
 
 
-def _opening(made: DeviceFunction, spec: DeviceSpec, in_subgroups: bool) -> Iterator[str]:
+def _uses_subgroups(source: str) -> bool:
+    return "coopmat<" in source or "subgroupShuffle" in source
+
+
+def _opening(made: DeviceFunction, spec: DeviceSpec, body: str) -> Iterator[str]:
     """Nothing promises that a subgroup is a run of threads, so a kernel that counts on it renumbers them."""
     width, depth = fold(made.blocks, spec.max_grid)
     thread = "gl_LocalInvocationID.x"
-    if in_subgroups:
-        thread = f"gl_SubgroupID * {spec.subgroup_size}u + gl_SubgroupInvocationID"
+    if _uses_subgroups(body):
+        # Shuffles alone also work in larger subgroups than they were written for.
+        size = f"{spec.subgroup_size}u" if _matrices_in(body, spec) else "gl_SubgroupSize"
+        thread = f"gl_SubgroupID * {size} + gl_SubgroupInvocationID"
     yield f"layout(local_size_x = {made.threads}) in;\nvoid main() {{"
     yield f"  int thread = int({thread});"
     yield f"  int block = int({f'gl_WorkGroupID.z * {width}u + ' * (depth > 1)}gl_WorkGroupID.x);"
@@ -57,6 +64,7 @@ def _source(made: DeviceFunction, spec: DeviceSpec) -> str:
     buffers, shared, body = translate(c_source("kernel", made.function, c_target()))
     matrices = _matrices_in(body, spec)
     extensions = [*_EXTENSIONS, *(_MATRIX_EXTENSIONS if matrices else ())]
+    extensions += ["KHR_shader_subgroup_shuffle"] * _uses_subgroups(body)
     extensions += ["EXT_bfloat16" for shape in matrices if shape.dtype == "bfloat16"]
     if spec.arch == "software":
         # Unrolled loops take such a driver seconds to compile. The grid's height is 1, which it cannot know.
@@ -71,14 +79,15 @@ def _source(made: DeviceFunction, spec: DeviceSpec) -> str:
         ),
         *(f"shared {declaration}" for declaration in shared),
         *map(definition, functions_called(body)),
-        *_opening(made, spec, bool(matrices)),
+        *_opening(made, spec, body),
         body,
     ]
     return "\n".join(lines) + "\n"
 
 
 def _function(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> DeviceFunction:
-    made = device_function(launch, spec, "kernel", c_target(), GlslMath, None, choices)
+    math = functools.partial(GlslMath, subgroup_size=spec.subgroup_size)
+    made = device_function(launch, spec, "kernel", c_target(), math, None, choices)
     check_limits(launch, made, spec)
     return made
 
@@ -94,7 +103,7 @@ def _flops(launch: Launch) -> int:
 def _binary(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> bytes:
     source = _source(made, spec)
     matrices = _matrices_in(source, spec)
-    lanes = spec.subgroup_size if matrices else 0
+    lanes = spec.subgroup_size if _uses_subgroups(source) else 0
     return encode_shader(Shader(compile_glsl(source), len(made.arguments), _flops(launch), matrices, lanes))
 
 

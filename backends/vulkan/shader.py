@@ -11,7 +11,10 @@ _MAGIC = b"SPIR-V "
 
 
 class Shader(NamedTuple):
-    """`subgroup_size` is 0 for code that runs with any. `flops` is rough, and serves to cut submissions."""
+    """`flops` is rough, and serves to cut submissions.
+
+    `subgroup_size` is exact for code with `matrices`, and otherwise the least that will do.
+    """
 
     spirv: bytes
     bindings: int
@@ -21,7 +24,11 @@ class Shader(NamedTuple):
 
     def lack(self, spec: DeviceSpec) -> str:
         """What it needs and the device has not, or nothing."""
-        if set(self.matrices) <= set(spec.matrices) and self.subgroup_size in (0, spec.subgroup_size):
+        if not self.matrices and self.subgroup_size > spec.subgroup_size:
+            return f"it counts on subgroups of {self.subgroup_size} threads or more, which {spec.name} lacks"
+        if not self.matrices or (
+            set(self.matrices) <= set(spec.matrices) and self.subgroup_size == spec.subgroup_size
+        ):
             return ""
         has = describe_matrices(spec.matrices, spec.subgroup_size)
         needs = describe_matrices(self.matrices, self.subgroup_size)

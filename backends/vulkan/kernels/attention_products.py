@@ -13,7 +13,7 @@ from ...gpu.attention import owns_keys
 from ...gpu.block import Block, pack
 from ...tir.index import Guard, Index, within
 from ...tir.views import Attention
-from ...tir.writer import Array, Expr, extern
+from ...tir.writer import Array, Expr
 from .attention_tiling import Tiling, padded
 from .tiles import FLOATS, HALVES, Matrices, Tile, halves_cell
 
@@ -85,8 +85,7 @@ class Products:
         """All that share a query get the same bits."""
         x = self.writer.let(x)
         for level in range(self.tiling.team.bit_length() - 1):
-            partner = extern("float32", "subgroupShuffleXor", x, self.math.unsigned(self._seats << level))
-            x = self.writer.let(combine(x, self.writer.let(partner)))
+            x = self.writer.let(combine(x, self.math.shuffle(x, self._seats << level)))
         return x
 
     def _narrow(self, x: Expr) -> Expr:

@@ -3,10 +3,17 @@
 from tvm import tirx
 
 from ...shaders.scalar import LOG2_E, ShaderMath
-from ...tir.writer import Expr, dtype_of, pure_extern
+from ...tir.writer import Expr, Writer, dtype_of, extern, pure_extern
 
 
 class GlslMath(ShaderMath):
+    def __init__(self, writer: Writer, subgroup_size: int = 0) -> None:
+        super().__init__(writer)
+        self.subgroup_size = max(subgroup_size, 1)
+
+    def shuffle(self, x: Expr, mask: int) -> Expr:
+        return self.let(extern(dtype_of(x), "subgroupShuffleXor", x, self.unsigned(mask)))
+
     def from_bits(self, bits: Expr) -> Expr:
         return pure_extern("float32", f"{dtype_of(bits).removesuffix('32')}BitsToFloat", bits)
 

@@ -83,7 +83,7 @@ class Adapter:
             tensor_cores="coopmat" if matrices else "",
             spirv=True,
             matrices=matrices,
-            subgroup_size=self._subgroup_size() if matrices else 0,
+            subgroup_size=self._subgroup_size(),
         )
 
     def _cores(self) -> int:
@@ -97,29 +97,22 @@ class Adapter:
         return 0
 
     def _subgroup_size(self) -> int:
-        """As near to 32 as it can be held, or 0 where the driver would pick it."""
-        sizes = self._query(api.Properties13())
+        """As near to 32 as it can be held, or 0 where kernels cannot count on full subgroups that shuffle."""
+        sizes, control = self._query(api.Properties13()), self._query_features(api.Features13())
         self.pins_subgroups = sizes.minSubgroupSize < sizes.maxSubgroupSize
-        if self.pins_subgroups and not sizes.requiredSubgroupSizeStages & api.COMPUTE_SHADER:
-            return 0
-        return int(min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize))
+        operations = self._query(api.Properties11()).subgroupSupportedOperations
+        needed = (
+            control.subgroupSizeControl and control.computeFullSubgroups,
+            operations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
+            not self.pins_subgroups or sizes.requiredSubgroupSizeStages & api.COMPUTE_SHADER,
+        )
+        return int(min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)) if all(needed) else 0
 
     def _matrices(self) -> tuple[MatrixShape, ...]:
         if MATRICES not in self._offered or not self._subgroup_size():
             return ()
-        core, control = self._query_features(api.Features12()), self._query_features(api.Features13())
-        operations = self._query(api.Properties11()).subgroupSupportedOperations
-        needed = (
-            *(
-                core.shaderFloat16,
-                core.vulkanMemoryModel,
-                control.subgroupSizeControl,
-                control.computeFullSubgroups,
-            ),
-            self._query_features(api.MatrixFeatures()).cooperativeMatrix,
-            operations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
-        )
-        if not all(needed):
+        core, own = self._query_features(api.Features12()), self._query_features(api.MatrixFeatures())
+        if not (own.cooperativeMatrix and core.shaderFloat16 and core.vulkanMemoryModel):
             return ()
         has_bfloat16 = (
             BFLOAT16 in self._offered
@@ -135,7 +128,7 @@ class Adapter:
         return best_shapes([shape for shape in shapes if has_bfloat16 or shape.dtype != "bfloat16"])
 
     def _wanted(self) -> tuple[list[str], Any]:
-        has_matrices = bool(self.spec.matrices)
+        has_matrices, has_subgroups = bool(self.spec.matrices), bool(self.spec.subgroup_size)
         extensions = [BUDGET] if BUDGET in self._offered else []
         features = [
             api.Features(robustBufferAccess=True),
@@ -143,7 +136,7 @@ class Adapter:
             api.Features12(
                 timelineSemaphore=True, shaderFloat16=has_matrices, vulkanMemoryModel=has_matrices
             ),
-            api.Features13(subgroupSizeControl=has_matrices, computeFullSubgroups=has_matrices),
+            api.Features13(subgroupSizeControl=has_subgroups, computeFullSubgroups=has_subgroups),
         ]
         if has_matrices:
             extensions.append(MATRICES)

@@ -122,7 +122,9 @@ class Pipelines:
         flags = _FULL_SUBGROUPS if shader.subgroup_size else 0
         stage = api.StageInfo(flags=flags, stage=api.COMPUTE_SHADER, module=module, pName=b"main")
         if shader.subgroup_size and connection.adapter.pins_subgroups:
-            api.chained(stage, api.SubgroupSizeInfo(requiredSubgroupSize=shader.subgroup_size))
+            api.chained(
+                stage, api.SubgroupSizeInfo(requiredSubgroupSize=connection.adapter.spec.subgroup_size)
+            )
         info = api.PipelineInfo(stage=stage, layout=layout.of_pipeline)
         result = connection.vk.CreateComputePipelines(
             connection.device, cache, 1, byref(info), None, byref(made)

@@ -15,12 +15,12 @@ from gradkiln.backends.shaders.submissions import SUBMISSION_US
 from gradkiln.backends.vulkan import glslang
 from gradkiln.backends.vulkan.runtime import api, device, heaps, pipelines, queue
 from gradkiln.backends.vulkan.runtime.commands import Commands
-from gradkiln.backends.vulkan.shader import Shader, encode_shader
+from gradkiln.backends.vulkan.shader import Shader, decode_shader, encode_shader
 from gradkiln.ir.device import MatrixShape
 from gradkiln.ir.plan import Dispatch, KernelCode
 from gradkiln.ir.support.errors import DeviceError
 
-from support.kernels import case
+from support.kernels import case, compare, execute
 from support.shaders import run_python
 
 HEAD = """#version 460
@@ -103,6 +103,15 @@ def test_an_interrupt_while_transfers_are_encoded_loses_none(spirv, monkeypatch)
     assert spirv.read(memory).view("uint32") == 16
 
 
+def test_a_reduction_for_small_subgroups_runs_in_larger_ones(spirv):
+    if spirv.spec.subgroup_size < 4:
+        pytest.skip(f"{spirv.spec.name} has no subgroups to count on")
+    rows = case("rows", lambda b, x: [b.emit(op, x, axes=(1,)) for op in ("sum", "max")], (5, 1031))
+    binaries, codes = compile_launches([rows.launch], dataclasses.replace(spirv.spec, subgroup_size=2))
+    assert decode_shader(binaries[0]).subgroup_size == 2
+    compare(rows, execute("vulkan", rows, *spirv.load(binaries, codes), *codes))
+
+
 def test_a_kernel_cannot_reach_past_its_buffer(spirv):
     before, small, after = (spirv.allocate(256) for _ in range(3))
     wild = "for (int i = -256; i < 256; i++) target[uint(i) + source[0]] = 7u;"
@@ -119,6 +128,7 @@ def test_refusals_leave_the_device_usable(spirv):
         (lambda: spirv.load([b"not a shader"], [CODE]), "not SPIR-V"),
         (lambda: spirv.load([binary("")[:-4]], [CODE]), "damaged"),
         (lambda: spirv.load([other_card], [CODE]), "float16 4x4x4 in subgroups of 4"),
+        (lambda: spirv.load([binary("", subgroup_size=256)], [CODE]), "subgroups of 256 threads or more"),
         (lambda: spirv.write(memory, np.zeros(2, "int32")), "cannot write 8 bytes"),
         (lambda: spirv.write(memory, np.zeros(1, "int32"), -4), "cannot write 4 bytes at -4"),
         (lambda: spirv.copy(memory, spirv.allocate(8)), "cannot copy 8 bytes"),
