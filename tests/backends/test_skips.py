@@ -34,7 +34,7 @@ def product(b, x, y):
 
 def cases(halves):
     rows, along = TEXTS * BOUND, (Span(1, BOUND, LENGTH),)
-    operand = (lambda *shape: Half("bfloat16", shape)) if halves else lambda *shape: shape
+    operand = (lambda *shape: Half(halves, shape)) if halves else lambda *shape: shape
     # With an odd width, Hopper's copy engine cannot fetch them, and its matmul skips nothing.
     products = [
         skipping("rows", Skips(along), product, operand(rows, 21), operand(21, WIDTH)),
@@ -56,7 +56,10 @@ def loaded(device, case):
     return device.load(binaries, codes)[0], codes[0]
 
 
-@pytest.mark.parametrize(("backend", "halves"), [("cpu", 0), ("vulkan", 0), ("cuda", 0), ("cuda", 1)])
+@pytest.mark.parametrize(
+    ("backend", "halves"),
+    [("cpu", ""), ("vulkan", ""), ("vulkan", "float16"), ("cuda", ""), ("cuda", "bfloat16")],
+)
 def test_what_lies_well_beyond_the_true_size_is_skipped(need_or_emulate, backend, halves):
     device, places = need_or_emulate(backend), np.arange(TEXTS * BOUND) % BOUND
     for case in cases(halves):

@@ -20,6 +20,7 @@ from ...gpu.tile_sums import TileSums, summed_rows
 from ...tir.contraction import Contraction
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, at_least, below, unflatten, within
+from ...tir.skips import trips_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr
 from .tiles import CELL_BYTES, FLOATS, Cargo, Matrices, Tile
@@ -147,7 +148,9 @@ class _Emitter:
 
     def emit(self) -> None:
         settings, (left, right) = self.settings, self.cargoes
-        trips, start_of = self.view.trips(self.writer, self.batch, settings.depth)
+        trips, start_of = trips_of(
+            self.block.evaluator, self.view, self.batch, self.corner[0], settings.tile[0], settings.depth
+        )
         self._fetch(start_of(Index()))
         with self.writer.loop(trips) as trip:
             first = trip % settings.stages * (left.tile.cells + right.tile.cells)
