@@ -36,6 +36,7 @@ class Pipeline:
     handle: int
     layout: Layout
     flops: int
+    has_matrices: bool
 
 
 class Pipelines:
@@ -131,6 +132,6 @@ class Pipelines:
         )
         connection.destroy("ShaderModule", module)
         connection.check(result, "compile a kernel")
-        pipeline = Pipeline(made.value, layout, shader.flops)
+        pipeline = Pipeline(made.value, layout, shader.flops, bool(shader.matrices))
         connection.after(pipeline, connection.destroy, "Pipeline", made.value)
         return pipeline

@@ -18,6 +18,7 @@ from .connection import Connection
 from .heaps import Buffer
 
 _TIMESTAMPS, _AWAITED_64_BITS = 2, 3
+_MATRIX_SPEEDUP = 8
 
 
 def waves_of(calls: Sequence[Call]) -> list[int]:
@@ -30,9 +31,10 @@ def waves_of(calls: Sequence[Call]) -> list[int]:
 
 def _call_us(call: Call, spec: DeviceSpec) -> int:
     """From the work that its plan states. A module's plan states none, and its code has an estimate."""
+    speedup = _MATRIX_SPEEDUP if call.function.has_matrices else 1
     if call.dispatch and call.dispatch.nbytes:
-        return work_us(call.dispatch.flops, call.dispatch.nbytes, spec)
-    return work_us(call.function.flops, sum(region.nbytes for region in call.regions), spec)
+        return work_us(call.dispatch.flops // speedup, call.dispatch.nbytes, spec)
+    return work_us(call.function.flops // speedup, sum(region.nbytes for region in call.regions), spec)
 
 
 def _check(call: Call, spec: DeviceSpec) -> None:
