@@ -74,11 +74,27 @@ def device_function(
     choices: Sequence[Settings | None] | None = None,
 ) -> DeviceFunction:
     """A function for the target's code generator. `preamble(writer, blocks)` writes its first statements."""
+
+    def written(chosen: Sequence[Settings]) -> DeviceFunction:
+        return _drafted(launch, chosen, spec, math, preamble).finish(name, target)
+
     for chosen in _ever_smaller(launch, spec, choices):
-        made = _drafted(launch, chosen, spec, math, preamble).finish(name, target)
+        made = written(chosen)
         if len(launch) == 1 or made.shared_bytes <= made.shared_limit(spec):
             break
+    if len(launch) > 1 and _blocks_take_turns(made, spec):
+        halved = dataclasses.replace(spec, shared_bytes=spec.shared_bytes // 2 - _SHARED_STEP // 4)
+        with contextlib.suppress(DeviceError):
+            if all(template_for(kernel, halved) is template_for(kernel, spec) for kernel in launch):
+                leaner = written(settings_for(launch, halved, choices))
+                return made if _blocks_take_turns(leaner, spec) else leaner
     return made
+
+
+def _blocks_take_turns(made: DeviceFunction, spec: DeviceSpec) -> bool:
+    """Through Vulkan, a multiprocessor's blocks have between them the shared memory that one may have."""
+    crowded = made.blocks > spec.cores and 2 * made.shared_bytes > spec.shared_bytes
+    return crowded and spec.spirv and not spec.is_processor
 
 
 def kernel_function(parameters: Sequence[Any], body: Any, name: str, target: Any) -> Any:

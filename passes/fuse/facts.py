@@ -10,6 +10,7 @@ from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.base import with_size
 from ...ir.ops.contraction import in_runs
 from ...ir.program import Value
+from ...ir.types import Shape
 from .. import cost
 from .survey import UNIFORM, Survey, spread_map
 
@@ -22,6 +23,8 @@ CHAINED_LEVELS = 4
 CHAINED_ANCHORS = 24
 CHAINED_REACH = 400
 STAGE = 16
+
+NARROW_TILE = 32  # columns
 
 
 @dataclass
@@ -60,22 +63,30 @@ def describe(found: Survey, results: Collection[Value], spec: DeviceSpec, tile_s
         facts["computed"].append((t, rows))
         if value in found.transient:
             facts["transient"].append((t,))
-    summing = _summing_products(found) if tile_sums and spec.has_blocks else {}
+    summing = _summing_products(found, spec) if tile_sums and spec.has_blocks else {}
     facts["summing"] = [(number[value], described.maps[spread]) for value, spread in summing.items()]
     _add_reaches(described, found, results, summing)
     _add_stages(described)
     return described
 
 
-def _summing_products(found: Survey) -> dict[Value, Hashable]:
+def _summing_products(found: Survey, spec: DeviceSpec) -> dict[Value, Hashable]:
     """The contractions whose tiles suit some reductions, with the map that spreads the rows of those."""
     dtypes, products = defaultdict(set), {}
     for value in found.order:
         if value.kind is Kind.REDUCE:
             dtypes[spread_map(value.shape, value.args[0].shape)].add(value.dtype)
-        elif runs := in_runs(value.op, value.attrs, value.shape):
+        elif (runs := in_runs(value.op, value.attrs, value.shape)) and not _needs_small_tiles(
+            value, runs, spec
+        ):
             products[value] = spread_map(with_size(runs, 1, 1), runs)
     return {value: spread for value, spread in products.items() if dtypes[spread] == {"float32"}}
+
+
+def _needs_small_tiles(product: Value, runs: Shape, spec: DeviceSpec) -> bool:
+    """On cooperative matrices, tiles as tall as a run would leave most multiprocessors with no block."""
+    on_matrices = spec.matrix_for(product.args[0].dtype) is not None
+    return on_matrices and 2 * product.type.size < spec.cores * runs[1] * NARROW_TILE
 
 
 def _add(described: Description, value: Value | None) -> int:

@@ -13,7 +13,7 @@ from ...gpu.block import THREADS, Block
 from ...tir.views import Attention
 from .attention_sweeps import Sweeps
 from .attention_tiling import Tiling, padded
-from .tiles import CELL_BYTES, HALVES
+from .tiles import CELL_BYTES, HALVES, resident_blocks
 
 # A subgroup holds its own rows and their sums in registers.
 WIDEST_HEAD = 128
@@ -93,9 +93,7 @@ def _cycles(settings: Tiling, view: Attention, spec: DeviceSpec) -> float:
     # Cards with matrices of eight rows have few registers for a subgroup.
     spilling = max(1.0, registers / (232 if settings.shape[0] == 16 else 128)) ** 3
     blocks = ceil_div(math.prod(settings.grid(view)), spec.cores)
-    resident = min(
-        blocks, max(1, int(65536 / (min(registers, 255) * threads))), 14000 // settings.cells(view)
-    )
+    resident = min(blocks, resident_blocks(settings.cells(view), registers, threads, spec))
     moved = (2 * step * (scored + summed) + 14 * rows * step * patches + 128 * rows * view.forward) / 128
     moved += 2 * settings.team
     steps = settings.other // step
@@ -105,4 +103,8 @@ def _cycles(settings: Tiling, view: Attention, spec: DeviceSpec) -> float:
     # Tiles that the diagonal crosses are partly wasted.
     if view.causal or view.window:
         other = min(other, min(other / 2, view.window or other) + (settings.own + settings.other) / 2)
-    return blocks / resident * math.ceil(other / settings.other) * trip * spilling
+    idling = 1.0
+    if blocks > resident:
+        # Subgroups mostly wait, so many should be resident. On an H200 they did best in blocks of this size.
+        idling = (1 + 4 / (resident * subgroups)) * (1 if threads == THREADS // 2 else 1.15)
+    return blocks / resident * math.ceil(other / settings.other) * trip * spilling * idling

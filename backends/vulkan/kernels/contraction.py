@@ -10,8 +10,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from ....ir.device import DeviceSpec, MatrixShape
 from ....ir.kernel import Kernel
+from ....ir.ops import OPS, Kind
 from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block
 from ...gpu.chunks import is_copied, product_format
@@ -23,7 +26,10 @@ from ...tir.index import Guard, Index, at_least, below, unflatten, within
 from ...tir.skips import trips_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr
-from .tiles import CELL_BYTES, FLOATS, Cargo, Matrices, Tile
+from .tiles import CELL_BYTES, FLOATS, Cargo, Matrices, Tile, resident_blocks
+
+# From so many trips on, the last fetches its own operands again, which spares the loop a branch.
+_LONG_LOOP = 32
 
 
 @dataclass(frozen=True)
@@ -115,9 +121,15 @@ def _tensors_in_epilogue(view: Contraction) -> int:
     return sum(type.size == view.node.type.size for type in view.kernel.operands)
 
 
+@functools.lru_cache(maxsize=256)
+def _operators_in_epilogue(kernel: Kernel) -> int:
+    product, *later = kernel.nodes[kernel.anchors[0] :]
+    return sum(OPS[node.op].kind is Kind.POINTWISE and node.type.size == product.type.size for node in later)
+
+
 def _together(view: Contraction, quads: int) -> int:
     """How many of a thread's quads to finish at once. Their loads overlap, but registers are scarce."""
-    return max(n for n in (1, 2, 4) if quads % n == 0 and (n == 1 or n * _tensors_in_epilogue(view) <= 16))
+    return max(n for n in (1, 2, 3, 4) if quads % n == 0 and (n == 1 or n * _tensors_in_epilogue(view) <= 16))
 
 
 class _Emitter:
@@ -157,7 +169,10 @@ class _Emitter:
             left.deliver(first)
             right.deliver(first + left.tile.cells)
             self.block.barrier()
-            if trips.hi > 1:
+            if trips.hi >= _LONG_LOOP:
+                clamped = tirx.Min(self.writer.index(trip + 1), self.writer.index(trips - 1))
+                self._fetch(start_of(Index.variable(self.writer.let(clamped), trips.hi)))
+            elif trips.hi > 1:
                 following, guard = within(trip + 1, trips.hi, below(trip + 1, trips))
                 with self.writer.when(guard):
                     self._fetch(start_of(following))
@@ -241,21 +256,26 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]
     room = spec.shared_bytes // CELL_BYTES - Team.CELLS * bool(kernel.reductions)
     # Cards with matrices of eight rows have few registers for a subgroup.
     most = 16 if matrix.m == 16 else 8
-    sides, shares = (32, 64, 128, 256), list(itertools.product((1, 2, 4), repeat=2))
+    sides, shares = (32, 64, 128, 192, 256), list(itertools.product((1, 2, 3, 4), repeat=2))
     for tile, (high, wide) in itertools.product(itertools.product(sides, (16, *sides)), shares):
-        subgroups = tile[0] // (high * matrix.m), tile[1] // (wide * matrix.n)
-        threads = math.prod(subgroups) * lanes
-        if threads not in (THREADS // 2, THREADS) or high * wide > most:
+        (down, below_them), (across, beside_them) = map(divmod, tile, (high * matrix.m, wide * matrix.n))
+        subgroups, threads = (down, across), down * across * lanes
+        if below_them or beside_them or threads not in (THREADS // 2, THREADS) or high * wide > most:
             continue
         kind = MatrixContraction if threads == THREADS else SoloMatrixContraction
         narrowest = subgroups[1] * matrix.n
         strips = [each for each in (64, 32, 16) if narrowest <= each <= tile[1]] or [narrowest]
-        for depth, stages in itertools.product((16, 32, 64, 128, 256), (1, 2)):
+        for depth, stages in itertools.product((16, 32, 64, 128), (1, 2)):
             if depth > 16 and (depth // 2 >= view.k or sum(tile) * depth > 128 * threads):
                 continue
+            if stages > 1 and view.k <= depth:
+                continue
             options = (kind(tile, depth, stages, subgroups, strip, shape, lanes) for strip in strips)
-            fitting = (each for each in options if each.cells(turned) <= room and each.can_finish(kernel))
-            yield from itertools.islice(fitting, int(stages == 1 or view.k > depth))
+            fitting = [each for each in options if each.cells(turned) <= room and each.can_finish(kernel)]
+            yield from fitting[:1]
+            # A narrower strip is worth its barriers where it leaves room for a second block.
+            if fitting and 2 * fitting[0].cells(turned) > room:
+                yield from [each for each in fitting if 2 * each.cells(turned) <= room][:1]
 
 
 @functools.lru_cache(maxsize=256)
@@ -285,24 +305,31 @@ def _code_size(settings: MatrixContraction) -> float:
 def _cycles(
     settings: MatrixContraction, view: Contraction, turned: tuple[bool, bool], spec: DeviceSpec
 ) -> float:
-    """The time of the busiest multiprocessor, whose resident blocks hide one another's waits."""
+    """The time of the busiest multiprocessor. The weights are fitted to timings on an H200.
+
+    A block's loads, products and epilogue hardly overlap, so only the blocks beside it hide its waits.
+    """
     (rows, columns), depth, threads = settings.tile, settings.depth, settings.size
-    blocks = ceil_div(math.prod(settings.grid(view)), spec.cores)
+    blocks, trips = ceil_div(math.prod(settings.grid(view)), spec.cores), ceil_div(view.k, depth)
+    cells = settings.cells(turned) + Team.CELLS * bool(view.kernel.reductions)
     registers = (rows * columns + (rows + columns) * depth // 2) / threads + 8 * settings.share[0] + 48
-    resident = min(blocks, max(1, int(65536 / (registers * threads))), 6)
-    products = rows * columns * depth / 1300
-    reads = settings.subgroups[1] * rows + settings.subgroups[0] * columns
+    resident = min(blocks, resident_blocks(cells, registers, threads, spec))
+    moved = (rows + columns) * depth / 64
     # A load takes as long for a part of a cache line as for all 64 halves of it.
-    fetches = sum(tile.lines * ceil_div(tile.length, 8) for tile in settings.operands(turned))
-    moves = (reads + rows + columns) * depth / 64 + fetches + 40 / settings.stages
-    busy = max(products, moves) + 0.4 * min(products, moves)
-    alone = max(products + moves, 500) + 160 / settings.stages
-    waits = rows * columns / (FLOATS * threads) / _together(view, rows * settings.strip // (FLOATS * threads))
-    ends = 1500 + rows * columns / 8 + 700 * waits * (_tensors_in_epilogue(view) > 1)
+    lines = sum(tile.lines * ceil_div(tile.length, 8) for tile in settings.operands(turned))
+    fetching = 1.9 * lines + 3 * moved
+    reads = (settings.subgroups[1] * rows + settings.subgroups[0] * columns) * depth / 64
+    work = rows * columns * depth / (1575 if threads == THREADS else 930) + 0.9 * reads
+    work += moved * (view.node.op != "matmul")
+    each = rows * columns // threads
+    waits = each / FLOATS / _together(view, rows * settings.strip // (FLOATS * threads))
+    finishing = _operators_in_epilogue(view.kernel) * rows * columns / 30
+    ending = 1550 + 23 * each + finishing + 700 * waits * (_tensors_in_epilogue(view) > 1)
+    alone = trips * (390 + 20 / settings.stages + 0.9 * work + 0.2 * fetching) + ending
+    busy = trips * (fetching**3 + work**3) ** (1 / 3) + 0.38 * rows * columns + finishing / 2
 
     def wave(count: int) -> float:
-        trips = ceil_div(view.k, depth)
-        return max(count * (trips * busy + ends / 3), trips * alone + ends) if count else 0
+        return float(((count * busy) ** 4 + alone**4) ** 0.25) if count else 0
 
     whole, rest = divmod(blocks, resident)
     return whole * wave(resident) + wave(rest)

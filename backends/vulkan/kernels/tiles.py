@@ -3,14 +3,12 @@
 Shared memory is one array of cells, each of 16 bytes: eight halves, or four floats.
 """
 
-import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from ....ir.device import MatrixShape
+from ....ir.device import DeviceSpec, MatrixShape
 from ...gpu.block import Block, QuadOperands, pack, unpack
 from ...gpu.chunks import Element, chunk_sources
 from ...tir.evaluator import Evaluator
@@ -18,6 +16,14 @@ from ...tir.index import Guard, Index, Integer, unflatten, within
 from ...tir.writer import Array, Expr, extern, integer
 
 CELL_BYTES, HALVES, FLOATS = 16, 8, 4
+
+_MULTIPROCESSOR_BYTES, _MULTIPROCESSOR_REGISTERS = 48 * 1024, 65536
+
+
+def resident_blocks(cells: int, registers: float, threads: int, spec: DeviceSpec) -> int:
+    """That fit a multiprocessor. By an H200's timings, they have 48 KiB of shared memory between them."""
+    by_memory = max(spec.shared_bytes, _MULTIPROCESSOR_BYTES) // (cells * CELL_BYTES)
+    return max(1, min(by_memory, int(_MULTIPROCESSOR_REGISTERS / (min(registers, 255) * threads))))
 
 
 @dataclass(frozen=True)
@@ -146,17 +152,12 @@ class Cargo:
         block, operands = self._block, self._block.evaluator.operands
         if sources := self._copied and chunk_sources(block, element, line, run):
             assert isinstance(operands, QuadOperands)
-            zeros = pack([block.math.unsigned(0)] * 4)
-            cells = [
-                operands.guarded(operands.view(operand, HALVES)[position // HALVES], guard | inside, zeros)
-                for operand, position, inside in sources
-            ]
-            if len(cells) == 1:
-                return cells[0]
-            # At most one part of a concatenation has it.
-            return pack(
-                [functools.reduce(operator.or_, words) for words in zip(*map(unpack, cells), strict=True)]
-            )
+            # At most one part of a concatenation has it. Merging the parts would wait for their loads.
+            found = pack([block.math.unsigned(0)] * 4)
+            for operand, position, inside in sources:
+                loaded, wanted = operands.view(operand, HALVES)[position // HALVES], guard | inside
+                found = tirx.if_then_else(block.writer.holds(wanted), loaded, found) if wanted else loaded
+            return block.writer.let(found)
         values = [element(block.evaluator, line, at, guard) for at in run]
         return halves_cell(block, [block.math.narrow(value, self._matrices.shape.dtype) for value in values])
 

@@ -8,13 +8,19 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.gpu.launch import device_function
 from gradkiln.backends.vulkan import glslang
 from gradkiln.backends.vulkan.kernels import attention, contraction
+from gradkiln.backends.vulkan.kernels.functions import c_target
+from gradkiln.backends.vulkan.kernels.scalar import GlslMath
 from gradkiln.backends.vulkan.shader import decode_shader
 from gradkiln.ir.device import DeviceSpec, MatrixShape
 from gradkiln.ir.ops import Kind
+from gradkiln.ir.program import Builder
 from gradkiln.ir.state.schema import StateSchema
-from gradkiln.train.build.compiler import RUN, Compiler, Entry
+from gradkiln.ir.types import TensorType
+from gradkiln.passes.context import PassContext
+from gradkiln.train.build.compiler import RUN, Compiler, Entry, compile_ir
 from gradkiln.train.build.options import precision_for
 
 from support.kernel_cases import half_attention, tiled
@@ -95,6 +101,19 @@ def test_matches_the_reference(matrices, group):
     check_forced("vulkan", pairs)
 
 
+def test_a_long_product_of_parts_in_tiles_of_three_matrices(matrices):
+    spec, dtype = matrices.spec, matrices.spec.matrices[0].dtype
+
+    def build(b, x, y, z, w):
+        return b.emit("concat", x, y, z, axis=1) @ w
+
+    each = case(
+        "parts", build, *(Half(dtype, shape) for shape in [(40, 200), (40, 24), (40, 304), (528, 200)])
+    )
+    ranked = contraction.ranked(each.launch[0], spec)
+    check_forced("vulkan", [(each, next(one for one in ranked if one.tile[1] == 192 and one.depth == 16))])
+
+
 def test_a_product_shares_a_launch(matrices):
     dtype = matrices.spec.matrices[0].dtype
     members = tiled.product("NT", dtype, 40, 24, 56), tiled.product("NN", "tf32", 9, 20, 7)
@@ -141,6 +160,33 @@ def test_the_report_of_a_bf16_build_says_what_a_card_gets(changes, words):
     )
     compiler.plan(Entry(RUN, (0,)), StateSchema({}))
     assert f"tensor cores   matmul ({words}" in str(compiler.report)
+
+
+def test_blocks_of_a_crowded_launch_leave_room_for_each_other():
+    members = tiled.product("TN", "float32", 784, 64, 256), tiled.product("TN", "float32", 256, 64, 256)
+    launch = tuple(each.launch[0] for each in members)
+
+    def shared_bytes(spec):
+        return device_function(launch, spec, "kernel", c_target(), GlslMath).shared_bytes
+
+    through_wgpu = dataclasses.replace(CARDS[0], spirv=False, cores=132)
+    assert (
+        shared_bytes(dataclasses.replace(through_wgpu, spirv=True)) <= 24 * 1024 < shared_bytes(through_wgpu)
+    )
+
+
+@pytest.mark.parametrize(("columns", "fused"), [(64, False), (4096, True)])
+@pytest.mark.skipif(not glslang.library_path(), reason="needs the vulkan extra")
+def test_only_a_product_with_many_tiles_also_sums_them(columns, fused):
+    b = Builder()
+    x, w = (
+        b.slot(name, TensorType(shape, "bfloat16"))
+        for name, shape in [("x", (128, 64)), ("w", (64, columns))]
+    )
+    y = x @ w
+    module = b.finish({"y": y, "sums": b.emit("sum", b.reshape(y, (1, 128, columns)), axes=(1,))})
+    plan = compile_ir(lambda: module, PassContext(CARDS[0]), "sums")
+    assert (len(plan.dispatches) == 1) == fused
 
 
 def test_a_step_on_matrices_has_the_right_gradients(matrices):
