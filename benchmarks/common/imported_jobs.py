@@ -21,7 +21,7 @@ from gradkiln.train.session import engine_of
 
 from benchmarks.common.agreement import STEPS, TOLERANCE
 from benchmarks.common.imported_models import Batch, Model, Objective
-from benchmarks.common.peers import graphed
+from benchmarks.common.peers import graphed, home
 from benchmarks.common.side_by_side import Fields
 from benchmarks.common.timing import Runner, microseconds, repeated, steps_in_a_round
 
@@ -53,7 +53,7 @@ def llama_of_our_own(module: Objective, batch: Batch) -> gk.Graph:
 
 def _unbound_session(graph: gk.Graph, device: str, optimizer: gk.Optimizer) -> gk.Session:
     """With its step compiled. Unlike `build_session`'s, it takes scratch memory only when it first runs."""
-    precision = "bf16" if device == "cuda" else "fp32"
+    precision = "fp32" if device == "cpu" else "bf16"
     keywords: Any = {"device": device, "precision": precision, "optimizer": optimizer, "tuning": False}
     session = gk.Session(build_engine(graph, keywords, training=True))
     session.plan()
@@ -199,8 +199,9 @@ def check(model: Model, device: str) -> Iterator[Fields]:
     yield {"build_s": time.perf_counter() - began}
 
     torch.backends.cudnn.allow_tf32 = False
-    module, there = module.to(device), {name: x.to(device) for name, x in batch.items()}
-    coarse, fine = (torch.bfloat16, torch.float32) if device == "cuda" else (torch.float32, torch.float64)
+    where = home(device)
+    module, there = module.to(where), {name: x.to(where) for name, x in batch.items()}
+    coarse, fine = (torch.float32, torch.float64) if device == "cpu" else (torch.bfloat16, torch.float32)
     exact_gradients, exact_changes, rate = _eager_run(module, there, fine)
     peer_gradients, peer_changes, _ = _eager_run(module, there, coarse, rate)
     start = {name: x.data for name, x in _trained(module).items()}
@@ -210,9 +211,9 @@ def check(model: Model, device: str) -> Iterator[Fields]:
     for name, x in batch.items():
         session.set_input(name, x.numpy())
     session.backward()
-    gradients = {name: torch.tensor(session.read_param_grad(name), device=device) for name in start}
+    gradients = {name: torch.tensor(session.read_param_grad(name), device=where) for name in start}
     repeated(session.step, session.wait)(STEPS)
-    changes = {name: torch.tensor(session.read_param(name), device=device) - x for name, x in start.items()}
+    changes = {name: torch.tensor(session.read_param(name), device=where) - x for name, x in start.items()}
 
     names = [n for n, x in exact_gradients.items() if not _norm(peer_gradients[n]) > _ALL_ROUNDING * _norm(x)]
     # A change is known only to its weight's last place.

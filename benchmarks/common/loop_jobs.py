@@ -15,7 +15,7 @@ from gradkiln.ir.state.precision import PRECISIONS
 
 from benchmarks.common.agreement import STEPS
 from benchmarks.common.imported_models import Batch
-from benchmarks.common.peers import TorchMlp
+from benchmarks.common.peers import TorchMlp, home
 from benchmarks.common.side_by_side import Fields
 from benchmarks.common.timing import microseconds, repeated, steps_in_a_round
 from benchmarks.common.workloads import Mlp
@@ -62,10 +62,7 @@ class Setting(NamedTuple):
         return "cpu" if self.device == "vulkan" else self.device
 
     def for_pytorch(self) -> "Setting":
-        """PyTorch has no Vulkan, so it takes the same card through CUDA."""
-        if self.device != "vulkan":
-            return self
-        return self._replace(device="cuda" if torch.cuda.is_available() else "cpu")
+        return self._replace(device=home(self.device))
 
 
 def _trained(module: torch.nn.Module) -> list[Any]:

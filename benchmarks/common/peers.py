@@ -14,6 +14,11 @@ RATE = 1e-3
 SCAN_LENGTH = 100
 
 
+def home(device: str) -> str:
+    """Where PyTorch runs beside our device. It has no Vulkan, so it takes the same card through CUDA."""
+    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
 class TorchMlp:
     def __init__(self, workload: Mlp, device: str = "cpu") -> None:
         self.device, self.parameters = device, {}

@@ -159,6 +159,18 @@ def theirs(case: Case, arrays: Arrays, where: str, dtype: str) -> Callable[[], l
     return step
 
 
+def error_over_allowed(
+    case: Case, arrays: Arrays, results: list[np.ndarray], where: str, dtype: str
+) -> float:
+    """For the worst of our results, by its distance from PyTorch's in f32."""
+    errors = []
+    peers, exacts = (theirs(case, arrays, where, each)() for each in (dtype, "float32"))
+    for got, peer, exact in zip(results, peers, exacts, strict=True):
+        allowed = max(TOLERANCE * exact.norm(), 2 * (peer - exact).norm())
+        errors.append(float((torch.from_numpy(got).to(where).view(exact.shape) - exact).norm() / allowed))
+    return float(np.max(errors))
+
+
 def side_by_side(
     run: Runner, peers: Mapping[str, Callable[[], Any]], where: str, seconds: float
 ) -> dict[str, float]:
@@ -179,12 +191,9 @@ def measure(case: Case, device: Device, dtype: str, seconds: float) -> dict[str,
     shapes = case.shapes[: 2 if case.op == "matmul" else None]
     arrays = [torch.randn(shape, dtype=torch.bfloat16, device=where) for shape in shapes]
     run, results = ours(case, arrays, device, dtype)
-    step = theirs(case, arrays, where, dtype)
-    for got, peer, exact in zip(results, step(), theirs(case, arrays, where, "float32")(), strict=True):
-        allowed = max(TOLERANCE * exact.norm(), 2 * (peer - exact).norm())
-        if not (torch.from_numpy(got).to(where).view(exact.shape) - exact).norm() <= allowed:
-            raise SystemExit(f"{case} does not agree with PyTorch")
-    times = side_by_side(run, {"pytorch_us": step}, where, seconds)
+    if not error_over_allowed(case, arrays, results, where, dtype) <= 1:
+        raise SystemExit(f"{case} does not agree with PyTorch")
+    times = side_by_side(run, {"pytorch_us": theirs(case, arrays, where, dtype)}, where, seconds)
     row = {"op": case.op, "shapes": case.shapes[:-1], **dict(case.attrs)}
     return row | times | {"ratio": times["pytorch_us"] / times["us"]}
 

@@ -19,8 +19,8 @@ from gradkiln.cli.workloads import WORKLOADS
 
 from benchmarks.common import tuned
 from benchmarks.common.agreement import STEPS, TOLERANCE
-from benchmarks.common.peers import graphed
-from benchmarks.common.timing import CACHES, in_turns, mebibytes_released, repeated, steps_in_a_round
+from benchmarks.common.peers import graphed, home
+from benchmarks.common.timing import CACHES, Runner, in_turns, mebibytes_released, repeated, steps_in_a_round
 from benchmarks.common.workloads import zipf_ids
 
 NAMES = ("smollm2-short", "chargpt", "smollm2-long")
@@ -93,6 +93,20 @@ class Peer:
         with torch.autocast(self.ids.device.type, torch.bfloat16, enabled=narrow, cache_enabled=False):
             return loss_of(self.weights, self.ids, self.labels, self.turns)
 
+    def runner(self, narrow: bool, clip: float | None = None) -> Runner:
+        """PyTorch's best."""
+        optimizer = torch.optim.AdamW(self.weights.values(), 1e-4, fused=True, capturable=True)
+        compiled = torch.compile(self.loss)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            compiled(narrow).backward()
+            if clip:
+                torch.nn.utils.clip_grad_norm_(self.weights.values(), clip, foreach=True)
+            optimizer.step()
+
+        return graphed(step)
+
     def trained(self, rate: float, narrow: bool) -> tuple[Arrays, Arrays]:
         """The first gradients, and each weight's change over a few large SGD steps, which are then undone."""
         start, gradients = {name: x.detach().clone() for name, x in self.weights.items()}, Arrays()
@@ -144,7 +158,7 @@ def check(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     (graph, batch), device, precision = prepared(name), args.device, args.precision
     optimizer = gk.Optimizer.sgd(LARGE_RATES[precision])
     with gk.build_session(graph, device=device, precision=precision, optimizer=optimizer) as session:
-        peer = Peer(read(session, session.read_param), batch, "cuda")
+        peer = Peer(read(session, session.read_param), batch, home(device))
         gradient, change = errors(trained(session, batch), peer, precision)
     row = {"gradient_error_over_allowed": gradient, "change_error_over_allowed": change}
     if not (gradient <= 1 and change <= 1):
@@ -167,17 +181,8 @@ def steps(name: str, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     importing = time.perf_counter() - start
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    optimizer = torch.optim.AdamW(peer.weights.values(), 1e-4, fused=True, capturable=True)
-    compiled, start = torch.compile(peer.loss), time.perf_counter()
-
-    def step() -> None:
-        optimizer.zero_grad()
-        compiled(args.precision == "bf16").backward()
-        if args.clip:
-            torch.nn.utils.clip_grad_norm_(peer.weights.values(), args.clip, foreach=True)
-        optimizer.step()
-
-    ours, theirs = repeated(session.step, session.wait), graphed(step)
+    start = time.perf_counter()
+    ours, theirs = repeated(session.step, session.wait), peer.runner(args.precision == "bf16", args.clip)
     row["pytorch_compile_s"] = importing + time.perf_counter() - start
     count = steps_in_a_round(ours, 0.1)
     row |= in_turns({"step_us": (ours, count), "pytorch_best_us": (theirs, count)})
