@@ -11,6 +11,7 @@ from .cpu.kernels import attention as cpu_attention
 from .cpu.kernels import contraction as cpu_contraction
 from .cpu.kernels import convolution as cpu_convolution
 from .cpu.kernels import cumulative as cpu_cumulative
+from .cpu.kernels import grouped as cpu_grouped
 from .cpu.kernels import pointwise as cpu_pointwise
 from .cpu.kernels import reduction as cpu_reduction
 from .cpu.kernels import scatter as cpu_scatter
@@ -57,7 +58,7 @@ TEMPLATES: dict[str | Kind, Row] = {
         cpu_contraction,
         contraction,
         {
-            "cpu": [thin, cpu_convolution],
+            "cpu": [cpu_grouped, thin, cpu_convolution],
             "cuda": [depthwise, matmul, cuda_convolution, cuda_contraction],
             "vulkan": [depthwise, vulkan_contraction],
             "metal": [depthwise],

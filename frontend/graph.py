@@ -14,6 +14,7 @@ from .operators.cumulative import Cumulative
 from .operators.einsum import Einsum
 from .operators.gradients import Gradients
 from .operators.grids import Grids
+from .operators.grouped import Grouped
 from .operators.images import Images
 from .operators.indexing import Indexing
 from .operators.leaves import Leaves
@@ -50,6 +51,7 @@ class Graph(
     Ordering,
     Indexing,
     Matmul,
+    Grouped,
     Einsum,
     Norm,
     Attention,

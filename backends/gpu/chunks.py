@@ -39,7 +39,7 @@ def is_copied(kernel: Kernel, n: int, dtype: str) -> bool:
 
 def product_format(kernel: Kernel) -> str | None:
     """That of a contraction's operands, if they agree."""
-    left, right = (number_format(kernel, arg) for arg in kernel.nodes[kernel.anchors[0]].args)
+    left, right = (number_format(kernel, arg) for arg in kernel.nodes[kernel.anchors[0]].args[:2])
     return left if left == right else None
 
 

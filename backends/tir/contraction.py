@@ -28,10 +28,13 @@ class Contraction:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.anchor = kernel, kernel.anchors[0]
         self.node = kernel.nodes[self.anchor]
-        self.left, self.right = self.node.args
+        self.left, self.right = self.node.args[:2]
         # The nodes under `a` and `b`.
         self.operands = self.left, self.right
         self.shapes = [kernel.nodes[arg].type.shape for arg in self.node.args]
+
+    def enter(self, e: Evaluator, batch: Index) -> None:
+        """Loads whatever says where one product of the batch lies. All that follows is about that one."""
 
     def a(self, e: Evaluator, batch: Index, m: Index, k: Index, guard: Guard) -> Expr:
         raise NotImplementedError

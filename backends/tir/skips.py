@@ -41,8 +41,9 @@ def branches(e: Evaluator, total: int, start: Index, count: int) -> tuple[Guard,
 def trips_of(
     e: Evaluator, view: Contraction, batch: Index, first_row: Index, rows: int, depth: int
 ) -> tuple[Index, Callable[[Index], Index]]:
-    """`view.trips` for a tile of `rows` rows, without those that can be skipped."""
+    """`view.trips` for a tile of `rows` rows, without those that can be skipped. It enters the batch."""
     w, skips = e.writer, view.kernel.skips
+    view.enter(e, batch)
     count, start = view.trips(w, batch, depth)
     fitting = [s for s in skips.terms if s.period > depth and (s.period % depth == 0 or s.period == view.k)]
     if fitting:

@@ -8,6 +8,7 @@ from ...ir.ops.packed_masks import PACKED, without_packed
 from .channels_last import CONVOLUTIONS
 from .contraction import Contraction, Convolution
 from .evaluator import Evaluator, merge_axes
+from .grouped import GroupedMatmul, GroupedWeightGradient
 from .index import Guard, Index, at_least, below, exact_quotient, flatten, unflatten, within
 from .writer import Expr
 
@@ -159,6 +160,8 @@ class _WeightGradient(_ChannelsFirst):
 
 _CONTRACTIONS: dict[str, type[Contraction]] = {
     "matmul": _Matmul,
+    "grouped_matmul": GroupedMatmul,
+    "grouped_weight_grad": GroupedWeightGradient,
     "conv2d": _Forward,
     "conv2d_input_grad": _InputGradient,
     "conv2d_weight_grad": _WeightGradient,

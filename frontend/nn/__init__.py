@@ -3,6 +3,7 @@
 from .adapters import lora
 from .basic import Conv2d, Embedding, Linear
 from .blocks import Attention, Mlp, SwiGluFfn, TransformerBlock
+from .experts import MixtureOfExperts
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "GroupNorm",
     "LayerNorm",
     "Linear",
+    "MixtureOfExperts",
     "Mlp",
     "RmsNorm",
     "SwiGluFfn",

@@ -7,6 +7,7 @@ operand of a running maximum, loads it.
 
 A channels-last convolution loads its operands too, since it reads each element many times and in long runs.
 So does whatever broadcasts a transposed value often, as a depthwise convolution does its weights.
+A grouped product loads the ends of its groups, which each block searches.
 A total to which product after product is added is stored each time, so that it stays in one place.
 A matrix of halves that is made of parts of sequences is stored, since tensor cores copy evenly spaced rows.
 A table's gradient loads its rows if they come from that table: else the update could not be written in place.
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 
 from ...ir.dtypes import is_half
 from ...ir.ops import Kind
+from ...ir.ops.grouped import GROUPED
 from ...ir.program import Value
 from ...ir.support.reachable import reachable
 
@@ -41,6 +43,8 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
             unsteady.add(value)
         if "channels_last" in value.attrs:
             reads.update(read for arg in value.args for read in _stored(value, arg))
+        if value.op in GROUPED:
+            reads.update(_stored(value, value.args[2]))
         if value.op == "scatter_add" and _looks_up_like(value.args[2], value):
             reads.update(_stored(value, value.args[2]))
         if value.op in EXTREMES or (_repeats(value) and not extreme.isdisjoint(_floats(value))):

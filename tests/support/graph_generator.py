@@ -344,8 +344,21 @@ class RandomGraph:
             return self.parameter([self.size(16), x.shape[-2]], x.shape[-2]) @ x
         if kind == 4 and self.chance(0.3):
             return x @ self.parameter([k], k)
+        if kind == 7:
+            return self._grouped_product(g, x, n)
         y = x @ self.parameter([*batch, k, n], k)
         return g.bias_add(y, self.parameter([n])) if self.chance(0.5) else y
+
+    def _grouped_product(self, g, x, n):
+        k, rows = x.shape[-1], math.prod(x.shape[:-1])
+        count = self.size(min(9, LARGEST // (k * n)))
+
+        def uneven(shape):
+            return self.random.multinomial(rows, self.random.dirichlet(np.full(shape, 0.5)))
+
+        sizes = g.constant(uneven(count), "int32") if self.chance(0.2) else self.input([count], "int32", uneven)
+        y = g.grouped_matmul(g.reshape(x, [rows, k]), self.parameter([count, k, n], k), sizes)
+        return g.reshape(y, [*x.shape[:-1], n])
 
     def _norm(self, g, x):
         if len(x.shape) < 2:

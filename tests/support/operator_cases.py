@@ -253,6 +253,15 @@ def _matmul(r, a, b, c):
         yield _syntax(f"matmul {name}", lambda x, y: x @ y, r(*left), r(*right))
     yield _case("matmul_at", lambda g, x, y: g.matmul_at(x, y), lambda t, x, y: x.mT @ y, r(a, c, b), r(c, 5))
     yield _case("matmul_bt", lambda g, x, y: g.matmul_bt(x, y), lambda t, x, y: x @ y.mT, r(a, b, c), r(5, c))
+    for sizes in ([b // 3, 0, b - b // 3], [0, b]):
+        yield _case(
+            f"grouped_matmul of {len(sizes)} groups",
+            lambda g, *xs: g.grouped_matmul(*xs),
+            lambda t, x, w, sizes: t.cat([a @ b for a, b in zip(x.split(sizes.tolist()), w, strict=True)]),
+            r(b, c),
+            r(len(sizes), c, a),
+            np.array(sizes, "int32"),
+        )
 
 
 def _norm(r, a, b, c):

@@ -13,6 +13,7 @@ from ...ir.dtypes import DTYPES, from_memory, is_float, is_half, rounded, to_mem
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.plan import KernelCode
+from ...ir.ops.grouped import GROUPED
 from ...ir.support.errors import DeviceError
 from ...ir.types import MAX_INDEX, TensorType
 
@@ -53,7 +54,7 @@ def reference_seconds(kernel: Kernel) -> float:
         products = 2 * len(kernel.anchors) * q.size * k.shape[2]
     slow = sum(node.type.size for node in kernel.nodes if node.op in ("erf", "scatter_add", "random_bits"))
     elements = sum(node.type.size for node in kernel.nodes) + 30 * slow
-    return elements * 5e-9 + products * (1e-10 if kernel.name == "matmul" else 1.5e-9)
+    return elements * 5e-9 + products * (1e-10 if kernel.name in ("matmul", *GROUPED) else 1.5e-9)
 
 
 def inputs(kernel: Kernel) -> list[np.ndarray]:
@@ -62,6 +63,7 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
     feeds = [{n} for n in range(kernel.inputs)]
     terms = feeds.copy()
     positive, multiplied, limits = set[int](), set[int](), dict[int, int]()
+    ends = dict[int, int]()
     for node in kernel.nodes[kernel.inputs :]:
         reaching = set[int]().union(*(feeds[arg] for arg in node.args))
         feeds.append(set() if node.kind in ANCHORS else reaching)
@@ -71,6 +73,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
                 positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
+        if node.op in GROUPED:
+            ends = dict.fromkeys(feeds[node.args[2]], kernel.nodes[node.args[0]].type.shape[0])
         if node.op in ("take", "gather", "scatter_add"):
             rows = kernel.nodes[node.args[0]].type.shape[node.attr["axis"]]
             limits |= {n: min(rows, limits.get(n, rows)) for n in feeds[node.args[1]]}
@@ -82,6 +86,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
         if n == 0 and any(kernel.skips):
             # Other inputs could not be what skipping takes them for, so nothing lies beyond these sizes.
             drawn = np.full(count, MAX_INDEX)
+        elif n in ends:
+            drawn = random.multinomial(ends[n], np.full(count, 1 / count)).cumsum()
         elif not is_float(type.dtype):
             drawn = random.integers(limits.get(n, 4) if type.dtype == "int32" else 2, size=count)
         elif n in positive or type.size == 1:

@@ -20,7 +20,7 @@ from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient
 from .places import places
 from .scalars import Scalars, kept_from_size_solver
 from .size_questions import Questions
-from .stand_ins import STAND_INS
+from .stand_ins import stand_in_for
 
 _COND, _INFERENCE_MODE = torch.cond, torch._C._InferenceMode
 _FORK_RNG = torch.random.fork_rng.__wrapped__.__code__
@@ -81,9 +81,9 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             return self._register(func, *args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward):
             raise UnsupportedError("it calls backward() itself: use torch.autograd.grad")
-        if func in STAND_INS:
+        if stand_in := stand_in_for(func):
             with self:
-                return STAND_INS[func](*args, **kwargs)
+                return stand_in(*args, **kwargs)
         if func is torch._assert_async:
             return self.branches.check(args[0], "".join(args[1:]), sys._getframe(1))
         if func in _COMPARISONS and self._is_unknown(args[0]) and args[0].shape == args[1].shape:

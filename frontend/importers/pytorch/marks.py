@@ -24,6 +24,11 @@ def _token(first: Any, *_: Any) -> Any:
     return (first[0] if isinstance(first, list) else first).new_zeros((), dtype=torch.float32)
 
 
+def _grouped_result(a: Any, b: Any, offs: Any, bias: Any, out_dtype: Any) -> Any:
+    groups = [] if a.ndim != b.ndim else [a.shape[0] if offs is None else offs.shape[0]]
+    return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=out_dtype)
+
+
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "stop_gradient(Tensor x) -> Tensor": _copy,
     "joint(Tensor[] inputs) -> Tensor": _token,
@@ -42,3 +47,6 @@ for _schema, _meaning in _MEANINGS.items():
     _library.impl(_library.define(_schema), _meaning, "CompositeExplicitAutograd")
 # As in a plain backward pass, a gradient does not itself require one.
 _library.impl("incoming", torch.library.fallthrough_kernel, "Autograd")
+# PyTorch's own can be traced only in bfloat16, and with rows of a multiple of 16 bytes.
+_library.define("grouped_mm(Tensor a, Tensor b, Tensor? offs, Tensor? bias, ScalarType? out_dtype) -> Tensor")
+_library.impl("grouped_mm", _grouped_result, "Meta")

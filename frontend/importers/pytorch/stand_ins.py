@@ -1,4 +1,4 @@
-"""Functions whose own code in PyTorch looks at values, which no trace has, written so that they do not."""
+"""Functions that PyTorch cannot trace, as when their code looks at values, written so that it can."""
 
 import itertools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..common.refusals import refuse_unless
+from .aten.grouped import FALLBACK
+from .marks import ops
 
 
 def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
@@ -46,12 +48,28 @@ def _take(input: Any, index: Any) -> Any:
     return input.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
-STAND_INS: dict[Any, Callable[..., Any]] = {
+def _grouped_mm(input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    return ops.grouped_mm(input, mat2, offs, bias, out_dtype)
+
+
+def _grouped_mm_fallback(input: Any, weight: Any, offs: Any) -> Any:
+    return _grouped_mm(input, weight, offs)
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.combinations: _combinations,
     torch.corrcoef: _corrcoef,
     torch.Tensor.corrcoef: _corrcoef,
     torch.cov: _cov,
     torch.Tensor.cov: _cov,
+    torch._grouped_mm: _grouped_mm,
     torch.take: _take,
     torch.Tensor.take: _take,
 }
+
+
+def stand_in_for(function: Any) -> Callable[..., Any] | None:
+    is_operator = isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+    if is_operator and str(function).removesuffix(".default") == FALLBACK:
+        return _grouped_mm_fallback
+    return _STAND_INS.get(function)

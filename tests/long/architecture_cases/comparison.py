@@ -46,6 +46,9 @@ def _switch_off_dropout(module: Any) -> None:
 
 def _pytorch(module: Any, inputs: Inputs, dtype: Any, compiled: bool = False) -> Values:
     module = copy.deepcopy(module).to(dtype)
+    if dtype is torch.float64 and getattr(getattr(module, "config", None), "num_experts_per_tok", 0):
+        # PyTorch has no grouped product in float64.
+        module.set_experts_implementation("eager")
     if compiled:
         torch.compiler.reset()
         module.compile(backend=backend)

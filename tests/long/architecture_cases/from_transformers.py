@@ -110,6 +110,7 @@ _TOWERS = {
     | {"vocab_size": WORDS, "pad_token_id": PAD, "bos_token_id": 0, "eos_token_id": END},
     "vision_config": _TOWER | {"image_size": 32, "patch_size": 8},
 }
+_EXPERTS = {"num_experts": 5, "num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _STAGES = {"depths": [2, 1], "patch_size": 4}
 _SWIN = _STAGES | {"embed_dim": 16, "num_heads": [2, 4], "window_size": 4}
 _WAVES = {
@@ -157,6 +158,14 @@ CASES = dict(
         _text("Gemma2ForCausalLM", language, num_hidden_layers=2, sliding_window=7),
         _text("Phi3ForCausalLM", language),
         _text("CohereForCausalLM", language),
+        _text("MixtralForCausalLM", language, **_EXPERTS, output_router_logits=True),
+        _text("Qwen2MoeForCausalLM", language, **_EXPERTS, shared_expert_intermediate_size=24),
+        _text("Qwen3MoeForCausalLM", language, **_EXPERTS, norm_topk_prob=True),
+        _text("OlmoeForCausalLM", language, **_EXPERTS),
+        _text("GraniteMoeForCausalLM", language, **_EXPERTS),
+        _text("GptOssForCausalLM", language, **_EXPERTS, num_hidden_layers=2, sliding_window=7),
+        _text("Glm4MoeForCausalLM", language, **_EXPERTS, n_routed_experts=6, first_k_dense_replace=0),
+        _text("PhimoeForCausalLM", language, **_EXPERTS),
         _text("MambaForCausalLM", language, intermediate_size=64, state_size=4),
         _text("T5ForConditionalGeneration", translation, decoder_start_token_id=PAD),
         _text("BartForConditionalGeneration", translation),

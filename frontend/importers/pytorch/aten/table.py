@@ -14,6 +14,7 @@ from .distances import DISTANCES
 from .draws import DRAWS
 from .float_parts import FLOAT_PARTS
 from .gathers import GATHERS
+from .grouped import FALLBACK, GROUPED
 from .histograms import HISTOGRAMS
 from .images import IMAGES
 from .layers import LAYERS
@@ -38,6 +39,7 @@ CONVERTERS: dict[str, Converter] = {
     **DRAWS,
     **FLOAT_PARTS,
     **GATHERS,
+    **GROUPED,
     **HISTOGRAMS,
     **IMAGES,
     **LAYERS,
@@ -55,7 +57,9 @@ CONVERTERS: dict[str, Converter] = {
 
 
 def converter_of(op: Any) -> Converter | None:
-    return CONVERTERS.get(op.__name__) if getattr(op, "namespace", "") in ("aten", "gradkiln") else None
+    if getattr(op, "namespace", "") in ("aten", "gradkiln"):
+        return CONVERTERS.get(op.__name__)
+    return GROUPED["grouped_mm.default"] if str(op) == f"{FALLBACK}.default" else None
 
 
 def decompositions() -> Any:
