@@ -114,8 +114,8 @@ def pytorch_eager(model: Model) -> Iterator[Fields]:
     yield {"ms": _milliseconds(repeated(step, lambda: None))}
 
 
-def pytorch_best(model: Model) -> Iterator[Fields]:
-    """torch.compile under autocast, with fused AdamW, and the whole step replayed as one CUDA graph."""
+def pytorch_best(model: Model, captured: bool = True) -> Iterator[Fields]:
+    """torch.compile under autocast, with fused AdamW, and if `captured` the whole step as one CUDA graph."""
     module, batch = model.make()
     # Autograd remembers a weight's stream, and a capture cannot involve the default one.
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -142,7 +142,8 @@ def pytorch_best(model: Model) -> Iterator[Fields]:
         backward()
         optimizer.step()
 
-    yield {"ms": _milliseconds(graphed(step)), "mib": torch.cuda.max_memory_allocated() >> 20}
+    run = graphed(step) if captured else repeated(step, torch.cuda.synchronize)
+    yield {"ms": _milliseconds(run), "mib": torch.cuda.max_memory_allocated() >> 20}
 
 
 def _trained(module: Objective) -> Tensors:

@@ -52,7 +52,9 @@ class MixtureOfExperts(Layer):
         """`mask` is bool, with an entry for each token. The balancing loss counts those where it is true."""
         g, width, k = self._g, self.up.shape[1], self._top_k
         self._need(isinstance(x, Tensor) and x.shape[-1:] == (width,), f"a tensor of [..., {width}]", x)
-        fits = mask is None or (isinstance(mask, Tensor) and (mask.shape, mask.dtype) == (x.shape[:-1], "bool"))
+        fits = mask is None or (
+            isinstance(mask, Tensor) and (mask.shape, mask.dtype) == (x.shape[:-1], "bool")
+        )
         self._need(fits, "a bool mask with an entry for each token", x, mask)
         with g.scope(self._name):
             tokens = g.reshape(x, (-1, width))

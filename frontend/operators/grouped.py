@@ -27,7 +27,7 @@ class Grouped(Recorder):
 
     @operator
     def _permuted_rows(self: "Graph", x: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
-        """Each row `copies` times, and those in `order`. With the inverse at hand, the gradient is a gather."""
+        """Each row `copies` times, and those in `order`. The inverse makes the gradient a gather."""
         (rows, width), shape = x.shape, (*order.shape, x.shape[1])
         sources = self._emit("quotient", order, self._full(copies, "int32"))
         repeated = self._reshape(self._broadcast(x[:, None], (rows, copies, width)), shape)
@@ -42,7 +42,9 @@ class Grouped(Recorder):
         It is an error if one is negative or they do not add up to the rows.
         """
         x, weights, sizes = self._float(x), self._float(weights), self._tensor(group_sizes, "int32")
-        fits = len(x.shape) == 2 and len(weights.shape) == 3 and weights.shape[:2] == (*sizes.shape, x.shape[1])
+        fits = (
+            len(x.shape) == 2 and len(weights.shape) == 3 and weights.shape[:2] == (*sizes.shape, x.shape[1])
+        )
         need(fits, "[rows, inner], [groups, inner, columns] and [groups]", x, weights, sizes)
         need(sizes.dtype == "int32", "integers as group sizes", sizes)
         return self._emit("grouped_matmul", x, weights, self._group_ends(sizes, x))

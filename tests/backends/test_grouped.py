@@ -64,7 +64,10 @@ def test_any_settings_match_the_reference(need_or_emulate, backend, half):
 
 @EVERY_BACK_END
 def test_wild_ends_touch_no_other_memory(need_or_emulate, backend):
-    device, ends = open_device(need_or_emulate(backend)), np.array([2**31 - 1, -(2**31), 90, 7, 5000], "int32")
+    device, ends = (
+        open_device(need_or_emulate(backend)),
+        np.array([2**31 - 1, -(2**31), 90, 7, 5000], "int32"),
+    )
     x, weights = (150, 8), (5, 8, 8)
 
     def added(b, x, w, ends, old):

@@ -356,7 +356,9 @@ class RandomGraph:
         def uneven(shape):
             return self.random.multinomial(rows, self.random.dirichlet(np.full(shape, 0.5)))
 
-        sizes = g.constant(uneven(count), "int32") if self.chance(0.2) else self.input([count], "int32", uneven)
+        sizes = (
+            g.constant(uneven(count), "int32") if self.chance(0.2) else self.input([count], "int32", uneven)
+        )
         y = g.grouped_matmul(g.reshape(x, [rows, k]), self.parameter([count, k, n], k), sizes)
         return g.reshape(y, [*x.shape[:-1], n])
 

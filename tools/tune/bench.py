@@ -12,8 +12,8 @@ from ...backends.runtime import Call, Device, Region
 from ...ir.dtypes import DTYPES, from_memory, is_float, is_half, rounded, to_memory
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import ANCHORS, OPS, Kind
-from ...ir.plan import KernelCode
 from ...ir.ops.grouped import GROUPED
+from ...ir.plan import KernelCode
 from ...ir.support.errors import DeviceError
 from ...ir.types import MAX_INDEX, TensorType
 
