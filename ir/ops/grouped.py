@@ -20,6 +20,7 @@ from .full_precision import with_full_precision
 GROUPED = ("grouped_matmul", "grouped_weight_grad")
 
 _MIXED = Fate(Role.MIXED)
+_SWAP = 0, 2, 1
 
 
 def _check(op: str, x: TensorType, other: TensorType, ends: TensorType) -> None:
@@ -57,14 +58,23 @@ def _weight_grad(x: np.ndarray, g: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _matmul_gradient(b: Any, g: Any, y: Any, x: Any, w: Any, ends: Any, **attrs: Any) -> tuple[Any, ...]:
-    to_x = b.emit("grouped_matmul", g, b.emit("transpose", w, axes=(0, 2, 1)), ends, **attrs)
-    return to_x, b.emit("grouped_weight_grad", x, g, ends, **attrs), None
+    to_x = b.emit("grouped_matmul", g, b.emit("transpose", w, axes=_SWAP), ends, **attrs)
+    if not _is_swapped(w):
+        return to_x, b.emit("grouped_weight_grad", x, g, ends, **attrs), None
+    # Made in the order of the stored weights, it can go straight into their update.
+    return to_x, b.emit("transpose", b.emit("grouped_weight_grad", g, x, ends, **attrs), axes=_SWAP), None
+
+
+def _is_swapped(w: Any) -> bool:
+    while w.op == "cast":
+        w = w.args[0]
+    return w.op == "transpose" and w.attrs["axes"] == _SWAP
 
 
 def _weight_grad_gradient(
     b: Any, g: Any, y: Any, x: Any, result: Any, ends: Any, **attrs: Any
 ) -> tuple[Any, ...]:
-    to_x = b.emit("grouped_matmul", result, b.emit("transpose", g, axes=(0, 2, 1)), ends, **attrs)
+    to_x = b.emit("grouped_matmul", result, b.emit("transpose", g, axes=_SWAP), ends, **attrs)
     return to_x, b.emit("grouped_matmul", x, g, ends, **attrs), None
 
 
