@@ -101,7 +101,8 @@ class GroupedWeightGradient(Grouped):
 
     def enter(self, e: Evaluator, batch: Index) -> None:
         w = e.writer
-        self._take_rows(w, *(self._start(e, w.let(w.index(batch + i))) for i in (0, 1)), self.rows)
+        first, end = (self._start(e, w.let(w.index(batch + i))) for i in (0, 1))
+        self._take_rows(w, first, end, self.rows)
 
     def trips(self, writer: Writer, batch: Index, depth: int) -> tuple[Index, Callable[[Index], Index]]:
         return (self.count + depth - 1) // depth, lambda trip: trip * depth

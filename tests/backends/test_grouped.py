@@ -7,6 +7,7 @@ import pytest
 
 from gradkiln.backends import settings_space
 from gradkiln.backends.devices import open_device
+from gradkiln.tools.tune import bench
 
 from support.kernels import Half, case, check_forced, compile_forced, execute
 
@@ -14,7 +15,7 @@ EVERY_BACK_END = pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"])
 # Rows, inner, columns, and the sizes of the groups. Rows may be left over.
 SHAPES = [
     (1, 1, 1, [1]),
-    (37, 13, 9, [0, 37, 0]),
+    (137, 13, 9, [0, 137, 0]),
     (301, 72, 40, [129, 0, 1, 128, 30]),
     (530, 8, 136, [3, 0, 0, 400, 127, 0, 0, 0]),
 ]
@@ -81,3 +82,9 @@ def test_wild_ends_touch_no_other_memory(need_or_emulate, backend):
     for each, function, code in zip(wild, device.load(binaries, codes), codes, strict=True):
         ((result,),) = execute(backend, each, function, code)
         assert np.isfinite(result).all()
+
+
+def test_the_tuner_shares_all_the_rows_among_the_groups():
+    for each in cases(300, 8, 8, np.zeros(5, "int32"), half=False):
+        ends = bench.inputs(each.launch[0])[2]
+        assert ends[-1] == 300 and (np.diff(ends, prepend=0) > 30).all()

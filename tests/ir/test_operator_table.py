@@ -131,11 +131,16 @@ def test_a_wrong_role_is_noticed(role):
         assert_axes(Call(op, [TensorType((99,))], {}), np.random.default_rng(0))
 
 
+def ones_or_ends(type):
+    """With those ends, a grouped product's first group has every row."""
+    return np.full(type.shape, 2**30) if type.dtype == "int32" else np.ones(type.shape)
+
+
 @pytest.mark.parametrize("name", [name for name in COMPUTED if OPS[name].kind is Kind.CONTRACTION])
 def test_the_flops_of_a_contraction_are_its_products(name):
     """With ones for operands, the result counts them. Those that fall on padding are made too."""
     for call in calls(name):
-        counted = 2 * call([np.ones(type.shape) for type in call.types]).sum()
+        counted = 2 * call([ones_or_ends(type) for type in call.types]).sum()
         flops = call.op.cost(call.result, call.types).flops
         assert flops >= counted if any(call.attrs.get("padding", ())) else flops == counted
 

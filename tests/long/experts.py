@@ -31,6 +31,14 @@ def test_its_options_at_named_sizes_with_recomputation(build, any_device):
         assert_agrees(session, {"x": drawn(*shape), "mask": mask}, **options)
 
 
+@pytest.mark.parametrize(
+    ("arch", "precision"), [("sm_80", "bf16"), ("sm_90", "fp16"), ("sm_80", "tf32"), ("sm_90", "tf32")]
+)
+def test_other_cards_and_precisions(emulate, arch, precision):
+    session = gk.build_session(mixture([141]), device=emulate(arch), precision=precision)
+    assert_agrees(session, {"x": drawn(141)}, 1e-2)
+
+
 def test_accumulated_batches_update_as_one(build, any_device):
     session = build(mixture(["batch"], 0), any_device, optimizer=gk.Optimizer.sgd(1.0).with_accumulation(2))
     before, x = parameters(session), drawn(12)
