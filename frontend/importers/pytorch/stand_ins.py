@@ -56,7 +56,7 @@ def _grouped_mm_fallback(input: Any, weight: Any, offs: Any) -> Any:
     return _grouped_mm(input, weight, offs)
 
 
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.combinations: _combinations,
     torch.corrcoef: _corrcoef,
     torch.Tensor.corrcoef: _corrcoef,
@@ -72,4 +72,4 @@ def stand_in_for(function: Any) -> Callable[..., Any] | None:
     is_operator = isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
     if is_operator and str(function).removesuffix(".default") == FALLBACK:
         return _grouped_mm_fallback
-    return _STAND_INS.get(function)
+    return STAND_INS.get(function)
