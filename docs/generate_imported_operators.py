@@ -31,7 +31,7 @@ work in place.
 
 ## ONNX
 
-These {onnx_count} operators are read directly, in operator sets up to {opset}. So are `If`, a file's own
+These {onnx_count} operators are read directly, in operator sets up to {opset}. So are `If`, `Scan`, a file's own
 functions, and any operator that the standard defines as a function of these.
 
 {onnx}

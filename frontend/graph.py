@@ -18,6 +18,7 @@ from .operators.grouped import Grouped
 from .operators.images import Images
 from .operators.indexing import Indexing
 from .operators.leaves import Leaves
+from .operators.loops import Loops
 from .operators.losses import Losses
 from .operators.matmul import Matmul
 from .operators.norm import Norm
@@ -61,6 +62,7 @@ class Graph(
     Grids,
     Losses,
     Gradients,
+    Loops,
 ):
     """Each method checks its shapes and dtypes, and gives a Tensor. Nothing is computed until a build."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import get_global_func, ir, relax, runtime
 
+from .body import Body
 from .ops import OPS
 from .support.errors import CompileError
 from .types import Constant, Origin, TensorType
@@ -137,6 +138,7 @@ def _spell(op: str, operands: Sequence[Any], attrs: Attrs) -> tuple[Any, list[An
     """The operator, the shape that may follow its operands, its attributes, and whether it is ours."""
     if not OPS[op].relax or (op == "matmul" and attrs):
         relax_op = _FULL_MATMUL if op == "matmul" else _RELAX_OPS[op]
+        attrs = {key: x.module if isinstance(x, Body) else x for key, x in attrs.items()}
         return relax_op, [], ir.DictAttrs(attrs) if attrs else None, True
     if op not in _NATIVE:
         return _RELAX_OPS[op], [], None, False
@@ -147,6 +149,8 @@ def _spell(op: str, operands: Sequence[Any], attrs: Attrs) -> tuple[Any, list[An
 def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, ir.IRModule):
+        return Body(value)
     return value if isinstance(value, int | float) else _ints(value)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from .kernel import Kernel
 from .ops import OPS
 from .ops.base import RESULT, for_result
-from .program import Program
+from .program import Program, read
 from .types import Origin
 
 
@@ -33,7 +33,7 @@ def format_kernel(kernel: Kernel, name: str) -> str:
 
 
 def format_program(program: Program) -> str:
-    """`main`, then each distinct kernel once."""
+    """`main`, then each distinct kernel and loop body once."""
     names = {value: f"%{n}" for n, value in enumerate(program.values)}
     kernels: dict[Kernel, str] = {}
     lines = ["main:"]
@@ -50,4 +50,8 @@ def format_program(program: Program) -> str:
             outputs = ", ".join(f"{names[x]}: {x.type}" for x in program.values[n : n + len(kernel.outputs)])
             lines.append(f"  {outputs} = {_call(name, operands, {})}{_lines(value.attrs['origins'])}")
     lines += [f"  slot {slot!r} <- {names[value]}" for slot, value in program.results.items()]
-    return "\n\n".join(["\n".join(lines), *(format_kernel(*entry) for entry in kernels.items())]) + "\n"
+    calls = [*(value.attrs for value in program.values), *(kernel.nodes[-1].attr for kernel in kernels)]
+    bodies = dict.fromkeys(attrs["body"] for attrs in calls if "body" in attrs)
+    parts = ["\n".join(lines), *(format_kernel(*entry) for entry in kernels.items())]
+    parts += [f"{body!r} {format_program(read(body.module)).rstrip()}" for body in bodies]
+    return "\n\n".join(parts) + "\n"

@@ -197,7 +197,7 @@ class Builder:
 
     def emit_all(self, op: str, *operands: Operand, **attrs: Any) -> list[Value]:
         """Every result of the operator. `emit` gives one, which is the first unless `result=` says."""
-        return [self.emit(op, *operands, **for_result(attrs, n)) for n in range(len(OPS[op].results) or 1)]
+        return [self.emit(op, *operands, **for_result(attrs, n)) for n in range(OPS[op].result_count(attrs))]
 
     def full(self, value: float, shape: Shape = (), dtype: str = "float32") -> Value:
         plain = float(value) if is_float(dtype) else int(value)
@@ -323,7 +323,8 @@ def _key(op: str, args: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any,
 def _results(
     op: str, args: Sequence[Value], attrs: Mapping[str, Any], origin: Origin | None = None
 ) -> list[Value]:
-    types, each = [arg.type for arg in args], (for_result(attrs, n) for n in range(len(OPS[op].results)))
+    types = [arg.type for arg in args]
+    each = (for_result(attrs, n) for n in range(OPS[op].result_count(attrs)))
     return [Value(None, op, args, own, OPS[op].infer(*types, **own), origin) for own in each]
 
 

@@ -92,6 +92,7 @@ class PassContext:
     tile_sums whether a GPU's products may also reduce their tiles down the columns, as batch norm needs
     folded    in an export, gathers what depends only on weights
     cache     keeps what extraction solves. It changes no result
+    loops     whether the program has any, which the pipeline finds out
     """
 
     spec: DeviceSpec
@@ -109,6 +110,7 @@ class PassContext:
     even: bool = False
     folded: "FoldedWeights | None" = None
     cache: CacheFolder | None = None
+    loops: bool = False
 
     @property
     def weighs_batches(self) -> bool:

@@ -17,6 +17,8 @@ from .context import PassContext
 from .distributed.all_reduce import all_reduce
 from .fold_weights import fold_weights
 from .fuse import fuse, unfused
+from .loops.bodies import compile_bodies
+from .loops.hoist import hoist_loops
 from .patterns import patterns
 from .precision.keep_halves import keep_halves
 from .precision.narrow_operands import precision
@@ -74,6 +76,10 @@ def _splits_images(context: PassContext) -> bool:
     return context.spec.has_blocks and "split_reductions" not in context.disabled
 
 
+def _compile_bodies(ir_module: IRModule, context: PassContext) -> IRModule:
+    return compile_bodies(ir_module, context, run_passes)
+
+
 PASSES = (
     Pass("batch_weight", batch_weight, Stage.LOWERED, serves=lambda c: c.loss is not None),
     Pass("slice_early", slice_early, Stage.LOWERED),
@@ -83,6 +89,7 @@ PASSES = (
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),
     Pass("recompute", recompute, Stage.DIFFERENTIATED, serves=lambda c: c.recompute),
+    Pass("hoist_loops", hoist_loops, Stage.DIFFERENTIATED, serves=lambda c: c.loops),
     Pass("keep_halves", keep_halves, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("all_reduce", all_reduce, Stage.DIFFERENTIATED, serves=_among_ranks),
     # Before the rewrite, so that the optimizer's arithmetic is simplified too.
@@ -99,6 +106,7 @@ PASSES = (
     Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
     Pass("split_sorts", split_sorts, Stage.DIFFERENTIATED),
     Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
+    Pass("loop_bodies", _compile_bodies, Stage.DIFFERENTIATED, serves=lambda c: c.loops),
     Pass("fuse", fuse, Stage.FUSED, instead=unfused),
     Pass("round_tf32", round_tf32, Stage.FUSED, serves=lambda c: c.precision.name == "tf32"),
 )
@@ -109,10 +117,12 @@ _builds = itertools.count()
 @collector_paused()
 def run_passes(ir_module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
     """Runs those that follow the pass `after`, which made `ir_module`."""
+    stage = next((step.stage for step in PASSES if step.name == after), Stage.LOWERED)
+    program = verify(ir_module, stage, after)
+    context.loops = any(value.op == "scan" for value in program.values)
     steps = [step for step in PASSES if step.serves(context)]
     done = ["lowering", *(step.name for step in steps)].index(after)
-    record, build, stage = context.record, next(_builds), steps[done - 1].stage if done else Stage.LOWERED
-    program = verify(ir_module, stage, after)
+    record, build = context.record, next(_builds)
     _dump(program, f"{build}-{done}-{after}.txt")
     for number, step in enumerate(steps[done:], done + 1):
         transform = step.instead if step.name in context.disabled else step.run

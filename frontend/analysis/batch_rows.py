@@ -7,6 +7,7 @@ from ...ir.ops import OPS, Kind
 from ...ir.ops.axes import Role
 from ..sizes import Dim, names_in
 from ..tensor import Tensor
+from .loops import passed_on
 from .traversal import fates
 
 LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
@@ -26,6 +27,7 @@ class BatchRows:
     """
 
     def __init__(self, nodes: Sequence[Tensor], args: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
+        self._args = args
         sources = [x for x in nodes if x._op == "input" and x.shape]
         sources = sources or [x for x in nodes if x._op == "random" and x.shape]
         named = [x for x in sources if names_in(x.shape[0])]
@@ -35,6 +37,15 @@ class BatchRows:
         drawn = [x for x in nodes if x._op == "random" and x.shape and x.shape[0] in self.sizes]
         self.axis = dict.fromkeys(sources + drawn, 0)
         self.batched = set(self.axis)
+        self._ends = {node._args[0]: node for node in nodes if node._op == "loop_end"}
+        # A carry that starts without rows may get them from a trip, and hand them to another on the next.
+        known = 0
+        self._visit(nodes)
+        while self._ends and known < (known := len(self.axis)):
+            self._visit(nodes)
+
+    def _visit(self, nodes: Sequence[Tensor]) -> None:
+        args = self._args
         for node in nodes:
             axis = self._named_axis(node) if self.names else self._follow(node, args(node))
             if axis is not None and not self._runs_over_rows(node, args(node)):
@@ -46,6 +57,11 @@ class BatchRows:
         return next((n for n, size in enumerate(node.shape) if names_in(size) & self.names), None)
 
     def _follow(self, node: Tensor, args: tuple[Tensor, ...]) -> int | None:
+        if node._op in ("loop_operand", "loop_result"):
+            x, more = passed_on(node, self._args)
+            if node._op == "loop_operand" and not more and x not in self.axis:
+                x = self._args(self._ends[node._args[0]])[1 + node._attrs["place"]]
+            return self.axis[x] + more if x in self.axis and self.axis[x] + more >= 0 else None
         arg = next((x for x in args if x in self.axis), None)
         if arg is None or not node.shape:
             return None

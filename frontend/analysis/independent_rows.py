@@ -10,8 +10,10 @@ from typing import NamedTuple
 from ...ir.ops import OPS
 from ...ir.ops.axes import APART
 from ..graph import Graph
+from ..operators.loops import LOOP_NODES
 from ..sizes import Dim, Dims, names_in
 from ..tensor import Tensor
+from .loops import passed_on
 from .row_numbers import Span, counted_axis, span_of, unwrapped
 from .row_verdicts import verdict_of
 from .size_info import called
@@ -47,6 +49,7 @@ class _Walk:
         self.spans: dict[Tensor, Span | None] = {}
         self.numbers: dict[Tensor, tuple[Rows, Span]] = {}
         self.verdicts: dict[Tensor, str] = {}
+        self._passed: dict[Tensor, Sequence[Tensor]] = {}
 
     def visit(self, node: Tensor, args: Sequence[Tensor]) -> None:
         if node._op == "write_state":
@@ -109,6 +112,8 @@ class _Walk:
         varying, rows = self._varying(node), None
         if node in self.inputs:
             rows = Rows(self.inputs[node])
+        elif node._op in LOOP_NODES:
+            rows = self._through_loop(node, args)
         elif any(self.rows[arg] for arg in args):
             rows = _follow(node, args, [self.rows[arg] for arg in args], self.batch)
             if rows is None:
@@ -120,6 +125,19 @@ class _Walk:
         if varying and not (rows and self._varies_only_by(node, rows)):
             raise Interaction(node, "depends on that size or on the order of its rows")
         return rows
+
+    def _through_loop(self, node: Tensor, args: Sequence[Tensor]) -> Rows | None:
+        """A carry must hold its rows in one place on every trip."""
+        if node._op in ("loop_start", "loop_end"):
+            self._passed[node] = args
+            carries = self._passed[args[0]][: args[0]._attrs["carries"]] if node._op == "loop_end" else ()
+            if any(self.rows[x] != self.rows[y] for x, y in zip(carries, args[1:], strict=False)):
+                raise Interaction(node)
+            return None
+        x, more = passed_on(node, self._passed.__getitem__)
+        if (rows := self.rows[x]) and rows.axis + more < 0:
+            raise Interaction(node)
+        return rows and Rows(rows.axis + more, rows.run)
 
     def _varying(self, node: Tensor) -> list[int]:
         return [axis for axis, size in enumerate(node.shape) if names_in(self.batch) & names_in(size)]

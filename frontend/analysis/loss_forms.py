@@ -8,6 +8,7 @@ from ...ir.ops import OPS, Kind
 from ...ir.support.reachable import reachable
 from ...ir.types import Origin
 from ..graph import Graph
+from ..operators.loops import LOOP_NODES
 from ..recorder import known_values
 from ..sizes import Dim, Size, name_of, names_in, resolve
 from ..tensor import Tensor
@@ -119,7 +120,7 @@ class LossForms:
             return self._added(node, (0,) if op in _SAME else range(len(args)))
         if node in self.rows.axis:
             # What is not linear hands on a factor of the batch's size or count, but not as a factor.
-            given = [term for x in args if x in self.rows.axis for term in self.terms[x]]
+            given = [term for x in args if x in self.rows.axis or op in LOOP_NODES for term in self.terms[x]]
             gathers = op in OPS and OPS[op].kind is not Kind.POINTWISE
             scaled = any(term.power != 0 or (gathers and term.counts) for term in given)
             opaque = next((term.opaque for term in given if term.opaque), cause(node))

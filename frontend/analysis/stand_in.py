@@ -16,11 +16,13 @@ from ...ir.support.errors import GraphError, InputError, ShapeError
 from ...ir.support.origins import describe
 from ..graph import Graph
 from ..operators.attention import rope_table
+from ..operators.loops import LOOP_NODES
 from ..recorder import range_problem
 from ..resampling import resampling_table
 from ..sizes import names_in, resolve
 from ..tensor import Tensor
 from . import size_info
+from .loops import Trips
 from .traversal import operands, ordered
 
 _SAME = ("alias", "by_mode", "factor", "read_state", "write_state", "stop_gradient", "surrogate", "asserted")
@@ -60,13 +62,16 @@ class StandIn:
             needed.update(self._read_by(node) if node in needed else ())
         readers = Counter(x for node in needed for x in self._read_by(node))
         values: dict[Tensor, np.ndarray] = {}
+        trips, repeats = Trips(), any(node._op in LOOP_NODES for node in needed)
         with np.errstate(all="ignore"):
-            for node in filter(needed.__contains__, self.nodes):
+            for node in trips.each_turn([node for node in self.nodes if node in needed]):
                 type = size_info.tensor_type(node, sizes)
                 attrs = {key: resolve(value, sizes) for key, value in node._attrs.items()}
                 args = [values[x] for x in self._read_by(node)]
                 if node._op == "input":
                     value = batch[attrs["name"]]
+                elif node._op in LOOP_NODES:
+                    value = trips.value(node, args, attrs)
                 elif node._op == "random":
                     value = np.full(type.shape, int(draw * 2**31))
                 else:
@@ -77,7 +82,7 @@ class StandIn:
                     raise ShapeError(f"{node._operator} does not fit the sizes {dict(sizes)}")
                 for x in self._read_by(node):
                     readers[x] -= 1
-                    if not readers[x]:
+                    if not readers[x] and not repeats:
                         del values[x]
         return float(values[self.loss].item())
 

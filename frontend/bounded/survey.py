@@ -124,6 +124,8 @@ class Survey:
 
     def _visit(self, node: Tensor, has_longs: bool) -> None:
         op, shape, attrs, given = node._op, self.shape(node), self.attrs(node), self.operands[node]
+        if op == "loop_start":
+            raise NeedsExactSizes("repeats its kernels for a fixed number of trips, at fixed sizes")
         check_extent(self.padded(shape))
         self._note_conditions(node, shape, attrs)
         held = self.wanted[node] = [self.layouts[x] for x in given]

@@ -27,11 +27,13 @@ from ..bounded.rules import Rules
 from ..bounded.survey import Survey
 from ..graph import Graph
 from ..operators.attention import rope_table
+from ..operators.loops import LOOP_NODES
 from ..recorder import known_values, range_problem
 from ..resampling import resampling_table
 from ..sizes import Dim, Size, resolve
 from ..tensor import Tensor
 from .integers import Integers
+from .loops import Loops
 
 _COUNTER = TensorType((), "int32")
 
@@ -101,7 +103,9 @@ def lower(
             labels,
             functools.partial(_true_size, rules),
         )
-    return b.finish(results | lowering.written | lowering.rules)
+    results |= lowering.written | lowering.rules
+    lowering.loops.refuse_escapes(results.values())
+    return b.finish(results)
 
 
 def _true_size(rules: Rules | None, size: Dim) -> Value | None:
@@ -125,6 +129,7 @@ class _Lowering:
         self._rope_table = functools.cache(lambda **attrs: Constant(rope_table(**attrs)))
         self.written: dict[str, Value] = {}
         self.rules: dict[str, Value] = {}
+        self.loops = Loops(b, self.written)
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
         codes = {source: n for n, source in enumerate(fault_info.later_faults(graph), len(self.codes) + 1)}
         self.later_codes = codes
@@ -223,6 +228,8 @@ class _Lowering:
                 if type.dtype == "int32" and not INT_MIN <= attrs["value"] <= INT_MAX:
                     raise ShapeError(f"the integer {attrs['value']} does not fit in 32 bits")
                 return b.full(**attrs)
+            case op if op in LOOP_NODES:
+                return self.loops.lowered(node, args, attrs)
             case "random":
                 return self._random(args[0] if args else b.emit("iota", shape=type.shape), attrs["stream"])
             case "rope_table":

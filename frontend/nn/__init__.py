@@ -5,6 +5,7 @@ from .basic import Conv2d, Embedding, Linear
 from .blocks import Attention, Mlp, SwiGluFfn, TransformerBlock
 from .experts import MixtureOfExperts
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from .recurrent import Gru, Lstm
 
 __all__ = [
     "Attention",
@@ -12,8 +13,10 @@ __all__ = [
     "Conv2d",
     "Embedding",
     "GroupNorm",
+    "Gru",
     "LayerNorm",
     "Linear",
+    "Lstm",
     "MixtureOfExperts",
     "Mlp",
     "RmsNorm",

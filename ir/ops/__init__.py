@@ -7,6 +7,7 @@ from . import (
     gather,
     grouped,
     leaves,
+    loops,
     movement,
     ordering,
     pair_dropout,
@@ -33,6 +34,7 @@ _GROUPS = (
     contraction,
     grouped,
     attention,
+    loops,
     recomputation,
     collectives,
 )

@@ -22,11 +22,12 @@ class Kind(Enum):
     ATTENTION = "attention"
     SCATTER = "scatter"
     OTHER = "other"  # any other that has a template: all else that is known of it is in its entry
+    LOOP = "loop"  # runs a body, whose kernels planning repeats
     COLLECTIVE = "collective"  # made by all the ranks together, outside every kernel
     MARKER = "marker"  # an instruction to autodiff, which removes it
 
 
-ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER, Kind.OTHER)
+ANCHORS = (Kind.REDUCE, Kind.CONTRACTION, Kind.ATTENTION, Kind.SCATTER, Kind.OTHER, Kind.LOOP)
 RESULT = "result"
 
 
@@ -67,6 +68,7 @@ class Op:
     results    their names, if there are several. Each is a value of its own, and all but the first have their
                number as the attribute `result`. Only `gradient` takes them together, with no such attribute:
                `y` and `g` are then lists, and `g` has None for a result that no gradient reaches
+    count      `(**attrs)` to the number of results, if that varies. They then share one name
 
     Only a pointwise operator, or one without operands, may leave out `axes` and `work`.
     """
@@ -83,6 +85,7 @@ class Op:
     work: Callable[..., Cost] | None = None
     least: Callable[..., dict[str, int]] | None = None
     results: tuple[str, ...] = ()
+    count: Callable[..., int] | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in (Kind.LEAF, Kind.GENERATOR, Kind.POINTWISE) and not (self.axes and self.work):
@@ -91,7 +94,10 @@ class Op:
             )
 
     def result_name(self, attrs: Mapping[str, Any]) -> str:
-        return self.results[attrs.get(RESULT, 0)] if self.results else self.name
+        return self.results[attrs.get(RESULT, 0)] if self.results and not self.count else self.name
+
+    def result_count(self, attrs: Mapping[str, Any]) -> int:
+        return self.count(**attrs) if self.count else len(self.results) or 1
 
     def fates(self, y: TensorType, operands: Sequence[TensorType], attrs: Mapping[str, Any]) -> Fates:
         return (self.axes or elementwise)(y, *operands, **attrs)

@@ -11,6 +11,7 @@ from .collectives import Cut
 from .emit import Group, emit
 from .facts import describe
 from .groups import groups, kinds_of_fusion
+from .loops import LoopCut
 from .placements import list_placements
 from .prepare import operand_limit, prepare
 from .survey import survey
@@ -21,17 +22,19 @@ RULES = Path(__file__).parent
 def unfused(ir_module: IRModule, context: PassContext) -> IRModule:
     """One kernel for each operator."""
     cut = Cut(read(ir_module))
-    program = prepare(cut.program, context.spec)
+    loops = LoopCut(cut.program)
+    program = prepare(loops.program, context.spec)
     computed = (value for value in program.values if value.kind not in (Kind.LEAF, Kind.GENERATOR))
-    return cut.mend(emit(program, (Group({value}, {value: value}) for value in computed)))
+    return cut.mend(loops.mend(emit(program, (Group({value}, {value: value}) for value in computed))))
 
 
 def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRModule:
     """`rules` is the folder that holds placement.egg and fusion.egg."""
     spec, record = context.spec, context.record
     cut = Cut(read(ir_module))
-    max_operands = operand_limit(cut.program, spec)
-    program = prepare(cut.program, spec)
+    loops = LoopCut(cut.program)
+    max_operands = operand_limit(loops.program, spec)
+    program = prepare(loops.program, spec)
     found = survey(program, max_operands - 1)
     described = describe(found, set(program.results.values()), spec, context.tile_sums)
 
@@ -45,4 +48,4 @@ def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRMo
     kernels = list(groups(chosen, described, found))
     for group in kernels:
         record.fusions.update(kinds_of_fusion(group))
-    return cut.mend(emit(program, kernels))
+    return cut.mend(loops.mend(emit(program, kernels)))

@@ -112,7 +112,8 @@ def _member_order(task: Task) -> tuple[int, str]:
 
 def _is_small(task: Task) -> bool:
     flops, nbytes = _work(task.kernel)
-    return task.kernel.kind is not Kind.ATTENTION and flops <= MAX_JOINED_FLOPS and nbytes <= MAX_JOINED_BYTES
+    alone = task.kernel.kind in (Kind.ATTENTION, Kind.LOOP)
+    return not alone and flops <= MAX_JOINED_FLOPS and nbytes <= MAX_JOINED_BYTES
 
 
 def _pack(tasks: Iterable[Task], existing: list[list[Task]], spec: DeviceSpec) -> list[list[Task]]:

@@ -9,7 +9,8 @@ from ...ir.plan import NO_KERNEL, Buffer, Dispatch, ExecutionPlan, KernelCode
 from ...ir.program import IRModule, read
 from ..context import PassContext
 from ..work import narrow_format, work
-from .memory import place_tensors
+from .loops import plan_bodies, repeated
+from .memory import Place, place_tensors
 from .ordering import Group, order_tasks
 from .sizes import check_sizes
 from .skipping import mark_skips
@@ -20,11 +21,24 @@ Compile = Callable[[Sequence[Launch]], tuple[Sequence[bytes], Sequence[KernelCod
 
 def dispatch_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     """The tasks of each dispatch, in the plan's order."""
+    return _placed_groups(ir_module, context)[0]
+
+
+def _placed_groups(
+    ir_module: IRModule, context: PassContext
+) -> tuple[list[Group], dict[Tensor, Place], tuple[int, ...]]:
+    groups = _ordered_groups(ir_module, context)
+    places, arenas = place_tensors(groups, context.spec)
+    return repeated(groups, places), places, arenas
+
+
+def _ordered_groups(ir_module: IRModule, context: PassContext) -> list[Group]:
     tasks = find_tasks(read(ir_module))
     for task in tasks:
         check_sizes(task, context.spec)
     if "skip" not in context.disabled:
         mark_skips(tasks, context.spec)
+    plan_bodies(tasks, context.spec, lambda body: _ordered_groups(body, context))
     return order_tasks(tasks, context.spec, join="join" not in context.disabled)
 
 
@@ -40,9 +54,8 @@ def draft_plan(ir_module: IRModule, context: PassContext) -> tuple[ExecutionPlan
 
 
 def make_plan(ir_module: IRModule, context: PassContext, compile: Compile) -> ExecutionPlan:
-    started, spec, record = time.perf_counter(), context.spec, context.record
-    groups = dispatch_groups(ir_module, context)
-    places, arenas = place_tensors(groups, spec)
+    started, record = time.perf_counter(), context.record
+    groups, places, arenas = _placed_groups(ir_module, context)
 
     buffers: list[Buffer] = []
     constants: dict[int, bytes] = {}

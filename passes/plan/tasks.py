@@ -6,6 +6,7 @@ exists, it goes to scratch memory and a copy follows.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import Kind
@@ -36,7 +37,8 @@ class Tensor:
 class Task:
     """`position` is its place in the source, and `after` holds every task that must finish first.
 
-    An exchange among ranks names its `collective` operator, and its kernel is never compiled.
+    An exchange among ranks names its `collective` operator, and its kernel is never compiled. Nor is a
+    loop's, which has the plan of one `trip`.
     """
 
     position: int
@@ -46,12 +48,15 @@ class Task:
     origins: tuple[Origin, ...] = ()
     after: list["Task"] = field(default_factory=list)
     collective: str = ""
+    trip: Any = None
 
     @property
     def producers(self) -> list["Task"]:
         return [tensor.writer for tensor in self.inputs if tensor.writer]
 
     def may_overwrite(self, input: Tensor, output: Tensor) -> bool:
+        if self.trip:
+            return False
         number = self.outputs.index(output)
         return all(self.kernel.may_overwrite(n, number) for n, x in enumerate(self.inputs) if x is input)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...ir.copier import Copier
+from ...ir.loops import in_each_body
 from ...ir.ops import Kind
 from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Value, read
@@ -28,11 +29,12 @@ def precision(ir_module: IRModule, context: PassContext) -> IRModule:
     Autodiff's BackwardCopier then does the same for the backward pass.
     """
     dtype, b = context.precision.dtype, Copier(read(ir_module))
+    loop = in_each_body(b, lambda body: precision(body, context))
 
     def in_half(value: Value) -> Value | None:
         count = narrow_operands(value.op, value.kind, value.attrs)
         if not count or value.args[0].dtype == dtype:
-            return None
+            return loop(value)
         args = b.operands(value)
         args[:count] = (narrowed(b, arg, dtype) for arg in args[:count])
         return rounded_to(b, b.emit(value.op, *args, **value.attrs), dtype)

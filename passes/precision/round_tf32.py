@@ -4,6 +4,7 @@ import functools
 
 from ...ir.copier import Copier
 from ...ir.kernel import Kernel, Node
+from ...ir.loops import in_each_body
 from ...ir.program import IRModule, Value, read
 from ..context import PassContext
 from .narrow_operands import narrow_operands
@@ -18,6 +19,7 @@ def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
     if context.precision.name != "tf32":
         return ir_module
     b, with_tf32 = Copier(read(ir_module)), functools.cache(_with_tf32)
+    loop = in_each_body(b, lambda body: round_tf32(body, context))
 
     def rounding(value: Value) -> Value | None:
         args = b.operands(value)
@@ -26,7 +28,7 @@ def round_tf32(ir_module: IRModule, context: PassContext) -> IRModule:
         if (count := narrow_operands(value.op, value.kind, value.attrs)) and args[0].dtype == "float32":
             args[:count] = (b.emit("round_tf32", arg) for arg in args[:count])
             return b.emit(value.op, *args, **value.attrs)
-        return None
+        return loop(value)
 
     return b.finish(b.run(rounding))
 

@@ -22,7 +22,7 @@ def fold(op: str, args: Sequence[Value], attrs: dict[str, Any], type: TensorType
     if op == "constant":
         data = attrs["data"]
         return None if _is_stream(type) or not _is_uniform(data.array) else _literal(data.array, type)
-    if is_half(type.dtype):
+    if is_half(type.dtype) or op == "scan":
         return None
     if not args or not all(
         arg.op == "full" or (arg.op == "constant" and not _is_stream(arg.type)) for arg in args

@@ -1,10 +1,12 @@
 """Reverse-mode differentiation. The driver knows no operator: each rule is in the operator table."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from ...ir.copier import Copier
 from ...ir.dtypes import is_float
+from ...ir.loops import in_each_body
 from ...ir.ops import OPS, Kind
 from ...ir.ops.base import for_result
 from ...ir.program import Builder, IRModule, Program, Value, needed, read
@@ -12,6 +14,7 @@ from ...ir.state import slots
 from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
 from ...ir.types import Origin, Shape, with_rank
+from ..loops.gradient import loop_gradient
 from .custom_rules import RuleCopier
 
 _Missing = dict[Origin | None, dict[str, None]]
@@ -20,14 +23,27 @@ _Missing = dict[Origin | None, dict[str, None]]
 def autodiff(ir_module: IRModule, context: object = None) -> IRModule:
     """Expands every `grad` marker, then removes the other markers."""
     program = read(ir_module)
-    if not any(value.kind is Kind.MARKER for value in program.values):
+    if not any(value.kind in (Kind.MARKER, Kind.LOOP) for value in program.values):
         return ir_module
     if any(value.op == "grad" for value in program.values):
         program = _expand(program)
     results = {slot: x for slot, x in program.results.items() if not slot.startswith(slots.RULES)}
     live = needed(results.values())
     b = Copier(Program([value for value in program.values if value in live], results))
-    return b.finish(b.run(lambda value: b.copies[value.args[0]] if value.kind is Kind.MARKER else None))
+    loop = in_each_body(b, autodiff)
+    return b.finish(b.run(lambda x: b.copies[x.args[0]] if x.kind is Kind.MARKER else loop(x)))
+
+
+class _Sweeper(RuleCopier):
+    """`active` has what depends on a target of the sweep that is calling a rule."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.active: set[Value] = set()
+        self.missing: _Missing = defaultdict(dict)
+
+    def through_loop(self, given: list[Value | None], results: list[Value]) -> list[Value | None]:
+        return loop_gradient(self, functools.partial(_sweep, self), self.active, given, results)
 
 
 def _expand(program: Program) -> Program:
@@ -36,18 +52,20 @@ def _expand(program: Program) -> Program:
     for value in program.values:
         if value.op == "grad":
             targets[value.args[0]].append(value.args[1])
-    b = RuleCopier(program)
-    copies = b.copies
+    b = _Sweeper(program)
+    copies, missing = b.copies, b.missing
     sweeps: dict[Value, dict[Value, Value]] = {}
-    missing: _Missing = defaultdict(dict)
 
     def gradient(value: Value) -> Value | None:
         if value.op != "grad":
             return None
         y, x = value.args
         if y not in sweeps:
+            b.origin = copies[y].origin
+            b.start_sweep()
+            seeds = {copies[y]: b.full(1.0, y.shape)}
             # A target that is not copied yet comes after y, so y cannot depend on it.
-            sweeps[y] = _sweep(b, copies[y], {copies[t] for t in targets[y] if t in copies}, missing)
+            sweeps[y] = _sweep(b, seeds, {copies[t] for t in targets[y] if t in copies})
         b.origin = value.origin
         return sweeps[y].get(copies[x]) or b.full(0.0, x.shape)
 
@@ -58,18 +76,16 @@ def _expand(program: Program) -> Program:
     return Program(b.values, results)
 
 
-def _sweep(b: RuleCopier, y: Value, targets: set[Value], missing: _Missing) -> dict[Value, Value]:
-    """The gradient of `y` with respect to each value that lies between it and a target."""
-    active, live = set(targets), needed([y])
+def _sweep(b: _Sweeper, seeds: Mapping[Value, Value], targets: set[Value]) -> dict[Value, Value]:
+    """From the gradients `seeds` of some values, that of each value between them and a target."""
+    active, live = set(targets), needed(seeds)
     # A call stands at its first result, which comes before the users of all of them.
     path: dict[Hashable, Value] = {}
     for value in filter(live.__contains__, b.values):
         if is_float(value.dtype) and value.op != "stop_gradient" and not active.isdisjoint(value.args):
             active.add(value)
             path.setdefault(value.call, value)
-    b.origin = y.origin
-    b.start_sweep()
-    gradients = {y: b.full(1.0, y.shape)}
+    gradients = dict(seeds)
     for value in reversed(path.values()):
         b.origin, op, attrs = value.origin, OPS[value.op], for_result(value.attrs)
         results = b.emit_all(value.op, *value.args, **attrs) if op.results else [value]
@@ -80,9 +96,10 @@ def _sweep(b: RuleCopier, y: Value, targets: set[Value], missing: _Missing) -> d
             given[0], results[0] = b.for_rule(given[0], results[0])
         if op.gradient is None:
             # Going on with zeros finds the other operators that lack a rule.
-            missing[value.origin][value.op] = None
+            b.missing[value.origin][value.op] = None
             parts = [b.full(0.0, arg.shape) for arg in value.args]
         elif op.results:
+            b.active = active
             parts = op.gradient(b, given, results, *value.args, **attrs)
         else:
             parts = op.gradient(b, given[0], results[0], *value.args, **attrs)

@@ -14,6 +14,7 @@ from ...backends import compile_launches
 from ...frontend.analysis import graph_digest, graph_info, parameter_info, segments
 from ...frontend.analysis.loss_terms import LossTerms, label_counts, loss_terms
 from ...frontend.analysis.traversal import ordered
+from ...frontend.analysis.unrolled import hint_about_scan
 from ...frontend.bounded.survey import NeedsExactSizes, Survey
 from ...frontend.graph import Graph
 from ...ir.device import DeviceSpec
@@ -142,6 +143,8 @@ class Compiler:
 
         if entry.kind == APPLY:
             return _given_gradients(schema)
+        if hint := hint_about_scan(self.graph):
+            log.warning("%s", hint)
         extend = functools.partial(entry.meter.extend, entry) if entry.meter else None
         terms = self.joined_terms(entry.kind, schema)
         if terms is None and self.loss is not None and (entry.kind != RUN or entry.meter):

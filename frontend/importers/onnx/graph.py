@@ -23,6 +23,7 @@ from .file import OnnxFile, nodes_within
 from .integer_dtypes import IntegerDtypes
 from .node import Node, dtype_named, dtype_numbered
 from .operators import CONVERTERS
+from .scans import scanned
 from .settings import Settings
 from .standard import Standard, misfit
 from .ties import Tied
@@ -175,7 +176,7 @@ class _Importer:
         if (proto.domain, proto.op_type) not in _CONTRIBUTED:
             schema = self._schema(proto, context.opset)
             defined = schema and (schema.has_function or schema.has_context_dependent_function)
-            known = schema and (defined or proto.op_type in CONVERTERS or proto.op_type == "If")
+            known = schema and (defined or proto.op_type in CONVERTERS or proto.op_type in ("If", "Scan"))
             refuse_unless(known, "Graph has no equivalent")
 
     def _convert(self, proto: Any, inputs: list[Value], scope: Scope, context: _Context) -> list[Value]:
@@ -197,6 +198,8 @@ class _Importer:
             standard.check()
         if proto.op_type == "If":
             return self._if(inputs[0], given["then_branch"].g, given["else_branch"].g, scope, context)
+        if proto.op_type == "Scan":
+            return self._scan(inputs, given, scope, context)
         if schema and any(map(is_empty, inputs)) and (nothing := standard.empty_results(self.g)):
             return nothing
         specified = schema.attributes.items() if schema else ()
@@ -270,6 +273,26 @@ class _Importer:
         if any(isinstance(x, _Absent) for x in (*first, *second)):
             return [_Absent() for _ in first]
         return selected(self.g, holds, first, second)
+
+    def _scan(
+        self, inputs: list[Value], given: dict[str, Any], scope: Scope, context: _Context
+    ) -> list[Value]:
+        refuse_unless(context.opset >= 9, "its form of operator set 8 is not supported")
+        attrs = {name: self._plain(each) for name, each in given.items()}
+        names = [each.name for each in attrs["body"].input]
+        refuse_unless(len(names) == len(inputs), f"its body takes {len(names)} inputs, not {len(inputs)}")
+
+        def body(operands: list[Tensor]) -> list[Value]:
+            pairs = zip(operands, inputs, strict=True)
+            typed = (self.integers.declare(x, self.integers.of(outer)) for x, outer in pairs)
+            made = self._branch(attrs["body"], ChainMap(dict(zip(names, typed, strict=True)), scope), context)
+            refuse_unless(not any(isinstance(x, _Absent) for x in made), "its body cannot be read")
+            dtypes.extend(map(self.integers.of, made))
+            return made
+
+        dtypes: list[str] = []
+        results = scanned(self.g, body, inputs, attrs)
+        return list(map(self.integers.declare, results, dtypes))
 
     def _branch(self, branch: Any, outer: Scope, context: _Context) -> list[Value]:
         scope = ChainMap({each.name: self.file.array(each) for each in branch.initializer}, outer)

@@ -37,6 +37,7 @@ _SETTINGS = {
 _LEARNABLE = {("Clip", 1), ("Clip", 2), ("Pow", 1)}
 _TABLES = {("RotaryEmbedding", 1), ("RotaryEmbedding", 2)}
 _WEIGHTS = {("MatMul", 1), *((op, n) for op in ("Conv", "ConvTranspose", "Gemm") for n in (1, 2))}
+_WEIGHTS |= {(op, n) for op in ("LSTM", "GRU", "RNN") for n in (1, 2, 3)}
 _MADE_UP_NAME = re.compile(r"val_\d+|onnx::\w+_\d+|t(_\d+)?|permute(_\d+)?")
 
 

@@ -9,6 +9,7 @@ import torch
 from ..common.refusals import refuse_unless
 from .aten.grouped import FALLBACK
 from .marks import ops
+from .recurrent import RECURRENT_LAYERS
 
 
 def _cov(input: Any, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
@@ -57,6 +58,7 @@ def _grouped_mm_fallback(input: Any, weight: Any, offs: Any) -> Any:
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
+    **RECURRENT_LAYERS,
     torch.combinations: _combinations,
     torch.corrcoef: _corrcoef,
     torch.Tensor.corrcoef: _corrcoef,

@@ -93,6 +93,7 @@ def test_the_cases_cover_every_method():
         "parameters",
         "set_outputs",
         "scope",
+        "scan",
         "full_precision",
         "freeze",
         "replace",

@@ -5,10 +5,21 @@ standard's own definition of the operator serves.
 """
 
 from ..node import Converter
-from . import indexing, layers, pointwise, products, reductions, sampling, shapes, sources, windows
+from . import indexing, layers, pointwise, products, recurrent, reductions, sampling, shapes, sources, windows
 
 CONVERTERS: dict[str, Converter] = {
     op: convert
-    for topic in (indexing, layers, pointwise, products, reductions, sampling, shapes, sources, windows)
+    for topic in (
+        indexing,
+        layers,
+        pointwise,
+        products,
+        recurrent,
+        reductions,
+        sampling,
+        shapes,
+        sources,
+        windows,
+    )
     for op, convert in topic.CONVERTERS.items()
 }

@@ -18,6 +18,7 @@ from .grouped import FALLBACK, GROUPED
 from .histograms import HISTOGRAMS
 from .images import IMAGES
 from .layers import LAYERS
+from .loops import LOOPS
 from .marked import MARKED
 from .movement import MOVEMENT
 from .ordering import ORDERING
@@ -43,6 +44,7 @@ CONVERTERS: dict[str, Converter] = {
     **HISTOGRAMS,
     **IMAGES,
     **LAYERS,
+    **LOOPS,
     **MARKED,
     **MOVEMENT,
     **ORDERING,

@@ -1,0 +1,136 @@
+"""Recurrent layers, declared and imported, against PyTorch and ONNX's reference."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.frontend.analysis.loss_terms import loss_terms
+
+torch = pytest.importorskip("torch")
+
+from support.importers import (
+    Lambda,
+    assert_evaluates_alike,
+    assert_trains_alike,
+    evaluated,
+    exported,
+    randomised,
+)
+from support.onnx_models import assert_as_defined, model_of, normal, saved_and_loaded
+
+nn = torch.nn
+
+
+def flat(layer):
+    def forward(m, x, *state):
+        outputs, last = m.rnn(x, (state if len(state) == 2 else state[0]) if state else None)
+        return outputs, *(last if isinstance(last, tuple) else [last])
+
+    return randomised(Lambda(forward, rnn=layer))
+
+
+def draws(*shapes):
+    return [torch.from_numpy(normal(*shape)) for shape in shapes]
+
+
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize(("ours", "theirs", "states"), [(gk.nn.Lstm, nn.LSTM, 2), (gk.nn.Gru, nn.GRU, 1)])
+def test_the_layers_are_pytorchs(ours, theirs, states, length):
+    module = flat(theirs(5, 7, 2, batch_first=True, bidirectional=True))
+    inputs = draws((3, length, 5), *[(4, 3, 7)] * states)
+    g = gk.Graph()
+    x, *state = (g.input(f"x{n}", each.shape) for n, each in enumerate(inputs))
+    outputs, last = ours(g, "rnn", 5, 7, 2, bidirectional=True)(x, state if states == 2 else state[0])
+    g.set_outputs([outputs, *(last if states == 2 else [last])])
+    g._initial |= {name: x.detach().numpy() for name, x in module.named_parameters()}
+    assert_evaluates_alike(g, module, inputs)
+    assert_trains_alike(g, module, inputs)
+
+
+def test_a_state_of_another_shape_is_refused():
+    g = gk.Graph()
+    with pytest.raises(gk.ShapeError, match=r"Gru 'rnn' needs each state to be .*\[1, 3, 7\]"):
+        gk.nn.Gru(g, "rnn", 5, 7)(g.input("x", [3, 4, 5]), g.input("h", [3, 7]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(5, 7, 2, batch_first=True, bidirectional=True, proj_size=3),
+        lambda: nn.GRU(5, 7, bias=False),
+        lambda: nn.RNN(5, 7, 2, nonlinearity="relu", batch_first=True),
+    ],
+    ids=["lstm", "gru", "rnn"],
+)
+def test_pytorchs_layers_become_scans_of_any_length(make):
+    module = flat(make())
+    axes = {"inputs.0": {0: "first", 1: "second"}}
+    g = gk.from_torch(module, draws((3, 4, 5)), named_sizes=axes)
+    assert "scan" in {node._operator for node in g._nodes}
+    assert_evaluates_alike(g, module, draws((1, 1, 5)))
+    assert_trains_alike(g, module, draws((2, 9, 5)))
+
+
+def test_a_packed_sequence_is_refused():
+    packed = Lambda(
+        lambda m, x: m.rnn(nn.utils.rnn.PackedSequence(x, torch.tensor([2, 1])))[1], rnn=nn.GRU(5, 7)
+    )
+    with pytest.raises(gk.GraphError, match="packed sequence|depends on a tensor"):
+        gk.from_torch(packed, draws((3, 5)))
+
+
+def test_accumulated_batches_count_by_their_rows():
+    def terms(batch):
+        g = gk.Graph()
+        outputs, _ = gk.nn.Gru(g, "rnn", 2, 3)(g.input("x", [batch, 4, 2]))
+        g.set_outputs([g.mean(outputs * outputs)])
+        return loss_terms(g, g.outputs[0], set(g.parameters), accumulates=True)
+
+    assert [list(terms(batch).uses.values()) for batch in (6, "batch")] == [["mean"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes"),
+    [("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset=1"), ("RNN", 1, "")],
+)
+def test_onnx_layers_are_as_defined(op, gates, attributes, tmp_path):
+    model = model_of(
+        f"""(float[4, 3, 5] x, float[1, 3, 7] h) => (float[4, 1, 3, 7] y, float[1, 3, 7] last) {{
+            y, last = {op}<hidden_size=7{attributes}>(x, w, r, b, "", h) }}""",
+        w=normal(1, 7 * gates, 5),
+        r=normal(1, 7 * gates, 7),
+        b=normal(1, 14 * gates),
+    )
+    assert_as_defined(saved_and_loaded(model, tmp_path), model, x=normal(4, 3, 5), h=normal(1, 3, 7))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_onnx_layers_of_both_directions_stop_at_each_rows_length(kind, tmp_path):
+    def forward(m, x, lengths):
+        outputs, last = m.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths))
+        return nn.utils.rnn.pad_packed_sequence(outputs)[0], last[-1]
+
+    module = randomised(Lambda(forward, rnn=kind(5, 7, bidirectional=True)))
+    inputs = (*draws((4, 3, 5)), torch.tensor([4, 2, 1]))
+    g = gk.load_onnx(exported(module, inputs, tmp_path / "m.onnx", dynamo=False))
+    for ours, theirs in zip(evaluated(g, inputs), module(*inputs), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-6)
+
+
+def test_onnxs_scan_follows_its_axes_and_directions(tmp_path):
+    w, start, x = normal(3, 3), normal(2, 3), normal(2, 5, 3)
+    model = model_of(
+        """(float[2, 3] start, float[2, 5, 3] x) => (float[2, 3] last, float[2, 3, 5] every) {
+            last, every = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+                scan_output_axes=[-1], body=step (float[2, 3] h, float[2, 3] row) => (new, out) {
+                    mixed = MatMul(h, w)
+                    new = Add(mixed, row)
+                    out = Tanh(new) }>(start, x) }""",
+        w=w,
+    )
+    h, rows = start.astype("float64"), []
+    for row in x.swapaxes(0, 1)[::-1]:
+        rows.append(np.tanh(h := h @ w + row))
+    last, every = evaluated(saved_and_loaded(model, tmp_path), [start, x])
+    np.testing.assert_allclose(last, h)
+    np.testing.assert_allclose(every, np.stack(rows, -1))
