@@ -31,8 +31,8 @@ work in place.
 
 ## ONNX
 
-These {onnx_count} operators are read directly, in operator sets up to {opset}. So are `If`, `Scan`, a file's own
-functions, and any operator that the standard defines as a function of these.
+These {onnx_count} operators are read directly, in operator sets up to {opset}. So are `If`, `Scan`, a
+file's own functions, and any operator that the standard defines as a function of these.
 
 {onnx}
 """

@@ -26,7 +26,7 @@ def _apply(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], dt
         return _widen(OPS[op].reference(*operands, **attrs), dtype)
 
 
-def _run_loop(operands: Sequence[np.ndarray], attrs: Mapping[str, Any]) -> list[np.ndarray]:
+def run_loop(operands: Sequence[np.ndarray], attrs: Mapping[str, Any]) -> list[np.ndarray]:
     program, trips, carries = read(attrs["body"].module), attrs["trips"], attrs["carries"]
     given, types = {operand_slot(n): x for n, x in enumerate(operands)}, attrs["body"].types[carries:]
     sequences = {slot: given[slot] for slot in list(given)[carries : carries + attrs["sequences"]]}
@@ -48,7 +48,7 @@ def _run_loop(operands: Sequence[np.ndarray], attrs: Mapping[str, Any]) -> list[
 def run_kernel(kernel: Kernel, inputs: Sequence[Any]) -> list[np.ndarray]:
     values = [_widen(array, node.type.dtype) for array, node in zip(inputs, kernel.nodes, strict=False)]
     if kernel.kind is Kind.LOOP:
-        return _run_loop(values, kernel.nodes[-1].attr)
+        return run_loop(values, kernel.nodes[-1].attr)
     for node in kernel.nodes[kernel.inputs :]:
         values.append(_apply(node.op, [values[arg] for arg in node.args], node.attr, node.type.dtype))
     return [values[n] for n in kernel.outputs]
@@ -69,7 +69,7 @@ def trace(program: Program, slots: Mapping[str, Any]) -> dict[Value, np.ndarray]
             arrays[value] = outputs[value.attrs["output"]]
         elif value.op == "scan":
             if value.call not in loops:
-                loops[value.call] = _run_loop(operands, value.attrs)
+                loops[value.call] = run_loop(operands, value.attrs)
             arrays[value] = loops[value.call][value.attrs.get(RESULT, 0)]
         else:
             arrays[value] = _apply(value.op, operands, value.attrs, value.dtype)

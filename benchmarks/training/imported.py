@@ -46,7 +46,7 @@ def check(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tup
         yield {"workload": name} | row, line
 
 
-def _step_lines(row: Fields) -> str:
+def step_lines(row: Fields) -> str:
     cells = [(format(row[key], spec) if key in row else "-").rjust(len(head)) for head, key, spec in COLUMNS]
     lines = [f"{row['workload']:<16}" + "  ".join(cells)]
     for kernel in row.get("kernels", ()):
@@ -82,7 +82,7 @@ def steps(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tup
             if "ms" in row and "pytorch_ms" in row:
                 row["ratio"] = row["pytorch_ms"] / row["ms"]
                 ratios.append(row["ratio"])
-            yield row, _step_lines(row)
+            yield row, step_lines(row)
             row = {}
     if ratios:
         mean = statistics.geometric_mean(ratios)

@@ -76,7 +76,7 @@ class _Mixer(Layer):
 
 
 class Mamba(Layer):
-    """Its parameters are named as in `transformers`' MambaForCausalLM. The token table is the output layer."""
+    """Parameters are named as in `transformers`' MambaForCausalLM. The token table is the output layer."""
 
     def __init__(self, g: Graph, config: MambaConfig = MAMBA_130M, name: str = "backbone") -> None:
         with self._declaring(g, name):

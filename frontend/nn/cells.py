@@ -47,13 +47,13 @@ def plain_cell(g: Graph, hidden: Affine, activation: Callable[[Tensor], Tensor])
 
 
 def run_cell(
-    g: Graph, cell: Cell, given: Tensor, states: Sequence[Tensor], reverse: bool
+    g: Graph, cell: Cell, outer: Affine, x: Tensor, states: Sequence[Tensor], reverse: bool
 ) -> tuple[States, Tensor]:
-    """The last states and every output. `given` is [seq, batch, gates]."""
+    """The last states and every output. `x` is [seq, batch, n_in], and `outer` makes the gates of it."""
 
     def body(before: States, row: Tensor) -> tuple[States, Tensor]:
-        after = cell(row, before)
+        after = cell(outer(g, row), before)
         return after, after[0]
 
-    last, outputs = g.scan(body, tuple(states), given, reverse)
+    last, outputs = g.scan(body, tuple(states), x, reverse)
     return last, outputs

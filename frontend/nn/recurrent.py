@@ -60,7 +60,7 @@ class _Recurrent(Layer):
                 x, outputs = g.dropout(x, self._dropout) if n and self._dropout else x, []
                 for way, (outer, hidden) in enumerate(layer):
                     first = [g.broadcast_to(0.0, shape[1:]) if s is None else s[len(last)] for s in states]
-                    ends, output = run_cell(g, self._cell(g, hidden), outer(g, x), first, bool(way))
+                    ends, output = run_cell(g, self._cell(g, hidden), outer, x, first, bool(way))
                     last.append(ends)
                     outputs.append(output)
                 x = g.concat(outputs, -1) if outputs[1:] else outputs[0]

@@ -65,32 +65,41 @@ class Loops(Recorder):
         `body(carry, x)` returns the next carry and a `y`. Each may be a tuple, list or dict of tensors.
         """
         line, outer = self._origin if self._operator else user_line(), self._trips
-        trip, *given = self._scan(self._begin, body, _leaves(init), _leaves(xs), reverse)
-        start, leaves, self._trips = trip._args[0], iter(given), (*outer, trip)
-        carry = _like(init, leaves)
+        if not callable(body):
+            raise GraphError(f"scan needs a function as its body, but got {body!r}\n  {describe(line)}")
+        given = iter(self._open_loop(_leaves(init), _leaves(xs), reverse))
         try:
-            returned = body(carry, _like(xs, leaves))
+            returned = body(carry := _like(init, given), _like(xs, given))
+            if not (isinstance(returned, list | tuple) and len(returned) == 2):
+                problem = f"to return the next carry and a y, which may be None, but got {_outline(returned)}"
+                raise GraphError(f"scan needs its body {problem}\n  {describe(line)}")
+            self._refuse_other_carry(carry, returned[0], line)
+            results = iter(self._close_loop(_leaves(returned)))
         finally:
             self._trips = outer
+        return _like(init, results), _like(returned[1], results)
+
+    def _open_loop(self, inits: list[Any], xs: list[Any], reverse: Any) -> list[Tensor]:
+        """The carries and the rows. What is recorded until `_close_loop` is the body."""
+        trip, *given = self._scan(self._begin, inits, xs, reverse)
+        self._trips = (*self._trips, trip)
+        return given
+
+    def _close_loop(self, made: list[Any]) -> list[Tensor]:
+        """From the next carries and the values to stack, the last carries and the stacks."""
+        start, self._trips = self._trips[-1]._args[0], self._trips[:-1]
         for node in self._nodes[start._number :]:
             if node._op in _NOT_IN_A_BODY:
-                raise GraphError(
-                    f"scan's body cannot hold {_NOT_IN_A_BODY[node._op]}\n  {describe(node._origin)}"
-                )
-        if not (isinstance(returned, list | tuple) and len(returned) == 2):
-            problem = f"to return the next carry and a y, which may be None, but got {_outline(returned)}"
-            raise GraphError(f"scan needs its body {problem}\n  {describe(line)}")
-        self._refuse_other_carry(carry, returned[0], line)
-        results = iter(self._scan(self._end, start, _leaves(returned)))
-        return _like(init, results), _like(returned[1], results)
+                problem = f"scan's body cannot hold {_NOT_IN_A_BODY[node._op]}"
+                raise GraphError(f"{problem}\n  {describe(node._origin)}")
+        return self._scan(self._end, start, made)
 
     @operator
     def _scan(self, step: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
         """As an operator around the whole, it would claim the body's nodes too."""
         return step(*arguments)
 
-    def _begin(self, body: Any, inits: list[Any], xs: list[Any], reverse: Any) -> list[Tensor]:
-        need(callable(body), "a function as its body", body)
+    def _begin(self, inits: list[Any], xs: list[Any], reverse: Any) -> list[Tensor]:
         inits, xs = [self._tensor(x) for x in inits], [self._tensor(x) for x in xs]
         need(len(xs) > 0, "a sequence, whose length is the number of trips", None)
         need(all(x.shape for x in xs), "sequences that have an axis to run over", *xs)
@@ -117,6 +126,9 @@ class Loops(Recorder):
         for x in returned:
             need(isinstance(x, Tensor) or is_number(x), "its body to return tensors", x)
         made, attrs = [self._tensor(x) for x in returned], start._attrs
+        carries = start._args[: attrs["carries"]]
+        fits = [x._type for x in carries] == [x._type for x in made[: len(carries)]]
+        need(fits, "a carry that keeps its shapes and dtypes", *carries, *made[: len(carries)])
         end = self._node("loop_end", (start, *made), TensorType(()))
         types = [
             x._type if n < attrs["carries"] else TensorType((attrs["trips"], *x.shape), x.dtype)

@@ -151,13 +151,19 @@ class _Hoisting:
             if x in outside and x not in self.late and x not in self.early
         }
 
+        # The trip before rounds a carry in the kernel that makes it, which saves a launch.
+        casts = (x for x in self.inside if x.op == "cast" and is_half(x.dtype))
+        halves = [x for x in casts if x.args[0] in loop.starts and x not in sources]
         same, before = dict[Value, Value](), self._before()
         for x in self.inside:
             if x in before:
                 same[x] = loop.row(self.stacks[x])
+            elif x in halves:
+                same[x] = loop.carry(b.cast(loop.starts[x.args[0]], x.dtype))
             elif x.args:
                 same[x] = b.copy(x, {arg: same.get(arg, arg) for arg in x.args})
         loop.nexts = {x: same.get(y, y) for x, y in loop.nexts.items()}
+        loop.nexts |= {same[x]: b.cast(loop.nexts[x.args[0]], x.dtype) for x in halves}
         b.origin = origin
         finals, stacks = loop.close(
             (x for x in self.finals if x not in self.sums), (same.get(y, y) for y in sources.values())

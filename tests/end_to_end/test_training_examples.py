@@ -45,6 +45,14 @@ def test_mnist_learns_which_stripe_is_lit(run_example, any_device, tmp_path):
         run_example("mnist.py", tmp_path / "absent")
 
 
+def test_an_lstm_learns_a_text(run_example, any_device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    (tmp_path / "text").write_text("a stitch in time saves nine. " * 30)
+    sizes = "--steps", 150, "--context", 12, "--layers", 1, "--width", 24, "--lr", 0.03, "--length", 60
+    printed, losses = run_example("char_recurrent.py", tmp_path / "text", "--device", any_device, *sizes)
+    assert losses[-1] < 0.3 and "in time saves" in printed
+
+
 def test_the_gan_finds_the_ring(run_example, any_device):
     printed, _ = run_example("gan.py", "--device", any_device, "--steps", 1500)
     radius, spread = map(float, re.search(r"radius (\S+) \+- (\S+);", printed).groups())

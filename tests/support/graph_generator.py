@@ -33,6 +33,7 @@ GROUPS = {
     "pool": 1,
     "derivative": 0.3,
 }
+IN_LOOPS = "unary binary dropout reshape transpose slice join index reduce running softmax matmul".split()  # noqa: SIM905
 
 
 def size_of(x):
@@ -313,6 +314,8 @@ class RandomGraph:
     def _running(self, g, x):
         if not x.shape:
             return None
+        if len(x.shape) > 1 and x.shape[0] <= 17 and x.shape[-1] <= 128 and self.chance(0.5):
+            return self._loop(g, x)
         axis, kind = self.axis(x), self.between(0, 3)
         if kind == 0:
             return g.cumprod(g.cos(x), axis)
@@ -321,6 +324,24 @@ class RandomGraph:
         if kind == 2:
             return g.logcumsumexp(x, axis) * 0.25
         return g.linear_recurrence(g.tanh(self.operand(x.shape)) * 0.5, x, axis, self.chance(0.5))
+
+    def _loop(self, g, x):
+        outer, width = self.values, x.shape[-1]
+
+        def body(carry, row):
+            mixed = carry @ self.parameter([width, width], width) * 0.5 + row
+            self.values = [*outer, row, mixed]
+            for _ in range(self.between(0, 4)):
+                y = getattr(self, f"_{self.pick(*IN_LOOPS)}")(g, self.pick(row, *self.values[len(outer) :]))
+                if y is not None and size_of(y) * x.shape[0] <= LARGEST:
+                    self.values.append(y)
+            y = self.values[-1]
+            return g.tanh(mixed + g.mean_all(y) if self.chance(0.5) else mixed), y
+
+        start = g.broadcast_to(self.operand(x.shape[1:]), x.shape[1:])
+        last, every = g.scan(body, start, x, self.chance(0.5))
+        self.values = outer
+        return self.pick(last, every, every + g.mean_all(last))
 
     def _softmax(self, g, x):
         return self.pick(g.softmax, g.log_softmax)(x, self.pick(-1, self.axis(x))) if x.shape else None

@@ -19,6 +19,7 @@ import gradkiln as gk
 from gradkiln.ir import reference
 from gradkiln.ir.ops import OPS, Kind
 from gradkiln.ir.program import read
+from gradkiln.ir.reference import run_loop
 from gradkiln.ir.state import slots, update_rule
 from gradkiln.passes.training.autodiff import autodiff
 from gradkiln.passes.training.update import update
@@ -51,6 +52,8 @@ def noisy_trace(program, state, random):
     for value in program.values:
         if value.op == "slot":
             array = np.reshape(state[value.attrs["slot"]], value.shape)
+        elif value.op == "scan":
+            array = run_loop([arrays[arg] for arg in value.args], value.attrs)[value.attrs.get("result", 0)]
         else:
             with np.errstate(all="ignore"):
                 array = OPS[value.op].reference(*(arrays[arg] for arg in value.args), **value.attrs)

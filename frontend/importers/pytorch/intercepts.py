@@ -19,6 +19,7 @@ from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
 from .places import places
 from .scalars import Scalars, kept_from_size_solver
+from .scans import scan_replacement
 from .size_questions import Questions
 from .stand_ins import stand_in_for
 
@@ -193,6 +194,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             return call
 
         yield from self.questions.replacements()
+        yield scan_replacement()
         # `torch.manual_seed` starts with the second, under whatever name it is called.
         for owner, name in (
             (torch, "set_rng_state"),

@@ -29,6 +29,15 @@ def _grouped_result(a: Any, b: Any, offs: Any, bias: Any, out_dtype: Any) -> Any
     return a.new_empty([*groups, a.shape[-2], b.shape[-1]], dtype=out_dtype)
 
 
+def _first_trip(init: list[Any], xs: list[Any]) -> list[Any]:
+    """The token has the length of the sequences."""
+    return [xs[0].new_zeros(xs[0].shape[:1], dtype=torch.float32), *_copies([*init, *(x[0] for x in xs)])]
+
+
+def _all_trips(made: list[Any], token: Any, carries: int) -> list[Any]:
+    return _copies([*made[:carries], *(x.expand(token.shape[0], *x.shape) for x in made[carries:])])
+
+
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "stop_gradient(Tensor x) -> Tensor": _copy,
     "joint(Tensor[] inputs) -> Tensor": _token,
@@ -41,6 +50,8 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "check(Tensor holds, str problem, str file, int line) -> Tensor": _token,
     "enter_branch(Tensor taken) -> Tensor": _token,
     "leave_branch(Tensor[] results, Tensor entered) -> Tensor[]": _copies,
+    "enter_scan(Tensor[] init, Tensor[] xs) -> Tensor[]": _first_trip,
+    "leave_scan(Tensor[] made, Tensor token, int carries) -> Tensor[]": _all_trips,
     "finish(Tensor[] outputs, Tensor[] tokens) -> Tensor[]": _copies,
 }
 for _schema, _meaning in _MEANINGS.items():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind
 
+from .marks import ops
+
 Axes = Mapping[str, Mapping[int, str]]
 
 
@@ -56,6 +58,8 @@ def _results(program: Any, inputs: Mapping[str, Any]) -> Any:
 
 def same_results(fixed: Any, varying: Any, inputs: Mapping[str, Any]) -> bool:
     """Another path may be a mere short cut, as where attention leaves out the causal mask of one token."""
+    if varying.graph.find_nodes(op="call_function", target=ops.enter_scan.default):
+        return False  # The trace would run only the first trip.
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             for wanted, found in zip(_results(fixed, inputs), _results(varying, inputs), strict=True):

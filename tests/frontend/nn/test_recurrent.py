@@ -75,8 +75,34 @@ def test_a_packed_sequence_is_refused():
     packed = Lambda(
         lambda m, x: m.rnn(nn.utils.rnn.PackedSequence(x, torch.tensor([2, 1])))[1], rnn=nn.GRU(5, 7)
     )
-    with pytest.raises(gk.GraphError, match="packed sequence|depends on a tensor"):
+    with pytest.raises(gk.GraphError, match=r"packed sequence|depends on a tensor"):
         gk.from_torch(packed, draws((3, 5)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_pytorchs_scan_is_a_scan(reverse):
+    from torch._higher_order_ops.scan import scan
+
+    def forward(m, x, loop=scan):
+        def body(carry, row):
+            h = torch.tanh(m.mix(carry["h"]) + row)
+            return {"h": h, "n": carry["n"] + 1}, h * carry["n"]
+
+        start = {"h": torch.zeros_like(x[:, 0]), "n": torch.ones((), dtype=torch.int64)}
+        last, every = loop(body, start, x, dim=1, reverse=reverse)
+        return last["h"], every
+
+    def unrolled(body, carry, x, dim, reverse):
+        rows = {}
+        for n in range(x.shape[dim])[:: -1 if reverse else 1]:
+            carry, rows[n] = body(carry, x.select(dim, n))
+        return carry, torch.stack([rows[n] for n in sorted(rows)], dim)
+
+    module, inputs = randomised(Lambda(forward, mix=nn.Linear(5, 5))), draws((3, 4, 5))
+    g = gk.from_torch(module, inputs)
+    assert sum(node._op == "tanh" for node in g._nodes) == 1
+    module.function = lambda m, x: forward(m, x, unrolled)
+    assert_trains_alike(g, module, inputs)
 
 
 def test_accumulated_batches_count_by_their_rows():

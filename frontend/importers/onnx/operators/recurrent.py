@@ -46,19 +46,19 @@ def _cell(n: Node, hidden: Affine, way: int) -> Cell:
 
 
 def _run(
-    g: Graph, cell: Cell, given: Tensor, first: States, lengths: Tensor | None, reverse: bool
+    g: Graph, cell: Cell, outer: Affine, x: Tensor, first: States, lengths: Tensor | None, reverse: bool
 ) -> tuple[States, Tensor]:
     """Beyond a row's length its states stay as they are, and its outputs are zero."""
 
     def body(before: States, rows: tuple[Tensor, Tensor]) -> tuple[States, Tensor]:
-        after = cell(rows[0], before)
+        after = cell(outer(g, rows[0]), before)
         if lengths is None:
             return after, after[0]
         within = (rows[1] < lengths)[:, None]
         kept = tuple(g.where(within, *pair) for pair in zip(after, before, strict=True))
         return kept, g.where(within, after[0], 0.0)
 
-    last, outputs = g.scan(body, first, (given, g._iota(given.shape[0])), reverse)
+    last, outputs = g.scan(body, first, (x, g._iota(x.shape[0])), reverse)
     return last, outputs
 
 
@@ -90,7 +90,7 @@ def _recurrent(n: Node) -> tuple[Tensor, ...]:
         first = tuple(
             g.broadcast_to(0.0, (x.shape[1], width)) if s is None else swapped(s)[way] for s in starts
         )
-        last, output = _run(g, _cell(n, hidden, way), outer(g, x), first, n.optional(4), reverse)
+        last, output = _run(g, _cell(n, hidden, way), outer, x, first, n.optional(4), reverse)
         outputs.append(output)
         ends.append(last)
     every = g.stack(outputs, 1)

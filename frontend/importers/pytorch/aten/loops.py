@@ -1,4 +1,4 @@
-"""The calls that stand for PyTorch's recurrent layers in a trace."""
+"""The calls that stand for PyTorch's recurrent layers and its `scan` in a trace."""
 
 from ....nn.cells import Affine, gru_cell, lstm_cell, plain_cell, run_cell
 from ....tensor import Tensor
@@ -18,8 +18,22 @@ def _recurrent(c: Call) -> tuple[Tensor, ...]:
         cell = gru_cell(g, hidden)
     else:
         cell = plain_cell(g, hidden, g.tanh if kind == "rnn_tanh" else g.relu)
-    last, outputs = run_cell(g, cell, outer(g, c.x), states, c["reverse"])
+    last, outputs = run_cell(g, cell, outer, c.x, states, c["reverse"])
     return outputs, *last
 
 
-LOOPS: dict[str, Converter] = {"recurrent.default": _recurrent}
+def _enter_scan(c: Call) -> tuple[Tensor, ...]:
+    """The calls up to the next `leave_scan` are the body. Its token only keeps the two together."""
+    given = c.g._open_loop(*([tensor(c.g, x) for x in c[name]] for name in ("init", "xs")), False)
+    return c.g._broadcast(c.g._full(0.0), c["xs"][0].shape[:1]), *given
+
+
+def _leave_scan(c: Call) -> tuple[Tensor, ...]:
+    return tuple(c.g._close_loop([tensor(c.g, x) for x in c["made"]]))
+
+
+LOOPS: dict[str, Converter] = {
+    "recurrent.default": _recurrent,
+    "enter_scan.default": _enter_scan,
+    "leave_scan.default": _leave_scan,
+}
