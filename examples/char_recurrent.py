@@ -11,7 +11,7 @@ from mnist import positive
 import gradkiln as gk
 
 REPORT_EVERY = 100
-RECURRENT = {"lstm": gk.nn.Lstm, "gru": gk.nn.Gru}
+RECURRENT: dict[str, type[gk.nn.Lstm | gk.nn.Gru]] = {"lstm": gk.nn.Lstm, "gru": gk.nn.Gru}
 
 
 def make_graph(model: str, characters: int, context: int, layers: int, width: int) -> gk.Graph:

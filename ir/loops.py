@@ -46,7 +46,9 @@ def for_each_loop(replace: Callable[[Value], Sequence[Any]]) -> Callable[[Value]
             return None
         if value.call not in made:
             made[value.call] = replace(value)
-        return made[value.call][value.attrs.get(RESULT, 0)]
+        result = made[value.call][value.attrs.get(RESULT, 0)]
+        assert result, "the Copier would copy the loop a second time"
+        return result
 
     return rule
 

@@ -49,7 +49,7 @@ _MAMBA = Model(
 SUITES = {
     "cuda": {"lstm": _LSTM, "mamba": _MAMBA},
     "cpu": {
-        "lstm": replace(_LSTM, batch=16, config={"width": 128}),
+        "lstm": _Lstm("", "lstm", 16, 64, {"width": 128}),
         "mamba": replace(
             _MAMBA, batch=1, config={**_MAMBA.config, "hidden_size": 32, "num_hidden_layers": 1}
         ),

@@ -139,7 +139,7 @@ class _Hoisting:
         return {x for x in found if not _is_view(x)}
 
     def results(self) -> list[Value | None]:
-        loop, b, origin = self.loop, self.b, self.b.origin
+        loop, b, origin, carries = self.loop, self.b, self.b.origin, len(self.loop.starts)
         parts = [part for term in self.sums.values() for part in self._parts(term)]
         roots = [*self.stacked, *(arg for part in parts for arg in self._varying(part))]
         outside = reachable(roots, lambda x: self._varying(x) if x in self.late or x in self.early else ())
@@ -175,7 +175,7 @@ class _Hoisting:
         self._stack_all(outside)
         finals |= {x: loop.starts[x] + self._total(term) for x, term in self.sums.items()}
         every = {x: self.stacks.get(x) or b.broadcast_to(x, (loop.trips, *x.shape)) for x in self.stacked}
-        return [(finals if n < len(loop.starts) else every).get(x) for n, x in enumerate(loop.made)]
+        return [(finals if n < carries else every).get(x) for n, x in enumerate(loop.made)]
 
     def _stack_all(self, values: Collection[Value]) -> None:
         for x in self.inside:

@@ -24,7 +24,8 @@ def _recurrent(c: Call) -> tuple[Tensor, ...]:
 
 def _enter_scan(c: Call) -> tuple[Tensor, ...]:
     """The calls up to the next `leave_scan` are the body. Its token only keeps the two together."""
-    given = c.g._open_loop(*([tensor(c.g, x) for x in c[name]] for name in ("init", "xs")), False)
+    init, xs = ([tensor(c.g, x) for x in c[name]] for name in ("init", "xs"))
+    given = c.g._open_loop(init, xs, False)
     return c.g._broadcast(c.g._full(0.0), c["xs"][0].shape[:1]), *given
 
 
