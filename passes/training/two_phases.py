@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Collection
 
 from ...ir.kernel import Kernel, Node
+from ...ir.ops import Kind
 from ...ir.program import Builder, IRModule, Program, Value, read
 from ...ir.state import slots
 from ...ir.support.errors import CompileError
@@ -83,7 +84,9 @@ class Phases:
                 made = b.call(value.attrs["kernel"], [copies[x] for x in value.args], value.attrs["origins"])
                 copies.update(zip(self._calls[value], made, strict=True))
         results = {slot: copies[value] for slot, value in self._results.items()}
-        taken = set(self._results.values())
+        # A loop's trips are bound to rows of its operands and results, which only scratch memory allows.
+        loops = [x for x in self._early if x.op == "fused" and x.attrs["kernel"].kind is Kind.LOOP]
+        taken = {*self._results.values(), *loops, *(arg for x in loops for arg in x.args)}
         for value, slot in self._homes.items():
             if slot in self.saved:
                 results[slot] = (

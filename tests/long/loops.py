@@ -9,7 +9,12 @@ import runpy
 from support.cuda_emulator import emulated
 from support.paths import TESTS
 
-BUILDS = {"plain": ({}, 1e-5), "recompute": ({"recompute": 1}, 1e-5), "bf16": ({"precision": "bf16"}, 6e-2)}
+BUILDS = {
+    "plain": ({}, 1e-5),
+    "recompute": ({"recompute": 1}, 1e-5),
+    "bf16": ({"precision": "bf16"}, 6e-2),
+    "tf32": ({"precision": "tf32"}, 8e-3),
+}
 
 
 def main():

@@ -105,6 +105,14 @@ def test_pytorchs_scan_is_a_scan(reverse):
     assert_trains_alike(g, module, inputs)
 
 
+def test_torch_compile_saves_a_loops_stacks_for_its_backward_pass(need):
+    need("cpu")
+    module, (x,) = randomised(Lambda(lambda m, x: m.rnn(x)[0].sum(), rnn=nn.RNN(2, 3))), draws((4, 1, 2))
+    with torch._dynamo.config.patch(allow_rnn=True):
+        ours = torch.autograd.grad(torch.compile(module, backend="gradkiln")(x), module.parameters())
+    torch.testing.assert_close(ours, torch.autograd.grad(module(x), module.parameters()))
+
+
 def test_accumulated_batches_count_by_their_rows():
     def terms(batch):
         g = gk.Graph()

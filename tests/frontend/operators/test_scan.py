@@ -151,8 +151,8 @@ def test_devices_agree(backend, need_or_emulate):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({"recompute": 1}, 1e-5), ({"precision": "bf16"}, 4e-2), ({"precision": "tf32"}, 4e-3)],
-    ids=["recompute", "bf16", "tf32"],
+    [({"recompute": 1}, 1e-5), ({"precision": "bf16"}, 4e-2)],
+    ids=["recompute", "bf16"],
 )
 def test_with_other_options(options, tolerance, any_device):
     cases = [recurrent, stacked_layers] if "recompute" in options else [recurrent]
