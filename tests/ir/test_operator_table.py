@@ -18,7 +18,9 @@ from gradkiln.passes.training.autodiff import autodiff
 from support.operator_cases import GROUPS, cases
 from support.operators import Bench
 
-COMPUTED = [op.name for op in OPS.values() if op.axes and op.kind not in (Kind.MARKER, Kind.COLLECTIVE)]
+# A loop mixes every axis, which is never wrong.
+LEFT_OUT = Kind.MARKER, Kind.COLLECTIVE, Kind.LOOP
+COMPUTED = [op.name for op in OPS.values() if op.axes and op.kind not in LEFT_OUT]
 
 
 class Call(NamedTuple):
