@@ -6,7 +6,9 @@ import gradkiln as gk
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 
-def test_mamba_takes_the_weights_of_transformers_and_agrees_with_it(device, tmp_path):
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_mamba_takes_the_weights_of_transformers_and_agrees_with_it(backend, need, tmp_path):
+    device = need(backend)
     torch.manual_seed(0)
     sizes = {"vocab_size": 23, "hidden_size": 10, "state_size": 3, "num_hidden_layers": 2}
     theirs = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes, time_step_max=2.0))

@@ -1,4 +1,7 @@
-"""Every case of the scan's tests on one device, at several lengths and in several builds."""
+"""Every case of the scan's tests on one device, at several lengths and in several builds.
+
+PYTHONPATH=tests python -m tests.long.loops --device cpu
+"""
 
 import argparse
 import contextlib

@@ -47,6 +47,18 @@ def test_the_layers_are_pytorchs(ours, theirs, states, length):
     assert_trains_alike(g, module, inputs)
 
 
+def test_an_lstm_on_tensor_cores_agrees_with_pytorch(need):
+    torch.manual_seed(0)
+    device, module = need("cuda"), Lambda(lambda m, x: m.rnn(x)[0].square().mean(), rnn=nn.LSTM(64, 128))
+    (x,) = draws((3, 64, 64))
+    session = gk.build_session(gk.from_torch(module, x, named_sizes={}), device=device, precision="bf16")
+    session.backward({"inputs.0": x.numpy()})
+    module(x).backward()
+    for name, weight in module.named_parameters():
+        error = np.linalg.norm(session.read_param_grad(name) - weight.grad.numpy())
+        assert error < 0.02 * weight.grad.norm(), name
+
+
 def test_a_state_of_another_shape_is_refused():
     g = gk.Graph()
     with pytest.raises(gk.ShapeError, match=r"Gru 'rnn' needs each state to be .*\[1, 3, 7\]"):

@@ -1,4 +1,4 @@
-"""g.scan, against the same loop in PyTorch or unrolled in a Graph."""
+"""g.scan, against the same loop unrolled in a Graph. tests/long/loops.py has more builds."""
 
 import numpy as np
 import pytest
@@ -126,37 +126,35 @@ def run_on(device, g, **options):
     return got | {slots.gradient(name): session.read_param_grad(name) for name in g.parameters}
 
 
-@pytest.mark.parametrize("trips", [1, 2, 5])
+@pytest.mark.parametrize("trips", [1, 4])
 @pytest.mark.parametrize("case", CASES)
 def test_a_scan_means_its_unrolled_loop(case, trips):
     g = graph_of([case], trips)
     assert_agree(run_slots(g, wrt=list(g.parameters)), expected_of([case], trips), 1e-12)
 
 
-@pytest.mark.parametrize(("spec", "trips"), [(SERIAL, 1), (BRANCHING, 4)], ids=["serial", "branching"])
-def test_any_order_that_the_plan_allows_is_right(spec, trips):
-    g = graph_of(CASES[1:3], trips)
-    module = lower(g, sizes={}, training=True, outputs=range(len(g.outputs)), loss=0, wrt=list(g.parameters))
-    plan, launches = plan_of(run_passes(module, PassContext(spec)), spec)
+@pytest.mark.parametrize(
+    ("spec", "cases", "trips", "recompute"),
+    [(SERIAL, [stacked_layers], 1, 1), (BRANCHING, [backwards_with_several, nested], 4, None)],
+    ids=["serial and recomputed", "branching"],
+)
+def test_any_order_that_the_plan_allows_is_right(spec, cases, trips, recompute):
+    g = graph_of(cases, trips)
+    outputs, wrt = range(len(g.outputs)), list(g.parameters)
+    module = lower(g, sizes={}, training=True, outputs=outputs, loss=0, wrt=wrt, recompute=recompute)
+    plan, launches = plan_of(run_passes(module, PassContext(spec, recompute=bool(recompute))), spec)
     assert not any(buffer.offset % spec.alignment for buffer in plan.buffers)
     given = {slots.parameter(name): x for name, x in g._initial.items()}
     got = execute(plan, launches, given, np.random.default_rng(0))
-    assert_agree(got, expected_of(CASES[1:3], trips), 1e-5)
+    assert_agree(got, expected_of(cases, trips), 1e-5)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "vulkan", "cuda"])
-def test_devices_agree(backend, need_or_emulate):
-    assert_agree(run_on(need_or_emulate(backend), graph_of(CASES[:1], 3)), expected_of(CASES[:1], 3), 1e-5)
+def test_devices_agree(device):
+    assert_agree(run_on(device, graph_of([recurrent], 3)), expected_of([recurrent], 3), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [({"recompute": 1}, 1e-5), ({"precision": "bf16"}, 4e-2)],
-    ids=["recompute", "bf16"],
-)
-def test_with_other_options(options, tolerance, any_device):
-    cases = [recurrent, stacked_layers] if "recompute" in options else [recurrent]
-    assert_agree(run_on(any_device, graph_of(cases, 3), **options), expected_of(cases, 3), tolerance)
+def test_a_card_agrees_on_every_case(need):
+    assert_agree(run_on(need("cuda"), graph_of(CASES, 3)), expected_of(CASES, 3), 1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
