@@ -51,7 +51,7 @@ SUITES = {
     "cpu": {
         "lstm": _Lstm("", "lstm", 16, 64, {"width": 128}),
         "mamba": replace(
-            _MAMBA, batch=1, config={**_MAMBA.config, "hidden_size": 32, "num_hidden_layers": 1}
+            _MAMBA, length=256, config={**_MAMBA.config, "hidden_size": 32, "num_hidden_layers": 1}
         ),
     },
 }

@@ -3,11 +3,17 @@ import pytest
 from support import random_graphs as graphs
 from support.graph_generator import GROUPS, RandomGraph
 
+
+def _is_short_with_a_loop(case):
+    return len(case.groups) <= 8 and any(node._op == "loop_start" for node in case.graph._nodes)
+
+
 # Nearly all the time goes into compiling, so the suite keeps to short graphs, and compiles three twice.
 SHORT = [seed for seed in range(200) if len(RandomGraph(seed, 0).groups) <= 8]
 TWICE = [seed for seed in SHORT if seed % graphs.UNOPTIMISED_EVERY == 0]
 SEEDS = [seed for seed in SHORT if seed not in TWICE][:20] + TWICE[:3]
 SEEDS.append(next(seed for seed in range(1, 200, 2) if "pool" in RandomGraph(seed, 0).groups[:5]))
+SEEDS.append(next(seed for seed in range(1, 999, 2) if _is_short_with_a_loop(RandomGraph(seed, 0))))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -95,3 +95,21 @@ def test_such_a_plan_is_refused_in_one_process():
     )
     with pytest.raises(gk.DeviceError, match="for several ranks"):
         bind(engine.device, only_exchanges, dict.fromkeys(buffer.slot for buffer in plan.buffers))
+
+
+@pytest.mark.usefixtures("cpu")
+def test_a_loops_gradients_are_exchanged_after_its_last_trip():
+    g = gk.Graph()
+    w = g.parameter("w", [3, 3], init=0.1)
+    x = g.transpose(g.input("x", [2, 5, 3]), [1, 0, 2])
+    _, every = g.scan(lambda h, row: (g.tanh(h @ w + row),) * 2, x[0], x)
+    g.set_outputs([g.mean(every)])
+    engine = build_engine(g, {"device": "cpu", "optimizer": CLIPPED}, True)
+    schema = dataclasses.replace(engine.state.schema, ranks=3)
+    entry = engine.entry(STEP, engine.all_outputs, {"x": TensorType((2, 5, 3))})
+    _, context = engine.compiler.describe(entry, schema)
+    plan = make_plan(run_passes(engine.compiler.lower(entry, schema), context), context, lambda _: ((), ()))
+    products = [n for n, dispatch in enumerate(plan.dispatches) if "matmul" in dispatch.label]
+    last_exchange = max(n for n, dispatch in enumerate(plan.dispatches) if dispatch.collective)
+    # Besides the trips, one makes the states again and one makes the gradient of the weight.
+    assert len(products) == 2 * 5 + 2 and products[-1] < last_exchange
