@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils import _pytree as pytree
 
 from ....ir.support.errors import GraphError, InputError
@@ -25,6 +26,7 @@ from .economies import economising
 from .failures import failure_of_export, noting_own_lines, quietly
 from .hooks import backward_steps, hooks_refused, is_hooked, standing_hooks, weight_hooks
 from .intercepts import intercepting
+from .marks import ops
 from .modes import outline, prepare, same_path
 from .places import restoring
 from .single_sizes import Axes, cut_to_one, same_results, size_groups
@@ -335,6 +337,17 @@ def trace_one_mode(module: Any, example_inputs: Any, axes: Axes, evaluating: boo
         return Trace(module, examples, axes, _decomposed(program), None, evaluating)
 
 
+def _has_varying_loop(found: Trace) -> bool:
+    """The first result of each of these calls has a row for each trip."""
+    return any(
+        not is_concrete_int(node.meta["val"][0].shape[0])
+        for program in filter(None, (found.training, found.evaluation))
+        for part in program.exported.graph_module.modules()
+        for node in part.graph.nodes
+        if node.target in (ops.recurrent.default, ops.enter_scan.default)
+    )
+
+
 def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"from_torch needs a torch.nn.Module, but got a {type(module).__name__}")
@@ -345,7 +358,9 @@ def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
         if named_sizes is None and rows:
             try:
                 first = next(iter(rows.values()))
-                return _traced(flat, {name: {0: "batch"} for name in rows if rows[name] == first})
+                batched = _traced(flat, {name: {0: "batch"} for name in rows if rows[name] == first})
+                refuse_unless(not _has_varying_loop(batched), "a loop runs over its first axis")
+                return batched
             except Exception as error:
                 log.info("the batch size of %s stays fixed: %s", type(module).__name__, first_line(error))
         with _explaining(flat):

@@ -83,6 +83,12 @@ def test_pytorchs_layers_become_scans_of_any_length(make):
     assert_trains_alike(g, module, draws((2, 9, 5)))
 
 
+@pytest.mark.parametrize(("batch_first", "shape"), [(False, "(4, 3, 7)"), (True, "(batch, 3, 7)")])
+def test_time_is_not_taken_for_the_batch(batch_first, shape):
+    g = gk.from_torch(flat(nn.GRU(5, 7, batch_first=batch_first)), draws((4, 3, 5)))
+    assert str(g.outputs[0].shape) == shape
+
+
 def test_a_packed_sequence_is_refused():
     packed = Lambda(
         lambda m, x: m.rnn(nn.utils.rnn.PackedSequence(x, torch.tensor([2, 1])))[1], rnn=nn.GRU(5, 7)
