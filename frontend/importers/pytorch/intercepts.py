@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.utils import _pytree as pytree
 
 from ..common.refusals import UnsupportedError
 from .branches import Branches
@@ -49,10 +50,14 @@ def _set_grad_unseen(enabled: bool) -> None:
 
 
 class Intercepts(torch.overrides.TorchFunctionMode):
-    """`functions` are the kinds of `autograd.Function` whose backward it has traced."""
+    """`functions` are the kinds of `autograd.Function` whose backward it has traced.
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    `weights` has the trace's tensor for each of the module's own, by the id of that.
+    """
+
+    def __init__(self, inputs: Sequence[Any], weights: Mapping[int, Any]) -> None:
         super().__init__()
+        self._weights = weights
         self.tokens: list[Any] = []
         self.hooks, self.branches = Hooks(self.tokens), Branches(self.tokens)
         self._thread, self._in_pytorch = threading.get_ident(), False
@@ -64,7 +69,14 @@ class Intercepts(torch.overrides.TorchFunctionMode):
     def _in_module(self) -> bool:
         return threading.get_ident() == self._thread and not self._in_pytorch
 
+    def _with_traced_weights(self, given: Any) -> Any:
+        """PyTorch takes a weight that is reached through a list or a global for a constant."""
+        if not any(id(x) in self._weights for x in pytree.tree_leaves(given)):
+            return given
+        return pytree.tree_map(lambda x: self._weights.get(id(x), x), given)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._with_traced_weights((args, kwargs))
         if self._freezing.is_switch(func, args):
             return self._freezing.switch(*args, **(kwargs or {}))
         args, kwargs = self._freezing.applied_to((args, kwargs or {}))
@@ -142,6 +154,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
 
     def finish(self, outputs: list[Any]) -> list[Any]:
         """The outputs that the trace must return."""
+        outputs = self._with_traced_weights(outputs)
         self._freezing.check_end(outputs)
         self.hooks.trace()
         return ops.finish(outputs, self.tokens) if self.tokens and outputs else outputs
@@ -219,9 +232,12 @@ def _names_of_cond(module: Any) -> list[Callable[[Any], None]]:
 
 
 @contextlib.contextmanager
-def intercepting(module: Any, inputs: Sequence[Any], hooks: Mapping[str, list[Any]]) -> Iterator[Intercepts]:
-    """`hooks` are by the name of their weight."""
-    mode = Intercepts(inputs)
+def intercepting(
+    module: Any, inputs: Sequence[Any], hooks: Mapping[str, list[Any]], trained: Mapping[str, Any]
+) -> Iterator[Intercepts]:
+    """`hooks` are by the name of their weight. `trained` has the weights as they are outside a trace."""
+    traced = module.named_parameters(remove_duplicate=False)
+    mode = Intercepts(inputs, {id(trained[name]): x for name, x in traced if name in trained})
     with contextlib.ExitStack() as stack:
         for each in mode.replacements():
             stack.enter_context(_replaced(*each))

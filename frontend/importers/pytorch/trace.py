@@ -119,6 +119,7 @@ class _Flat(torch.nn.Module):
             raise InputError("example_inputs must hold at least one torch.Tensor")
         found: dict[str, Any] = {}
         hooks = weight_hooks(module)
+        trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
 
         def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
             given = leaves | dict(zip(examples, tensors, strict=True))
@@ -127,7 +128,7 @@ class _Flat(torch.nn.Module):
             with (
                 found["autocast"](),
                 noting_changes(module, found["changed"]),
-                intercepting(module, tensors, hooks) as mode,
+                intercepting(module, tensors, hooks, trained) as mode,
             ):
                 returned = module(*filled.args, **filled.kwargs)
                 outputs = dict(_tensors_in(returned))

@@ -94,6 +94,15 @@ def test_weights_that_share_memory_are_tied():
     assert_close(_stepped(g, x), module(x).detach(), 1e-4, "after a step")
 
 
+def test_a_weight_that_is_reached_through_a_list_trains():
+    def forward(m, x):
+        return torch.stack(m.listed) @ m.layer(x)[0], m.listed[0]
+
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3)
+    module = Lambda(forward, layer=layer, listed=[layer.weight])
+    assert_trains_alike(gk.from_torch(module, x), module, [x])
+
+
 def test_statistics_that_share_memory_are_refused():
     module, x = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3)), torch.randn(5, 3)
     module[1].running_mean = module[0].running_mean.detach()

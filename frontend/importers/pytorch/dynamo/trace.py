@@ -84,7 +84,7 @@ def _exported(
 
     class Call(torch.nn.Module):
         def forward(self, *tensors: Any) -> list[Any]:
-            with intercepting(self, tensors, {}) as mode:
+            with intercepting(self, tensors, {}, {}) as mode:
                 given = [x.clone() if n in survey.rewritten else x for n, x in enumerate(tensors)]
                 if with_gradients and not grad_enabled:
                     torch.set_grad_enabled(False)
