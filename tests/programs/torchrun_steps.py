@@ -1,5 +1,6 @@
 """Each rank trains on its part of every batch, and compares with eager PyTorch on the whole batch."""
 
+import copy
 import sys
 
 import pytest
@@ -55,6 +56,19 @@ def uneven_batches():
     assert_alike(snapshot(models[1], optimizers[1]), snapshot(models[0], optimizers[0]))
 
 
+def sequences_whose_first_axis_is_time():
+    def last_state_loss(model, x, labels):
+        return torch.nn.functional.cross_entropy(model(x)[1][0], labels)
+
+    torch.manual_seed(0)
+    whole, x, labels = torch.nn.RNN(2, 3), torch.randn(3, 4, 2), torch.tensor([0, 2, 1, 1])
+    part, own = copy.deepcopy(whole), slice(dist.get_rank(), None, 2)
+    eager = EagerStep(whole, torch.optim.SGD(whole.parameters(), 0.5), last_state_loss)
+    step = gk.compile(part, torch.optim.SGD(part.parameters(), 0.5), last_state_loss, device=DEVICE)
+    for length in 3, 2:
+        assert_alike(step(x[:length, own], labels[own]), eager(x[:length], labels))
+
+
 def another_optimizer():
     wrap = torch.nn.parallel.DistributedDataParallel
     eager, step, models, optimizers = pair(lambda x: torch.optim.Adamax(x, 0.05), wrap, accumulate=2)
@@ -69,6 +83,7 @@ with pytest.raises(gk.InputError, match="init_process_group"):
     gk.compile(model, torch.optim.SGD(model.parameters()), loss_of, device=DEVICE)
 dist.init_process_group("gloo")
 uneven_batches()
+sequences_whose_first_axis_is_time()
 step, batch = another_optimizer()
 if dist.get_rank() == 0:
     with pytest.raises(gk.TrainingError, match="lost the others"):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from ...frontend.analysis.loops import loops_along_a_first_axis
 from ...frontend.importers.pytorch.live_call import Request
 from ...frontend.importers.pytorch.nests import Form
 from ...frontend.importers.pytorch.surroundings import Spot
@@ -91,6 +92,7 @@ class Tracer:
     def _freest(self, request: Request, axes: Axes, shapes: list[Any]) -> Variant:
         """It has to serve all the `shapes`."""
         free, place = dict(self._free_values(request)), self._settings.place
+        is_joined = self._settings.ranks.size > 1 and request.optimized is not None
         # One value that must be fixed should not fix the others.
         all_but_one = [{key: each for key, each in free.items() if key != left} for left in free]
         choices = [free, *all_but_one[-_MOST_TRIED_APART:], {}]
@@ -103,6 +105,8 @@ class Tracer:
         for named, values in (each for n, each in enumerate(attempts) if each not in attempts[:n]):
             try:
                 variant = Variant(request._replace(varying=list(values.values())), named, place)
+                if is_joined and loops_along_a_first_axis(variant.graph._nodes):
+                    raise GraphError("ranks take a first axis for the batch, but a loop runs over it")
             except (GraphError, InputError) as error:
                 if not (named or values):
                     raise
