@@ -57,7 +57,9 @@ def _layers(
             outputs.append(output)
             last.append(ends)
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
+    # `torch.stack` is traced as a join along the batch, whose rows a module could then not tell apart.
+    stacked = (torch.cat([state[None] for state in each]) for each in zip(*last, strict=True))
+    return x.transpose(0, 1) if batch_first else x, *stacked
 
 
 RECURRENT_LAYERS: dict[Any, Callable[..., Any]] = {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.frontend.analysis.independent_rows import batch_axes
 from gradkiln.frontend.analysis.loss_terms import loss_terms
 
 torch = pytest.importorskip("torch")
@@ -87,6 +88,12 @@ def test_pytorchs_layers_become_scans_of_any_length(make):
 def test_time_is_not_taken_for_the_batch(batch_first, shape):
     g = gk.from_torch(flat(nn.GRU(5, 7, batch_first=batch_first)), draws((4, 3, 5)))
     assert str(g.outputs[0].shape) == shape
+
+
+def test_the_last_states_keep_their_rows_apart():
+    g = gk.from_torch(flat(nn.GRU(5, 7, 2, batch_first=True)), draws((4, 3, 5)))
+    (x,) = (node for node in g._nodes if node._op == "input")
+    assert batch_axes(g, g.outputs, x.shape[0], {x: 0}) == [0, 1]
 
 
 def test_a_packed_sequence_is_refused():
