@@ -130,6 +130,23 @@ def test_pytorchs_scan_is_a_scan(reverse):
     assert_trains_alike(g, module, inputs)
 
 
+def test_a_body_that_writes_outside_itself_is_refused():
+    from torch._higher_order_ops.scan import scan
+
+    def forward(m, x):
+        total = x.new_zeros(5)
+
+        def body(carry, row):
+            (total if m.outside else total.clone())[:2].add_(1)
+            return carry + row * total, carry * 2
+
+        return scan(body, x[0].clone(), x)
+
+    gk.from_torch(Lambda(forward, outside=False), draws((3, 5)))
+    with pytest.raises(gk.GraphError, match="writes in place to a tensor that it did not make"):
+        gk.from_torch(Lambda(forward, outside=True), draws((3, 5)))
+
+
 def test_torch_compile_saves_a_loops_stacks_for_its_backward_pass(need):
     need("cpu")
     module, (x,) = randomised(Lambda(lambda m, x: m.rnn(x)[0].sum(), rnn=nn.RNN(2, 3))), draws((4, 1, 2))
