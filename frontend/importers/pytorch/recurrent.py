@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ..common.refusals import refuse_unless
+from ..common.refusals import UnsupportedError, refuse_unless
 
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PACKED = "a packed sequence is not supported: pad the batch, and pick each row's last output by its length"
 
 
 def _computed(x: Any, states: list[Any], weights: list[Any], kind: str, reverse: bool) -> list[Any]:
@@ -42,10 +43,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Any, ...]:
-    refuse_unless(
-        isinstance(params, list | tuple) and isinstance(has_biases, bool),
-        "a packed sequence is not supported: pad the batch, and pick each row's last output by its length",
-    )
+    refuse_unless(isinstance(params, list | tuple) and isinstance(has_biases, bool), _PACKED)
     states, directions = hx if kind == "lstm" else [hx], 1 + bidirectional
     count = len(params) // (num_layers * directions)
     x, last = input.transpose(0, 1) if batch_first else input, []
@@ -62,6 +60,11 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *stacked
 
 
+def _pack(*_: Any) -> None:
+    raise UnsupportedError(_PACKED)
+
+
 RECURRENT_LAYERS: dict[Any, Callable[..., Any]] = {
-    getattr(torch, kind): functools.partial(_layers, kind) for kind in _KINDS
+    **{getattr(torch, kind): functools.partial(_layers, kind) for kind in _KINDS},
+    torch._pack_padded_sequence: _pack,
 }

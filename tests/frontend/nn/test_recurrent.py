@@ -102,6 +102,9 @@ def test_a_packed_sequence_is_refused():
     )
     with pytest.raises(gk.GraphError, match=r"packed sequence|depends on a tensor"):
         gk.from_torch(packed, draws((3, 5)))
+    packed.function = lambda m, x: m.rnn(nn.utils.rnn.pack_padded_sequence(x, [2, 1]))[1]
+    with pytest.raises(gk.GraphError, match="packed sequence"):
+        gk.from_torch(packed, draws((2, 2, 5)))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
