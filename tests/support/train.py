@@ -3,6 +3,7 @@
 import numpy as np
 
 import gradkiln as gk
+from gradkiln.backends.devices import open_device
 
 BATCH, IN, OUT = 4, 5, 3
 
@@ -74,3 +75,8 @@ def assert_same(got, want):
     assert got.keys() == want.keys()
     for name in want:
         np.testing.assert_array_equal(got[name], want[name])
+
+
+def risen(bound, device):
+    """What an automatic bound of a small input becomes on that device."""
+    return bound if open_device(device).spec.is_processor else 128

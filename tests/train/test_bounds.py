@@ -17,7 +17,7 @@ from gradkiln.train.session import engine_of
 from programs import ragged_fit
 from programs.killed_fit import At
 from programs.ragged_fit import WORDS, batch_of, fitted, tagger
-from support.train import assert_same
+from support.train import assert_same, risen
 
 
 def plans(session):
@@ -200,7 +200,7 @@ def fail():
     raise RuntimeError("stopped")
 
 
-def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit):
+def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit, any_device):
     def loader():
         reused = batch_of(4, 5)
 
@@ -214,7 +214,7 @@ def test_a_data_set_of_one_length_gets_exact_plans_wherever_it_is_resumed(fit):
     whole = fit("whole", None, loader=loader)
     entries = [bound.entry for bound in engine_of(whole.session()).bound.values()]
     assert {(entry.kind, entry.built["seq"]) for entry in entries} == {
-        (kind, length) for kind in ("step", "run") for length in (5, 8)
+        (kind, length) for kind in ("step", "run") for length in (5, risen(8, any_device))
     }
     assert_close(weights(whole.session()), weights(fit("exact", "exact", loader=loader).session()))
     with pytest.raises(RuntimeError, match="stopped"):

@@ -165,10 +165,8 @@ def is_new(any_device, monkeypatch):
         compiled.append(True)
         return gk.ExecutionPlan((), (), {}, (), (), ())
 
-    def ask(graph=None, kind=STEP, metrics=(), change=None, lent=None, **keywords):
-        engine = sessions.build_engine(
-            graph or regression(), {"device": any_device, **keywords}, True, lent=lent
-        )
+    def ask(graph=None, kind=STEP, metrics=(), change=None, **keywords):
+        engine = sessions.build_engine(graph or regression(), {"device": any_device, **keywords}, True)
         vars(engine.compiler).update(change or {})
         compiled.clear()
         entry = Entry(kind, engine.all_outputs, meter=Meter(engine, metrics) if metrics else None)
@@ -185,13 +183,11 @@ def test_every_option_that_shapes_a_plan_is_in_its_key(is_new, any_device, monke
             lambda g, w, gradient, state, numbers: (w - factor * gradient, state), 1.0
         )
 
-    lent = {"input:unused": open_device(any_device).allocate(4)}
     different = [
         {},
         {"kind": RUN},
         {"precision": "bf16"},
         {"precision": "bf16", "kind": RUN},
-        {"precision": "bf16", "kind": RUN, "lent": lent},
         {"params": "fc.*"},
         {"ema_decay": 0.9},
         {"optimizer": gk.Optimizer.adam(0.1)},

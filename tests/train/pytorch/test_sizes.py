@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 from support.own_loop_scripts import batch, mlp, mse, tiny_bert
 from support.own_loops import assert_same_script, compiled_on, counted_traces, snapshot
+from support.train import risen
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -75,7 +76,7 @@ def test_lengths_are_found_to_vary_and_a_short_batch_costs_one_plan(device, plan
 
     assert_same_script(script, device)
     assert traces == [{}, {"x": {1: "size_0"}}, {"x": {0: "size_0", 1: "size_1"}}]
-    assert plans == [(), (16,), (3, 16)]
+    assert plans == [(), (risen(16, device),), (3, risen(16, device))]
 
 
 def test_a_batch_size_has_exact_plans_until_its_third_value(any_device, plans):
@@ -98,7 +99,8 @@ def test_a_ragged_loop_stops_going_back_to_its_first_trace(any_device, plans):
     for length in (9, 10, 9, 11, 12, 13, 14, 9):
         step(torch.randn(2, length, 3))
         sessions.append(step.session)
-    assert sessions[2] is sessions[0] and sessions[-1] is sessions[1] and plans == [(), (16,)]
+    assert sessions[2] is sessions[0] and sessions[-1] is sessions[1]
+    assert plans == [(), (risen(16, any_device),)]
     assert engine_of(sessions[0]).scratch is engine_of(sessions[1]).scratch
 
 
