@@ -71,5 +71,16 @@ class ShaderMath(Math):
         a = self.let(a)
         return self.both(super().equal(a, b), self.negate(self.is_nan(a)))
 
+    def true_divide(self, a: Expr, b: Expr) -> Expr:
+        """A card multiplies by the reciprocal, so 41 / 41 may be under 1. Whole quotients are put right."""
+        a, b = self.let(a), self.let(b)
+        rough = self.let(self.div(a, b))
+        whole, equal = self.let(self.call("rint", rough)), super().equal
+        has_exact_product = self.both(
+            equal(self.call("rint", b), b), self.less(self.abs(a), self.real(2**24))
+        )
+        divides = self.both(equal(self.mul(whole, b), a), self.less(self.real(0), self.abs(whole)))
+        return self.select(self.both(has_exact_product, divides), whole, rough)
+
     def call(self, function: str, *args: Expr) -> Expr:
         return pure_extern("float32", _BUILT_IN.get(function, PREFIX + function), *args)

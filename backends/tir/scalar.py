@@ -128,6 +128,10 @@ class Math:
     def div(self, a: Expr, b: Expr) -> Expr:
         return tirx.Div(a, b)
 
+    def true_divide(self, a: Expr, b: Expr) -> Expr:
+        """The operator, whose result a program may round down or compare."""
+        return self.div(a, b)
+
     def remainder(self, a: Expr, b: Expr) -> Expr:
         return tirx.Mod(a, b)
 

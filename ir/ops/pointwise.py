@@ -135,7 +135,7 @@ OPS = [
         "div",
         "divide",
         np.divide,
-        lambda m, a, b: m.div(a, b),
+        lambda m, a, b: m.true_divide(a, b),
         lambda b, g, y, u, v: (g / v, -(g / v * y)),
         flops=8,
     ),

@@ -9,7 +9,10 @@ import pytest
 from gradkiln.backends import compile_launches
 from gradkiln.backends.gpu.pointwise import Pointwise
 from gradkiln.backends.gpu.reduction import RowReduction
+from gradkiln.backends.shaders.scalar import ShaderMath
 from gradkiln.backends.table import back_end_of
+from gradkiln.backends.tir.scalar import Math
+from gradkiln.backends.tir.writer import dtype_of
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.support.errors import DeviceError
 
@@ -51,6 +54,21 @@ for name in ("expm1", "sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh")
 @pytest.mark.parametrize("op", RANGES)
 def test_functions_keep_their_relative_accuracy_over_the_whole_range(gpu, op):
     check("vulkan", [case(op, lambda b, x: b.emit(op, x), RANGES[op], rtol=1e-6, atol=0)])
+
+
+@pytest.mark.parametrize("as_on_a_card", [False, True])
+def test_whole_quotients_are_exact(gpu, as_on_a_card, monkeypatch):
+    def by_reciprocal(m, a, b):
+        if dtype_of(a) != "float32":
+            return Math.div(m, a, b)
+        return m.mul(a, m.from_bits(m.to_bits(Math.div(m, m.real(1), b)) - m.unsigned(1)))
+
+    if as_on_a_card:
+        monkeypatch.setattr(ShaderMath, "div", by_reciprocal)
+    whole, divisor = np.meshgrid(np.float32([0, 1, -1, 3, 7, -41, 1000]), np.arange(1, 4000, 7, "float32"))
+    check(
+        "vulkan", [case("div", lambda b, x, y: b.emit("div", x, y), whole * divisor, divisor, rtol=0, atol=0)]
+    )
 
 
 def test_pow(gpu):
