@@ -46,6 +46,12 @@ def user_tensors(graph: Graph, training: bool | None = None) -> list[UserTensor]
     return [UserTensor(node, node._operator, node._origin, node._scope) for node in nodes]
 
 
+def loops_along_a_first_axis(graph: Graph) -> bool:
+    """Whether a named size that starts an input, as a batch's does, is a loop's time."""
+    first = names_in(tuple(x.shape[:1] for x in graph._nodes if x._op == "input"))
+    return any(first & names_in(x._attrs["trips"]) for x in graph._nodes if x._op == "loop_start")
+
+
 def inputs_needed(graph: Graph, outputs: Sequence[int], training: bool) -> list[str]:
     """The inputs that those outputs read, and any more that it takes to know their named sizes."""
     return list(_inputs_needed(graph, tuple(outputs), training))

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..sizes import names_in
 from ..tensor import Tensor
 
 Operands = Callable[[Tensor], Sequence[Tensor]]
@@ -16,12 +15,6 @@ def passed_on(node: Tensor, args: Operands) -> tuple[Tensor, int]:
     place, given = node._attrs["place"], args(node._args[0])
     x = given[place + (node._op == "loop_result")]
     return x, len(node.shape) - len(x.shape)
-
-
-def loops_along_a_first_axis(nodes: Sequence[Tensor]) -> bool:
-    """Whether a named size that starts an input, as a batch's does, is a loop's time."""
-    first = names_in(tuple(x.shape[:1] for x in nodes if x._op == "input"))
-    return any(first & names_in(x._attrs["trips"]) for x in nodes if x._op == "loop_start")
 
 
 class Trips:

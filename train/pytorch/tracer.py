@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ...frontend.analysis.loops import loops_along_a_first_axis
+from ...frontend.analysis.graph_info import loops_along_a_first_axis
 from ...frontend.importers.pytorch.live_call import Request
 from ...frontend.importers.pytorch.nests import Form
 from ...frontend.importers.pytorch.surroundings import Spot
@@ -105,7 +105,7 @@ class Tracer:
         for named, values in (each for n, each in enumerate(attempts) if each not in attempts[:n]):
             try:
                 variant = Variant(request._replace(varying=list(values.values())), named, place)
-                if is_joined and loops_along_a_first_axis(variant.graph._nodes):
+                if is_joined and loops_along_a_first_axis(variant.graph):
                     raise GraphError("ranks take a first axis for the batch, but a loop runs over it")
             except (GraphError, InputError) as error:
                 if not (named or values):
