@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from chargpt import read_text, sample
+from chargpt import print_sample, read_text, sample
 from mnist import positive
 
 import gradkiln as gk
@@ -66,8 +66,7 @@ def main() -> None:
         losses = [session.run(batch_of(held_out), outputs=["loss"])[0] for _ in range(20)]
         print(f"held out: loss {np.mean(losses):.4f}")
         written = "".join(alphabet[sample(session, held_out[0, :-1].tolist(), args.length, random)])
-    encoding = sys.stdout.encoding or "utf-8"
-    print(f"\n{written}".encode(encoding, "replace").decode(encoding))
+    print_sample(written)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,15 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_windows(path: Path, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """The file's alphabet, and the ids of every context in it with the character that follows."""
+    text = read_text(path)
+    if len(text) <= context:
+        raise gk.DataError(f"{path} has {len(text)} characters, but needs more than --context")
+    alphabet, ids = np.unique(list(text), return_inverse=True)
+    return alphabet, np.lib.stride_tricks.sliding_window_view(ids, context + 1)
+
+
 def make_graph(config: gk.models.Gpt2Config) -> gk.Graph:
     g = gk.Graph()
     ids = g.input("ids", ["batch", config.context], dtype="int32")
@@ -50,6 +59,11 @@ def sample(session: gk.Session, prompt: list[int], length: int, random: np.rando
     return ids[len(prompt) :]
 
 
+def print_sample(written: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(f"\n{written}".encode(encoding, "replace").decode(encoding))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
@@ -63,11 +77,7 @@ def main() -> None:
     parser.add_argument("--length", type=positive, default=500, help="characters in the sample")
     args = parser.parse_args()
 
-    text = read_text(args.file)
-    if len(text) <= args.context:
-        raise gk.DataError(f"{args.file} has {len(text)} characters, but needs more than --context")
-    alphabet, ids = np.unique(list(text), return_inverse=True)
-    windows = np.lib.stride_tricks.sliding_window_view(ids, args.context + 1)
+    alphabet, windows = read_windows(args.file, args.context)
     config = gk.models.Gpt2Config(
         len(alphabet), args.context, args.layers, HEAD_WIDTH * args.heads, args.heads
     )
@@ -81,8 +91,7 @@ def main() -> None:
                 print(f"step {step}: loss {session.read_loss():.4f}", flush=True)
         prompt = windows[random.integers(len(windows)), :-1].tolist()
         written = "".join(alphabet[sample(session, prompt, args.length, random)])
-    encoding = sys.stdout.encoding or "utf-8"
-    print(f"\n{written}".encode(encoding, "replace").decode(encoding))
+    print_sample(written)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from chargpt import HEAD_WIDTH, REPORT_EVERY, WARMUP, read_text, sample
+from chargpt import HEAD_WIDTH, REPORT_EVERY, WARMUP, print_sample, read_windows, sample
 from mnist import positive
 
 import gradkiln as gk
@@ -50,11 +50,7 @@ def main() -> None:
     parser.add_argument("--length", type=positive, default=500, help="characters in the sample")
     args = parser.parse_args()
 
-    text = read_text(args.file)
-    if len(text) <= args.context:
-        raise gk.DataError(f"{args.file} has {len(text)} characters, but needs more than --context")
-    alphabet, ids = np.unique(list(text), return_inverse=True)
-    windows = np.lib.stride_tricks.sliding_window_view(ids, args.context + 1)
+    alphabet, windows = read_windows(args.file, args.context)
     random, optimizer = np.random.default_rng(0), gk.Optimizer.adamw(args.lr, beta2=0.99)
     with gk.build_session(
         make_graph(len(alphabet), args), device=args.device, optimizer=optimizer
@@ -68,8 +64,7 @@ def main() -> None:
                 print(f"step {step}: loss {loss:.4f} imbalance {imbalance:.3f}", flush=True)
         prompt = windows[random.integers(len(windows)), :-1].tolist()
         written = "".join(alphabet[sample(session, prompt, args.length, random)])
-    encoding = sys.stdout.encoding or "utf-8"
-    print(f"\n{written}".encode(encoding, "replace").decode(encoding))
+    print_sample(written)
 
 
 if __name__ == "__main__":
