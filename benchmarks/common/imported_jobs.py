@@ -8,7 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -40,13 +40,11 @@ def _imported(module: Objective, batch: Batch) -> gk.Graph:
     return gk.from_torch(module, batch, named_sizes={})
 
 
-def llama_of_our_own(module: Objective, batch: Batch) -> gk.Graph:
-    """The same network from `gk.models`. It is given its labels already shifted."""
-    g, theirs = gk.Graph(), cast(Any, module.model.config)
+def of_our_own(network: Callable[[gk.Graph, Any], Any], module: Objective, batch: Batch) -> gk.Graph:
+    """`network` makes the module's from `gk.models`, by its config. It gets its labels already shifted."""
+    g = gk.Graph()
     ids, labels = (g.input(name, list(batch[name].shape), dtype="int32") for name in ("x", "labels"))
-    sizes = theirs.vocab_size, theirs.num_hidden_layers, theirs.hidden_size, theirs.intermediate_size
-    config = gk.models.LlamaConfig(*sizes, theirs.num_attention_heads, theirs.num_key_value_heads)
-    g.set_outputs([g.cross_entropy_loss(gk.models.Llama(g, config)(ids), labels)])
+    g.set_outputs([g.cross_entropy_loss(network(g, module.model.config)(ids), labels)])
     batch["labels"] = batch["labels"].roll(-1, 1)
     return g
 

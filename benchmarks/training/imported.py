@@ -11,7 +11,9 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
+import gradkiln as gk
 from gradkiln.backends.devices import open_device
 
 from benchmarks.common import imported_jobs
@@ -62,6 +64,24 @@ def step_lines(row: Fields) -> str:
     return "\n".join(lines)
 
 
+def paired(jobs: Mapping[tuple[str, str], Job], seconds: float) -> Iterator[Fields]:
+    """A row for each workload. Its jobs are keyed by its name and their fields' prefix, PyTorch's first."""
+    row = Fields()
+    for (name, prefix), fields in side_by_side(jobs, seconds):
+        row |= {"workload": name} | {prefix + key: value for key, value in fields.items()}
+        if not prefix:
+            if "ms" in row and "pytorch_ms" in row:
+                row["ratio"] = row["pytorch_ms"] / row["ms"]
+            yield row
+            row = {}
+
+
+def _llama(g: gk.Graph, theirs: Any) -> gk.models.Llama:
+    sizes = theirs.vocab_size, theirs.num_hidden_layers, theirs.hidden_size, theirs.intermediate_size
+    heads = theirs.num_attention_heads, theirs.num_key_value_heads
+    return gk.models.Llama(g, gk.models.LlamaConfig(*sizes, *heads))
+
+
 def steps(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tuple[Fields, str]]:
     peer = imported_jobs.pytorch_best if args.device == "cuda" else imported_jobs.pytorch_eager
     jobs: dict[tuple[str, str], Job] = {}
@@ -70,20 +90,16 @@ def steps(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tup
             jobs[name, "pytorch_"] = partial(peer, model)
         jobs[name, ""] = partial(imported_jobs.ours, model, args.device, args.profile)
     if _TWIN in models:
-        own = imported_jobs.llama_of_our_own
+        own = partial(imported_jobs.of_our_own, _llama)
         jobs["gk.models.Llama", ""] = partial(
             imported_jobs.ours, models[_TWIN], args.device, args.profile, own
         )
     yield {}, " " * 16 + "  ".join(heading for heading, _, _ in COLUMNS)
-    row, ratios = Fields(), []
-    for (name, prefix), fields in side_by_side(jobs, args.deadline):
-        row |= {"workload": name} | {prefix + key: value for key, value in fields.items()}
-        if not prefix:
-            if "ms" in row and "pytorch_ms" in row:
-                row["ratio"] = row["pytorch_ms"] / row["ms"]
-                ratios.append(row["ratio"])
-            yield row, step_lines(row)
-            row = {}
+    ratios = []
+    for row in paired(jobs, args.deadline):
+        if "ratio" in row:
+            ratios.append(row["ratio"])
+        yield row, step_lines(row)
     if ratios:
         mean = statistics.geometric_mean(ratios)
         line = f"geometric mean {mean:.2f}, over {len(ratios)} of {len(models)} models"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ import gradkiln as gk
 
 from benchmarks.common import imported_jobs
 from benchmarks.common.imported_models import Batch, Model, Objective
-from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
+from benchmarks.common.side_by_side import Fields, Job, share_the_cores
 from benchmarks.common.timing import repeated
-from benchmarks.training.imported import COLUMNS, step_lines
+from benchmarks.training.imported import COLUMNS, paired, step_lines
 
 _WORDS = 1000
 
@@ -57,14 +57,9 @@ SUITES = {
 }
 
 
-def _mamba_of_our_own(module: Objective, batch: Batch) -> gk.Graph:
-    """It is given its labels already shifted."""
-    g, theirs = gk.Graph(), cast(Any, module.model.config)
-    ids, labels = (g.input(name, list(batch[name].shape), dtype="int32") for name in ("x", "labels"))
-    config = gk.models.MambaConfig(theirs.vocab_size, theirs.num_hidden_layers, theirs.hidden_size)
-    g.set_outputs([g.cross_entropy_loss(gk.models.Mamba(g, config)(ids), labels)])
-    batch["labels"] = batch["labels"].roll(-1, 1)
-    return g
+def _mamba(g: gk.Graph, theirs: Any) -> gk.models.Mamba:
+    sizes = theirs.vocab_size, theirs.num_hidden_layers, theirs.hidden_size
+    return gk.models.Mamba(g, gk.models.MambaConfig(*sizes))
 
 
 def _eager_on_cuda(model: Model) -> Iterator[Fields]:
@@ -104,17 +99,13 @@ def main() -> None:
         jobs[name, "pytorch_"] = partial(
             on_cuda if args.device == "cuda" else imported_jobs.pytorch_eager, model
         )
-        jobs[name, ""] = ours if name == "lstm" else partial(ours, _mamba_of_our_own)
+        jobs[name, ""] = ours if name == "lstm" else partial(ours, partial(imported_jobs.of_our_own, _mamba))
     print(" " * 16 + "  ".join(heading for heading, _, _ in COLUMNS), flush=True)
-    row, failed = Fields(), False
-    for (name, prefix), fields in side_by_side(jobs, args.deadline):
-        row |= {"workload": name} | {prefix + key: value for key, value in fields.items()}
-        if not prefix:
-            if "ms" in row and "pytorch_ms" in row:
-                row["ratio"] = row["pytorch_ms"] / row["ms"]
-            errors = [f"  {key}: {row[key]:.500}" for key in ("error", "pytorch_error") if key in row]
-            print(step_lines(row), *errors, sep="\n", flush=True)
-            row, failed = {}, failed or bool(errors)
+    failed = False
+    for row in paired(jobs, args.deadline):
+        errors = [f"  {key}: {row[key]:.500}" for key in ("error", "pytorch_error") if key in row]
+        print(step_lines(row), *errors, sep="\n", flush=True)
+        failed |= bool(errors)
     raise SystemExit(int(failed))
 
 
