@@ -90,14 +90,12 @@ class State:
     def _add_precision_slots(self) -> None:
         precision, types = self.schema.precision, self.schema.types
         for name in precision.copied:
-            parameter = self.parameters[name]
+            parameter, slot = self.parameters[name], half_copy(name)
             if precision.dtype not in parameter.copies:
-                slot = half_copy(name)
-                parameter.copies[precision.dtype] = self.lent.get(slot) or self.device.allocate(
-                    types[slot].nbytes
-                )
+                memory = self.lent.get(slot) or self.device.allocate(types[slot].nbytes)
+                parameter.copies[precision.dtype] = memory
             parameter.copiers.add(self)
-            self.memory[half_copy(name)] = parameter.copies[precision.dtype]
+            self.memory[slot] = parameter.copies[precision.dtype]
         self.memory |= {slot: self.device.allocate(4) for slot in (SCALE, STREAK, SKIPPED) if slot in types}
 
     def lend(self, lent: Mapping[str, Memory]) -> None:

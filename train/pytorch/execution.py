@@ -66,6 +66,7 @@ class Execution:
         self._restless: set[int] = set()
         self._seed = torch.zeros(1, dtype=torch.int32, device="cpu")
         self._fault_code = torch.empty((), dtype=torch.int32, device=settings.place)
+        self._fault_memory = borrow(self._device, self._fault_code) if settings.in_place else None
         self._build()
 
     def _common_slots(self) -> dict[str, TensorType]:
@@ -241,8 +242,8 @@ class Execution:
             device.write(memory[slots.SEED], self._seed.random_().numpy())
             device.copy(memory[slots.DRAWS], self._zero)
         self._engine.launch(bound)
-        if bound.may_fault and self._settings.in_place:
-            device.copy(borrow(device, self._fault_code), memory[slots.FAULT])
+        if bound.may_fault and self._fault_memory:
+            device.copy(self._fault_memory, memory[slots.FAULT])
 
     def _count_batches(self, batches: int) -> None:
         """Where the model itself does, as batch norm does."""
