@@ -49,11 +49,11 @@ def of_our_own(network: Callable[[gk.Graph, Any], Any], module: Objective, batch
     return g
 
 
-def _unbound_session(graph: gk.Graph, device: str, optimizer: gk.Optimizer) -> gk.Session:
+def _unbound_session(graph: gk.Graph, device: str, optimizer: gk.Optimizer, **keywords: Any) -> gk.Session:
     """With its step compiled. Unlike `build_session`'s, it takes scratch memory only when it first runs."""
     precision = "fp32" if device == "cpu" else "bf16"
-    keywords: Any = {"device": device, "precision": precision, "optimizer": optimizer, "tuning": False}
-    session = gk.Session(build_engine(graph, keywords, training=True))
+    chosen: Any = {"device": device, "precision": precision, "optimizer": optimizer, "tuning": False}
+    session = gk.Session(build_engine(graph, chosen | keywords, training=True))
     session.plan()
     return session
 
@@ -79,11 +79,15 @@ def _heaviest_kernels(session: gk.Session) -> Fields:
 
 
 def ours(
-    model: Model, device: str, profile: bool, graph_of: Callable[[Objective, Batch], gk.Graph] = _imported
+    model: Model,
+    device: str,
+    profile: bool,
+    graph_of: Callable[[Objective, Batch], gk.Graph] = _imported,
+    **keywords: Any,
 ) -> Iterator[Fields]:
     (module, batch), start = model.make(), time.perf_counter()
     session = _unbound_session(
-        graph_of(module, batch), device, gk.Optimizer.adamw(_RATE, weight_decay=_DECAY)
+        graph_of(module, batch), device, gk.Optimizer.adamw(_RATE, weight_decay=_DECAY), **keywords
     )
     del module
     yield {"build_s": time.perf_counter() - start}
@@ -112,19 +116,19 @@ def pytorch_eager(model: Model) -> Iterator[Fields]:
     yield {"ms": _milliseconds(repeated(step, lambda: None))}
 
 
-def pytorch_best(model: Model, captured: bool = True) -> Iterator[Fields]:
+def pytorch_best(model: Model, captured: bool = True, compiled: bool = True) -> Iterator[Fields]:
     """torch.compile under autocast, with fused AdamW, and if `captured` the whole step as one CUDA graph."""
     module, batch = model.make()
     # Autograd remembers a weight's stream, and a capture cannot involve the default one.
     torch.cuda.set_stream(torch.cuda.Stream())
     module, batch = module.cuda(), {name: x.cuda() for name, x in batch.items()}
     start = time.perf_counter()
-    compiled = torch.compile(module, dynamic=False)
+    forward = torch.compile(module, dynamic=False, disable=not compiled)
 
     def backward() -> None:
         module.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-            loss = compiled(**batch)
+            loss = forward(**batch)
         loss.backward()
 
     repeated(backward, torch.cuda.synchronize)(2)

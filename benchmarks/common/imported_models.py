@@ -39,6 +39,7 @@ class Model:
     config: Mapping[str, Any] = field(default_factory=dict)
     padded: bool = False
     lora_rank: int = 0
+    dtype: torch.dtype = torch.float32
 
     def make(self, dropout: bool = True) -> tuple[Objective, Batch]:
         """The same weights and batch in every process."""
@@ -60,7 +61,7 @@ class Model:
         if not dropout:
             rates = [key for key, x in config.to_dict().items() if "drop" in key and isinstance(x, float)]
             config.update(dict.fromkeys(rates, 0.0))
-        model = getattr(transformers, f"AutoModelFor{self.task}").from_config(config).float()
+        model = getattr(transformers, f"AutoModelFor{self.task}").from_config(config, dtype=self.dtype)
         reads = model.main_input_name
         if self.lora_rank:
             import peft
@@ -93,7 +94,7 @@ class Model:
         return batch
 
 
-def _decoder(vocabulary: int, layers: int, width: int, inner: int, heads: int, shared: int) -> dict[str, Any]:
+def decoder(vocabulary: int, layers: int, width: int, inner: int, heads: int, shared: int) -> dict[str, Any]:
     return {
         "vocab_size": vocabulary,
         "num_hidden_layers": layers,
@@ -105,8 +106,8 @@ def _decoder(vocabulary: int, layers: int, width: int, inner: int, heads: int, s
     }
 
 
-_LLAMA = _decoder(49152, layers=12, width=576, inner=1536, heads=9, shared=3)
-_QWEN = _decoder(151936, layers=6, width=1024, inner=3072, heads=16, shared=8) | {"head_dim": 128}
+_LLAMA = decoder(49152, layers=12, width=576, inner=1536, heads=9, shared=3)
+_QWEN = decoder(151936, layers=6, width=1024, inner=3072, heads=16, shared=8) | {"head_dim": 128}
 _MINILM = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536, "num_labels": 5}
 
 SUITES = {
