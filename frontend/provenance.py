@@ -2,10 +2,21 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from .graph import Graph
+
+
+class Base(NamedTuple):
+    """The published model that a Graph was loaded from."""
+
+    name: str
+    folder: Path
+    from_hub: bool
+    # What transformers puts before the names of a file that was saved without its output layer.
+    prefix: str = ""
 
 
 @dataclass
@@ -23,6 +34,7 @@ class Provenance:
     tied_copies: dict[str, str] = field(default_factory=dict)
     once_fixed: set[str] = field(default_factory=set)
     once_constant: set[str] = field(default_factory=set)
+    base: Base | None = None
 
     def __copy__(self) -> "Provenance":
         return Provenance(**copy.deepcopy(vars(self)))

@@ -20,6 +20,10 @@ _ACTIVATIONS = {
 }
 
 
+class UnknownChoiceError(DataError):
+    """A kind of model, or of one of its parts, that transformers may have although gradkiln does not."""
+
+
 class Config:
     """Each reader gives `default` for an option that is absent or null, and refuses a wrong value by name."""
 
@@ -35,10 +39,10 @@ class Config:
         self._read.add(key)
         return default if self._options.get(key) is None else self._options[key]
 
-    def need(self, holds: bool, key: str, what: str) -> None:
+    def need(self, holds: bool, key: str, what: str, error: type[DataError] = DataError) -> None:
         if not holds:
             given = f"{self._options[key]!r:.200}" if key in self else "missing"
-            raise DataError(f"{self._place}: {self._prefix}{key} is {given}, but {what}")
+            raise error(f"{self._place}: {self._prefix}{key} is {given}, but {what}")
 
     def either(self, key: str, otherwise: str) -> str:
         """Which of two names for one option counts. The other is overruled."""
@@ -68,7 +72,9 @@ class Config:
 
     def choice(self, key: str, known: Collection[str], default: str | None = None) -> str:
         value = self.get(key, default)
-        self.need(isinstance(value, str) and value in known, key, f"gradkiln implements {', '.join(known)}")
+        what = f"gradkiln implements {', '.join(known)}"
+        self.need(isinstance(value, str), key, what)
+        self.need(value in known, key, what, UnknownChoiceError)
         return value
 
     def activation(self, key: str, default: str) -> str:

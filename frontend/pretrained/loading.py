@@ -6,11 +6,12 @@ import os
 from ...ir.support.errors import DataError, InputError
 from ..graph import Graph
 from ..provenance import provenance_of
-from .config import Config
+from .config import Config, UnknownChoiceError
 from .decoder import HEAD, Decoder, Names
 from .gpt2 import Gpt2
+from .imported import import_model
 from .llama import FAMILY, Llama
-from .source import Source, open_source, read_json
+from .source import Source, base_of, open_source, read_json
 from .weights import Stored, is_copy, list_weights, read_weights
 
 log = logging.getLogger("gradkiln")
@@ -31,23 +32,28 @@ def load_pretrained(
     *,
     dropout: bool = True,
 ) -> Graph:
-    """A Llama-family or GPT-2 model, from a folder or by its name on the Hugging Face Hub.
+    """A causal language model, from a folder or by its name on the Hugging Face Hub.
 
     The Graph takes `input_ids` of [batch, seq] and has the output `logits`. Its parameters are trainable,
     and have the names, shapes and values of the files. `dropout=False` trains without the configured dropout.
+    What is not of the Llama family or a GPT-2 is imported from `transformers`, if that is installed.
     """
     if not isinstance(dropout, bool):
         raise InputError(f"load_pretrained needs dropout to be True or False, but got {dropout!r}")
     g = Graph()
     ids = g.input("input_ids", [batch, seq], "int32")
     source = open_source(name_or_folder)
-    decoder = _decoder(source, dropout)
+    try:
+        decoder = _decoder(source, dropout)
+    except UnknownChoiceError as lacking:
+        return import_model(source, batch, seq, dropout, str(lacking))
     stored = list_weights(source)
     names = _names(source, decoder, stored)
     g.set_outputs({"logits": decoder.logits(g, ids, names)})
     g._initial |= read_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
     # The parameters lie as they do in PyTorch's files, even where they belong to a Linear.
     provenance_of(g).linear.clear()
+    provenance_of(g).base = base_of(source, decoder.prefix.removeprefix(names.prefix))
     if decoder.tied:
         provenance_of(g).aliases |= dict.fromkeys(
             {HEAD, names.prefix + decoder.table} - {names.table}, names.table

@@ -8,6 +8,7 @@ from typing import Any
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import file_errors
 from ...ir.support.limits import parse_json
+from ..provenance import Base
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MOST_JSON_BYTES = 16 << 20
@@ -91,6 +92,13 @@ def open_source(name_or_folder: Any) -> Source:
     if isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name_or_folder):
         return Hub(name_or_folder)
     raise DataError(f"there is no folder {path!r}")
+
+
+def base_of(source: Source, prefix: str = "") -> Base:
+    config = source.find("config.json")
+    assert config
+    folder, from_hub = config.parent.absolute(), isinstance(source, Hub)
+    return Base(str(source if from_hub else folder), folder, from_hub, prefix)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -152,7 +152,8 @@ def test_all_that_is_wrong_with_the_weights_is_named_at_once(tmp_path):
         ([], "no JSON object"),
     ],
 )
-def test_a_configuration_is_refused_by_name_before_the_weights_are_looked_for(config, words, tmp_path):
+def test_a_configuration_is_refused_by_name_before_weights_are_sought(config, words, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(gk.DataError, match=words):
         gk.load_pretrained(tmp_path)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 VOCABULARY = 53
@@ -23,6 +24,19 @@ GPT2 = {
     "n_head": 3,
     "n_layer": 2,
     "n_positions": 48,
+}
+
+# Those that are imported, with what they need beside the sizes of LLAMA.
+OTHERS = {
+    "gemma3_text": {
+        "head_dim": 8,
+        "sliding_window": 3,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "opt": {"ffn_dim": 20, "word_embed_proj_dim": 24, "dropout": 0.3, "num_hidden_layers": 1},
+    "qwen2": {"num_hidden_layers": 1, "max_position_embeddings": 64}
+    | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -79,3 +93,14 @@ def saved(folder, config, weights=None):
         random_weights(config) if weights is None else weights, folder / "model.safetensors", {"format": "pt"}
     )
     return folder
+
+
+def saved_by_transformers(folder, model_type, **options):
+    """Gives the model, in eval()."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    usual = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
+    options = LLAMA | usual | OTHERS.get(model_type, {}) | {"model_type": model_type} | options
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**options))
+    model.save_pretrained(folder)
+    return model.eval()

@@ -1,0 +1,79 @@
+"""load_pretrained on the models that only transformers has."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gradkiln as gk
+
+from support.operators import assert_close, evaluate
+from support.pretrained import VOCABULARY, saved_by_transformers
+
+torch = pytest.importorskip("torch")
+
+IDS = np.random.default_rng(1).integers(VOCABULARY, size=(3, 11))
+
+
+def logits_of(g, training):
+    return evaluate(g, [g.outputs["logits"]], {"input_ids": IDS}, training=training)[0]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_rope_that_we_lack_is_imported_with_no_code_but_that_of_transformers(tmp_path):
+    twin = saved_by_transformers(tmp_path, "qwen2")
+    edit_config(tmp_path, attn_implementation="flash_attention_2")
+    g = gk.load_pretrained(tmp_path)
+    assert (list(g.inputs), list(g.outputs)) == (["input_ids"], ["logits"])
+    assert set(g.parameters) == set(dict(twin.named_parameters()))
+    assert_close(logits_of(g, False), twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
+
+
+@pytest.mark.parametrize("dropout", [True, False])
+def test_dropout_acts_unless_it_is_switched_off(dropout, tmp_path, caplog):
+    twin = saved_by_transformers(tmp_path, "opt")
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model"})
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    g = gk.load_pretrained(tmp_path, *IDS.shape, dropout=dropout)
+    assert "comes with code, which is not run" in caplog.text
+    assert_close(logits_of(g, False), twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
+    assert np.array_equal(logits_of(g, True), logits_of(g, False)) != dropout
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}, "never run"),
+        ({"model_type": "t5"}, "no causal language model"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is"),
+        ({"transformers_weights": "adapter_model.bin"}, "transformers_weights is"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 1,024"),
+        ({"hidden_size": "24"}, "hidden_size"),
+        ({"ffn_dim": 21}, "transformers cannot load"),
+    ],
+)
+def test_a_configuration_is_refused_by_name(changes, words, tmp_path):
+    saved_by_transformers(tmp_path, "opt")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(gk.DataError, match=words):
+        gk.load_pretrained(tmp_path)
+
+
+def test_missing_or_pickled_weights_and_a_missing_package_are_named(tmp_path, monkeypatch):
+    saved_by_transformers(tmp_path, "opt")
+    weights = load_file(path := tmp_path / "model.safetensors")
+    save_file({name: x for name, x in weights.items() if "fc1.bias" not in name}, path, {"format": "pt"})
+    with pytest.raises(gk.DataError, match=r"missing: .*fc1\.bias"):
+        gk.load_pretrained(tmp_path)
+    path.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(gk.DataError, match="never read"):
+        gk.load_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(gk.DataError, match=r"model_type is 'opt'.*pip install torch transformers"):
+        gk.load_pretrained(tmp_path)
