@@ -4,7 +4,6 @@ A node is a primitive of the operator table, or one of these, which lowering res
 
 input, parameter   a slot
 alias              its operand, as a tensor of its own
-factor             its operand: a weight whose product is written out as a sum, and which has a half copy
 by_mode            its first operand in training, and its second in evaluation
 random             31 random bits an element, from the generator numbered `stream`
 checked            its operand: ids that must lie in [low, high) or equal `ignore`

@@ -21,7 +21,7 @@ from .tensor import Operand, Tensor
 # The number by which a group's count of updates is ahead of the Session's.
 HEAD_START = "head_start"
 
-_PASSING = ("alias", "factor", "stop_gradient", "as_integer", "divided")
+_PASSING = ("alias", "stop_gradient", "as_integer", "divided")
 
 
 class RuleGraph(Graph):

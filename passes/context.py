@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 OPTIONAL_PASSES = (
     "layout",
     "patterns",
+    "row_products",
     "rewrite",
     "pad_rows",
     "split_logits",

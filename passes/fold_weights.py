@@ -61,7 +61,9 @@ def _fixed_values(program: Program) -> dict[Value, int]:
 
 
 def _is_worth_storing(value: Value, fixed: dict[Value, int]) -> bool:
-    """Not what is spread out from less data, as a mask is: it is cheaper to make again than to read."""
+    """Not what is spread out from less data, as a mask or a widened half is: making it again is cheaper."""
+    if value.op == "cast" and value.type.nbytes > value.args[0].type.nbytes:
+        return False
     return bool(value.args) and value.op not in _VIEWS and fixed.get(value) == value.type.size
 
 

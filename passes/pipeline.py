@@ -30,6 +30,7 @@ from .shaping.channels_last import layout
 from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
+from .shaping.row_products import row_products
 from .shaping.slice_early import slice_early
 from .shaping.split_images import split_images
 from .shaping.split_logits import split_logits, whole_logits
@@ -85,6 +86,7 @@ PASSES = (
     Pass("slice_early", slice_early, Stage.LOWERED),
     Pass("patterns", patterns, Stage.LOWERED),
     Pass("pick_classes", pick_classes, Stage.LOWERED),
+    Pass("row_products", row_products, Stage.LOWERED, serves=lambda c: c.loss is None),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),

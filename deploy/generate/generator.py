@@ -11,7 +11,6 @@ from ...frontend.graph import Graph
 from ...frontend.pretrained.causality import find_model
 from ...frontend.pretrained.decoding import MOST_EXACT, POSITION, TOKENS, prompt_graph, token_graph
 from ...frontend.pretrained.sampling import NO_TOKEN, Sampling
-from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import InputError
 from ...train.build import options
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
@@ -63,9 +62,8 @@ class Generator:
         if self._vocabulary > MOST_EXACT:
             raise InputError(f"a vocabulary may have {MOST_EXACT} tokens, but this has {self._vocabulary}")
         self._keywords = TrainingOptions(**keywords)
-        self._dtype = PRECISIONS[options.check_precision(keywords.get("precision", "fp32"))].dtype
         # The others share its weights, caches, tokens and position.
-        self._greedy = self._build(token_graph(self._model, self._batch, self._capacity, None, self._dtype))
+        self._greedy = self._build(token_graph(self._model, self._batch, self._capacity, None))
         self._keywords |= {"share": self._greedy, "device": None}
         self._samplers: dict[Sampling, Session] = {}
         self._reader: Session | None = None
@@ -158,7 +156,7 @@ class Generator:
         settings["seed"] = word(int(self._seeds.integers(2**32)) if seed is None else seed)
         sampling = Sampling(top_k is not None, top_p is not None)
         if sampling not in self._samplers:
-            graph = token_graph(self._model, self._batch, self._capacity, sampling, self._dtype)
+            graph = token_graph(self._model, self._batch, self._capacity, sampling)
             self._samplers[sampling] = self._build(graph)
         return self._samplers[sampling], settings
 

@@ -54,7 +54,7 @@ def contracted(graph: Graph) -> list[str]:
         return operands(graph, node) if kind(node) is Kind.MOVEMENT and node._op not in LOOKUPS else ()
 
     nodes = ordered(graph, graph._outputs)
-    anchors = (x for x in nodes if kind(x) in (Kind.CONTRACTION, Kind.ATTENTION) or x._op == "factor")
+    anchors = (x for x in nodes if kind(x) in (Kind.CONTRACTION, Kind.ATTENTION))
     found = reachable((arg for x in anchors if x not in graph._precise for arg in operands(graph, x)), follow)
     return [name for name, x in graph._parameters.items() if x in found and x.dtype == "float32"]
 

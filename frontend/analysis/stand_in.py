@@ -25,7 +25,7 @@ from . import size_info
 from .loops import Trips
 from .traversal import operands, ordered
 
-_SAME = ("alias", "by_mode", "factor", "read_state", "write_state", "stop_gradient", "surrogate", "asserted")
+_SAME = ("alias", "by_mode", "read_state", "write_state", "stop_gradient", "surrogate", "asserted")
 # A weight of more elements than this is never read, and a product with it is of low rank.
 _SMALL_WEIGHT = 2**16
 _RANK = 8

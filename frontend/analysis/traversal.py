@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 # The Graph's own nodes that have the value of their first operand, or in that mode of the only one.
-_PASSING = ("alias", "by_mode", "checked", "required", "factor", "read_state", "write_state", "asserted")
+_PASSING = ("alias", "by_mode", "checked", "required", "read_state", "write_state", "asserted")
 
 
 def operands(graph: Recorder, node: Tensor, training: bool | None = None) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from .layouts import varies, varying_axes
 from .survey import Survey
 
 # Each element of their result beyond the true sizes is one such of their operand.
-_KEEP_ZEROS = ("alias", "by_mode", "factor", "required", "stop_gradient", "transpose")
+_KEEP_ZEROS = ("alias", "by_mode", "required", "stop_gradient", "transpose")
 # What they pass to an operand is the result's own gradient.
 _LINEAR = ("add", "sub", "where")
 

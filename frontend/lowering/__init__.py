@@ -262,7 +262,7 @@ class _Lowering:
                 self.rules[slots.rule(number)] = b.emit("rule", *args, number=number, **attrs)
             case "custom" if len(args) == 1:
                 pass
-            case "alias" | "by_mode" | "factor":
+            case "alias" | "by_mode":
                 pass
             case _:
                 if node._op == "slice":

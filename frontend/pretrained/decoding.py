@@ -8,7 +8,7 @@ from typing import Any
 
 from ...ir.ops.base import with_size
 from ..analysis import size_info
-from ..analysis.traversal import source_of, stored_matrix
+from ..analysis.traversal import source_of
 from ..graph import Graph
 from ..operators.attention import rope_table
 from ..sizes import name_of, resolve
@@ -31,15 +31,12 @@ def prompt_graph(model: CausalModel, batch: int, capacity: int, chunk: int) -> G
     return g
 
 
-def token_graph(
-    model: CausalModel, batch: int, capacity: int, sampling: Sampling | None, dtype: str
-) -> Graph:
+def token_graph(model: CausalModel, batch: int, capacity: int, sampling: Sampling | None) -> Graph:
     """A step reads one token of each row and writes the next, unless the row's prompt goes on.
 
     Its inputs are the prompts' `lengths` and those of `choose`. They stay the same from step to step.
-    `dtype` is that of the operands of products, in the precision that it will be built in.
     """
-    step = _Step(model, batch, capacity, 1, dtype)
+    step = _Step(model, batch, capacity, 1)
     g, following = step.g, step.position + 1
     logits = step.logits[:, 0]
     chosen = choose(g, logits, step.position, sampling)
@@ -54,11 +51,8 @@ def token_graph(
 class _Step:
     """The model at `length` positions from the stored one on. Any past the capacity have no effect."""
 
-    def __init__(
-        self, model: CausalModel, batch: int, capacity: int, length: int, dtype: str = "float32"
-    ) -> None:
+    def __init__(self, model: CausalModel, batch: int, capacity: int, length: int) -> None:
         self._model, self._capacity, self._length = model, capacity, length
-        self._dtype = dtype
         names = map(name_of, model.ids.shape)
         self._sizes = {name: size for name, size in zip(names, (batch, length), strict=True) if name}
         self.g = g = Graph()
@@ -105,9 +99,6 @@ class _Step:
             case "slice" if model.is_position_table(node):
                 every = attrs | {"shape": with_size(type.shape, axes[0], self._capacity)}
                 return self._rows(g._emit("slice", args[0], **every), axes[0])
-            case "matmul" if type.shape[0] == 1 and (found := stored_matrix(g, args[1])):
-                dtype = "float32" if node in model.graph._precise else self._dtype
-                return one_token.row_product(g, args[0], *found, dtype)
             case "attention" if axes:
                 return self._attention(args[0], args[1], args[2], attrs)
         return g._node(node._op, tuple(args), type, **attrs)

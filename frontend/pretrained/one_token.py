@@ -1,30 +1,13 @@
-"""Products and attention of a single token, written out as sums.
+"""Attention of a single token, written out as sums.
 
-On a GPU the tiles of the matmul and attention kernels would be all but empty. A sum reads each element once,
-where it lies, spreads over a whole device, and fuses with what follows it. On the CPU too it is quicker than
-the template for thin products, most of all with half-precision weights.
+On a GPU the tiles of the attention kernels would be all but empty. A sum reads each element once, where it
+lies, spreads over a whole device, and fuses with what follows it.
 """
 
 import math
 
-from ...ir.dtypes import is_half
 from ..graph import Graph
 from ..tensor import Tensor
-
-# A matrix that is summed down its columns is read so many rows at a time, from end to end.
-_BAND = 8
-
-
-def row_product(g: Graph, x: Tensor, weight: Tensor, transposed: bool, dtype: str) -> Tensor:
-    """`x @ weight` or `x @ weight.T`, for `x` of [1, n]. A half `dtype` reads the weight's half copy."""
-    if is_half(dtype):
-        weight = g.cast(g._node("factor", (weight,), weight._type), dtype)
-    if transposed:
-        return g.sum(weight * x, 1)[None]
-    terms = weight * g.reshape(x, (-1, 1))
-    if terms.shape[0] % _BAND == 0:
-        terms = g.sum(g.reshape(terms, (-1, _BAND, terms.shape[1])), 1)
-    return g.sum(terms, 0, True)
 
 
 def attention(

@@ -22,6 +22,7 @@ NAMES = [
     "slice_early",
     "patterns",
     "pick_classes",
+    "row_products",
     "autodiff",
     "update",
     "rewrite",

@@ -210,7 +210,7 @@ def test_the_kernels_compile_for_cuda_in_bf16(tmp_path):
     pytest.importorskip("cuda.bindings")
     model = find_model(gk.load_pretrained(saved(tmp_path, LLAMA | {"num_hidden_layers": 1, "head_dim": 64})))
     for g in (
-        token_graph(model, 1, 64, sampling.Sampling(True, False), "bfloat16"),
+        token_graph(model, 1, 64, sampling.Sampling(True, False)),
         prompt_graph(model, 1, 64, 32),
     ):
         precision, _ = options.precision_for(g, "bf16", False, None)
