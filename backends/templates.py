@@ -16,12 +16,13 @@ from .cpu.kernels import pointwise as cpu_pointwise
 from .cpu.kernels import reduction as cpu_reduction
 from .cpu.kernels import scatter as cpu_scatter
 from .cpu.kernels import sorting as cpu_sorting
+from .cpu.kernels import sweep as cpu_sweep
 from .cpu.kernels import thin
 from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
 from .cuda.kernels import matmul, matrix_vector
-from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting
+from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting, sweep
 from .vulkan.kernels import attention as vulkan_attention
 from .vulkan.kernels import contraction as vulkan_contraction
 
@@ -67,6 +68,7 @@ TEMPLATES: dict[str | Kind, Row] = {
     Kind.ATTENTION: Row(cpu_attention, attention, {"cuda": [cuda_attention], "vulkan": [vulkan_attention]}),
     Kind.SCATTER: Row(cpu_scatter, scatter),
     **dict.fromkeys((*CUMULATIVE, "running", "recurrence"), Row(cpu_cumulative, cumulative)),
+    "sweep": Row(cpu_sweep, sweep),
     **dict.fromkeys(("sort", "merge", "search"), Row(cpu_sorting, sorting)),
 }
 

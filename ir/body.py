@@ -1,4 +1,4 @@
-"""A loop's body, as an attribute of the call that runs it."""
+"""The body of a loop or a sweep, as an attribute of the call that runs it."""
 
 from typing import Any
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .body import operand_slot
+from .body import operand_slot, result_slot
 from .dtypes import is_half, rounded
 from .kernel import Kernel
 from .ops import OPS, Kind
 from .ops.base import RESULT
 from .ops.loops import stack_type
+from .ops.sweeps import Cutting
 from .program import IRModule, Program, Value, read
 
 
@@ -23,7 +24,14 @@ def _widen(array: Any, dtype: str) -> np.ndarray:
 
 def _apply(op: str, operands: Sequence[np.ndarray], attrs: Mapping[str, Any], dtype: str) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return _widen(OPS[op].reference(*operands, **attrs), dtype)
+        return _widen((_sweep if op == "sweep" else OPS[op].reference)(*operands, **attrs), dtype)
+
+
+def _sweep(*operands: np.ndarray, result: int = 0, **attrs: Any) -> np.ndarray:
+    whole = run(attrs["body"].module, {operand_slot(n): x for n, x in enumerate(operands)})[
+        result_slot(result)
+    ]
+    return Cutting.of(whole.shape, attrs).summarised(whole, attrs["summaries"][result])
 
 
 def run_loop(operands: Sequence[np.ndarray], attrs: Mapping[str, Any]) -> list[np.ndarray]:

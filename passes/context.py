@@ -25,6 +25,7 @@ OPTIONAL_PASSES = (
     "pad_rows",
     "split_logits",
     "repeat_reductions",
+    "chunk_recurrences",
     "split_reductions",
     "fuse",
     "skip",

@@ -27,6 +27,7 @@ from .precision.round_images import round_images
 from .precision.round_tf32 import round_tf32
 from .rewrite import rewrite
 from .shaping.channels_last import layout
+from .shaping.chunk_recurrences import chunk_recurrences
 from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
@@ -106,6 +107,7 @@ PASSES = (
     Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
     Pass("fold_weights", fold_weights, Stage.DIFFERENTIATED, serves=lambda c: c.folded is not None),
     Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
+    Pass("chunk_recurrences", chunk_recurrences, Stage.DIFFERENTIATED),
     Pass("split_sorts", split_sorts, Stage.DIFFERENTIATED),
     Pass("split_reductions", split_reductions, Stage.DIFFERENTIATED),
     Pass("loop_bodies", _compile_bodies, Stage.DIFFERENTIATED, serves=lambda c: c.loops),

@@ -15,6 +15,7 @@ from . import (
     recomputation,
     reduce,
     running,
+    sweeps,
     widths,
     words,
 )
@@ -29,6 +30,7 @@ _GROUPS = (
     gather,
     reduce,
     running,
+    sweeps,
     ordering,
     pair_dropout,
     contraction,

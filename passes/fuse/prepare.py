@@ -10,8 +10,9 @@ from ...ir.program import Program, Value
 def operand_limit(program: Program, spec: DeviceSpec) -> int:
     """Buffers that one kernel may use. Where bindings are scarce, half are left for joined launches."""
     scarce = spec.runs_shaders
-    # The widest single operators are attention's gradients.
-    widest = max([8, *(len(x.args) + 1 for x in program.values if x.kind is Kind.ATTENTION)])
+    # The widest single operators are attention's gradients, and sweeps.
+    wide = (x for x in program.values if x.kind is Kind.ATTENTION or x.op == "sweep")
+    widest = max([8, *(len(x.args) + len(x.attrs.get("summaries", [0])) for x in wide)])
     return max(spec.max_operands // 2, min(spec.max_operands, widest)) if scarce else spec.max_operands
 
 

@@ -22,7 +22,7 @@ def test_mamba_takes_the_weights_of_transformers_and_agrees_with_it(backend, nee
     session = gk.build_session(g, device=device)
     session.load_checkpoint(tmp_path / "model.safetensors")
 
-    for length in 13, 1:
+    for length in 21, 1:
         ids, labels = torch.randint(23, (2, 3, length))
         theirs.zero_grad()
         logits = theirs(ids, use_cache=False).logits

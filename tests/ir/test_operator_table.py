@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend.lowering import lower
-from gradkiln.ir.ops import OPS, Kind, Op
+from gradkiln.ir.ops import OPS, Kind, Op, sweeps
 from gradkiln.ir.ops.axes import APART, Fate, Role, mixed
 from gradkiln.ir.ops.base import one_sweep
 from gradkiln.ir.ops.contraction import TO_LAST
@@ -18,9 +18,9 @@ from gradkiln.passes.training.autodiff import autodiff
 from support.operator_cases import GROUPS, cases
 from support.operators import Bench
 
-# A loop mixes every axis, which is never wrong.
+# A loop or a sweep mixes every axis, which is never wrong.
 LEFT_OUT = Kind.MARKER, Kind.COLLECTIVE, Kind.LOOP
-COMPUTED = [op.name for op in OPS.values() if op.axes and op.kind not in LEFT_OUT]
+COMPUTED = [op.name for op in OPS.values() if op.axes and op.kind not in LEFT_OUT and op not in sweeps.OPS]
 
 
 class Call(NamedTuple):

@@ -27,6 +27,7 @@ NAMES = [
     "update",
     "rewrite",
     "split_logits",
+    "chunk_recurrences",
     "split_sorts",
     "split_reductions",
     "fuse",

@@ -112,7 +112,7 @@ def test_only_collectives_and_operators_with_no_floats_lack_a_rule():
     without = {name for name, op in OPS.items() if op.gradient is None}
     ordering = {"sort_key", "sort", "merge", "search"}
     on_words = {op.name for op in words.OPS}
-    assert without == leaves | on_words | not_float | ordering | collectives
+    assert without == leaves | on_words | not_float | ordering | collectives | {"sweep", "resume"}
 
 
 def test_no_comparison_holds_for_a_nan():
