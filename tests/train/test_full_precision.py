@@ -124,7 +124,7 @@ def test_the_graphs_for_generation_keep_it():
     with g.full_precision():
         g.set_outputs({"logits": h @ g.parameter("head", [4, 6], 0.5)})
     for batch in (1, 2):
-        assert parameter_info.contracted(token_graph(find_model(g), batch, 8, None, "bfloat16")) == ["plain"]
+        assert parameter_info.contracted(token_graph(find_model(g), batch, 8, None)) == ["plain"]
 
 
 def test_late_positions_stay_exact_without_being_asked(any_device):
