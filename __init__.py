@@ -1,5 +1,8 @@
 """gradkiln compiles the whole training step of a network for CUDA, Vulkan or the CPU."""
 
+from .deploy.exchange.load_adapter import load_adapter
+from .deploy.exchange.save_adapter import save_adapter
+from .deploy.exchange.save_pretrained import save_pretrained
 from .deploy.export.export import export
 from .deploy.generate.generator import Generator
 from .deploy.module.module import load
@@ -29,6 +32,7 @@ from .train.build.sessions import (
     build_session_with_report,
 )
 from .train.callbacks import EpochStats, LossHistory, MetricCallback, StepMetrics, TrainHistory
+from .train.data.chats import read_chats
 from .train.data.loader import DataLoader
 from .train.data.mnist import MnistDataset
 from .train.learner.builder import LearnerBuilder
@@ -92,11 +96,15 @@ __all__ = [
     "export",
     "from_torch",
     "load",
+    "load_adapter",
     "load_onnx",
     "load_pretrained",
     "models",
     "nn",
     "profiler",
+    "read_chats",
+    "save_adapter",
+    "save_pretrained",
     "schedules",
     "tune",
 ]

@@ -136,18 +136,40 @@ class Graph(
         finally:
             self._in_full_precision = outer
 
+    @contextlib.contextmanager
+    def _in_place_of(self, node: Tensor) -> Iterator[None]:
+        """New nodes belong to that node's layer, line and precision."""
+        outer, (self._scope, self._origin) = (self._scope, self._origin), (node._scope, node._origin)
+        try:
+            with self._precise_if(node in self._precise):
+                yield
+        finally:
+            self._scope, self._origin = outer
+
+    def _updated_in_place(self) -> set[str]:
+        return {node._attrs["name"] for node in self._nodes if node._op == "read_state"}
+
     def _overflow_sources(self) -> list[Source]:
         """Each has a fault code. The highest code wins, so the earliest comes last: it is the cause."""
         return list(dict.fromkeys(self._must_fit.values()))[::-1]
 
-    @operator
-    def freeze(self, pattern: str) -> None:
-        """Stops training the parameters whose names match a shell pattern, such as "encoder.*"."""
+    def _parameters_like(self, pattern: str) -> set[str]:
         need(isinstance(pattern, str), "a pattern", pattern)
         names = {name for name in self._parameters if name == pattern or fnmatch.fnmatchcase(name, pattern)}
         if not names:
             raise GraphError(f"no parameter matches {pattern!r}; the graph has {list(self._parameters)}")
+        return names
+
+    @operator
+    def freeze(self, pattern: str) -> None:
+        """Stops training the parameters whose names match a shell pattern, such as "encoder.*"."""
+        names = self._parameters_like(pattern)
         self._frozen |= names
+
+    @operator
+    def unfreeze(self, pattern: str) -> None:
+        """Trains the parameters that match again, in float32. Running statistics and caches stay frozen."""
+        self._frozen -= self._parameters_like(pattern) - self._updated_in_place()
 
     @operator
     def replace(self, old: Tensor, new: Tensor) -> None:

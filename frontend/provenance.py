@@ -15,8 +15,20 @@ class Base(NamedTuple):
     name: str
     folder: Path
     from_hub: bool
-    # What transformers puts before the names of a file that was saved without its output layer.
-    prefix: str = ""
+    # What transformers calls each of its parameters. A file without the output layer has shorter names.
+    names: dict[str, str]
+
+
+class Adapter(NamedTuple):
+    """The low-rank adapter of one weight."""
+
+    rank: int
+    alpha: float
+    dropout: float
+    # Whether the weight is [n_in, n_out].
+    inputs_first: bool
+    # Which of "product", "look-up" and "convolution" read the weight.
+    uses: frozenset[str]
 
 
 @dataclass
@@ -35,6 +47,11 @@ class Provenance:
     once_fixed: set[str] = field(default_factory=set)
     once_constant: set[str] = field(default_factory=set)
     base: Base | None = None
+    # The names, aliases among them, that belong to an Embedding of PyTorch's.
+    tables: set[str] = field(default_factory=set)
+    # By the weight's name; and the parameters that were asked to train, or were loaded, along with them.
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    beside_adapters: set[str] = field(default_factory=set)
 
     def __copy__(self) -> "Provenance":
         return Provenance(**copy.deepcopy(vars(self)))

@@ -37,7 +37,8 @@ LearnerBuilder LearningRateMetric LossHistory LossMetric Metric MetricCallback M
 Optimizer PerplexityMetric PrecisionMetric RecallMetric Session ShapeError StepMetrics Tensor ThroughputMetric
 TopKAccuracyMetric TrainConfig TrainHistory TrainOutput Trainer TrainingConfig build_inference_session
 build_session build_session_cached build_session_with_report check compile export from_torch load
-load_onnx load_pretrained models nn profiler schedules tune
+load_adapter load_onnx load_pretrained models nn profiler read_chats save_adapter save_pretrained schedules
+tune
 """
 
 

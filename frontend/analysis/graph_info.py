@@ -1,10 +1,11 @@
 """A Graph's outputs, and the inputs and tensors that they depend on. Nothing here imports the compiler."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...ir.support.errors import GraphError
+from ...ir.support.errors import GradkilnError, GraphError
 from ...ir.types import Origin
 from ..graph import Graph
 from ..sizes import names_in
@@ -26,6 +27,16 @@ def snapshot(graph: Graph) -> Graph:
     duplicate = copy.copy(graph)
     vars(duplicate).update({field: copy.copy(value) for field, value in vars(graph).items()})
     return duplicate
+
+
+@contextlib.contextmanager
+def undone_on_error(graph: Graph) -> Iterator[None]:
+    before = snapshot(graph)
+    try:
+        yield
+    except GradkilnError:
+        vars(graph).update(vars(before))
+        raise
 
 
 def output_tensors(graph: Graph) -> list[Tensor]:

@@ -78,6 +78,10 @@ def has_stock_initializer(graph: Graph, name: str) -> bool:
     return is_stock(graph._initial[name])
 
 
+def start_from(graph: Graph, name: str, values: np.ndarray) -> None:
+    graph._initial[name] = fit_initial(values, graph._parameters[name].shape)
+
+
 def declared_initial(graph: Graph, name: str) -> Any:
     """As it was given: None, a number, an array or an initializer."""
     return graph._initial[name]

@@ -5,6 +5,7 @@ from .basic import Conv2d, Embedding, Linear
 from .blocks import Attention, Mlp, SwiGluFfn, TransformerBlock
 from .experts import MixtureOfExperts
 from .norms import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from .packing import packed
 from .recurrent import Gru, Lstm
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "SwiGluFfn",
     "TransformerBlock",
     "lora",
+    "packed",
 ]

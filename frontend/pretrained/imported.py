@@ -28,7 +28,7 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
         raise DataError(
             f"{lacking}. Others are imported, but {error.name} did not load: pip install torch transformers"
         ) from None
-    base = base_of(source)
+    base = base_of(source, {})
     config = _configuration(source, base.folder, lacking)
     # Fetches the files, and refuses all but safetensors before transformers sees any.
     list_weights(source)
@@ -45,7 +45,7 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
     g = from_torch(model, example, named_sizes={"input_ids": axes})
     assert isinstance(g.outputs, dict)
     g.set_outputs({"logits": g.outputs["logits"]})
-    provenance_of(g).base = base
+    provenance_of(g).base = base._replace(names={name: name for name in g.parameters})
     log.info("%s was imported from transformers %s, since %s", source, transformers.__version__, lacking)
     return g
 

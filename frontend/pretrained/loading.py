@@ -53,7 +53,9 @@ def load_pretrained(
     g._initial |= read_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
     # The parameters lie as they do in PyTorch's files, even where they belong to a Linear.
     provenance_of(g).linear.clear()
-    provenance_of(g).base = base_of(source, decoder.prefix.removeprefix(names.prefix))
+    whole = {x: x if x == HEAD else decoder.prefix + x.removeprefix(names.prefix) for x in g.parameters}
+    provenance_of(g).base = base_of(source, whole)
+    provenance_of(g).tables.add(names.prefix + decoder.table)
     if decoder.tied:
         provenance_of(g).aliases |= dict.fromkeys(
             {HEAD, names.prefix + decoder.table} - {names.table}, names.table
@@ -65,8 +67,8 @@ def _refuse_adapter(source: Source) -> None:
     """transformers applies one that it finds, so without it this would be another model."""
     if found := source.find_if_reachable(*_ADAPTER_FILES):
         raise DataError(
-            f"{source} holds an adapter ({found.name}), which load_pretrained cannot apply: merge it with "
-            "peft's merge_and_unload() and save that, or load a folder that has the base model alone"
+            f"{source} holds an adapter ({found.name}), which load_pretrained does not apply: load a folder "
+            "that has the base model alone, and then call gk.load_adapter"
         )
 
 

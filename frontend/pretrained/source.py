@@ -35,10 +35,10 @@ class _UnreachableError(DataError):
 class Hub:
     """Each file is fetched when it is asked for, so a model that is refused costs no large download."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, snapshot: Path | None = None) -> None:
         self._name = name
         # The cache's folder for the commit that the first file came from. The others come from it too.
-        self._snapshot: Path | None = None
+        self._snapshot = snapshot
 
     def __str__(self) -> str:
         return self._name
@@ -83,22 +83,26 @@ Source = Folder | Hub
 
 def open_source(name_or_folder: Any) -> Source:
     if not isinstance(name_or_folder, str | os.PathLike) or name_or_folder == "":
-        raise InputError(f"load_pretrained needs a model's name or folder, but got {name_or_folder!r}")
+        raise InputError(f"a name on the Hugging Face Hub or a folder is needed, but got {name_or_folder!r}")
     path = os.path.expanduser(os.fsdecode(name_or_folder))
     if os.path.isdir(path):
         return Folder(Path(path))
     if os.path.exists(path):
-        raise DataError(f"{path} is a file: give the folder that holds config.json and the weights")
+        raise DataError(f"{path} is a file: give the folder that holds the configuration and the weights")
     if isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name_or_folder):
         return Hub(name_or_folder)
     raise DataError(f"there is no folder {path!r}")
 
 
-def base_of(source: Source, prefix: str = "") -> Base:
+def base_of(source: Source, names: dict[str, str]) -> Base:
     config = source.find("config.json")
     assert config
     folder, from_hub = config.parent.absolute(), isinstance(source, Hub)
-    return Base(str(source if from_hub else folder), folder, from_hub, prefix)
+    return Base(str(source if from_hub else folder), folder, from_hub, names)
+
+
+def source_of(base: Base) -> Source:
+    return Hub(base.name, base.folder) if base.from_hub else Folder(base.folder)
 
 
 def read_json(path: Path) -> dict[str, Any]:

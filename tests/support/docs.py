@@ -16,7 +16,7 @@ from gradkiln.cli.workloads import WORKLOADS
 from gradkiln.frontend.analysis.parameter_info import initial_value
 
 from support.paths import ROOT
-from support.pretrained import LLAMA, VOCABULARY, saved
+from support.pretrained import LLAMA, VOCABULARY, saved, word_tokenizer
 
 # The index has the README's name, and no code.
 PAGES = {page.stem: page for page in (*sorted((ROOT / "docs").rglob("*.md")), ROOT / "README.md")}
@@ -129,6 +129,13 @@ def _language_model(names, patch):
     patch.setattr(tokenizers, "Tokenizer", type("Tokenizer", (), {"from_pretrained": lambda name: tokenizer}))
 
 
+def _chat_model(names, patch):
+    folder = Path("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder.parent.mkdir()
+    word_tokenizer().save_pretrained(saved(folder, LLAMA | {"num_hidden_layers": 1}))
+    Path("chats.jsonl").write_text('{"prompt": "w4 w5", "completion": "w6"}\n' * 3)
+
+
 def _mnist_files(names, patch):
     graph = WORKLOADS["mnist"].graph()
     safetensors.numpy.save_file(
@@ -184,7 +191,8 @@ NEEDS = {
     "gk.from_torch(": _torch,
     "profile model.onnx": _onnx,
     "from transformers import": lambda names, patch: pytest.importorskip("transformers"),
-    'name = "HuggingFaceTB/': _language_model,
+    'name = "HuggingFaceTB/SmolLM2-135M"': _language_model,
+    "gk.read_chats(": _chat_model,
     "export mnist": _mnist_files,
     "train mnist": _mnist_files,
     "positions[:seq]": _tables,

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import gradkiln as gk
+from gradkiln.frontend.analysis import parameter_info
+
 VOCABULARY = 53
 LLAMA = {
     "model_type": "llama",
@@ -36,7 +39,6 @@ OTHERS = {
     "opt": {"ffn_dim": 20, "word_embed_proj_dim": 24, "dropout": 0.3, "num_hidden_layers": 1},
     "qwen2": {"num_hidden_layers": 1, "max_position_embeddings": 64}
     | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -104,3 +106,29 @@ def saved_by_transformers(folder, model_type, **options):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**options))
     model.save_pretrained(folder)
     return model.eval()
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+
+
+def word_tokenizer(chat_template=CHAT_TEMPLATE):
+    """Its words are the roles, and then w4, w5 and so on."""
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    words = ["</s>", "user", "assistant", "system", *(f"w{n}" for n in range(4, VOCABULARY))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="</s>", chat_template=chat_template
+    )
+
+
+def moved_at_random(g):
+    """Changes what the graph's trainable parameters start as, as training would. Gives a Session of it."""
+    rng = np.random.default_rng(0)
+    for name in parameter_info.trainable(g):
+        start = parameter_info.initial_value(g, name, 0)
+        parameter_info.start_from(g, name, start + rng.normal(0, 0.2, start.shape))
+    return gk.build_inference_session(g, device="cpu")

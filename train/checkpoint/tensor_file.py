@@ -27,7 +27,7 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_CODES = {name: code for code, name in _DTYPES.items()}
+_CODES = {name: code for code, name in _DTYPES.items()} | {"bfloat16": "BF16"}
 
 
 class Outline(NamedTuple):

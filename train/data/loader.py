@@ -12,6 +12,7 @@ from ...ir.support.errors import DataError, InputError
 from ...ir.support.threads import Workers
 from ...ir.types import show
 from ..engine.arrays import as_array, type_name, whole_number
+from .packing import packed_rows
 from .padding import Padding
 from .sampler import Sampler
 
@@ -91,6 +92,25 @@ class DataLoader:
         loader = DatasetLoader(dataset, batcher, workers, padding)
         loader._sampler = Sampler(len(dataset), batch_size, shuffle, seed, drop_last)
         return loader
+
+    @staticmethod
+    def packed(
+        texts: Iterable[Any],
+        length: int,
+        *,
+        batch_size: int,
+        too_long: str = "refuse",
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool | None = None,
+    ) -> "DataLoader":
+        """Rows of `length` that hold whole texts, as `input_ids`, `position_ids` and shifted `labels`.
+
+        A text is a list of ids, or a dict of `input_ids` and of `labels` that are -100 where a token is not
+        to be learnt. One that no row can hold is refused, unless `too_long` is "cut" or "skip".
+        """
+        rows = packed_rows(texts, length, too_long)
+        return DataLoader(rows, batch_size=batch_size, shuffle=shuffle, seed=seed, drop_last=drop_last)
 
     @property
     def batch_size(self) -> int:

@@ -25,6 +25,8 @@ def note_saved_names(g: Graph, module: Any) -> None:
             provenance_of(g).fixed[name] = None
         else:
             provenance_of(g).fixed[name] = digest(x.detach().cpu().double().numpy())
+    parts = module.named_modules(remove_duplicate=False)
+    provenance_of(g).tables |= {f"{path}.weight" for path, x in parts if isinstance(x, torch.nn.Embedding)}
     names: dict[Any, str] = {}
     for name, x in (*module.named_parameters(), *saved.items()):
         names.setdefault(x, name)

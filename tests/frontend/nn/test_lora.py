@@ -130,3 +130,36 @@ def test_an_imported_model_gets_the_adapters_that_pytorch_would():
     got = run_slots(g, dict.fromkeys(g.inputs, x.numpy()), wrt=names, state=state)
     for name, each in twins.items():
         assert_close(got[slots.gradient(name)], each.grad, 2e-5, name)
+
+
+def test_dropout_acts_on_what_the_adapter_reads_and_in_training_alone():
+    g = gk.Graph()
+    x = g.input("x", [50, 40])
+    y = x @ g.parameter("layer.weight", [40, 40], 3 * np.eye(40))
+    g.set_outputs([y])
+    names = gk.nn.lora(g, "layer", 40, 40, dropout=0.25)
+    state = {slots.parameter(name): np.eye(40, dtype="float32") for name in names}
+    ones = {"x": np.ones(x.shape, "float32")}
+    trained, evaluated = (evaluate(g, g.outputs, ones, training=x, state=state)[0] for x in (True, False))
+    assert (evaluated == 4).all()
+    assert_close(np.unique(trained), [3, 3 + 1 / 0.75], 1e-6, "values")
+    assert abs((trained == 3).mean() - 0.25) < 0.04
+
+
+def test_dropout_is_refused_where_the_summed_weight_is_read(g):
+    with pytest.raises(gk.GraphError, match=r"dropout needs .* 'net.conv.weight'"):
+        gk.nn.lora(g, ["plain", "conv"], RANK, ALPHA, dropout=0.1)
+
+
+def test_layers_train_beside_the_adapters_and_can_be_unfrozen():
+    g = gk.Graph()
+    x = gk.nn.Conv2d(g, "stem", 2, 3, 1)(g.input("x", [4, 2, 1, 1]))
+    x = g.reshape(gk.nn.BatchNorm(g, "top.norm", 3)(x), (4, 3))
+    g.set_outputs([gk.nn.Linear(g, "top.head", 3, 2)(gk.nn.Linear(g, "body", 3, 3)(x))])
+    top = {name for name in parameter_info.trainable(g) if name.startswith("top.")}
+    with pytest.raises(gk.GraphError, match="no parameter matches train='ead'"):
+        gk.nn.lora(g, "body", RANK, ALPHA, train="ead")
+    names = gk.nn.lora(g, "body", RANK, ALPHA, train="top") + gk.nn.lora(g, "stem", RANK, ALPHA)
+    assert set(parameter_info.trainable(g)) == {*names, *top}
+    g.unfreeze("*")
+    assert set(g.parameters) - set(parameter_info.trainable(g)) == set(parameter_info.written(g)) != set()

@@ -1,0 +1,1 @@
+"""Adapters and whole models, in the files of peft and transformers."""
