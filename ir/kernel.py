@@ -12,6 +12,7 @@ results of one call of another anchor. Each result is a node and an anchor of it
 - A free output has the size of the kernel's domain, or among reductions that of their results.
 - On a GPU, float reductions may also follow a contraction, over the rows of the shape that `in_runs` gives.
   Its result is then one of their full values.
+- A kernel that is a whole trip of a loop may instead be a short product, as ir/short_products.py has it.
 """
 
 import functools
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 from .ops import ANCHORS, OPS, Kind
 from .ops.base import RESULT, for_result
 from .ops.contraction import in_runs
+from .short_products import ShortProduct, short_product
 from .support.errors import CompileError
 from .types import TensorType, with_rank
 
@@ -83,12 +85,16 @@ class Kernel:
     """`nodes` is in order of definition, and its first `inputs` entries are loads (op "slot").
 
     A kernel's operands are its inputs followed by its outputs. Each is a whole row-major buffer.
+
+    Planning gives `settled` to a trip that is a short product: the inputs whose writers have finished before
+    any kernel that this one waits for began its work.
     """
 
     nodes: tuple[Node, ...]
     inputs: int
     outputs: tuple[int, ...]
     skips: Skips = field(default_factory=Skips)
+    settled: tuple[int, ...] | None = None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -100,6 +106,7 @@ class Kernel:
             for node in self.nodes
         )
         parts = named, self.inputs, self.outputs, *[self.skips] * any(self.skips)
+        parts += (self.settled,) * (self.settled is not None)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @property
@@ -155,6 +162,10 @@ class Kernel:
             found.append(frozenset([n] if node.kind in ANCHORS else []).union(*(found[a] for a in node.args)))
         return tuple(found)
 
+    @functools.cached_property
+    def short_product(self) -> ShortProduct | None:
+        return short_product(self.nodes, self.outputs)
+
     def may_overwrite(self, input: int, output: int) -> bool:
         """Whether output number `output` can share its memory with input number `input`.
 
@@ -180,7 +191,7 @@ class Kernel:
 
     def verify(self) -> None:
         problem = self._anchor_problem() or self._order_problem() or self._output_problem()
-        if problem:
+        if problem and not self.short_product:
             raise CompileError(f"illegal kernel: {problem}\n" + "\n".join(map(str, enumerate(self.nodes))))
 
     def _anchor_problem(self) -> str | None:

@@ -119,13 +119,16 @@ _builds = itertools.count()
 
 
 @collector_paused()
-def run_passes(ir_module: IRModule, context: PassContext, after: str = "lowering") -> IRModule:
-    """Runs those that follow the pass `after`, which made `ir_module`."""
+def run_passes(
+    ir_module: IRModule, context: PassContext, after: str = "lowering", until: str = ""
+) -> IRModule:
+    """Runs those that follow the pass `after`, which made `ir_module`, up to the pass `until` or the end."""
     stage = next((step.stage for step in PASSES if step.name == after), Stage.LOWERED)
     program = verify(ir_module, stage, after)
     context.loops = any(value.op == "scan" for value in program.values)
     steps = [step for step in PASSES if step.serves(context)]
     done = ["lowering", *(step.name for step in steps)].index(after)
+    steps = steps[: [step.name for step in steps].index(until) + 1] if until else steps
     record, build = context.record, next(_builds)
     _dump(program, f"{build}-{done}-{after}.txt")
     for number, step in enumerate(steps[done:], done + 1):

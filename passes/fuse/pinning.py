@@ -10,6 +10,7 @@ So does whatever broadcasts a transposed value often, as a depthwise convolution
 A grouped product loads the ends of its groups, which each block searches.
 A total to which product after product is added is stored each time, so that it stays in one place.
 A matrix of halves that is made of parts of sequences is stored, since tensor cores copy evenly spaced rows.
+So is one that begins or ends with constant rows, as a loop's states before each trip do.
 A table's gradient loads its rows if they come from that table: else the update could not be written in place.
 """
 
@@ -64,7 +65,11 @@ def pinned_reads(values: Sequence[Value]) -> set[tuple[Value, Value]]:
         if value in ranked and _repeats(value) and value not in halves:
             ranked.update(_floats(value))
     rounded = {x for x in ranked & (unsteady | halves) if x in halves or not _repeats(x)}
-    stored = rounded | _awaited_totals(values) | set(filter(_has_uneven_rows, values))
+    stored = (
+        rounded
+        | _awaited_totals(values)
+        | {x for x in values if _has_uneven_rows(x) or _has_constant_rows(x)}
+    )
     return reads | {(value, arg) for value in values for arg in _floats(value) if arg in stored}
 
 
@@ -86,6 +91,16 @@ def _has_uneven_rows(value: Value) -> bool:
     if part.op != "slice" or len(part.shape) != 3 or part.shape[2] != value.shape[1]:
         return False
     return part.shape[0] > 1 and 1 < part.shape[1] < part.args[0].shape[1]
+
+
+def _has_constant_rows(value: Value) -> bool:
+    if value.op != "concat" or value.attrs["axis"] or not is_half(value.dtype):
+        return False
+    ends = [value.args[0], value.args[-1]]
+    for n in range(len(ends)):
+        while ends[n].op in ("cast", "reshape", "broadcast_to"):
+            ends[n] = ends[n].args[0]
+    return any(x.op == "full" for x in ends)
 
 
 def _looks_up_like(rows: Value, table: Value) -> bool:

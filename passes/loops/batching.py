@@ -46,20 +46,20 @@ def _product_with_shared(b: Builder, value: Value, stacks: Mapping[Value, Value]
     if left in stacks:
         product = b.emit("matmul", _rows(b, stacks[left]), right, **value.attrs)
         return b.reshape(product, (trips, rows, columns))
-    product = b.emit("matmul", _rows(b, _turned(b, stacks[right])), _turned(b, left), **value.attrs)
-    return _turned(b, b.reshape(product, (trips, columns, rows)))
+    product = b.emit("matmul", _rows(b, transposed(b, stacks[right])), transposed(b, left), **value.attrs)
+    return transposed(b, b.reshape(product, (trips, columns, rows)))
 
 
 def summed_product(b: Builder, value: Value, left: Value, right: Value) -> Value:
     """The sum over the trips of a product of two matrices, from their stacks: the trips join the terms."""
-    return b.emit("matmul", _turned(b, _rows(b, _turned(b, left))), _rows(b, right), **value.attrs)
+    return b.emit("matmul", transposed(b, _rows(b, transposed(b, left))), _rows(b, right), **value.attrs)
 
 
 def _rows(b: Builder, x: Value) -> Value:
     return b.reshape(x, (x.shape[0] * x.shape[1], x.shape[2]))
 
 
-def _turned(b: Builder, x: Value) -> Value:
+def transposed(b: Builder, x: Value) -> Value:
     *others, rows, columns = range(len(x.shape))
     axes = (*others, columns, rows)
     return x.args[0] if x.op == "transpose" and x.attrs["axes"] == axes else b.emit("transpose", x, axes=axes)

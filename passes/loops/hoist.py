@@ -13,9 +13,11 @@ from ...ir.loops import OpenedLoop, body_of, for_each_loop
 from ...ir.ops import ANCHORS, Kind
 from ...ir.ops.base import RESULT
 from ...ir.program import IRModule, Program, Value, read
+from ...ir.short_products import has_short_products
 from ...ir.support.reachable import reachable
 from ..context import PassContext
 from .batching import batched, can_batch, summed_product
+from .rotate import rotated
 
 # A larger stack is not worth its memory: each trip's part of it is work enough for a kernel.
 MAX_STACK_BYTES = 2**30
@@ -26,6 +28,8 @@ _Change = Callable[[OpenedLoop, Collection[int]], list[Value | None]]
 def hoist_loops(ir_module: IRModule, context: PassContext) -> IRModule:
     limit = min(MAX_STACK_BYTES, context.spec.max_buffer_bytes)
     hoisted = _in_each_loop(_pruned(ir_module), lambda loop, used: _Hoisting(loop, used, limit).results())
+    if has_short_products(context.spec):
+        hoisted = _in_each_loop(_pruned(hoisted), rotated)
     return _pruned(hoisted)
 
 
@@ -129,10 +133,10 @@ class _Hoisting:
         return following | {x for x in self.inside if _is_view(x) and x in self.fitting}
 
     def _before(self) -> set[Value]:
-        """The early products and reductions, with what can be their epilogues."""
+        """The early products and reductions, with what can be their epilogues. A half is not widened."""
         found: set[Value] = set()
         for x in filter(self.early.__contains__, self.inside):
-            keeps_order = x.kind is Kind.POINTWISE or x.op == "reshape"
+            keeps_order = (x.kind is Kind.POINTWISE and not _is_view(x)) or x.op == "reshape"
             alone = (y in found and self.uses[y] == 1 and y.type.size == x.type.size for y in x.args)
             if x.kind in ANCHORS or (keeps_order and any(alone)):
                 found.add(x)

@@ -10,6 +10,7 @@ from ...ir.body import operand_slot, result_slot
 from ...ir.device import DeviceSpec
 from ...ir.ops import Kind
 from ...ir.program import IRModule
+from ...ir.short_products import has_short_products
 from ...ir.types import TensorType
 from .memory import Place, place_tensors
 from .ordering import Group
@@ -35,6 +36,9 @@ def plan_bodies(tasks: Sequence[Task], spec: DeviceSpec, order: Callable[[IRModu
     for task in (task for task in tasks if task.kernel.kind is Kind.LOOP):
         attrs = task.kernel.nodes[-1].attr
         groups = order(attrs["body"].module)
+        if has_short_products(spec) and [len(group) for group in groups] == [1]:
+            ((only,),) = groups
+            only.kernel = replace(only.kernel, settled=()) if only.kernel.short_product else only.kernel
         places, sizes = place_tensors(groups, spec)
         arenas = sorted({place.arena for x, place in places.items() if x.scratch})
         task.trip = Trip(groups, places, [x for x in places if x.constant is not None], arenas)
@@ -66,7 +70,7 @@ def _trips(task: Task, places: dict[Tensor, Place]) -> Iterator[Group]:
     ported = {
         x: x.slot for group in trip.groups for each in group for x in (*each.inputs, *each.outputs) if x.slot
     }
-    before = task.inputs[:carries]
+    before, later = task.inputs[:carries], _after_the_first(task)
     for number in range(trips):
         # The carries take turns between two places, so that the last trip writes the results.
         after = task.outputs[count if (trips - number) % 2 == 0 else 0 :][:carries]
@@ -76,8 +80,27 @@ def _trips(task: Task, places: dict[Tensor, Place]) -> Iterator[Group]:
         for x, slot in ported.items():
             stack = stacks.get(slot)
             homes[x] = inside(stack, row * (stack.type.nbytes // trips), x.type) if stack else whole[slot]
-        yield from repeated([tuple(_bound(each, homes) for each in group) for group in trip.groups], places)
+        groups = later if number else trip.groups
+        yield from repeated([tuple(_bound(each, homes) for each in group) for group in groups], places)
         before = after
+
+
+def _after_the_first(task: Task) -> list[Group]:
+    """A trip of one kernel waits for the trip before, which has waited for what the whole loop reads."""
+    groups, attrs = task.trip.groups, task.kernel.nodes[-1].attr
+    if not groups or (only := groups[0][0]).kernel.settled is None:
+        return groups
+    carries, shared = attrs["carries"], attrs["carries"] + attrs["sequences"]
+    if {x.slot for x in only.inputs}.isdisjoint(map(operand_slot, range(carries))):
+        return groups
+    # Another loop fills a stack row by row, so its first row says nothing of the others.
+    ready = {
+        operand_slot(n)
+        for n, x in enumerate(task.inputs[: task.kernel.inputs])
+        if n >= shared or (n >= carries and x.writer and not x.writer.trip)
+    }
+    settled = tuple(n for n, x in enumerate(only.inputs) if x.slot in ready)
+    return [(replace(only, kernel=replace(only.kernel, settled=settled)),)]
 
 
 def _bound(task: Task, homes: Mapping[Tensor, Tensor]) -> Task:

@@ -9,6 +9,7 @@ from ...ir.state.precision import half_copy
 from ...ir.types import TensorType
 from ..context import PassContext
 from .casts import narrowed
+from .narrow_stacks import narrow_stacks
 
 
 def place_casts(ir_module: IRModule, context: PassContext) -> IRModule:
@@ -28,11 +29,14 @@ def place_casts(ir_module: IRModule, context: PassContext) -> IRModule:
     halves: dict[Value, Value] = {}
     weights = {value for slot, value in program.results.items() if slot in copied}
     new_copies: dict[Value, Value] = {}
+    loops = narrow_stacks(b, wanted, dtype)
 
     def with_half(value: Value) -> Value:
         if value.op == "cast" and value.dtype == dtype and value.args[0] in halves:
             return halves[value.args[0]]
-        copy = b.again(value)
+        copy = loops(value) or b.again(value)
+        if copy.dtype != value.dtype:
+            halves[value], copy = copy, b.cast(copy, value.dtype)
         if value in weights:
             # Right behind it, since fusion looks only so far ahead.
             new_copies[value] = narrowed(b, copy, dtype)
