@@ -20,9 +20,10 @@ from ..frontend.provenance import provenance_of
 from ..ir.state.precision import PRECISIONS
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
+from ..ir.types import TensorType
 from ..train.build import options
 from ..train.build.tuning_records import records_for_build
-from ..train.engine.arrays import listed
+from ..train.engine.arrays import as_held, listed
 from . import text
 from .model import add_model_argument, add_tuning_argument, bounds_of, load_model, values_by_name
 from .run import describe, print_description
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
         return _with_initial_values(graph, weights, given)
 
     records = records_for_build(arguments.tuning, spec)
-    source = Source(graph, arguments.precision, read, records)
+    source = Source(graph, arguments.precision, read, records, storages=parameter_info.storages(graph))
     contents = write(source, arguments.out, outputs, sizes, spec, arguments.format, bounds)
     files = [arguments.out, *[header_path(arguments.out)] * (arguments.format == "so")]
     if arguments.weights is None and contents.weights:
@@ -92,9 +93,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _with_initial_values(graph: Graph, weights: Sequence[Weight], given: Mapping[str, Any]) -> Values:
+    wanted = {w.name: w for w in weights}
+
     def read(name: str) -> Any:
         value = given[name] if name in given else parameter_info.initial_value(graph, name, 0)
-        return np.ascontiguousarray(value, "<f4").reshape(graph.parameters[name].shape)
+        type = TensorType(wanted[name].shape)
+        held = as_held(value, type, wanted[name].storage, f"parameter {name!r}")
+        return held.reshape(type.shape) if isinstance(held, np.ndarray) else held
 
     if unset := [
         w.name

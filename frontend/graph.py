@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..ir.state.storage import STORAGES
 from ..ir.support.errors import GradientError, GraphError
 from ..ir.types import Origin, TensorType
 from .analysis.traversal import needed_with_rules, operands
@@ -161,10 +162,17 @@ class Graph(
         return names
 
     @operator
-    def freeze(self, pattern: str) -> None:
-        """Stops training the parameters whose names match a shell pattern, such as "encoder.*"."""
+    def freeze(self, pattern: str, storage: str | None = None) -> None:
+        """Stops training the parameters whose names match a shell pattern, such as "encoder.*".
+
+        With a `storage` of "bf16", "fp16", "int8" or "nf4", a Session
+        [holds them so](../guide/stored-weights.md), but for those of fewer than two axes.
+        """
+        need(storage is None or str(storage) in STORAGES, f"a storage among {STORAGES}", storage)
         names = self._parameters_like(pattern)
         self._frozen |= names
+        if storage:
+            self._storage |= {name: storage for name in names if len(self._parameters[name].shape) > 1}
 
     @operator
     def unfreeze(self, pattern: str) -> None:

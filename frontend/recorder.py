@@ -117,6 +117,8 @@ class Recorder:
         self._parameters: dict[str, Tensor] = {}
         self._initial: dict[str, Any] = {}
         self._frozen: set[str] = set()
+        # How a parameter is held while it is frozen, if not as float32.
+        self._storage: dict[str, str] = {}
         self._provenance = Provenance()
         self._outputs: list[Tensor] = []
         self._output_names: list[str] | None = None

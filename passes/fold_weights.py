@@ -38,7 +38,8 @@ def fold_weights(ir_module: IRModule, context: PassContext) -> IRModule:
     fixed, once = _fixed_values(program), dict[Value, Value]()
     for value in fixed:
         once[value] = folded.b.copy(value, once)
-    stored = {value for value in fixed if _is_worth_storing(value, fixed)}
+    widened = _made_from_storage(fixed)
+    stored = {value for value in fixed if value not in widened and _is_worth_storing(value, fixed)}
     live = reachable(program.results.values(), lambda value: () if value in stored else value.args)
     b = Copier(Program([value for value in program.values if value in live], program.results))
     return b.finish(b.run(lambda x: b.slot(folded.slot_of(once[x]), x.type) if x in stored else None))
@@ -58,6 +59,15 @@ def _fixed_values(program: Program) -> dict[Value, int]:
             data = value.type.size if value.kind in ANCHORS else sum(fixed[arg] for arg in value.args)
             fixed[value] = min(data, value.type.size)
     return fixed
+
+
+def _made_from_storage(fixed: dict[Value, int]) -> set[Value]:
+    """A weight that is stored in fewer bits stays so: a wide copy would undo the saving."""
+    found: set[Value] = set()
+    for value in fixed:
+        if (value.op == "slot" and value.dtype != "float32") or not found.isdisjoint(value.args):
+            found.add(value)
+    return found
 
 
 def _is_worth_storing(value: Value, fixed: dict[Value, int]) -> bool:

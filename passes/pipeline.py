@@ -25,6 +25,7 @@ from .precision.narrow_operands import precision
 from .precision.place_casts import place_casts
 from .precision.round_images import round_images
 from .precision.round_tf32 import round_tf32
+from .precision.widen_weights import widen_weights
 from .rewrite import rewrite
 from .shaping.channels_last import layout
 from .shaping.chunk_recurrences import chunk_recurrences
@@ -105,6 +106,7 @@ PASSES = (
     Pass("split_logits", split_logits, Stage.DIFFERENTIATED, instead=whole_logits),
     Pass("pack_masks", pack_masks, Stage.DIFFERENTIATED, serves=_has_tensor_halves),
     Pass("repeat_reductions", repeat_reductions, Stage.DIFFERENTIATED, serves=lambda c: c.spec.has_blocks),
+    Pass("widen_weights", widen_weights, Stage.DIFFERENTIATED, serves=lambda c: bool(c.precision.stored)),
     Pass("fold_weights", fold_weights, Stage.DIFFERENTIATED, serves=lambda c: c.folded is not None),
     Pass("split_images", split_images, Stage.DIFFERENTIATED, serves=_splits_images),
     Pass("chunk_recurrences", chunk_recurrences, Stage.DIFFERENTIATED),

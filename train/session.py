@@ -14,7 +14,7 @@ from .build.compiler import BACKWARD
 from .build.options import output_index, output_indices
 from .checkpoint import saving
 from .data.padding import repadded
-from .engine.arrays import check_name, listed, real_number, stored, whole_number
+from .engine.arrays import check_name, listed, real_number, whole_number
 from .engine.engine import Engine
 from .engine.memory_summary import MemorySummary, memory_of
 from .engine.named_memory import DeviceArray, check_present
@@ -55,7 +55,7 @@ class Session:
     def set_parameter(self, name: str, array: Any) -> None:
         state = self._runner.engine().state
         check_name(name, state.parameters, "parameter")
-        state.set_parameter(name, stored(array, state.parameters[name].type, f"parameter {name!r}"))
+        state.assign(name, array)
 
     @_in_turn
     def set_input(self, name: str, array: Any) -> None:
@@ -196,6 +196,8 @@ class Session:
         check_name(name, engine.state.parameters, "parameter")
         engine.state.check_set([name])
         parameter = engine.state.parameters[name]
+        if parameter.storage:
+            return np.asarray(parameter.read(engine.device))
         return engine.read(DeviceArray(parameter.type, parameter.memory))
 
     @_in_turn
@@ -229,11 +231,16 @@ class Session:
         return memory_of(self._runner.engine())
 
     @_in_turn
-    def save_checkpoint(self, path: PathLike) -> None:
-        """Writes the parameters and the optimizer's state as safetensors, all at once or not at all."""
+    def save_checkpoint(self, path: PathLike, *, frozen: bool = True) -> None:
+        """Writes the parameters and the optimizer's state as safetensors, all at once or not at all.
+
+        With `frozen=False` it has only a checksum of each frozen weight, and loads only where those match.
+        """
+        if not isinstance(frozen, bool):
+            raise InputError(f"frozen must be True or False, but got {frozen!r}")
         engine = self._runner.engine()
         engine.check_faults()
-        saving.save(engine, as_path(path))
+        saving.save(engine, as_path(path), frozen)
 
     @_in_turn
     def load_checkpoint(self, path: PathLike) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...ir.device import DeviceSpec
 from ...ir.support.cgroups import memory_limit
-from ...ir.support.errors import DeviceError
+from ...ir.support.errors import DeviceError, OutOfMemory
 
 _ASSUMED_HOST_BYTES = 8 * 2**30
 
@@ -65,7 +65,7 @@ def check_allocation(spec: DeviceSpec, nbytes: int, in_use: int) -> None:
         )
     # The system would grant host memory that it lacks, and kill the process when it is touched.
     if spec.arch == "software" and in_use + nbytes > host_bytes():
-        raise DeviceError(
+        raise OutOfMemory(
             f"{spec.name} is out of memory: {nbytes:,} bytes needed, "
             f"{host_bytes() - in_use:,} free, with {in_use:,} in use"
         )

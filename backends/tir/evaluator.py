@@ -8,6 +8,7 @@ from tvm import tirx
 from ...ir.dtypes import is_float, is_half
 from ...ir.kernel import Kernel, Node
 from ...ir.ops import OPS, Kind
+from ...ir.state.storage import BLOCK, INT8_ZERO, NF4_LEVELS, Blocks
 from ...ir.types import Shape, with_rank
 from .index import ALWAYS, NEVER, Guard, Index, exact_quotient, flatten, unflatten, within
 from .scalar import Math
@@ -39,6 +40,11 @@ class Operands:
         if guard:
             loaded = tirx.if_then_else(self.writer.holds(guard), loaded, self.math.zero_like(loaded))
         return self.writer.let(loaded)
+
+    def level(self, operand: int, first: int, code: Expr) -> Expr:
+        """One of the sixteen floats whose bits start at word `first`."""
+        place = Index.variable(self.writer.let(code), NF4_LEVELS.size) + first
+        return self.math.from_bits(self.load(operand, place, ALWAYS))
 
     def store(self, stores: Sequence[Store]) -> None:
         for operand, position, guard, value in stores:
@@ -138,6 +144,8 @@ class Evaluator:
             return self.value(node.args[0], position, guard)
         if node.op == "broadcast_to":
             return self._broadcast(node.args[0], node.type.shape, position, guard)
+        if node.op == "unpack":
+            return self.math.convert(self._unpacked(node, position, guard), node.type.dtype)
         if node.kind is Kind.POINTWISE:
             code = OPS[node.op].code
             assert code is not None
@@ -164,6 +172,17 @@ class Evaluator:
 
     def _read(self, n: int, coordinates: Iterable[Index], guard: Guard) -> Expr:
         return self.value(n, flatten(coordinates, self._shape(n)), guard)
+
+    def _unpacked(self, node: Node, position: Index, guard: Guard) -> Expr:
+        words, blocks = node.args[0], Blocks.of(node.type.shape, node.attr["storage"])
+        word, plane, scale = places_of(blocks, position)
+        shifted = self.value(words, word, guard) >> self.writer.index(plane * blocks.bits)
+        code = shifted & integer(2**blocks.bits - 1)
+        if blocks.bits == 8:
+            level = self.math.cast(self.writer.let(code - integer(INT8_ZERO)), "float32")
+        else:
+            level = self.operands.level(words, blocks.first_level, code)
+        return self.math.mul(level, self.math.from_bits(self.value(words, scale, guard)))
 
     def _transpose(self, node: Node, at: list[Index], guard: Guard, axes: Shape) -> Expr:
         return self._read(node.args[0], (at[axes.index(axis)] for axis in range(len(axes))), guard)
@@ -254,6 +273,16 @@ class Evaluator:
             windows.append(window)
             taps.append(tap)
         return self.masked(node.args[0], flatten([*at[:2], *windows, *taps], shape), guard)
+
+
+def places_of(blocks: Blocks, position: Index) -> tuple[Index, Index, Index]:
+    """The word that holds an element's code, which of its codes that is, and the word of its scale."""
+    if blocks.padded > blocks.length:
+        row, column = divmod(position, blocks.length)
+        position = row * blocks.padded + column
+    run, lane = divmod(position, blocks.width)
+    group, plane = divmod(run, blocks.per_word)
+    return group * blocks.width + lane, plane, position // BLOCK + blocks.first_scale
 
 
 def before_moves(kernel: Kernel, n: int) -> Node:

@@ -21,7 +21,8 @@ typedef struct { Formula outer, inner; int batched, bytes, is_signed; } Extent;
 typedef struct { int64_t input; Formula low, high; int ignores; int64_t ignore; } IdRange;
 /* It holds where the margin is not negative. */
 typedef struct { Formula margin; const char *need; } Condition;
-typedef struct { const char *name; int64_t from, count; int state, read_by_runs; } Weight;
+/* `count` is of words. One that is `packed` is not float32. */
+typedef struct { const char *name; int64_t from, count; int state, packed, read_by_runs; } Weight;
 /* `run_time` has the numbers of the sizes that are only bounds. The block after the ports holds their values. */
 typedef struct {
   const int64_t *sizes, *run_time, *block_bytes;
@@ -243,6 +244,7 @@ Status PUBLIC(set_weight)(Model *model, const char *name, const float *values, i
   if (!model || !name || !values) return CONSTANT(BAD_ARGUMENT);
   for (int n = 0; n < WEIGHTS; n++)
     if (!strcmp(name, weights[n].name)) {
+      if (weights[n].packed) return CONSTANT(NOT_FLOAT32);
       if (count != weights[n].count) return CONSTANT(WRONG_COUNT);
       TRY(take_turn(model));
       return end_turn(model, change_weight(model, n, values));
@@ -456,6 +458,7 @@ const char *PUBLIC(message)(Status status) {
     case CONSTANT(NO_DRIVER): return "there is no NVIDIA driver of version 580 or later, or it sees no GPU";
     case CONSTANT(DEVICE_FAILED): return "the GPU or its driver failed";
     case CONSTANT(FORKED): return "the process was forked while another thread was using the model";
+    case CONSTANT(NOT_FLOAT32): return "the weight is stored in fewer bits, and only a new export can replace it";
   }
   return "unknown status";
 }

@@ -71,8 +71,9 @@ class Tables:
             (
                 literal(w.name),
                 self.store(bytes_of(value)),
-                value.size,
+                w.nbytes // 4,
                 int(w.state),
+                int(w.storage is not None),
                 int(slot(WEIGHT, n) in used),
             )
             for n, w in enumerate(contents.weights)

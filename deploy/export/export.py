@@ -13,6 +13,7 @@ from ...frontend.importers.torch_names import names_of
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots
+from ...ir.state.precision import Precision
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.support.imports import import_compiler
@@ -36,7 +37,7 @@ class Source(NamedTuple):
     """A model to export. `read` gives the values of the weights that it is asked for, all or none.
 
     `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at,
-    the latest last. `trained` is empty unless it trains. `bounds` are those of its Session.
+    the latest last. `trained` is empty unless it trains. `bounds` and `storages` are those of its Session.
     """
 
     graph: Graph
@@ -48,6 +49,7 @@ class Source(NamedTuple):
     seen: Iterable[Mapping[str, int]] = ()
     trained: Collection[str] = ()
     bounds: Bounds | None = None
+    storages: Mapping[str, str] = {}
 
 
 def export(
@@ -77,7 +79,7 @@ def export(
 
         def read(weights: Sequence[Weight]) -> Values:
             state.check_set(weight.name for weight in weights)
-            return values_of(weights, session.read_param)
+            return values_of(weights, lambda name: state.parameters[name].read(state.device))
 
         source = Source(
             engine.graph,
@@ -92,6 +94,7 @@ def export(
             ],
             trained=state.schema.trained,
             bounds=engine.compiler.bounds,
+            storages=dict(engine.compiler.precision.stored),
         )
         write(source, as_path(path), outputs, sizes, spec, format, bounds)
 
@@ -117,7 +120,8 @@ def write(
 
     def read_checked(weights: Sequence[Weight]) -> Values:
         values = source.read(weights)
-        check_replaceable(path, broken_among(source.graph, source.trained, values, values.__getitem__))
+        wide = [weight.name for weight in weights if not weight.storage]
+        check_replaceable(path, broken_among(source.graph, source.trained, wide, values.__getitem__))
         return values
 
     contents, values = build(source._replace(read=read_checked), outputs, sizes, spec, bounds)
@@ -134,7 +138,7 @@ def build(
 ) -> tuple[Contents, Values]:
     graph, signature = source.graph, Signature(source.graph, outputs)
     combinations = Combinations(signature, sizes, bounds, source.bounds, source.seen)
-    weights = _weights(graph, signature.chosen)
+    weights = _weights(graph, signature.chosen, source.storages)
     values = source.read(weights)
 
     try:
@@ -146,7 +150,8 @@ def build(
         ) from None
 
     settings = source.records.tuned(lambda: "").settings
-    plans = compile_plans(graph, signature.chosen, combinations.found, spec, source.precision, settings)
+    precision = Precision(source.precision, stored=tuple(source.storages.items()))
+    plans = compile_plans(graph, signature.chosen, combinations.found, spec, precision, settings)
     renamed = {
         slots.SEED: names.SEED,
         slots.DRAWS: names.DRAWS,
@@ -183,11 +188,15 @@ def build(
     return contents, values
 
 
-def _weights(graph: Graph, outputs: Sequence[int]) -> tuple[Weight, ...]:
+def _weights(graph: Graph, outputs: Sequence[int], storages: Mapping[str, str]) -> tuple[Weight, ...]:
     tensors = graph_info.output_tensors(graph)
     nodes = set(ordered(graph, [tensors[index] for index in outputs], training=False))
     written = set(parameter_info.written(graph, nodes))
-    return tuple(Weight(name, x.shape, name in written) for name, x in graph.parameters.items() if x in nodes)
+    return tuple(
+        Weight(name, x.shape, name in written, storages.get(name))
+        for name, x in graph.parameters.items()
+        if x in nodes
+    )
 
 
 def _with_slots(plan: ExecutionPlan, renamed: Mapping[str, str]) -> ExecutionPlan:

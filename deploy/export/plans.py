@@ -34,13 +34,13 @@ def compile_plans(
     outputs: Sequence[int],
     combinations: Sequence[Combination],
     spec: DeviceSpec,
-    precision: str,
+    precision: Precision,
     settings: Mapping[str, str],
 ) -> Plans:
     """A plan for each combination. Their code is generated together, so that no symbol is defined twice."""
     folded, drafts = FoldedWeights(lambda number: slot(FOLDED, number)), []
     # With no half copies on offer, the casts of weights stay in the program, to be folded.
-    context = PassContext(spec, precision=Precision(precision), guarded=True, folded=folded)
+    context = PassContext(spec, precision=precision, guarded=True, folded=folded)
     with progress_bar("Exporting", len(combinations) + 1) as bar:
         for each in combinations:
             module = lower(graph, sizes=each.sizes, training=False, outputs=outputs, bounded=each.bounded)

@@ -6,7 +6,6 @@ Nothing is ever extracted, and nothing that is read can be larger than the file.
 import contextlib
 import functools
 import json
-import math
 import re
 import struct
 import zipfile
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.state.packed import Packed
 from ...ir.support.errors import DataError
 from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import check_size, parse_json
@@ -108,14 +108,16 @@ def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Va
             raise ValueError(f"it has the foreign member {name!r}")
     contents = manifest.decode(fields, functools.cache(load))
     homes = {weight.name: member(f"weights/{number}") for number, weight in enumerate(contents.weights)}
-    shapes = {weight.name: weight.shape for weight in contents.weights}
+    weights = {weight.name: weight for weight in contents.weights}
     for name, home in homes.items():
-        if home.file_size != 4 * math.prod(shapes[name]):
+        if home.file_size != weights[name].nbytes:
             raise ValueError(f"the weight {name!r} has {home.file_size:,} bytes")
 
-    def read_weight(name: str) -> np.ndarray:
+    def read_weight(name: str) -> np.ndarray | Packed:
+        _, shape, _, storage = weights[name]
         with _damage_worded(path):
-            return np.frombuffer(archive.read(homes[name]), "<f4").reshape(shapes[name])
+            words = np.frombuffer(archive.read(homes[name]), "<f4")
+        return Packed.from_bytes(words, shape, storage) if storage else words.reshape(shape)
 
     return contents, values_of(contents.weights, read_weight)
 

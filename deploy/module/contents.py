@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import ExecutionPlan
+from ...ir.state.storage import stored_type
 from ...ir.types import Shape, TensorType
 from ...train.checkpoint.tensor_file import Outline, Tensors
 from .formulas import Formula
@@ -85,11 +86,16 @@ class Variant(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """Float32. Runs write to one that is `state`, such as a key/value cache."""
+    """Float32, unless it has a `storage`. Runs write to one that is `state`, such as a key/value cache."""
 
     name: str
     shape: Shape
     state: bool
+    storage: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return stored_type(self.shape, self.storage).nbytes
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,7 @@ class Contents:
         """The bytes of each slot that all the plans share."""
         return {
             **dict.fromkeys((SEED, DRAWS, FAULT), 4),
-            **{slot(WEIGHT, n): TensorType(weight.shape).nbytes for n, weight in enumerate(self.weights)},
+            **{slot(WEIGHT, n): weight.nbytes for n, weight in enumerate(self.weights)},
             **{slot(FOLDED, n): nbytes for n, nbytes in enumerate(self.folded)},
         }
 
@@ -152,12 +158,14 @@ class Contents:
 
 
 Arrays = list[np.ndarray]
-# By name, in the order of the weights. Each may be read only when it is asked for.
-Values = Mapping[str, np.ndarray]
+# By name, in the order of the weights: arrays, or Packed. Each may be read only when it is asked for.
+Values = Mapping[str, Any]
 
 
-def values_of(weights: Iterable[Weight], read: Callable[[str], np.ndarray]) -> Values:
-    return Tensors({weight.name: Outline(weight.shape, "float32") for weight in weights}, read)
+def values_of(weights: Iterable[Weight], read: Callable[[str], Any]) -> Values:
+    return Tensors(
+        {weight.name: Outline(weight.shape, weight.storage or "float32") for weight in weights}, read
+    )
 
 
 def slots_used(plan: ExecutionPlan) -> set[str]:

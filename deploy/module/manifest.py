@@ -2,7 +2,8 @@
 
 A reader skips fields that it does not know, so one may be added only if a module runs rightly without it.
 Any other change, to the fields or to how a runtime calls a kernel, makes a new version. Version 2 adds
-`tensor_maps`, and version 3 `run_time`. Reading raises ValueError for what is malformed.
+`tensor_maps`, and version 3 `run_time` and the weights' `storage`.
+Reading raises ValueError for what is malformed.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from typing import Any
 from ...frontend.importers.torch_names import TorchNames
 from ...ir.plan import Buffer, ExecutionPlan, TensorMap
 from ...ir.plan_codec import decode_plan, encode_plan
+from ...ir.state.storage import CODE_BITS, STORAGES
 from .contents import Condition, Contents, IdRange, Port, RunTimeSizes, Target, Variant, Weight
 from .formulas import NUMBERS, OPERATORS, is_well_formed
 
@@ -86,7 +88,9 @@ _MANIFEST = {
     "precision": re.compile("[a-z0-9]{1,8}"),
     "inputs": [_PORT | {"name": str}],
     "outputs": [_PORT],
-    "weights": [{"name": str, "shape": [_POSITIVE], "state": bool}],
+    "weights": [
+        {"name": str, "shape": [_POSITIVE], "state": bool, "storage": (re.compile("|".join(STORAGES)), None)}
+    ],
     "variants": [_VARIANT],
     "batch": (str, None),
     "interactions": [{"size": str, "reason": str}],
@@ -107,7 +111,7 @@ _MANIFEST = {
     ],
 }
 # What a field is where an earlier version lacks it.
-_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": [], "run_time": []}
+_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": [], "run_time": [], "storage": None}
 
 
 def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -244,6 +248,10 @@ def _check(contents: Contents) -> None:
     shapes += [shape for variant in variants for shape in (*variant.inputs, *variant.outputs)]
     fit = (len(shape) <= MOST_AXES and math.prod(shape) <= MOST_ELEMENTS for shape in shapes)
     _require(all(fit), f"a tensor has more than {MOST_AXES} axes or {MOST_ELEMENTS:,} elements")
+    _require(
+        all(len(each.shape) > 1 for each in contents.weights if each.storage in CODE_BITS),
+        "a vector has codes",
+    )
     for named in (contents.inputs, contents.weights):
         _require(len({each.name for each in named}) == len(named), "a name is repeated")
     batched = any(port.batch_axis is not None for port in contents.inputs)

@@ -11,6 +11,7 @@ import numpy as np
 from ...backends.runtime import Device, bind
 from ...frontend.recorder import range_problem
 from ...ir.dtypes import DTYPES, is_padded
+from ...ir.state.packed import words_of
 from ...ir.support import dlpack
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
@@ -60,7 +61,7 @@ def _lock_of(device: Device) -> "threading.RLock":
 class Module:
     """Made by `load`. Calls from several threads run one at a time on each device."""
 
-    def __init__(self, contents: Contents, weights: Mapping[str, np.ndarray], device: Device) -> None:
+    def __init__(self, contents: Contents, weights: Values, device: Device) -> None:
         self._contents, self._device, self._lock = contents, device, _lock_of(device)
         self._names = [str(port.name) for port in contents.inputs]
         # The dtype in which an array needs no conversion. Those that are padded to a word have none.
@@ -97,14 +98,14 @@ class Module:
             self._check_open()
             self._install(values)
 
-    def _install(self, values: Mapping[str, np.ndarray]) -> None:
+    def _install(self, values: Values) -> None:
         contents, device = self._contents, self._device
         sizes, passing = contents.lasting_slots(), slots_used(contents.folding) - self._memory.keys()
         memory = self._memory | {name: device.allocate(sizes[name]) for name in passing}
         calls = bind(device, contents.folding, memory) if contents.folding.dispatches else []
         for number, weight in enumerate(contents.weights):
             if weight.name in values and slot(WEIGHT, number) in memory:
-                device.write(memory[slot(WEIGHT, number)], values[weight.name].reshape(-1))
+                device.write(memory[slot(WEIGHT, number)], words_of(values[weight.name]).reshape(-1))
         # The recording must outlive the work that it queues.
         fold = device.record(calls) if calls else None
         if fold:

@@ -13,11 +13,10 @@ from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.types import TensorType
 from ...train.checkpoint import contents
-from ...train.checkpoint.tensor_file import Outline, Tensors
 from ...train.checkpoint.torch_weights import converted
 from ...train.data.numpy_files import check_unpacked_size, numpy_errors
-from ...train.engine.arrays import listed, stored
-from .contents import Values, Weight
+from ...train.engine.arrays import as_held, listed
+from .contents import Values, Weight, values_of
 
 Weights = Mapping[str, Any] | PathLike
 
@@ -27,7 +26,11 @@ _MOST_PROBLEMS = 40
 def read_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
     """Of an .npy, .npz or safetensors file, whatever its name. Of a checkpoint, only the weights."""
     found = _read(path)
-    return dict(found.weights()) if isinstance(found, contents.Checkpoint) else found
+    return (
+        {name: np.asarray(x) for name, x in found.weights().items()}
+        if isinstance(found, contents.Checkpoint)
+        else found
+    )
 
 
 def _read(path: Path) -> np.ndarray | dict[str, np.ndarray] | contents.Checkpoint:
@@ -68,16 +71,16 @@ def fitted(
         got = f"{given} holds one array" if in_file else f"got {type(given).__name__}"
         raise InputError(f"weights are {{name: array}}, or an .npz or safetensors file, but {got}")
     known, problems = {weight.name for weight in weights}.union(unused), []
-    outlines = {name: Outline(shape, "float32") for name, shape, _ in weights if name in arrays}
+    present = {weight.name: weight for weight in weights if weight.name in arrays}
 
-    def read(name: str) -> np.ndarray:
-        return stored(arrays[name], TensorType(outlines[name].shape), repr(name))
+    def read(name: str) -> Any:
+        return as_held(arrays[name], TensorType(present[name].shape), present[name].storage, repr(name))
 
     if missing := [weight.name for weight in weights if weight.name not in arrays and not weight.state]:
         problems.append(f"missing: {listed(missing)}")
     if extra := [name for name in arrays if name not in known]:
         problems.append(f"not in the model: {listed(extra)}")
-    for name in outlines:
+    for name in present:
         try:
             read(name)
         except InputError as error:
@@ -89,4 +92,4 @@ def fitted(
         raise (DataError if in_file else InputError)(
             f"{lead} do not fit the model:\n  " + ";\n  ".join(problems)
         )
-    return Tensors(outlines, read)
+    return values_of(present.values(), read)

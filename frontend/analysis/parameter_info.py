@@ -7,6 +7,7 @@ import numpy as np
 
 from ...ir.ops import OPS, Kind
 from ...ir.ops.gather import LOOKUPS
+from ...ir.state.packed import Streamed
 from ...ir.support.errors import ShapeError
 from ...ir.support.origins import describe
 from ...ir.support.reachable import reachable
@@ -21,6 +22,17 @@ from .traversal import operands, ordered
 
 def trainable(graph: Graph) -> list[str]:
     return [name for name in graph._parameters if name not in graph._frozen]
+
+
+def unchanging(graph: Graph) -> list[str]:
+    """The frozen parameters, less those that the graph itself writes."""
+    found = graph._frozen.difference(written(graph))
+    return [name for name in graph._parameters if name in found]
+
+
+def storages(graph: Graph) -> dict[str, str]:
+    """A parameter that changes stays float32, whatever storage it was given."""
+    return {name: graph._storage[name] for name in unchanging(graph) if name in graph._storage}
 
 
 def reached(graph: Graph, loss: int) -> list[str]:
@@ -80,6 +92,11 @@ def has_stock_initializer(graph: Graph, name: str) -> bool:
 
 def start_from(graph: Graph, name: str, values: np.ndarray) -> None:
     graph._initial[name] = fit_initial(values, graph._parameters[name].shape)
+
+
+def streams(graph: Graph) -> bool:
+    """Whether some initial values are read in parts, as from a file."""
+    return any(isinstance(init, Streamed) for init in graph._initial.values())
 
 
 def declared_initial(graph: Graph, name: str) -> Any:

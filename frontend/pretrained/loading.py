@@ -12,7 +12,8 @@ from .gpt2 import Gpt2
 from .imported import import_model
 from .llama import FAMILY, Llama
 from .source import Source, base_of, open_source, read_json
-from .weights import Stored, is_copy, list_weights, read_weights
+from .storing import check_weights, store_weights
+from .weights import Stored, fitting_weights, is_copy, list_weights
 
 log = logging.getLogger("gradkiln")
 
@@ -31,26 +32,33 @@ def load_pretrained(
     seq: int | str = "seq",
     *,
     dropout: bool = True,
+    weights: str | None = None,
 ) -> Graph:
     """A causal language model, from a folder or by its name on the Hugging Face Hub.
 
     The Graph takes `input_ids` of [batch, seq] and has the output `logits`. Its parameters are trainable,
     and have the names, shapes and values of the files. `dropout=False` trains without the configured dropout.
     What is not of the Llama family or a GPT-2 is imported from `transformers`, if that is installed.
+    `weights` of "bf16", "int8" or "nf4" freezes them all, and has Sessions hold the matrices so.
+    The values stay in the files until a Session is built.
     """
     if not isinstance(dropout, bool):
         raise InputError(f"load_pretrained needs dropout to be True or False, but got {dropout!r}")
+    check_weights(weights)
     g = Graph()
     ids = g.input("input_ids", [batch, seq], "int32")
     source = open_source(name_or_folder)
     try:
         decoder = _decoder(source, dropout)
     except UnknownChoiceError as lacking:
-        return import_model(source, batch, seq, dropout, str(lacking))
+        g = import_model(source, batch, seq, dropout, str(lacking))
+        store_weights(g, weights)
+        return g
     stored = list_weights(source)
     names = _names(source, decoder, stored)
     g.set_outputs({"logits": decoder.logits(g, ids, names)})
-    g._initial |= read_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
+    g._initial |= fitting_weights(source, stored, {name: x.shape for name, x in g.parameters.items()})
+    store_weights(g, weights)
     # The parameters lie as they do in PyTorch's files, even where they belong to a Linear.
     provenance_of(g).linear.clear()
     whole = {x: x if x == HEAD else decoder.prefix + x.removeprefix(names.prefix) for x in g.parameters}

@@ -4,14 +4,17 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...ir.dtypes import DTYPES, from_memory
+from ...ir.dtypes import DTYPES
+from ...ir.state.packed import InMemory, Streamed
 from ...ir.support.errors import DataError
 from ...ir.types import Shape, show
+from .mapped_file import MappedFile
 from .source import Source, read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -20,19 +23,29 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Older files hold these, which follow from the configuration.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 _NAMES_SHOWN = 20
+_COMPARED = 2**22  # elements at a time
 
 
-class Stored(NamedTuple):
-    path: Path
+@dataclass(eq=False)
+class Stored(Streamed):
+    """A tensor in a file. Its `dtype` is the file's own word if it is no float that we read."""
+
+    file: MappedFile
     offset: int
     dtype: str
     shape: Shape
 
+    def part(self, start: int, stop: int) -> np.ndarray:
+        type = DTYPES[self.dtype].storage
+        return self.file.read(self.offset + start * type.itemsize, (stop - start) * type.itemsize).view(type)
+
     def read(self) -> np.ndarray:
         """As float32."""
-        dtype, size = _DTYPES[self.dtype], math.prod(self.shape)
-        raw = np.fromfile(self.path, DTYPES[dtype].storage, size, offset=self.offset)
-        return from_memory(raw, size, dtype).reshape(self.shape)
+        return self(None, self.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled graph does not depend on the file."""
+        return InMemory, (self.dtype, self.part(0, math.prod(self.shape)))
 
 
 def list_weights(source: Source) -> dict[str, Stored]:
@@ -40,7 +53,9 @@ def list_weights(source: Source) -> dict[str, Stored]:
     for path in _files(source):
         for name, stored in _contents(path).items():
             if name in found:
-                raise DataError(f"{source} holds {name!r} in both {found[name].path.name} and {path.name}")
+                raise DataError(
+                    f"{source} holds {name!r} in both {found[name].file.path.name} and {path.name}"
+                )
             found[name] = stored
     return {name: stored for name, stored in found.items() if not name.endswith(_BUFFERS)}
 
@@ -76,19 +91,25 @@ def _contents(path: Path) -> dict[str, Stored]:
         with safetensors.safe_open(path, "np"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
+        mapped = MappedFile(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise DataError(f"{path} is damaged or is not safetensors: {error}") from None
     header.pop("__metadata__", None)
     return {
-        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: Stored(
+            mapped,
+            start + entry["data_offsets"][0],
+            _DTYPES.get(entry["dtype"], entry["dtype"]),
+            tuple(entry["shape"]),
+        )
         for name, entry in header.items()
     }
 
 
-def read_weights(
+def fitting_weights(
     source: Source, stored: Mapping[str, Stored], shapes: Mapping[str, Shape]
-) -> dict[str, np.ndarray]:
-    """The values of exactly the weights in `shapes`, or an error that names all that differs."""
+) -> dict[str, Stored]:
+    """Exactly the weights in `shapes`, or an error that names all that differs."""
     both = [name for name in shapes if name in stored]
     problems = {
         "missing": [repr(name) for name in shapes if name not in stored],
@@ -99,17 +120,21 @@ def read_weights(
             if stored[name].shape != shapes[name]
         ],
         "not F32, F16 or BF16": [
-            f"{name!r} is {stored[name].dtype}" for name in both if stored[name].dtype not in _DTYPES
+            f"{name!r} is {stored[name].dtype}" for name in both if stored[name].dtype not in DTYPES
         ],
     }
     if lines := [f"\n  {kind}: {_listed(names)}" for kind, names in problems.items() if names]:
         raise DataError(f"the weights of {source} do not fit its config.json{''.join(lines)}")
-    return {name: stored[name].read() for name in shapes}
+    return {name: stored[name] for name in shapes}
 
 
 def is_copy(first: Stored, second: Stored) -> bool:
-    readable = first.dtype in _DTYPES and second.dtype in _DTYPES
-    return readable and np.array_equal(first.read(), second.read(), equal_nan=True)
+    size = math.prod(first.shape)
+    spans = ((start, min(start + _COMPARED, size)) for start in range(0, size, _COMPARED))
+    alike = first.dtype in DTYPES and second.dtype in DTYPES and first.shape == second.shape
+    return alike and all(
+        np.array_equal(first.elements(*at), second.elements(*at), equal_nan=True) for at in spans
+    )
 
 
 def _listed(items: Iterable[str]) -> str:

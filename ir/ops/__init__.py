@@ -16,6 +16,7 @@ from . import (
     reduce,
     running,
     sweeps,
+    unpack,
     widths,
     words,
 )
@@ -28,6 +29,7 @@ _GROUPS = (
     widths,
     movement,
     gather,
+    unpack,
     reduce,
     running,
     sweeps,

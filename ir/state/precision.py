@@ -47,11 +47,13 @@ class Precision:
     """name    a key of PRECISIONS
     copied  the parameters that have a half copy
     scaled  whether gradients are computed from the loss times SCALE, and then divided by it
+    stored  the frozen parameters that are not held as float32, each with its storage. They have no copy
     """
 
     name: str = "fp32"
     copied: tuple[str, ...] = ()
     scaled: bool = False
+    stored: tuple[tuple[str, str], ...] = ()
 
     @property
     def dtype(self) -> str:

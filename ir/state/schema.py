@@ -9,6 +9,7 @@ from ..types import TensorType
 from . import slots
 from .precision import Precision
 from .ranks import SLOTS as RANK_SLOTS
+from .storage import stored_type
 from .update_rule import StateSlot, UpdateRule
 
 _COUNTER = TensorType((), "int32")
@@ -18,10 +19,10 @@ _COUNTER = TensorType((), "int32")
 class StateSchema:
     """Each persistent slot is one allocation that holds one row-major tensor. Plans own only scratch.
 
-    parameters  every parameter's type, by name
+    parameters  every parameter's type, by name, as the graph has it
     trained     the parameters that `update` changes
     update      the optimizer's rule, or None where there is no optimizer state
-    precision   says which parameters have half copies, and whether there is a loss scale
+    precision   says which parameters have half copies or a storage, and whether there is a loss scale
     ranks       that train together
     sharded     whether each of them keeps only its shard of the optimizer's moments
     """
@@ -46,6 +47,10 @@ class StateSchema:
         return {
             **dict.fromkeys((slots.SEED, slots.DRAWS, slots.FAULT), _COUNTER),
             **{slots.parameter(name): type for name, type in self.parameters.items()},
+            **{
+                slots.parameter(name): stored_type(self.parameters[name].shape, storage)
+                for name, storage in self.precision.stored
+            },
             **{slot: state.type for slot, state in self.update_slots.items()},
             **self.precision.slots(self.parameters),
             **(RANK_SLOTS if self.ranks > 1 else {}),

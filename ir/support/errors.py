@@ -33,5 +33,9 @@ class DeviceError(GradkilnError):
     """A device is missing, lost, out of memory, or too small for the model."""
 
 
+class OutOfMemory(DeviceError):
+    """A device refused an allocation."""
+
+
 class CompileError(GradkilnError):
     """A pass or a code generator broke one of its own rules: a fault in gradkiln."""

@@ -21,7 +21,7 @@ def place_casts(ir_module: IRModule, context: PassContext) -> IRModule:
     program, dtype = read(ir_module), context.precision.dtype
     copied = {
         slots.parameter(name): half_copy(name)
-        for name in context.precision.copied
+        for name in (*context.precision.copied, *dict(context.precision.stored))
         if half_copy(name) not in program.results
     }
     b, wanted = Copier(program), _wanted_in_half(program, dtype)

@@ -12,6 +12,7 @@ from gradkiln.ir.ops.axes import APART, Fate, Role, mixed
 from gradkiln.ir.ops.base import one_sweep
 from gradkiln.ir.ops.contraction import TO_LAST
 from gradkiln.ir.program import read
+from gradkiln.ir.state.storage import stored_type
 from gradkiln.ir.types import TensorType
 from gradkiln.passes.training.autodiff import autodiff
 
@@ -42,6 +43,9 @@ def calls(name):
     """Those of the operator cases and their gradients, and those that passes make."""
     if name == "merge":
         return [Call(OPS[name], [TensorType((3, 2, 5), "int32")] * 2, {"count": 7})]
+    if name == "unpack":
+        attrs = {"shape": (3, 70), "storage": "nf4", "dtype": "float32"}
+        return [Call(OPS[name], [stored_type((3, 70), "nf4"), TensorType(())], attrs)]
     found = {repr(v.attrs) + repr(v.args): v for v in _values() if v.op == name}
     plain = [Call(OPS[name], [x.type for x in v.args], v.attrs) for v in found.values()]
     if not name.startswith("conv2d"):

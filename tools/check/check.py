@@ -102,6 +102,9 @@ def check(
         engine.half_copies.refresh()
         start = {slots.input(name): in_words(x) if x.dtype == "int64" else x for name, x in given.items()}
         start |= {slot: engine.state.read(slot) for slot in engine.state.memory}
+        start |= {
+            slots.parameter(name): session.read_param(name) for name, _ in engine.compiler.precision.stored
+        }
         comparison = Comparison(engine, entry, start, tolerance)
         report = CheckReport(engine.compiler.report.device, *comparison.run())
     log.log(logging.INFO if report else logging.WARNING, "%s", report)

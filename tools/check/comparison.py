@@ -206,7 +206,9 @@ class Comparison:
         device = self._engine.device
         types = {buffer.slot: buffer.type for buffer in plan.buffers if buffer.slot is not None}
         memory = {slot: device.allocate(type.nbytes) for slot, type in types.items()}
-        for slot in types.keys() & self._start.keys():
+        held = {slots.parameter(name) for name, _ in self._engine.compiler.precision.stored}
+        memory |= {slot: self._engine.state.memory[slot] for slot in held}
+        for slot in (types.keys() & self._start.keys()) - held:
             device.write(memory[slot], to_storage(self._start[slot], types[slot].dtype))
         device.record(bind(device, plan, memory))()
         return {slot: from_bytes(device.read(memory[slot]), type) for slot, type in types.items()}

@@ -63,7 +63,9 @@ def describe_memory(engine: "Engine", entry: "Entry", inputs: Mapping[str, np.nd
             values[slot] = 0.02 * random.standard_normal(schema.types[slot].size, "float32")
     for name in schema.precision.copied:
         values[half_copy(name)] = to_memory(values[slots.parameter(name)].view("<f4"), schema.precision.dtype)
-    parameters = [slots.parameter(name) for name, type in schema.parameters.items() if is_float(type.dtype)]
+    parameters = [
+        slot for slot in map(slots.parameter, schema.parameters) if is_float(schema.types[slot].dtype)
+    ]
     by_role = defaultdict(list)
     for name in schema.trained:
         for role in schema.update.roles(name) if schema.update else ():

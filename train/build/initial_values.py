@@ -8,22 +8,26 @@ import numpy as np
 
 from ...frontend.analysis import parameter_info
 from ...frontend.graph import Graph
+from ...ir.state.packed import Streamed, stored_words, words_of
 from ...ir.support.threads import Workers, core_count
 from ...ir.types import TensorType
-from ..engine.arrays import stored
+from ..engine.arrays import as_held
 
 _WORTH_A_THREAD = 2**16  # elements
 _MOST_AHEAD = 2**26
 
 
 def initial_values(
-    graph: Graph, types: Mapping[str, TensorType], seed: int
+    graph: Graph, types: Mapping[str, TensorType], seed: int, storages: Mapping[str, str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """As stored words, in no fixed order. A user's own initializers run in order, on the caller's thread."""
 
     def draw(name: str) -> list[tuple[str, np.ndarray]]:
-        value, what = parameter_info.initial_value(graph, name, seed), f"the initial value of {name!r}"
-        return [] if value is None else [(name, stored(value, types[name], what))]
+        type, storage, what = types[name], storages.get(name), f"the initial value of {name!r}"
+        if isinstance(declared := parameter_info.declared_initial(graph, name), Streamed):
+            return [(name, stored_words(declared, type.shape, storage, what))]
+        value = parameter_info.initial_value(graph, name, seed)
+        return [] if value is None else [(name, words_of(as_held(value, type, storage, what)))]
 
     pending, ahead = deque[tuple[int, Future[list[tuple[str, np.ndarray]]]]](), 0
     with Workers(core_count()) as pool:

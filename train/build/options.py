@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...frontend.analysis import graph_info, parameter_info
@@ -37,14 +37,18 @@ def check_loss_scale(scale: Any) -> float:
     return float(scale)
 
 
-def precision_for(graph: Graph, name: str, training: bool, loss_scale: Any) -> tuple[Precision, float]:
-    """With the loss scale to start from. Only fp16 changes it later."""
+def precision_for(
+    graph: Graph, name: str, training: bool, loss_scale: Any, storages: Mapping[str, str] | None = None
+) -> tuple[Precision, float]:
+    """With the loss scale to start from. Only fp16 changes it later. `storages` override the graph's."""
+    storages = parameter_info.storages(graph) if storages is None else storages
     overflows = PRECISIONS[name].overflows
     default = FIRST_SCALE if overflows else 1.0
     scale = default if loss_scale is None else check_loss_scale(loss_scale)
-    precision = Precision(name, scaled=training and (overflows or scale != 1))
+    precision = Precision(name, scaled=training and (overflows or scale != 1), stored=tuple(storages.items()))
     if precision.is_half:
-        precision = dataclasses.replace(precision, copied=tuple(parameter_info.contracted(graph)))
+        copied = tuple(each for each in parameter_info.contracted(graph) if each not in storages)
+        precision = dataclasses.replace(precision, copied=copied)
     return precision, scale
 
 

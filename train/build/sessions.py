@@ -7,7 +7,7 @@ from typing import TypedDict, Unpack
 
 from ...backends.devices import open_device
 from ...backends.runtime import Memory
-from ...frontend.analysis import size_info
+from ...frontend.analysis import parameter_info, size_info
 from ...frontend.graph import Graph
 from ...ir.state.schema import StateSchema
 from ...ir.support.errors import InputError
@@ -24,8 +24,10 @@ from ..session import Session, engine_of, runner_of
 from . import options
 from .bounds import Bounds, GivenBounds
 from .compiler import STEP, Compiler
+from .footprint import refusal_explained
 from .initial_values import initial_values
 from .report import OptimizeReport
+from .stored_weights import storages_for
 from .tuning_records import records_for_build
 
 
@@ -75,7 +77,7 @@ def build_session(graph: Graph, **keywords: Unpack[TrainingOptions]) -> Session:
 def build_session_with_report(
     graph: Graph, **keywords: Unpack[TrainingOptions]
 ) -> tuple[Session, OptimizeReport]:
-    engine = build_engine(graph, keywords, training=True, ranks=job.current())
+    engine = build_engine(graph, keywords, training=True, ranks=job.current(), binds=True)
     return _session_on(engine, keywords), engine.compiler.report
 
 
@@ -84,7 +86,8 @@ def build_session_cached(graph: Graph, path: PathLike, **keywords: Unpack[Traini
 
     The file holds native code, so trust it as you would a program.
     """
-    engine = build_engine(graph, keywords, training=True, path=as_path(path).absolute(), ranks=job.current())
+    path = as_path(path).absolute()
+    engine = build_engine(graph, keywords, training=True, path=path, ranks=job.current(), binds=True)
     return _session_on(engine, keywords)
 
 
@@ -93,14 +96,19 @@ def build_inference_session(graph: Graph, **keywords: Unpack[BuildOptions]) -> S
 
     The keywords are device, precision, seed, share, tuning and bounds.
     """
-    engine = build_engine(graph, TrainingOptions(**keywords), training=False, ranks=job.joined())
+    engine = build_engine(graph, TrainingOptions(**keywords), training=False, ranks=job.joined(), binds=True)
     return _session_on(engine, keywords)
 
 
 def _session_on(engine: Engine, keywords: BuildOptions) -> Session:
-    engine.compiler.joined_terms(STEP, engine.state.schema)
-    engine.bind_main()
+    _bind(engine)
     return Session(engine, keywords.get("share"))
+
+
+def _bind(engine: Engine) -> None:
+    engine.compiler.joined_terms(STEP, engine.state.schema)
+    with refusal_explained(engine.state.schema, in_step=True):
+        engine.bind_main()
 
 
 def build_engine(
@@ -111,19 +119,21 @@ def build_engine(
     loss_scale: float | None = None,
     ranks: Ranks = ALONE,
     lent: Mapping[str, Memory] | None = None,
+    binds: bool = False,
 ) -> Engine:
     """Checks the keywords and sets up the state. Nothing is compiled yet.
 
     `loss_scale` is where fp16's scale starts, or the fixed scale of another precision. Without `ranks`,
     the engine is this process's alone, however that was launched. `lent` is the memory of slots that
     others may write unseen, so with it the half copies are made anew before each launch.
+
+    `binds` says that the step will be bound next. Weights that lie in files are then read only once it fits.
     """
     known = (TrainingOptions if training else BuildOptions).__annotations__
     for keyword in keywords:
         check_name(keyword, known, "keyword")
     graph = options.check_graph(graph)
     chosen = options.check_precision(keywords.get("precision", "fp32"))
-    precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale)
     seed = whole_number(keywords.get("seed", 0), "seed")
     ema_decay = keywords.get("ema_decay")
     ema_decay = None if ema_decay is None else real_number(ema_decay, "ema_decay", below=1)
@@ -145,25 +155,32 @@ def build_engine(
             f"share= needs one device, but that Session is on {shared.device.spec.name}, not {name}"
         )
 
+    storages = storages_for(graph, trained, shared)
+    precision, loss_scale = options.precision_for(graph, chosen, training, loss_scale, storages)
     bounds = Bounds(graph, keywords.get("bounds"), device.spec)
     records = records_for_build(keywords.get("tuning"), device.spec)
     types = {name: size_info.tensor_type(tensor, {}) for name, tensor in graph.parameters.items()}
     team = ranks if training else ALONE
-    with runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext():
-        schema = StateSchema(types, trained, precision=precision, ranks=team.size)
+    schema = StateSchema(types, trained, precision=precision, ranks=team.size)
+    lock = runner_of(share).lock if (share := keywords.get("share")) else contextlib.nullcontext()
+    with lock, refusal_explained(schema):
         state = State(device, schema, seed, shared, team, lent)
         state.set_loss_scale(loss_scale)
-        unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
-        for name, words in initial_values(graph, unset, seed):
-            state.set_parameter(name, words)
-    if training:
-        state.ema_decay = ema_decay
-        state.set_optimizer(optimizer)
+        if training:
+            state.ema_decay = ema_decay
+            state.set_optimizer(optimizer)
     compiler = Compiler(
         graph, device.spec, loss, precision, path, records, recompute, ranks, reduction, bounds
     )
-    if team.size == 1:
-        return Engine(compiler, state, unreached)
+    engine = Engine(compiler, state, unreached) if team.size == 1 else None
+    if engine and binds and not shared and parameter_info.streams(graph):
+        _bind(engine)
+    with lock:
+        unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
+        for name, words in initial_values(graph, unset, seed, storages):
+            state.set_parameter(name, words)
+    if engine:
+        return engine
     from ..distributed.engine import RankEngine
 
     return RankEngine(compiler, state, unreached)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +28,8 @@ from .tensor_file import Metadata, Outline, Tensors, checksum, read_tensors, wri
 
 log = logging.getLogger("gradkiln")
 
-VERSION = 1
+# Version 2 has weights in a storage, or leaves some out. A file that does neither is of version 1.
+VERSION = 2
 
 _HEADER = "gradkiln"
 _HEADER_CHECKSUM = "gradkiln_crc32"
@@ -40,6 +41,7 @@ class Header:
     """The JSON in the file's metadata. `checksums` has each tensor's CRC-32, once it is written.
 
     `pace` is the place in the schedule and in a group of accumulated batches, and `fit` that of a Learner.
+    `left_out` has the storage and the CRC-32 of each frozen weight that the file lacks.
     """
 
     seed: int
@@ -55,12 +57,14 @@ class Header:
     good_steps: int = 0
     skipped_steps: int = 0
     fit: dict[str, Any] | None = None
+    left_out: dict[str, tuple[str, int]] = field(default_factory=dict)
+    version: int = 1
 
 
 class Checkpoint(NamedTuple):
     """A file's contents. One of weights alone has no header, and may have another program's `metadata`."""
 
-    tensors: Mapping[str, np.ndarray]
+    tensors: Mapping[str, Any]
     header: Header | None = None
     metadata: Metadata | None = None
 
@@ -77,7 +81,7 @@ class Checkpoint(NamedTuple):
         return {name: self.tensors[name] for name in self.tensors if name.startswith(STATE)}
 
 
-def view(state: State) -> Checkpoint:
+def view(state: State, left_out: Collection[str] = ()) -> Checkpoint:
     """Its tensors are read from the device as they are asked for, so it holds until the state changes."""
     names = list(state.parameters)
     state.counters.recount()
@@ -87,16 +91,20 @@ def view(state: State) -> Checkpoint:
     if reserved:
         raise InputError(f"a checkpoint cannot hold a parameter named {listed(reserved)}")
     moments = state.moment_types()
-    homes = {name: slots.parameter(name) for name in names} | {STATE + slot: slot for slot in moments}
+    kept = {name: each for name, each in state.parameters.items() if name not in left_out}
+    homes = {STATE + slot: slot for slot in moments}
     if state.averages_started:
         homes |= {STATE + slot: slot for slot in _average_slots(state)}
     types = state.schema.types | moments
 
-    def read_tensor(name: str) -> np.ndarray:
+    def read_tensor(name: str) -> Any:
+        if name in kept:
+            return kept[name].read(state.device)
         slot = homes[name]
         return read_moment(state, slot, types[slot]) if slot in moments else state.read(slot)
 
-    outlines = {name: Outline(types[slot].shape, types[slot].dtype) for name, slot in homes.items()}
+    outlines = {name: Outline(x.type.shape, x.storage or x.type.dtype) for name, x in kept.items()}
+    outlines |= {name: Outline(types[slot].shape, types[slot].dtype) for name, slot in homes.items()}
     header = Header(
         seed=state.seed(),
         draws=int(state.read(slots.DRAWS)),
@@ -107,11 +115,50 @@ def view(state: State) -> Checkpoint:
         trained=list(state.schema.trained),
         multipliers=dict(state.multipliers),
         pace=state.counters.progress(),
+        left_out={name: _mark(state, name) for name in left_out},
+        version=2 if left_out or state.schema.precision.stored else 1,
     )
     if state.schema.precision.adapts:
         header.loss_scale = float(state.read(SCALE))
         header.good_steps, header.skipped_steps = int(state.read(STREAK)), int(state.read(SKIPPED))
     return Checkpoint(Tensors(outlines, read_tensor), header)
+
+
+def _mark(state: State, name: str) -> tuple[str, int]:
+    """Memory that is lent may change unseen, so its checksum is never remembered."""
+    parameter = state.parameters[name]
+    if parameter.checksum is None or state.lent:
+        parameter.checksum = checksum(parameter.read(state.device))
+    return parameter.storage or parameter.type.dtype, parameter.checksum
+
+
+def _other_base(state: State, left_out: Mapping[str, tuple[str, int]]) -> list[str]:
+    """How the model's frozen weights differ from those that a file was saved beside."""
+    lacking = [name for name in left_out if name not in state.parameters or not state.parameters[name].is_set]
+    if lacking:
+        return [f"it was saved without its frozen weights, and the model has no values for {listed(lacking)}"]
+    for name, (storage, _) in left_out.items():
+        if storage != (now := state.parameters[name].storage or state.parameters[name].type.dtype):
+            return [
+                f"it was saved without its frozen weights, with {name!r} as {storage}, which is {now} here"
+            ]
+    changed = [name for name, mark in left_out.items() if _mark(state, name) != mark]
+    return [f"it was saved without its frozen weights, and the base has changed in {listed(changed)}"] * bool(
+        changed
+    )
+
+
+def weights_wanted(state: State, checkpoint: Checkpoint) -> dict[str, TensorType]:
+    left_out = checkpoint.header.left_out if checkpoint.header else {}
+    return {name: type for name, type in state.schema.parameters.items() if name not in left_out}
+
+
+def misfits(
+    state: State, checkpoint: Checkpoint, others: Mapping[str, TensorType] | None = None
+) -> list[str]:
+    """What keeps the model from taking its weights, and those other tensors."""
+    problems = differences(weights_wanted(state, checkpoint) | dict(others or {}), checkpoint.tensors)
+    return problems or _other_base(state, checkpoint.header.left_out if checkpoint.header else {})
 
 
 def write(checkpoint: Checkpoint, path: Path, like: Path | None = None) -> None:
@@ -129,7 +176,9 @@ def metadata_of(header: Header | None) -> dict[str, str] | None:
     if header is None:
         return None
     fields = vars(header) | {"optimizer": header.optimizer and as_fields(header.optimizer)}
-    text = json.dumps({"version": VERSION, **fields})
+    if header.version == 1:
+        del fields["left_out"]
+    text = json.dumps({"version": header.version, **fields})
     return {_HEADER: text, _HEADER_CHECKSUM: str(zlib.crc32(text.encode()))}
 
 
@@ -146,14 +195,14 @@ def restore(state: State, checkpoint: Checkpoint, source: str) -> None:
     averages = state.ema_decay is not None and all(STATE + slot in tensors for slot in _average_slots(state))
     if averages:
         kept |= {update_rule.average(name): types[name] for name in state.schema.trained}
-    problems = differences({**types, **{STATE + slot: type for slot, type in kept.items()}}, tensors)
+    problems = misfits(state, checkpoint, {STATE + slot: type for slot, type in kept.items()})
     if problems:
         raise DataError(f"{source} does not fit this model:\n  " + "\n  ".join(problems))
 
     if optimizer:
         state.set_optimizer(optimizer)
-    for name, type in types.items():
-        state.set_parameter(name, to_storage(tensors[name], type.dtype))
+    for name in weights_wanted(state, checkpoint):
+        state.assign(name, tensors[name])
     moments = state.moment_types()
     for slot, type in kept.items():
         if slot in moments:
@@ -222,10 +271,10 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     if not {_HEADER, _HEADER_CHECKSUM} & metadata.keys():
         return None
     fields = parse_json(metadata[_HEADER])
-    version = fields.pop("version")
-    if version != VERSION:
+    version = fields["version"]
+    if version not in range(1, VERSION + 1):
         raise DataError(
-            f"the checkpoint {path} has format version {version}, but this gradkiln reads {VERSION}"
+            f"the checkpoint {path} has format version {version}, but this gradkiln reads up to {VERSION}"
         )
     if metadata.get(_HEADER_CHECKSUM) != str(zlib.crc32(metadata[_HEADER].encode())):
         raise ValueError("its header does not match its checksum")
@@ -236,6 +285,7 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     header.skipped_steps = whole_number(header.skipped_steps, "skipped_steps")
     header.loss_scale = None if header.loss_scale is None else check_loss_scale(header.loss_scale)
     header.checksums, header.trained = dict(header.checksums), list(map(str, header.trained))
+    header.left_out = {name: (str(kind), int(crc)) for name, (kind, crc) in header.left_out.items()}
     header.multipliers = {name: real_number(factor, name) for name, factor in header.multipliers.items()}
     counts = {key: whole_number(header.pace[key], key) for key in ("position", "updates", "pending")}
     header.pace = counts | {"weight": real_number(header.pace["weight"], "weight")}

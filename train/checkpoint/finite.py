@@ -43,9 +43,11 @@ def broken_among(
 
 
 def broken_weights(engine: Engine) -> list[str]:
+    """No step can break one that is in a storage."""
     state = engine.state
+    names = [name for name, parameter in state.parameters.items() if not parameter.storage]
     return broken_among(
-        engine.graph, state.schema.trained, state.parameters, lambda name: state.read(slots.parameter(name))
+        engine.graph, state.schema.trained, names, lambda name: state.read(slots.parameter(name))
     )
 
 

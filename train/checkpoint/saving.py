@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...frontend.analysis import parameter_info
 from ...frontend.importers.torch_names import names_of
 from ..distributed.saving import SAVING, read_together, write_together
 from ..engine.engine import Engine
@@ -10,18 +11,18 @@ from .contents import Checkpoint
 from .upgrading import upgraded
 
 
-def save(engine: Engine, path: Path) -> None:
+def save(engine: Engine, path: Path, frozen: bool = True) -> None:
     """Of several ranks the leader writes it, and needs the others only for their shards."""
-    state = engine.state
+    state, left_out = engine.state, () if frozen else parameter_info.unchanging(engine.graph)
 
     def store(saved: Checkpoint) -> None:
         finite.check_replaceable(path, finite.broken_weights(engine) + finite.broken_sums(engine))
         contents.write(saved, path)
 
     if state.schema.sharded:
-        write_together(state, contents.view(state), store)
+        write_together(state, contents.view(state, left_out), store)
     else:
-        state.ranks.behind(SAVING, lambda: store(contents.view(state)))
+        state.ranks.behind(SAVING, lambda: store(contents.view(state, left_out)))
 
 
 def read_for(engine: Engine, path: Path) -> Checkpoint:

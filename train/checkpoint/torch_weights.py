@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...frontend.importers.torch_names import COUNT_OF_BATCHES, TorchNames, digest
+from ...ir.state.storage import STORAGES
 from ...ir.support.errors import DataError
 from ...ir.types import Shape
 from ..engine.arrays import listed
@@ -26,9 +27,13 @@ def converted(
     sources = _sources(stored, metadata, shapes, names or TorchNames((), {}, {}), path)
     outlines = {name: stored.outlines[source] for name, source in sources.items()}
     turned = _turned(outlines, shapes, names, path) if metadata.get("format") == "pt" else set()
-    outlines |= {name: outlines[name]._replace(shape=shapes[name]) for name in turned}
+    outlines |= {
+        name: Outline(shapes[name], "float32" if outlines[name].dtype in STORAGES else outlines[name].dtype)
+        for name in turned
+    }
     return Tensors(
-        outlines, lambda name: stored[sources[name]].T if name in turned else stored[sources[name]]
+        outlines,
+        lambda name: np.asarray(stored[sources[name]]).T if name in turned else stored[sources[name]],
     )
 
 

@@ -30,7 +30,7 @@ def _views(engine: Engine, stored: Tensors) -> dict[str, str]:
     if apart := [
         name
         for name, view in views.items()
-        if not np.array_equal(stored[name], view.within(stored[view.owner]), equal_nan=True)
+        if not np.array_equal(stored[name], view.within(np.asarray(stored[view.owner])), equal_nan=True)
     ]:
         raise DataError(
             f"the file has {listed(apart)} apart from {listed([views[name].owner for name in apart])}, but "

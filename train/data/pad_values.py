@@ -14,7 +14,7 @@ from ...frontend.sizes import name_of
 from ...ir.dtypes import is_integer
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError
 from ..build.options import is_loss
-from ..engine.arrays import from_bytes, listed
+from ..engine.arrays import listed
 from ..metrics.classification import Classification
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Search:
         parameter = state.parameters[name]
         if name in state.schema.trained or not parameter.is_set:
             return None
-        return from_bytes(self._engine.device.read(parameter.memory), parameter.type)
+        return np.asarray(parameter.read(self._engine.device))
 
     def _candidates(self, name: str, array: np.ndarray) -> list[Any]:
         if name in self._given:

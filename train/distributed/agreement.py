@@ -31,6 +31,7 @@ def describe_graph(compiler: Compiler, state: State) -> dict[str, object]:
         "the loss": f"output {compiler.loss}",
         "reduction": compiler.reduction,
         "precision": state.schema.precision.name,
+        "stored weights": state.schema.precision.stored,
         "loss scaling": state.schema.precision.scaled,
         "ema_decay": state.ema_decay,
         **{

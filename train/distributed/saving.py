@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...ir.state.packed import Packed
+from ...ir.state.storage import STORAGES, stored_type
 from ...ir.support.errors import GradkilnError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
@@ -56,7 +58,13 @@ def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkp
         return None
     outlines = {name: Outline(tuple(shape), dtype) for name, (shape, dtype) in told["tensors"].items()}
 
-    def shared(name: str) -> np.ndarray:
+    def shared(name: str) -> np.ndarray | Packed:
+        shape, storage = outlines[name]
+        if storage in STORAGES:
+            size = stored_type(shape, storage).nbytes // 4
+            words = saved.tensors[name].words if saved else np.empty(size, "<u4")
+            ranks.broadcast(_LOADING, words)
+            return Packed(storage, shape, words)
         array = np.require(saved.tensors[name], requirements="C") if saved else np.empty(*outlines[name])
         ranks.broadcast(_LOADING, array)
         return array

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...backends.runtime import Device, Memory
 from ...ir.dtypes import DTYPES, from_memory, is_half, to_memory
+from ...ir.state.packed import InMemory, Packed, packed
 from ...ir.support.dlpack import from_dlpack
 from ...ir.support.errors import InputError
 from ...ir.types import Shape, TensorType, show
@@ -75,6 +76,15 @@ def stored(value: Any, type: TensorType, what: str) -> np.ndarray:
     check_shape(array, type.shape, what)
     check_values(array, type.dtype, what)
     return to_storage(array, type.dtype)
+
+
+def as_held(value: Any, type: TensorType, storage: str | None, what: str) -> np.ndarray | Packed:
+    """`stored`, for a weight that may have a storage. One that is in it already keeps every bit."""
+    if storage is None:
+        return stored(value, type, what)
+    if isinstance(value, Packed) and (value.storage, value.shape) == (storage, type.shape):
+        return value
+    return packed(InMemory("float32", stored(value, type, what).reshape(-1)), type.shape, storage, what)
 
 
 def from_bytes(raw: np.ndarray, type: TensorType) -> np.ndarray:

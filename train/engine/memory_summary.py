@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields
 
+from ...ir.state import slots
 from ...ir.state.precision import half_copy
 from .engine import Engine
 
@@ -33,7 +34,8 @@ def memory_of(engine: Engine) -> MemorySummary:
     inputs = sum(memory.nbytes for (slot, _), memory in sized if slot.startswith("input:"))
     copies = sum(state.memory[half_copy(name)].nbytes for name in state.schema.precision.copied)
     return MemorySummary(
-        parameters=sum(parameter.type.nbytes for parameter in state.parameters.values()) + copies,
+        parameters=sum(state.schema.types[slots.parameter(name)].nbytes for name in state.parameters)
+        + copies,
         optimizer=sum(slot.type.nbytes for slot in state.schema.update_slots.values()),
         gradients=sum(memory.nbytes for memory in engine.gradients.values()),
         inputs=inputs,

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from ...backends.runtime import Device, Memory
 from ...ir.dtypes import DTYPES
 from ...ir.state import slots, update_rule
+from ...ir.state.packed import words_of
 from ...ir.state.precision import SCALE, SKIPPED, STREAK, half_copy
 from ...ir.state.ranks import RANK, SLOTS
 from ...ir.state.schema import StateSchema
@@ -17,7 +19,7 @@ from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
 from ..optim.traced import check_patterns, kinds_of, own_states, put_rates, rule_of, settings_of, structure_of
-from .arrays import from_bytes, listed, word
+from .arrays import as_held, from_bytes, listed, word
 from .counters import Counters
 from .faults import Faults
 from .parameters import Parameter
@@ -58,15 +60,19 @@ class State:
         if shared:
             shared.is_shared = True
         self.parameters: dict[str, Parameter] = {}
+        storages = dict(schema.precision.stored)
         for name, type in schema.parameters.items():
             found = shared.parameters.get(name) if shared else None
             if found and found.type != type:
                 raise InputError(
                     f"cannot share {name!r}: it is {type} here, but {found.type} in that Session"
                 )
-            if memory := self.lent.get(slots.parameter(name)):
-                found = Parameter(memory, type, is_set=True, edited=True)
-            self.parameters[name] = found or Parameter(allocate(device, type, f"parameter {name!r}"), type)
+            slot, storage = slots.parameter(name), storages.get(name)
+            if memory := self.lent.get(slot):
+                found = Parameter(memory, type, storage, is_set=True, edited=True)
+            self.parameters[name] = found or Parameter(
+                allocate(device, schema.types[slot], f"parameter {name!r}"), type, storage
+            )
         self.memory = {slots.parameter(name): each.memory for name, each in self.parameters.items()}
         self.memory |= {slot: device.allocate(4) for slot in (slots.SEED, slots.DRAWS, slots.FAULT)}
         self.faults = Faults(device, self.memory[slots.FAULT])
@@ -137,6 +143,12 @@ class State:
         self.parameters[name].changed()
         if self.averages_started and name in self.schema.trained and not keep_average:
             self.write(update_rule.average(name), words)
+
+    def assign(self, name: str, value: Any, keep_average: bool = False) -> None:
+        """`set_parameter`, from an array that is yet to be checked and put in the parameter's storage."""
+        parameter = self.parameters[name]
+        held = as_held(value, parameter.type, parameter.storage, f"parameter {name!r}")
+        self.set_parameter(name, words_of(held), keep_average)
 
     def check_set(self, names: Iterable[str]) -> None:
         unset = [name for name in names if not self.parameters[name].is_set]

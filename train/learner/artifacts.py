@@ -92,7 +92,7 @@ def _read_fitting(path: Path, engine: Engine) -> contents.Checkpoint:
         saved = contents.read(path)
     except DataError as error:
         raise DataError(f"{error}. Move it away, or use another folder") from None
-    if problems := contents.differences(engine.state.schema.parameters, upgraded(engine, saved).tensors):
+    if problems := contents.misfits(engine.state, upgraded(engine, saved)):
         raise DataError(f"{path} is another model's, so use another folder:\n  " + "\n  ".join(problems))
     return saved
 

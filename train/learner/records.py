@@ -1,7 +1,6 @@
 """Copies on the host of a Learner's optimizer and schedule, which fit a Learner on any device."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from ...ir.support.files import as_path
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint, Header
 from ..checkpoint.saving import read_for
-from ..engine.arrays import as_array, listed, to_storage
+from ..engine.arrays import as_array, listed
 from ..engine.engine import Engine
 from ..optim.optimizer import Optimizer
 
@@ -68,15 +67,14 @@ def load_optimizer(engine: Engine, record: Any) -> None:
 
 def load_weights(engine: Engine, model: Any) -> None:
     if hasattr(model, "items"):
-        weights: Mapping[str, np.ndarray] = {
-            str(name): as_array(array, f"parameter {name!r}") for name, array in model.items()
-        }
+        saved = Checkpoint(
+            {str(name): as_array(array, f"parameter {name!r}") for name, array in model.items()}
+        )
     else:
-        weights = read_for(engine, as_path(model)).weights()
+        saved = read_for(engine, as_path(model))
     state = engine.state
-    types = state.schema.parameters
-    if problems := contents.differences(types, weights):
+    if problems := contents.misfits(state, saved):
         raise DataError("the weights do not fit this model:\n  " + "\n  ".join(problems))
-    state.check_not_averaged(types, "load")
-    for name, type in types.items():
-        state.set_parameter(name, to_storage(weights[name], type.dtype), state.averages_loaded)
+    state.check_not_averaged(state.parameters, "load")
+    for name in contents.weights_wanted(state, saved):
+        state.assign(name, saved.tensors[name], state.averages_loaded)

@@ -83,7 +83,7 @@ def resume(
         for part, now in setup.items()
         if place.setup.get(part) != now
     }
-    problems = contents.differences(state.schema.parameters, saved.tensors)
+    problems = contents.misfits(state, saved)
     if not problems and (others := set(saved.header.trained) ^ set(state.schema.trained)):
         problems.append(f"only one of the two trains {listed(sorted(others))}")
     fixed = [part for part in _DATA_PARTS if not ("ranks" in changes and part in _RANK_PARTS)]

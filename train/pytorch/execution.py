@@ -9,9 +9,11 @@ import torch
 
 from ...backends.devices import name_of
 from ...backends.runtime import Memory
+from ...frontend.analysis import parameter_info
 from ...ir.plan import written_slots
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, STREAK
+from ...ir.state.storage import HALVES
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..build import options
@@ -125,11 +127,13 @@ class Execution:
         self._tensors = {slots.parameter(name): x for name, x in self._parameters.items()}
         self._tensors |= self._update.tensors if self._update else {}
         self._kinds = {id(x): (x.shape, x.device) for x in self._tensors.values()}
+        storages = parameter_info.storages(self.variant.graph)
+        halves = {slots.parameter(name): HALVES[storage] for name, storage in storages.items()}
         self._holdings: InPlace | Mirrored
         if self._settings.in_place:
-            self._holdings = InPlace(self._device, self._tensors, self._restless)
+            self._holdings = InPlace(self._device, self._tensors, halves, self._restless)
         else:
-            self._holdings = Mirrored(self._device, self._tensors, self._weak_settle())
+            self._holdings = Mirrored(self._device, self._tensors, halves, self._weak_settle())
         return self._holdings.memory | self._common
 
     def _weak_settle(self) -> Callable[[], None]:

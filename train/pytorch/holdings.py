@@ -15,20 +15,30 @@ _MARKS = (torch.Tensor.data_ptr, torch.Tensor.is_contiguous, torch.Tensor.numel)
 class InPlace:
     """A tensor that kernels cannot use where it lies has a copy, which each call brings up to date.
 
-    So have those whose ids are among the `restless`, whose `.data` keeps being replaced.
+    So have those whose ids are among the `restless`, whose `.data` keeps being replaced. Slots are float32,
+    but for the `halves`, which have the dtype of their frozen tensors.
     """
 
     def __init__(
-        self, device: Device, tensors: Mapping[str, torch.Tensor], restless: Collection[int]
+        self,
+        device: Device,
+        tensors: Mapping[str, torch.Tensor],
+        halves: Mapping[str, str],
+        restless: Collection[int],
     ) -> None:
         self._tensors = dict(tensors)
         self._copies = {
-            slot: blank(TensorType(tuple(x.shape)), x.device)
+            slot: blank(TensorType(tuple(x.shape), halves.get(slot, "float32")), x.device)
             for slot, x in tensors.items()
-            if x.dtype is not torch.float32 or not fits(x) or id(x) in restless
+            if (x.dtype is not torch.float32 and slot not in halves) or not fits(x) or id(x) in restless
         }
         self.memory: dict[str, Memory] = {
             slot: borrow(device, self._copies.get(slot, x), lasting=True) for slot, x in tensors.items()
+        }
+        # Without the spare one that follows an odd number of halves.
+        self._copies = {
+            slot: copy.view(-1)[: tensors[slot].numel()].view(tensors[slot].shape)
+            for slot, copy in self._copies.items()
         }
         self._lent = [x for slot, x in tensors.items() if slot not in self._copies]
         self._marks = self._marks_now()

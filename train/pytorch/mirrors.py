@@ -12,7 +12,9 @@ import numpy as np
 import torch
 
 from ...backends.runtime import Device, Memory
+from ...ir.dtypes import to_memory
 from ...ir.types import TensorType
+from ..engine.arrays import from_bytes
 from ..engine.state import allocate
 from .foreign_memory import may_have_other_owner
 from .sleep import is_asleep, is_private, put_to_sleep, wake
@@ -24,9 +26,10 @@ _STEPS_BEFORE_WARNING = 20
 
 
 class _Mirror:
-    def __init__(self, device: Device, tensor: torch.Tensor) -> None:
+    def __init__(self, device: Device, tensor: torch.Tensor, dtype: str) -> None:
         self.device, self.tensor, self.kind = device, tensor, kind_of(tensor)
-        self.memory = allocate(device, TensorType(tuple(tensor.shape)), "a tensor of the model or optimizer")
+        self._type = TensorType(tuple(tensor.shape), dtype)
+        self.memory = allocate(device, self._type, "a tensor of the model or optimizer")
         self.holds_values = False
         # While the device has later values than the host: a function that raises if a step met a fault.
         self.ahead: Callable[[], None] | None = None
@@ -38,7 +41,8 @@ class _Mirror:
             self._storage, self._is_foreign = x.data_ptr(), may_have_other_owner(x)
         # Halves are rounded after each step, so that no result depends on when they were looked at.
         may_sleep = not self._is_foreign and is_private(x) and (x.dtype is torch.float32 or not written)
-        self.device.write(self.memory, x.detach().to(torch.float32, copy=True).contiguous().view(-1).numpy())
+        values = x.detach().to(torch.float32, copy=True).contiguous().view(-1).numpy()
+        self.device.write(self.memory, to_memory(values, self._type.dtype))
         self.holds_values = may_sleep and put_to_sleep(x, self._on_waking)
 
     def _on_waking(self, contents: torch.Tensor) -> None:
@@ -48,18 +52,18 @@ class _Mirror:
         self.holds_values = False
 
     def fetch(self, contents: torch.Tensor, raw: np.ndarray) -> None:
-        values = torch.from_numpy(np.array(raw[: self.memory.nbytes].view("<f4"))).view(contents.shape)
+        values = torch.from_numpy(np.array(from_bytes(raw, self._type))).view(contents.shape)
         contents.detach().copy_(values if contents.is_floating_point() else values.round())
         self.ahead = None
 
 
-_mirrors: weakref.WeakValueDictionary[tuple[int, int], _Mirror] = weakref.WeakValueDictionary()
+_mirrors: weakref.WeakValueDictionary[tuple[int, int, str], _Mirror] = weakref.WeakValueDictionary()
 
 
-def _mirror_of(device: Device, tensor: torch.Tensor) -> _Mirror:
-    mirror = _mirrors.get((id(device), id(tensor)))
+def _mirror_of(device: Device, tensor: torch.Tensor, dtype: str) -> _Mirror:
+    mirror = _mirrors.get((id(device), id(tensor), dtype))
     if mirror is None or mirror.kind != kind_of(tensor):
-        mirror = _mirrors[id(device), id(tensor)] = _Mirror(device, tensor)
+        mirror = _mirrors[id(device), id(tensor), dtype] = _Mirror(device, tensor, dtype)
     return mirror
 
 
@@ -67,10 +71,16 @@ class Mirrored:
     """As InPlace. `settle` raises if a step met a fault."""
 
     def __init__(
-        self, device: Device, tensors: Mapping[str, torch.Tensor], settle: Callable[[], None]
+        self,
+        device: Device,
+        tensors: Mapping[str, torch.Tensor],
+        halves: Mapping[str, str],
+        settle: Callable[[], None],
     ) -> None:
         self._device, self._settle = device, settle
-        self._mirrors = {slot: _mirror_of(device, x) for slot, x in tensors.items()}
+        self._mirrors = {
+            slot: _mirror_of(device, x, halves.get(slot, "float32")) for slot, x in tensors.items()
+        }
         self.memory: dict[str, Memory] = {slot: mirror.memory for slot, mirror in self._mirrors.items()}
         self._written: dict[_Mirror, None] = {}
         self._sleepless_steps = 0

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....ir.plan import KernelCode
-from ....ir.support.errors import DeviceError
+from ....ir.support.errors import DeviceError, OutOfMemory
 from ....ir.support.imports import import_ffi
 from ...runtime import Call, Device, DeviceInfo, Memory, MovingRun, Stamps
 from .. import host
@@ -80,8 +80,8 @@ class CpuDevice(Device):
     def _forget(self, nbytes: int) -> None:
         self._allocated -= nbytes
 
-    def _out_of_memory(self, nbytes: int) -> DeviceError:
-        return DeviceError(
+    def _out_of_memory(self, nbytes: int) -> OutOfMemory:
+        return OutOfMemory(
             f"the CPU is out of memory: {nbytes:,} bytes needed, {self.free_bytes():,} free, "
             f"with {self._allocated:,} in use"
         )

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 from ....ir.device import DeviceSpec
 from ....ir.plan import KernelCode
-from ....ir.support.errors import DeviceError
+from ....ir.support.errors import OutOfMemory
 from ...runtime import Call, Ceilings, Device, Memory, MovingRun, Stamps
 from ..versions import overlaps_launches
 from .driver import Context, attribute, checked
@@ -76,7 +76,7 @@ class CudaDevice(Device):
             result = cu.cuMemAllocAsync(nbytes, self._stream) if pooled else cu.cuMemAlloc(max(nbytes, 1))
             if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 free = self.free_bytes()
-                raise DeviceError(
+                raise OutOfMemory(
                     f"{self.spec.name} is out of memory: {nbytes:,} bytes needed, {free:,} free"
                 )
             memory = Memory(int(checked(result)), nbytes)

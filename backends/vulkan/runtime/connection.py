@@ -6,13 +6,9 @@ from collections.abc import Callable
 from ctypes import byref, c_char_p, c_float, c_uint64, pointer
 from typing import Any
 
-from ....ir.support.errors import DeviceError
+from ....ir.support.errors import DeviceError, OutOfMemory
 from . import api
 from .adapters import Adapter
-
-
-class OutOfMemory(DeviceError):
-    pass
 
 
 class Connection:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ....ir.plan import KernelCode
-from ....ir.support.errors import DeviceError
+from ....ir.support.errors import DeviceError, OutOfMemory
 from ...runtime import Call, Device, Memory, Stamps
 from ...shaders.adapters import check_allocation, host_bytes
 from ...shaders.forks import require_owner
 from .adapters import Adapter
 from .commands import Commands
-from .connection import Connection, OutOfMemory
+from .connection import Connection
 from .heaps import BLOCK_BYTES, Buffer, Heap
 from .pipelines import Pipelines
 from .queue import Queue, Transfer
@@ -64,7 +64,7 @@ class VulkanDevice(Device):
         try:
             return self._own.buffer(nbytes)
         except OutOfMemory:
-            raise DeviceError(
+            raise OutOfMemory(
                 f"{self.spec.name} is out of memory: {nbytes:,} bytes needed, "
                 f"{self._own.free_bytes():,} free, with {self._own.in_use:,} in use"
             ) from None

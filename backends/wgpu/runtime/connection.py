@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from ....ir.support.errors import DeviceError
+from ....ir.support.errors import DeviceError, OutOfMemory
 from ...shaders.forks import require_owner
 from .abort_guard import AbortGuard
 from .adapters import Adapter
@@ -70,7 +70,7 @@ class Connection:
         if failures:
             kind, message = failures[0]
             if kind == lib.WGPUErrorType_OutOfMemory or "not enough memory" in message.lower():
-                raise DeviceError(f"{self.name} is out of memory: it failed to {doing}")
+                raise OutOfMemory(f"{self.name} is out of memory: it failed to {doing}")
             raise DeviceError(f"{self.name} refused to {doing}: {_one_line(message)}")
 
 

@@ -17,6 +17,7 @@ from ..common.widths import checked_long_inputs, declared_input, in_output_dtype
 from .aten.call import arguments, array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
 from .buffers import declared_state, with_write
+from .half_weights import declared_weight
 from .state import CHANGES_STATE
 from .storage import View, refuse_shared_state, viewed, views_among
 from .trace import Trace, Traced
@@ -122,7 +123,7 @@ class Importer:
                         self.declared[x] = array
                     else:
                         held_as(dtype_name(x.dtype))
-                        self.declared[x] = self.g.parameter(name, array.shape, array, x.requires_grad)
+                        self.declared[x] = declared_weight(self.g, name, x, x.requires_grad)
         for x, view in views.items():
             if view.owner in self.declared:
                 self.declared[x] = viewed(self.g, self.declared[view.owner], view, x)

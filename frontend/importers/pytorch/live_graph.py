@@ -15,6 +15,7 @@ from .aten.call import array_of, dtype_name
 from .aten.reader import is_statistic
 from .buffers import declared_state
 from .graph import Importer, _is_count, _is_moved_by_norm, _writes
+from .half_weights import declared_weight
 from .live_call import FoundMoreError, LiveCall, Reached, Request, is_compiled_in
 from .nests import Form
 from .short_slices import read_for_any_length
@@ -115,7 +116,7 @@ class _LiveImporter(Importer):
             return self._input(name, x, {})
         self.parameters[name] = own
         if x.is_floating_point():
-            return self.g.parameter(name, tuple(x.shape), None, self._trains(x))
+            return declared_weight(self.g, name, x, self._trains(x), with_values=False)
         return declared_state(self.g, name, x)
 
 

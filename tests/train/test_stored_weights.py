@@ -1,0 +1,192 @@
+"""Frozen weights in bf16, fp16, int8 and NF4."""
+
+import numpy as np
+import pytest
+
+import gradkiln as gk
+from gradkiln.deploy.module.archive import read_module
+from gradkiln.ir.state.packed import Streamed
+from gradkiln.ir.state.storage import NF4_LEVELS
+
+RANDOM = np.random.default_rng(0)
+# Groups of 32, 16 and 8 words, and a row that is padded.
+WEIGHTS = {
+    name: RANDOM.standard_normal(shape, "float32") / shape[1] ** 0.5
+    for name, shape in {"table": (37, 256), "a": (128, 256), "b": (128, 192), "c": (192, 77)}.items()
+}
+BATCH = {"ids": RANDOM.integers(37, size=(5,)), "y": RANDOM.standard_normal((5, 77), "float32")}
+
+
+def network(storage, weights=WEIGHTS):
+    g = gk.Graph()
+    w = {name: g.parameter(f"frozen.{name}", x.shape, x) for name, x in weights.items()}
+    x = g.embedding(g.input("ids", [5], "int32"), w["table"]) * g.parameter("gain", [256], 8.0)
+    y = g.tanh(g.matmul_bt(x, w["a"]) @ w["b"]) @ w["c"]
+    g.set_outputs({"loss": g.mse_loss(y, g.input("y", [5, 77])), "y": y})
+    g.freeze("frozen.*", storage)
+    return g
+
+
+def widened(session):
+    return {name: session.read_param(f"frozen.{name}") for name in WEIGHTS}
+
+
+def nearest(x, levels):
+    """Each element at the nearest level of its block, in float64."""
+    blocks = np.pad(x.astype("float64"), ((0, 0), (0, -x.shape[1] % 64))).reshape(-1, 64, 1)
+    choices = np.abs(blocks).max(1, keepdims=True) * levels
+    chosen = np.take_along_axis(choices, np.abs(blocks - choices).argmin(2)[:, None], 2)
+    return chosen.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("storage, levels", [("nf4", NF4_LEVELS), ("int8", np.arange(-127, 128) / 127)])
+def test_each_weight_takes_the_nearest_level_of_its_block(storage, levels):
+    session = gk.build_inference_session(network(storage), device="cpu")
+    for name, got in widened(session).items():
+        x, want = WEIGHTS[name], nearest(WEIGHTS[name], levels)
+        # Rounding may settle a tie the other way.
+        np.testing.assert_allclose(np.abs(got - x), np.abs(want - x), atol=1e-7)
+        assert np.mean(np.abs(got - want) > 1e-7) < 1e-3
+
+
+@pytest.mark.parametrize("storage", ["nf4", "int8", "bf16"])
+def test_a_step_is_that_of_the_weights_widened_beforehand(any_device, storage):
+    session = gk.build_session(network(storage), device=any_device)
+    w = {name: x.astype("float64") for name, x in widened(session).items()}
+    session.backward(BATCH)
+    rows = w["table"][BATCH["ids"]]
+    hidden = np.tanh(rows * 8 @ w["a"].T @ w["b"])
+    y = hidden @ w["c"]
+    back = (2 * (y - BATCH["y"]) / y.size @ w["c"].T * (1 - hidden**2)) @ w["b"].T @ w["a"]
+    np.testing.assert_allclose(session.read_output("y"), y, atol=1e-5)
+    np.testing.assert_allclose(session.read_param_grad("gain"), (back * rows).sum(0), atol=1e-8)
+
+
+@pytest.mark.parametrize("storage, precision", [("nf4", "bf16"), ("bf16", "bf16"), ("fp16", "bf16")])
+def test_the_reference_agrees_in_a_half_precision(any_device, storage, precision):
+    report = gk.check(network(storage), any_device, inputs=BATCH, precision=precision)
+    assert report, report
+
+
+@pytest.mark.parametrize("storage, bits", [("bf16", 16), ("fp16", 16), ("int8", 8.5), ("nf4", 4.5)])
+def test_a_weight_is_held_once(storage, bits):
+    g = gk.Graph()
+    g.set_outputs([g.input("x", ["rows", 512]) @ g.parameter("w", [512, 512], 1.0)])
+    g.freeze("w", storage)
+    held = gk.build_inference_session(g, device="cpu", precision="bf16").memory_summary().parameters
+    assert 0 <= held - 512 * 512 * bits / 8 <= 64
+
+
+@pytest.mark.parametrize("storage", ["nf4", "bf16"])
+def test_a_checkpoint_holds_the_storage_and_serves_any_other(storage, tmp_path):
+    zeros = {name: 0 * x for name, x in WEIGHTS.items()}
+    session = gk.build_inference_session(network(storage), device="cpu")
+    session.save_checkpoint(path := tmp_path / "saved")
+    assert path.stat().st_size < session.memory_summary().parameters + 2000
+    for other in (storage, None):
+        loading = gk.build_inference_session(network(other, zeros), device="cpu")
+        loading.load_checkpoint(path)
+        np.testing.assert_equal(widened(loading), widened(session))
+
+
+def test_a_checkpoint_without_frozen_weights_notices_another_base(tmp_path):
+    session = gk.build_session(network("nf4"), device="cpu")
+    session.step(BATCH)
+    session.save_checkpoint(path := tmp_path / "saved", frozen=False)
+    assert path.stat().st_size < 4000
+    gain = session.read_param("gain")
+    session.set_parameter("gain", 0 * gain)
+    session.load_checkpoint(path)
+    np.testing.assert_array_equal(session.read_param("gain"), gain)
+    session.set_parameter("frozen.b", -WEIGHTS["b"])
+    with pytest.raises(gk.DataError, match=r"the base has changed in 'frozen\.b'$"):
+        session.load_checkpoint(path)
+    with pytest.raises(gk.DataError, match="as nf4, which is int8 here"):
+        gk.build_inference_session(network("int8"), device="cpu").load_checkpoint(path)
+
+
+@pytest.mark.parametrize("storage", ["nf4", "bf16"])
+def test_a_module_holds_the_storage(storage, tmp_path):
+    session = gk.build_inference_session(network(storage), device="cpu", precision="bf16")
+    gk.export(session, path := tmp_path / "m.gkm", ["y"])
+    contents, _ = read_module(path)
+    assert sum(contents.lasting_slots().values()) < session.memory_summary().parameters + 2000
+    module, ids = gk.load(path), {"ids": BATCH["ids"]}
+    np.testing.assert_array_equal(module.run(ids), session.run(ids, ["y"]))
+    session.set_parameter("frozen.c", -WEIGHTS["c"])
+    module.set_weights(
+        {"gain": np.full(256, 8.0)} | {f"frozen.{k}": x for k, x in (WEIGHTS | {"c": -WEIGHTS["c"]}).items()}
+    )
+    np.testing.assert_array_equal(module.run(ids), session.run(ids, ["y"]))
+
+
+def test_sharing_keeps_the_storage():
+    session = gk.build_inference_session(network("nf4"), device="cpu")
+    np.testing.assert_allclose(
+        gk.build_inference_session(network(None), share=session).run(BATCH)[1],
+        session.run(BATCH)[1],
+        atol=1e-6,
+    )
+    with pytest.raises(gk.InputError, match="it is int8 here, but nf4 in that Session"):
+        gk.build_inference_session(network("int8"), share=session)
+
+
+def test_what_a_storage_cannot_hold_is_refused():
+    with pytest.raises(gk.GraphError, match="a storage among"):
+        network("int4")
+    for storage, value, problem in (("nf4", np.nan, "not finite"), ("fp16", 1e6, "too large for fp16")):
+        with pytest.raises(gk.InputError, match=f"'frozen.a' holds numbers that are {problem}"):
+            gk.build_inference_session(network(storage, WEIGHTS | {"a": WEIGHTS["a"] + value}), device="cpu")
+
+
+class Unread(Streamed):
+    dtype = "bfloat16"
+
+    def part(self, start, stop):
+        raise AssertionError("a value was read")
+
+
+@pytest.mark.parametrize(
+    "width, advice", [(2**19, r'weights="nf4" .* about 144\.0 GiB'), (2**6, "a smaller batch")]
+)
+def test_a_model_that_does_not_fit_is_refused_before_it_is_read(width, advice):
+    g = gk.Graph()
+    g.set_outputs(
+        [g.input("x", [2**37 // max(width, 128), width]) @ g.parameter("w", [width, width], Unread())]
+    )
+    with pytest.raises(gk.DeviceError, match=f"(?s)needs {4 * width**2:,} bytes.*{advice}"):
+        gk.build_inference_session(g, device="cpu")
+
+
+def adapted_module(torch, dtype):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(9, 6), torch.nn.Linear(6, 33), torch.nn.Linear(33, 3))
+    model[1:].to(dtype).requires_grad_(False)
+    model[0].register_forward_hook(lambda module, args, y: y.to(dtype))
+    return model, torch.randn(4, 9)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_an_imported_half_that_is_frozen_is_held_in_its_own_type(dtype):
+    torch = pytest.importorskip("torch")
+    model, x = adapted_module(torch, getattr(torch, dtype))
+    session = gk.build_inference_session(gk.from_torch(model, x), device="cpu")
+    assert session.memory_summary().parameters == sum(-(-p.nbytes // 4) * 4 for p in model.parameters())
+    np.testing.assert_allclose(session.run({"input": x})[0], model(x).float().detach(), atol=1e-2)
+
+
+def test_a_compiled_step_reads_frozen_halves_as_they_are(any_device):
+    torch = pytest.importorskip("torch")
+    model, x = adapted_module(torch, torch.bfloat16)
+
+    def loss(model, x):
+        return model(x).float().square().mean()
+
+    step = gk.compile(model, torch.optim.SGD(model[0].parameters(), 0.1), loss, device=any_device)
+    for _ in range(2):
+        with torch.no_grad():
+            want = loss(model, x).item()
+        assert step(x).item() == pytest.approx(want, rel=2e-2)
+        model[1].weight.data.mul_(2)
+        model[2].bias.data.add_(1)
+    assert step.session.memory_summary().parameters == sum(-(-p.nbytes // 4) * 4 for p in model.parameters())
