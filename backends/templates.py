@@ -21,7 +21,7 @@ from .cpu.kernels import thin
 from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
-from .cuda.kernels import matmul, matrix_vector, short_product
+from .cuda.kernels import matmul, matrix_vector, packed_vector
 from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting, sweep
 from .vulkan.kernels import attention as vulkan_attention
 from .vulkan.kernels import contraction as vulkan_contraction
@@ -54,13 +54,13 @@ class Row(NamedTuple):
 # By the anchor's operator, whichever of its results a kernel makes, or else by its kind.
 TEMPLATES: dict[str | Kind, Row] = {
     Kind.POINTWISE: Row(cpu_pointwise, pointwise),
-    Kind.REDUCE: Row(cpu_reduction, reduction, {"cuda": [matrix_vector]}),
+    Kind.REDUCE: Row(cpu_reduction, reduction, {"cuda": [packed_vector, matrix_vector]}),
     Kind.CONTRACTION: Row(
         cpu_contraction,
         contraction,
         {
             "cpu": [cpu_grouped, thin, cpu_convolution],
-            "cuda": [short_product, depthwise, matmul, cuda_convolution, cuda_contraction],
+            "cuda": [depthwise, matmul, cuda_convolution, cuda_contraction],
             "vulkan": [depthwise, vulkan_contraction],
             "metal": [depthwise],
         },

@@ -120,11 +120,16 @@ class QuadOperands(SingleOperands):
     Templates ask for single elements. Neighbours then share one load, and their stores are merged.
     """
 
+    def __init__(self, writer: Writer, math: Math, kernel: Kernel, view: Callable[[int, int], Array]) -> None:
+        super().__init__(writer, math, kernel, view)
+        # TVM's WGSL generator fails on integer vectors.
+        self._codes = () if math.words_only else [x.args[0] for x in kernel.nodes if x.op == "unpack"]
+
     def _aligned(self, operand: int, position: Index, lanes: int) -> tuple[Index, int] | None:
         """Which run of `lanes` elements, and which of those. Only halves come in runs of eight."""
-        # TVM's WGSL generator fails on integer vectors.
-        type, fitting = self._types[operand], is_float if lanes == 4 else is_half
-        if not fitting(type.dtype) or type.size % lanes or any(c % lanes for c in position.terms.values()):
+        type = self._types[operand]
+        fits = is_float(type.dtype) or operand in self._codes if lanes == 4 else is_half(type.dtype)
+        if not fits or type.size % lanes or any(c % lanes for c in position.terms.values()):
             return None
         run, lane = divmod(position, lanes)
         return run, lane.const
@@ -152,7 +157,7 @@ class QuadOperands(SingleOperands):
         def load_quad() -> list[Expr]:
             if is_half(self._types[operand].dtype):
                 return self._load_halves(operand, place[0], guard)
-            zeros = pack([self.math.real(0)] * 4)
+            zeros = pack([self.math.literal(0, self._types[operand].dtype)] * 4)
             return unpack(self.guarded(self.view(operand, 4)[place[0]], guard, zeros))
 
         return self.writer.once((self, operand, place[0], guard), load_quad)[place[1]]

@@ -38,7 +38,9 @@ class Pointwise:
 def default(kernel: Kernel, spec: DeviceSpec) -> Pointwise:
     size = kernel.domain.size
     if size % 4 == 0 and size >= 4 * THREADS:
-        return Pointwise(lanes=4)
+        # Codes are few bytes, so a thread needs several loads under way to keep the memory busy.
+        widens = any(node.op == "unpack" for node in kernel.nodes) and size > spec.cores * THREADS * 64
+        return Pointwise(lanes=4, runs=4 if widens else 1)
     return Pointwise(lanes=1, runs=4 if size > spec.cores * THREADS * 32 else 1)
 
 

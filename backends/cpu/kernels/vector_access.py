@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ....ir.dtypes import DTYPES, is_half
+from ....ir.state.storage import NF4_LEVELS
 from ....ir.types import TensorType, ceil_div
 from ...tir.evaluator import Operands, Store
 from ...tir.index import ALWAYS, Atom, Guard, Index, within
@@ -221,6 +222,20 @@ class VectorOperands(Operands):
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
         loaded, dtype = self.buffers[operand].load(position, guard), self._types[operand].dtype
         return self.math.widen(self.math.cast(loaded, "uint32"), dtype) if is_half(dtype) else loaded
+
+    def level(self, operand: int, first: int, code: Expr) -> Expr:
+        """A permutation of registers, where the processor has one."""
+        buffer, w = self.buffers[operand], self.buffers[operand].w
+        if lanes_of(code) == 1 or not (buffer.avx512 or "AVX2" in w.isa.needs):
+            return super().level(operand, first, code)
+        code, parts = (
+            w.let(code),
+            [buffer.load(w.lane + first + n) for n in range(0, NF4_LEVELS.size, w.lanes)],
+        )
+        name = "x86.avx512.permvar.si.512" if buffer.avx512 else "x86.avx2.permd"
+        low, *high = (intrinsic(buffer.vector, name, part, code) for part in parts)
+        in_low = tirx.LT(*matched(code, integer(w.lanes)))
+        return self.math.from_bits(tirx.Select(in_low, low, high[0]) if high else low)
 
     def store(self, stores: Sequence[Store]) -> None:
         for operand, position, guard, value in stores:

@@ -39,6 +39,14 @@ _FIXED = {
 }""",
     "fast_exp2": """float fast_exp2(float x) { return exp2_or_zero(x); }""",
     "from_lane": """float from_lane(float x, int flip) { return __shfl_xor_sync(0xffffffffu, x, flip); }""",
+    # Only the low four bits of `code` count.
+    "level_of_lane": """float level_of_lane(float own, int code) {
+  return __shfl_sync(0xffffffffu, own, code, 16);
+}""",
+    # The byte as the low bits of 2^23, which is quicker than a conversion.
+    "int8_level": """float int8_level(int word, int byte) {
+  return __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + byte)) - 8388736.0f;
+}""",
     "publish_tiles": """void publish_tiles() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }""",

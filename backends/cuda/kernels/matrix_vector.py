@@ -7,6 +7,7 @@ kernel before it still runs, starts all of a row's loads before it uses any, and
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ....ir.device import DeviceSpec
 from ....ir.dtypes import DTYPES
@@ -28,24 +29,24 @@ _LEAST_TEAM = 8
 _RESIDENT = 2048
 # Rows that share a vector, at the least.
 _SHARING = 8
-# A kernel that reads more hides its waiting behind its own blocks.
-_PREFETCHED_BYTES = 16 * 2**20
 
 
-@dataclass(frozen=True)
-class MatrixVector(RowReduction):
-    def emit(self, kernel: Kernel, block: Block) -> None:
-        # However full the device is, so that the next kernel's prefetches overlap this one's work.
-        instructions.do(block.writer, "release_dependents")
-        _Emitter(self, kernel, block).emit()
+class Prefetching:
+    # A kernel that reads more hides its waiting behind its own blocks.
+    prefetched_bytes: ClassVar[int] = 16 * 2**20
+
+    def blocks(self, kernel: Kernel) -> int:
+        raise NotImplementedError
 
     def before_wait(
         self, kernel: Kernel, writer: Writer, number: Index, thread: Index, array: Callable[[int], Array]
     ) -> None:
         """A prefetch changes no value, so it may touch what the kernels before this one have yet to write."""
-        blocks, looked_up = self.blocks(kernel), {node.args[0] for node in kernel.nodes if node.op == "take"}
+        tables = (node.args[0] for node in kernel.nodes if node.op == "take")
+        looked_up = {kernel.nodes[n].args[0] if kernel.nodes[n].op == "unpack" else n for n in tables}
+        blocks = self.blocks(kernel)
         inputs = {n: kernel.nodes[n].type for n in range(kernel.inputs) if n not in looked_up}
-        if sum(type.nbytes for type in inputs.values()) > _PREFETCHED_BYTES:
+        if sum(type.nbytes for type in inputs.values()) > self.prefetched_bytes:
             return
         for n, type in inputs.items():
             per_line = _LINE_BYTES // DTYPES[type.dtype].storage.itemsize
@@ -55,6 +56,14 @@ class MatrixVector(RowReduction):
                 position, guard = within((number * share + line) * per_line, type.size, guard)
                 with writer.when(guard):
                     instructions.do(writer, "prefetch_line", instructions.address(array(n), position))
+
+
+@dataclass(frozen=True)
+class MatrixVector(RowReduction, Prefetching):
+    def emit(self, kernel: Kernel, block: Block) -> None:
+        # However full the device is, so that the next kernel's prefetches overlap this one's work.
+        instructions.do(block.writer, "release_dependents")
+        _Emitter(self, kernel, block).emit()
 
 
 class _Emitter(RowEmitter):

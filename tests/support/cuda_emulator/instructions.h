@@ -23,6 +23,7 @@ enum Step { first, next, weighted };
 typedef unsigned long long Stamp;
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { uint x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(8) uint2 { uint x, y; };
 // Sizes count halves and strides bytes, with the innermost axis first.
 struct CUtensorMap { const char* start; long shape[5], strides[5], box[5]; };
@@ -34,6 +35,7 @@ template <class T> T aligned(void* given) {
 
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline uint4 make_uint4(uint x, uint y, uint z, uint w) { return {x, y, z, w}; }
+inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
 inline uint2 make_uint2(uint x, uint y) { return {x, y}; }
 template <class T> T min(T a, T b) { return a < b || b != b ? a : b; }
 template <class T> T max(T a, T b) { return a > b || b != b ? a : b; }
@@ -74,6 +76,12 @@ template <class T> T __shfl_xor_sync(uint, T x, int flip) {
   gather_lanes((uint*)&x, 1, (uint*)all);
   return all[threadIdx.x % 32 ^ flip];
 }
+inline float ptx_level_of_lane(float own, int code) {
+  float all[32];
+  gather_lanes((uint*)&own, 1, (uint*)all);
+  return all[threadIdx.x & 16 | code & 15];
+}
+inline float ptx_int8_level(int word, int byte) { return (word >> 8 * byte & 255) - 128; }
 inline float ptx_from_lane(float x, int flip) { return __shfl_xor_sync(~0u, x, flip); }
 
 inline uint ptx_shared_start() { return SHARED_START; }
