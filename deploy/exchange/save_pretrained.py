@@ -96,7 +96,7 @@ def _buffers(g: Graph, base: Base) -> dict[str, np.ndarray]:
     """Those in the base's files that the import turned into constants."""
     fixed = provenance_of(g).fixed
     stored = list_weights(source_of(base)) if fixed else {}
-    return {name: read_tensors(stored[name].path)[0][name] for name in fixed if name in stored}
+    return {name: read_tensors(stored[name].file.path)[0][name] for name in fixed if name in stored}
 
 
 def _small_files(base: Base, dtype: str) -> dict[str, bytes]:
