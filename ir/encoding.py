@@ -1,13 +1,14 @@
 """How each primitive is spelt in Relax: as Relax's own operator where one fits, else as `gradkiln.*`."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tvm import get_global_func, ir, relax, runtime
 
 from .body import Body
 from .ops import OPS
+from .ops.base import for_result
 from .support.errors import CompileError
 from .types import Constant, Origin, TensorType
 
@@ -17,6 +18,9 @@ Attrs = dict[str, Any]
 # TVM's Python wrappers of these take several times as long as the functions do, and run for every value.
 _call, _dataflow_var, _binding, _array_item, _array_size = map(
     get_global_func, ("ir.Call", "relax.DataflowVar", "relax.VarBinding", "ffi.ArrayGetItem", "ffi.ArraySize")
+)
+_new_block_builder, _normalize = map(
+    get_global_func, ("relax.BlockBuilderCreate", "relax.BlockBuilderNormalize")
 )
 _TO_INFER = ir.Type.missing()
 
@@ -89,6 +93,14 @@ def binding(var: Any, expr: Any) -> Any:
     return _binding(var, expr, None)
 
 
+def item(whole: Any, number: int) -> Any:
+    return ir.TupleGetItem(whole, number)
+
+
+def kernel_call(name: Any, function: Any, operands: Sequence[Any], origins: Iterable[Origin]) -> Any:
+    return _call(function.ret_ty, name, operands, None, (), ir.SequentialSpan(list(map(_span, origins))))
+
+
 def tuple_type(types: Iterable[TensorType]) -> Any:
     return ir.TupleType([relax_type(type) for type in types])
 
@@ -112,26 +124,52 @@ def read_origin(expr: Any) -> Origin | None:
     return None if found is None else origin_of(found)
 
 
-class Encoder:
-    """Equal attributes become one object, so that a repeated layer's are written, and read back, once."""
+def spelling(attrs: Mapping[str, Any]) -> str:
+    """Equal only for attributes that mean the same: 0.0 is not -0.0."""
+    return repr(sorted(attrs.items())) if attrs else ""
 
-    def __init__(self) -> None:
-        self._spelt: dict[tuple[str, str], tuple[Any, ...]] = {}
 
-    def encode(self, op: str, operands: Sequence[Any], attrs: Attrs, type: Any, origin: Origin | None) -> Any:
-        """`type` is Relax's, and a tuple's where the operator has several results."""
-        if op == "constant":
-            # `relax.const` would import ml_dtypes, which takes a second.
-            return ir.GenericConst(runtime.tensor(attrs["data"].array.copy()), type)
-        key = op, repr(attrs) if attrs else ""
-        if key not in self._spelt:
-            self._spelt[key] = _spell(op, operands, attrs)
-        relax_op, shape, relax_attrs, is_ours = self._spelt[key]
-        if is_ours:
-            # Given its type, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
-            return _call(type, relax_op, operands, relax_attrs, (type,), span(origin))
+def constant(data: Constant) -> Any:
+    # `relax.const` would import ml_dtypes, which takes a second.
+    return ir.GenericConst(runtime.tensor(data.array.copy()), relax_type(data.type))
+
+
+class Form(NamedTuple):
+    """What the calls of one primitive share, where their attributes and their operands' types are equal.
+
+    `attrs` are as Relax gives them back, and `types` are what the operator table says of the results.
+    """
+
+    attrs: Attrs
+    spelling: str
+    types: list[TensorType]
+    call: Callable[[Sequence[Any], Origin | None], Any]
+
+
+def form_of(op: str, operands: Sequence[Any], types: Sequence[TensorType], attrs: Attrs) -> Form:
+    """Writes one call and reads it back. `operands` are its variables."""
+    relax_op, shape, relax_attrs, is_ours = _spell(op, operands, attrs)
+    type, given_types = _TO_INFER, tuple[Any, ...]()
+
+    def call(operands: Sequence[Any], origin: Origin | None) -> Any:
         args = [ir.Tuple(operands)] if op == "concat" else [*operands, *shape]
-        return _call(_TO_INFER, relax_op, args, relax_attrs, (), span(origin))
+        return _call(type, relax_op, args, relax_attrs, given_types, span(origin))
+
+    attrs = Decoder().decode(first := call(operands, None))[2]
+    results = result_types(op, types, attrs)
+    if is_ours:
+        # Given its type, TVM never calls back to Python for it. Ctrl-C in a callback corrupts TVM's heap.
+        type = tuple_type(results) if OPS[op].results else relax_type(results[0])
+        given_types = (type,)
+    else:
+        type = _normalize(_new_block_builder(None), first).ty
+    return Form(attrs, spelling(attrs), results, call)
+
+
+def result_types(op: str, operands: Sequence[TensorType], attrs: Mapping[str, Any]) -> list[TensorType]:
+    if not OPS[op].results:
+        return [OPS[op].infer(*operands, **attrs)]
+    return [OPS[op].infer(*operands, **for_result(attrs, n)) for n in range(OPS[op].result_count(attrs))]
 
 
 def _spell(op: str, operands: Sequence[Any], attrs: Attrs) -> tuple[Any, list[Any], Any, bool]:

@@ -8,13 +8,12 @@ A call with several results is a tuple in Relax. Passes never see that: each ite
 operator and operands. So they copy, share and drop results one by one, as they do any other value.
 
 Relax's objects never change, so an IRModule shares with the one before it each binding that a pass only
-copied. Such a binding is neither written nor decoded again.
+copied. Decoding takes longer than most passes' own work, so an IRModule keeps the values that it was
+written from. Their attributes and types are read back from Relax once for each distinct kind of call.
 """
 
-import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Union
 
@@ -31,6 +30,8 @@ from .types import Origin, Shape, TensorType
 
 Operand = Union["Value", float]
 
+_PROGRAM = "gradkiln_program"  # the attribute in which an IRModule keeps it
+
 
 class IRModule(Protocol):
     """TVM's class of this name, which a type checker cannot see."""
@@ -43,10 +44,14 @@ class IRModule(Protocol):
 class Value:
     """One Relax variable with its binding decoded. While its Builder is open, it takes arithmetic.
 
-    `binding` is Relax's, where the value was read from a plain one or is an exact copy of such a value.
+    `binding` is Relax's, where the value has a plain one or is an exact copy of such a value.
+    `checked` says that the verifier has compared its variable's type with the operator table's.
     """
 
-    __slots__ = ("args", "attrs", "binding", "builder", "kind", "op", "origin", "type", "var")
+    __slots__ = (
+        *("_spelling", "args", "attrs", "binding", "builder", "checked"),
+        *("kind", "op", "origin", "type", "var"),
+    )
 
     def __init__(
         self,
@@ -58,9 +63,11 @@ class Value:
         origin: Origin | None = None,
         builder: "Builder | None" = None,
         binding: Any = None,
+        spelling: str | None = None,
     ) -> None:
         self.var, self.op, self.args, self.attrs = var, op, tuple(args), attrs
         self.type, self.origin, self.builder, self.binding = type, origin, builder, binding
+        self._spelling, self.checked = spelling, False
         # A call of a kernel has none.
         if op != "fused":
             self.kind: Kind = OPS[op].kind
@@ -72,6 +79,13 @@ class Value:
     @property
     def dtype(self) -> str:
         return self.type.dtype
+
+    @property
+    def spelling(self) -> str:
+        """Its attributes as text, which is equal only where they mean the same."""
+        if self._spelling is None:
+            self._spelling = encoding.spelling(self.attrs)
+        return self._spelling
 
     @property
     def call(self) -> Hashable:
@@ -158,9 +172,10 @@ class Builder:
         self._slots: dict[str, Value] = {}
         self._known: dict[tuple[Any, ...], Value] = {}
         self._types: dict[tuple[Any, ...], TensorType] = {}
-        self._functions: dict[Kernel, tuple[Any, Any]] = {}
-        self._encoder = encoding.Encoder()
+        self._functions: dict[Kernel, tuple[Any, Any, Kernel]] = {}
+        self._forms: dict[Hashable, encoding.Form] = {}
         self._inherited: set[int] = set()
+        self._finished = False
 
     def slot(self, name: str, type: TensorType) -> Value:
         return self._slot(name, type, None)
@@ -183,7 +198,7 @@ class Builder:
             signature = op, key[-1], *types
             if (type := self._types.get(signature)) is None:
                 type = self._types[signature] = OPS[op].infer(*types, **attrs)
-            value = Value(self._var(type), op, args, attrs, type, self.origin, self)
+            value = Value(self._var(type), op, args, attrs, type, self.origin, self, None, key[-1])
             self._known[key] = self._keep(value)
         return value
 
@@ -229,30 +244,34 @@ class Builder:
         self.origin = value.origin
         if value.op == "slot":
             return self._slot(value.attrs["slot"], value.type, value.var)
-        args = [copies[arg] for arg in value.args]
-        binding = value.binding
-        for new, old in zip(args, value.args, strict=True):
+        args, binding = tuple(map(copies.__getitem__, value.args)), value.binding
+        for new, old in zip(args, value.args):  # noqa: B905
             if new.var is not old.var:
                 if new.type != old.type:
                     return self.emit(value.op, *args, **value.attrs)
                 binding = None
         # A variable is bound once, however often its value is copied.
-        if value.binding is None or (address := value.var.__chandle__()) in self._inherited:
+        if value.binding is None or self._finished or (address := value.var.__chandle__()) in self._inherited:
             return self.emit(value.op, *args, **value.attrs)
-        key = _key(value.op, args, value.attrs)
+        key = value.op, args, value.spelling
         if (copy := self._known.get(key)) is None:
             self._inherited.add(address)
-            copy = Value(value.var, value.op, args, value.attrs, value.type, value.origin, self, binding)
-            self._known[key] = self._keep(copy)
+            copy = Value(
+                value.var, value.op, args, value.attrs, value.type, value.origin, self, binding, key[2]
+            )
+            copy.checked = value.checked
+            self._known[key] = copy
+            self.values.append(copy)
         return copy
 
     def call(self, kernel: Kernel, args: Sequence[Value], origins: Iterable[Origin] = ()) -> list[Value]:
         """Calls a fused kernel, which becomes a private function marked Primitive."""
         if kernel not in self._functions:
-            name, function = ir.GlobalVar(f"{kernel.name}_{len(self._functions)}"), _function(kernel)
+            name = ir.GlobalVar(f"{kernel.name}_{len(self._functions)}")
+            function, written = self._function(kernel)
             relax.expr._update_type(name, function.ty)
-            self._functions[kernel] = name, function
-        outputs = _fused_values(kernel, args, tuple(origins))
+            self._functions[kernel] = name, function, written
+        outputs = _fused_values(self._functions[kernel][2], args, tuple(origins))
         for value in outputs:
             value.var = self._var(value.type)
             self._keep(value)
@@ -261,52 +280,86 @@ class Builder:
     def finish(self, results: Mapping[str, Value]) -> IRModule:
         """The IRModule that computes `results`, less every value and slot that they do not need."""
         live = needed(results.values())
-        bindings = self._bind(x for x in self.values if x.op == "fused" or (x in live and x.op != "slot"))
         slots = [value for value in self._slots.values() if value in live]
+        body = [x for x in self.values if x.op == "fused" or (x in live and x.op != "slot")]
         attrs = {"global_symbol": "main", "results": list(results)}
-        main = _assemble(slots, bindings, list(results.values()), attrs)
-        ir_module = ir.IRModule({ir.GlobalVar("main"): main, **dict(self._functions.values())})
-        self._close()
-        return relax.transform.Normalize()(ir_module)
-
-    def _close(self) -> None:
-        """A build pauses the cycle collector, so values that knew their Builder would pile up."""
+        main = _assemble(slots, self._bind(slots, body), list(results.values()), attrs)
+        functions = {name: function for name, function, _ in self._functions.values()}
+        ir_module = ir.IRModule({ir.GlobalVar("main"): main, **functions})
+        setattr(ir_module, _PROGRAM, Program([*slots, *body], dict(results)))
+        # A build pauses the cycle collector, so values that knew their Builder would pile up.
         for value in self.values:
             value.builder = None
+        self._finished = True
+        return ir_module
 
-    def _bind(self, values: Iterable[Value]) -> list[Any]:
-        """A tuple is bound before the first of its items."""
+    def _function(self, kernel: Kernel) -> tuple[Any, Kernel]:
+        """With the kernel as Relax holds it."""
+        values: list[Value] = []
+        for n, node in enumerate(kernel.nodes):
+            if node.op == "slot":
+                var = relax.Var(f"in{n}", encoding.relax_type(node.type))
+            else:
+                var = encoding.variable(f"v{n}", node.type)
+            values.append(Value(var, node.op, [values[arg] for arg in node.args], node.attr, node.type))
+        inputs, body = values[: kernel.inputs], values[kernel.inputs :]
+        bindings, outputs = self._bind(inputs, body), [values[n] for n in kernel.outputs]
+        return _assemble(inputs, bindings, outputs, {"Primitive": True}), kernel_of(inputs, body, outputs)
+
+    def _bind(self, slots: Iterable[Value], body: Iterable[Value]) -> list[Any]:
+        """It leaves each value as decoding would give it. A tuple is bound before the first of its items."""
+        decoder = encoding.Decoder()
+        for slot in slots:
+            slot.type, slot.origin = decoder.read_type(slot.var), None
+            slot.attrs = slot.attrs | {"shape": slot.type.shape}
         bindings: list[Any] = []
-        tuples: dict[Hashable, Any] = {}
-        for value in values:
+        tuples: dict[Hashable, tuple[Any, Origin | None]] = {}
+
+        def bind_tuple(call: Hashable, whole: Any, origin: Origin | None) -> None:
+            tuples[call] = relax.DataflowVar(f"t{len(bindings)}", whole.ty), origin
+            bindings.append(encoding.binding(tuples[call][0], whole))
+
+        for value in body:
             if value.binding is not None:
                 bindings.append(value.binding)
                 continue
-            is_fused = value.op == "fused"
-            if is_fused or OPS[value.op].results:
+            operands = [arg.var for arg in value.args]
+            if value.op == "fused":
                 # A kernel's outputs follow one another, so only the latest call of one is needed.
-                call, item = (
-                    (None, value.attrs["output"]) if is_fused else (value.call, value.attrs.get(RESULT, 0))
+                if (item := value.attrs["output"]) == 0:
+                    name, function, _ = self._functions[value.attrs["kernel"]]
+                    bind_tuple(
+                        None, encoding.kernel_call(name, function, operands, value.attrs["origins"]), None
+                    )
+                bindings.append(encoding.binding(value.var, encoding.item(tuples[None][0], item)))
+            elif OPS[value.op].results:
+                item, whole = value.attrs.get(RESULT, 0), for_result(value.attrs)
+                form = self._form(value, operands, whole, encoding.spelling(whole))
+                if (call := value.call) not in tuples:
+                    bind_tuple(call, form.call(operands, value.origin), value.origin)
+                var, value.origin = tuples[call]
+                value.attrs, value._spelling, value.type = (
+                    for_result(form.attrs, item),
+                    None,
+                    form.types[item],
                 )
-                if call not in tuples or (is_fused and item == 0):
-                    whole = self._tuple(value)
-                    tuples[call] = relax.DataflowVar(f"t{len(bindings)}", whole.ty)
-                    bindings.append(relax.VarBinding(tuples[call], whole))
-                expr = ir.TupleGetItem(tuples[call], item)
+                bindings.append(encoding.binding(value.var, encoding.item(var, item)))
             else:
-                operands, type = [arg.var for arg in value.args], encoding.relax_type(value.type)
-                expr = self._encoder.encode(value.op, operands, value.attrs, type, value.origin)
-            bindings.append(encoding.binding(value.var, expr))
+                if value.op == "constant":
+                    expr, value.origin = encoding.constant(value.attrs["data"]), None
+                else:
+                    form = self._form(value, operands, value.attrs, value.spelling)
+                    value.attrs, value._spelling, value.type = form.attrs, form.spelling, form.types[0]
+                    expr = form.call(operands, value.origin)
+                value.binding = encoding.binding(value.var, expr)
+                bindings.append(value.binding)
         return bindings
 
-    def _tuple(self, item: Value) -> Any:
-        operands = [arg.var for arg in item.args]
-        if item.op == "fused":
-            name, function = self._functions[item.attrs["kernel"]]
-            spans = ir.SequentialSpan([encoding.span(origin) for origin in item.attrs["origins"]])
-            return ir.Call(name, operands, span=spans, ret_ty=function.ret_ty)
-        type = encoding.tuple_type(each.type for each in _results(item.op, item.args, item.attrs))
-        return self._encoder.encode(item.op, operands, for_result(item.attrs), type, item.origin)
+    def _form(self, value: Value, operands: list[Any], attrs: dict[str, Any], spelling: str) -> encoding.Form:
+        types = [arg.type for arg in value.args]
+        if (form := self._forms.get(key := (value.op, spelling, *types))) is None:
+            form = self._forms[key] = encoding.form_of(value.op, operands, types, attrs)
+        return form
 
     def _var(self, type: TensorType) -> Any:
         return encoding.variable(f"v{len(self.values)}", type)
@@ -317,15 +370,14 @@ class Builder:
 
 
 def _key(op: str, args: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Any, ...]:
-    return op, *args, repr(sorted(attrs.items())) if attrs else ""
+    return op, tuple(args), encoding.spelling(attrs)
 
 
 def _results(
     op: str, args: Sequence[Value], attrs: Mapping[str, Any], origin: Origin | None = None
 ) -> list[Value]:
-    types = [arg.type for arg in args]
-    each = (for_result(attrs, n) for n in range(OPS[op].result_count(attrs)))
-    return [Value(None, op, args, own, OPS[op].infer(*types, **own), origin) for own in each]
+    types = encoding.result_types(op, [arg.type for arg in args], attrs)
+    return [Value(None, op, args, for_result(attrs, n), type, origin) for n, type in enumerate(types)]
 
 
 def _assemble(params: list[Value], bindings: list[Any], results: list[Value], attrs: dict[str, Any]) -> Any:
@@ -333,22 +385,8 @@ def _assemble(params: list[Value], bindings: list[Any], results: list[Value], at
     returned = relax.Var("results", type)
     last = relax.VarBinding(returned, ir.Tuple([value.var for value in results]))
     body = relax.SeqExpr([relax.DataflowBlock([*bindings, last])], returned)
+    relax.expr._update_type(body, type)
     return relax.Function([p.var for p in params], body, type, attrs=ir.make_node("ir.DictAttrs", **attrs))
-
-
-def _function(kernel: Kernel) -> Any:
-    b = Builder()
-    values: list[Value] = []
-    for number, node in enumerate(kernel.nodes):
-        if node.op == "slot":
-            values.append(b.slot(f"in{number}", node.type))
-        else:
-            args = [values[arg] for arg in node.args]
-            values.append(b._keep(Value(b._var(node.type), node.op, args, node.attr, node.type)))
-    bindings = b._bind(values[kernel.inputs :])
-    return _assemble(
-        values[: kernel.inputs], bindings, [values[n] for n in kernel.outputs], {"Primitive": True}
-    )
 
 
 def _fused_values(kernel: Kernel, args: Sequence[Value], origins: tuple[Origin, ...]) -> list[Value]:
@@ -360,38 +398,25 @@ def _fused_values(kernel: Kernel, args: Sequence[Value], origins: tuple[Origin, 
     ]
 
 
-_decoded: ContextVar[tuple[IRModule, Program] | None] = ContextVar("decoded", default=None)
-
-
-@contextlib.contextmanager
-def already_read(ir_module: IRModule, program: Program) -> Iterator[None]:
-    """Inside, `read(ir_module)` gives `program`, and another IRModule is decoded only where it differs.
-
-    Decoding takes longer than most passes' own work.
-    """
-    token = _decoded.set((ir_module, program))
-    try:
-        yield
-    finally:
-        _decoded.reset(token)
-
-
 def read(ir_module: IRModule) -> Program:
-    if (known := _decoded.get()) and known[0] is ir_module:
-        return known[1]
-    values, results = _read_function(ir_module["main"], ir_module, known[1].values if known else ())
+    """Every caller gets the same Program, so none may change it."""
+    if not hasattr(ir_module, _PROGRAM):
+        setattr(ir_module, _PROGRAM, decode(ir_module))
+    return getattr(ir_module, _PROGRAM)
+
+
+def decode(ir_module: IRModule) -> Program:
+    """From Relax's objects alone."""
+    values, results = _read_function(ir_module["main"], ir_module)
     return Program(values, dict(zip(map(str, ir_module["main"].attrs["results"]), results, strict=True)))
 
 
-def _read_function(
-    function: Any, ir_module: Any, earlier: Sequence[Value] = ()
-) -> tuple[list[Value], list[Value]]:
+def _read_function(function: Any, ir_module: Any) -> tuple[list[Value], list[Value]]:
     # By address, since TVM compares two variables in Python. `function` keeps them all alive.
     by_var: dict[int, Value] = {}
     calls: dict[int, list[Value]] = {}
     kernels: dict[str, Kernel] = {}
     decoder, types = encoding.Decoder(), dict[Hashable, TensorType]()
-    decoded = {value.binding.__chandle__(): value for value in earlier if value.binding is not None}
 
     def values_of(variables: Sequence[Any]) -> list[Value]:
         return [by_var[var.__chandle__()] for var in variables]
@@ -402,11 +427,6 @@ def _read_function(
         by_var[var.__chandle__()] = Value(var, "slot", (), attrs, held)
     *bindings, last = encoding.items(function.body.blocks[0].bindings)
     for binding in bindings:
-        if (old := decoded.get(binding.__chandle__())) is not None:
-            args = [by_var[arg.var.__chandle__()] for arg in old.args]
-            value = Value(old.var, old.op, args, old.attrs, old.type, old.origin, None, binding)
-            by_var[old.var.__chandle__()] = value
-            continue
         var, expr = binding.var, binding.value
         # By class alone, since TVM makes `isinstance` slow.
         if type(expr) is ir.TupleGetItem:

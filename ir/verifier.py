@@ -48,9 +48,11 @@ def _refuse(value: Value, problem: str) -> None:
 
 
 def _check_value(value: Value, stage: Stage) -> None:
-    given, expected = value.var.ty, encoding.relax_type(value.type)
-    if not given.same_as(expected) and given != expected:
-        _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
+    if not value.checked:
+        given, expected = value.var.ty, encoding.relax_type(value.type)
+        if not given.same_as(expected) and given != expected:
+            _refuse(value, f"is {given} in Relax, but {value.type} by the operator table")
+        value.checked = True
     if value.op == "fused":
         kernel = value.attrs["kernel"]
         if stage < Stage.FUSED:
@@ -62,7 +64,7 @@ def _check_value(value: Value, stage: Stage) -> None:
             _refuse(value, "gives its kernel operands of the wrong types")
     elif value.kind is Kind.MARKER and stage >= Stage.DIFFERENTIATED:
         _refuse(value, "is a marker that autodiff should have removed")
-    elif value.kind not in (Kind.LEAF, Kind.COLLECTIVE) and stage >= Stage.FUSED:
+    elif stage >= Stage.FUSED and value.kind not in (Kind.LEAF, Kind.COLLECTIVE):
         _refuse(value, "is outside every kernel")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..ir.ops import Kind
 from ..ir.printer import format_program
-from ..ir.program import IRModule, Program, already_read
+from ..ir.program import IRModule, Program
 from ..ir.support.collector import collector_paused
 from ..ir.support.errors import InputError
 from ..ir.verifier import Stage, verify
@@ -131,26 +131,26 @@ def run_passes(
     steps = [step for step in PASSES if step.serves(context)]
     done = ["lowering", *(step.name for step in steps)].index(after)
     steps = steps[: [step.name for step in steps].index(until) + 1] if until else steps
-    record, build = context.record, next(_builds)
+    record, build, count = context.record, next(_builds), _count(program)
     _dump(program, f"{build}-{done}-{after}.txt")
     for number, step in enumerate(steps[done:], done + 1):
         transform = step.instead if step.name in context.disabled else step.run
         if transform is None:
             continue
-        started, before = time.perf_counter(), _count(program)
-        with already_read(ir_module, program):
-            result = transform(ir_module, context)
-            if result is not ir_module or step.stage is not stage:
-                program = verify(result, step.stage, step.name)
+        started, before = time.perf_counter(), count
+        result = transform(ir_module, context)
+        if result is not ir_module or step.stage is not stage:
+            program = verify(result, step.stage, step.name)
+            count = _count(program)
         ir_module, stage = result, step.stage
         record.seconds[step.name] = time.perf_counter() - started
-        record.nodes[step.name] = before, _count(program)
+        record.nodes[step.name] = before, count
         if step.name == "update":
             record.kernels_before = record.nodes["update"][1]
         _dump(program, f"{build}-{number}-{step.name}.txt")
         if context.observer:
             context.observer(step.name, ir_module)
-    record.kernels_after = _count(program)
+    record.kernels_after = count
     return ir_module
 
 

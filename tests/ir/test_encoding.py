@@ -1,5 +1,5 @@
 from gradkiln.ir.ops.full_precision import FULL
-from gradkiln.ir.program import Builder, read
+from gradkiln.ir.program import Builder, decode
 from gradkiln.ir.types import Origin, TensorType
 
 
@@ -23,5 +23,5 @@ def test_calls_that_share_attributes_or_nearly_do_are_read_back_as_written():
         b.emit("matmul", x, x)
         b.emit("matmul", x, x, **{FULL: 1})
     written = {f"y{n}": value for n, value in enumerate(b.values) if value.op != "slot"}
-    results = read(b.finish(written)).results
-    assert list(map(described, results.values())) == list(map(described, written.values()))
+    expected = list(map(described, written.values()))
+    assert list(map(described, decode(b.finish(written)).results.values())) == expected

@@ -3,7 +3,7 @@ import pytest
 from gradkiln.ir.copier import Copier
 from gradkiln.ir.encoding import relax_type
 from gradkiln.ir.printer import format_program
-from gradkiln.ir.program import Builder, already_read, kernel_of, read
+from gradkiln.ir.program import Builder, decode, kernel_of, read
 from gradkiln.ir.support.errors import CompileError
 from gradkiln.ir.types import Origin, TensorType
 from gradkiln.ir.verifier import Stage, verify
@@ -86,10 +86,11 @@ def test_a_copy_shares_the_bindings_that_it_leaves_alone():
     before = read(first)
     b = Copier(before)
     second = b.finish(b.run(lambda value: b.emit("abs", *b.operands(value)) if value.op == "neg" else None))
-    with already_read(first, before):
-        after = verify(second, Stage.LOWERED, "a pass")
+    after = verify(second, Stage.LOWERED, "a pass")
     assert (
-        format_program(after) == format_program(before).replace("neg", "abs") == format_program(read(second))
+        format_program(after)
+        == format_program(before).replace("neg", "abs")
+        == format_program(decode(second))
     )
     pairs = zip(before.values[1:], after.values[1:], strict=True)
     assert [new.binding.same_as(old.binding) for old, new in pairs] == [True, False, False, True]

@@ -9,6 +9,7 @@ from gradkiln.frontend.analysis import parameter_info, size_info
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
+from gradkiln.ir.program import decode, read
 from gradkiln.ir.state import slots, update_rule
 from gradkiln.ir.support.errors import CompileError, InputError
 from gradkiln.passes import pipeline
@@ -56,6 +57,22 @@ def test_each_pass_is_observed_timed_and_dumped(tmp_path, monkeypatch):
     assert "= grad(" in dumps["lowering"] and "= grad(" not in dumps["autodiff"]
     assert "slot 'parameter:net.0.bias' <-" in dumps["update"]
     assert "kernel matmul" in dumps["fuse"] and "# test_pipeline.py:" in dumps["fuse"]
+
+
+def test_what_a_module_keeps_of_its_values_is_what_relax_holds():
+    def described(program):
+        number = {value: n for n, value in enumerate(program.values)}
+        values = [(x.op, x.spelling, x.type, x.origin, [*map(number.get, x.args)]) for x in program.values]
+        return repr(values), {slot: number[x] for slot, x in program.results.items()}
+
+    g, modules = Graph(), {}
+    x = nn.Embedding(g, "tokens", 11, 8)(g.input("ids", [2, 5], dtype="int32"))
+    x = nn.TransformerBlock(g, "block", 8, 2, 12, causal=True, rope_theta=100.0)(x)
+    g.set_outputs([g.mean(g.dropout(x, 0.1) * g.constant(np.arange(8, dtype="float32")))])
+    module = lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=parameter_info.trainable(g))
+    pipeline.run_passes(module, PassContext(SERIAL, rule_for(g, SGD), observer=modules.__setitem__))
+    for name, module in modules.items():
+        assert described(read(module)) == described(decode(module)), name
 
 
 def test_a_dump_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):
