@@ -45,7 +45,11 @@ def _bytes_read(kernel: Kernel, number: int) -> int:
     for n, node in enumerate(kernel.nodes):
         if views.isdisjoint(node.args):
             continue
-        if node.op in ("reshape", "transpose") and n not in kernel.outputs:
+        if (
+            node.op in ("reshape", "transpose", "unpack")
+            and node.args[0] in views
+            and n not in kernel.outputs
+        ):
             views.add(n)
         else:
             reads = OPS[node.op].cost(node.type, [kernel.nodes[arg].type for arg in node.args]).reads

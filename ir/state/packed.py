@@ -147,7 +147,7 @@ def _unpacked(words: np.ndarray, blocks: Blocks) -> np.ndarray:
         if blocks.bits == 8:
             x = codes.astype("float32", order="C") - INT8_ZERO
         else:
-            x = levels[np.stack([codes & 15, codes >> 4], 2)]
+            x = levels.take(np.stack([codes & 15, codes >> 4], 2))
         wide[rows.start : rows.stop] = (x.reshape(-1, BLOCK) * scales).reshape(len(rows), -1)[
             :, : blocks.length
         ]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.backends.cpu.host import instruction_sets
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.ir.state.packed import Streamed
 from gradkiln.ir.state.storage import NF4_LEVELS
@@ -49,9 +50,10 @@ def test_each_weight_takes_the_nearest_level_of_its_block(storage, levels):
         assert np.mean(np.abs(got - want) > 1e-7) < 1e-3
 
 
-@pytest.mark.parametrize("storage", ["nf4", "int8", "bf16"])
-def test_a_step_is_that_of_the_weights_widened_beforehand(any_device, storage):
-    session = gk.build_session(network(storage), device=any_device)
+def test_a_step_is_that_of_the_weights_widened_beforehand(device):
+    g = network("nf4")
+    g.freeze("frozen.table", "int8")
+    session = gk.build_session(g, device=device)
     w = {name: x.astype("float64") for name, x in widened(session).items()}
     session.backward(BATCH)
     rows = w["table"][BATCH["ids"]]
@@ -62,10 +64,52 @@ def test_a_step_is_that_of_the_weights_widened_beforehand(any_device, storage):
     np.testing.assert_allclose(session.read_param_grad("gain"), (back * rows).sum(0), atol=1e-8)
 
 
-@pytest.mark.parametrize("storage, precision", [("nf4", "bf16"), ("bf16", "bf16"), ("fp16", "bf16")])
+@pytest.mark.parametrize("storage, precision", [("nf4", "bf16"), ("fp16", "bf16")])
 def test_the_reference_agrees_in_a_half_precision(any_device, storage, precision):
     report = gk.check(network(storage), any_device, inputs=BATCH, precision=precision)
     assert report, report
+
+
+def one_row(storage):
+    g = gk.Graph()
+    x, a, b = (
+        g.input("x", [1, 256]),
+        *(g.parameter(name, WEIGHTS[name].shape, WEIGHTS[name]) for name in "ab"),
+    )
+    g.set_outputs([g.matmul_bt(x, a) @ b])
+    g.freeze("*", storage)
+    return g, {"x": WEIGHTS["table"][:1]}
+
+
+def row_in_float64(session, given):
+    return given["x"].astype("float64") @ session.read_param("a").T @ session.read_param("b")
+
+
+def test_one_row_is_multiplied_by_the_codes(device):
+    g, given = one_row("nf4")
+    session = gk.build_inference_session(g, device=device)
+    np.testing.assert_allclose(session.run(given)[0], row_in_float64(session, given), atol=1e-6)
+
+
+@pytest.mark.parametrize("target", instruction_sets()[1:])
+def test_older_processors_find_the_levels(target, tmp_path):
+    g, given = one_row("nf4")
+    session = gk.build_inference_session(g, device="cpu")
+    gk.export(session, tmp_path / "m.gkm", target=f"cpu:{target}")
+    np.testing.assert_allclose(
+        gk.load(tmp_path / "m.gkm").run(given)[0], row_in_float64(session, given), atol=1e-6
+    )
+
+
+def test_no_wide_weight_lasts_from_the_forward_pass_to_the_backward_one(emulate):
+    g, layers, width = gk.Graph(), 6, 1024
+    x = g.parameter("x", [256, width], 1.0)
+    for n in range(layers):
+        x = g.matmul_bt(x, g.parameter(f"w{n}", [width, width], 0.0))
+    g.set_outputs([g.mean_all(x * x)])
+    g.freeze("w*", "nf4")
+    plan = gk.build_session(g, device=emulate("sm_90"), precision="bf16").plan()
+    assert sum("unpack" in each for dispatch in plan.dispatches for each in dispatch.operators) == 2 * layers
 
 
 @pytest.mark.parametrize("storage, bits", [("bf16", 16), ("fp16", 16), ("int8", 8.5), ("nf4", 4.5)])

@@ -26,6 +26,8 @@ _WARP, _QUAD = 32, 4
 _LEAST_TEAM, _ROWS = 8, 4
 # Of four words each, that a thread has under way.
 _MOST_LOADS = 8
+# Blocks on a multiprocessor: with fewer, the products of a model of 1B weights need a second wave.
+_RESIDENT = 4
 
 
 class _Product(NamedTuple):
@@ -70,6 +72,8 @@ class PackedVector(Prefetching):
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         instructions.do(block.writer, "release_dependents")
+        if self.rows <= _ROWS:
+            block.reserve_dynamic(0, _RESIDENT)
         _Emitter(self, kernel, block).emit()
 
 

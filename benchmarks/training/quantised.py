@@ -1,0 +1,166 @@
+"""Times LoRA with recomputation on a Llama of 8B random weights, stored as NF4 beside bf16, at 1 x 2048.
+
+Each storage has a process of its own. The host's peak is that process's whole resident memory, with the
+compiler and the libraries in it. On the CPU, or with --tiny, the model is tiny.
+"""
+
+import argparse
+import json
+import math
+import resource
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gradkiln as gk
+from gradkiln.backends.devices import open_device
+from gradkiln.frontend.pretrained.config import Config
+from gradkiln.frontend.pretrained.decoder import Names
+from gradkiln.frontend.pretrained.llama import Llama
+from gradkiln.ir.dtypes import to_memory
+from gradkiln.ir.state.packed import Streamed
+from gradkiln.tools.profile.step_profile import profile_step
+from gradkiln.train.session import engine_of
+
+from benchmarks.common.side_by_side import Fields, side_by_side
+from benchmarks.common.timing import microseconds, repeated
+
+_SIZES = "vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
+_LARGE = dict(zip(_SIZES, (128256, 32, 4096, 14336, 32), strict=True), num_key_value_heads=8)
+_TINY = dict(zip(_SIZES, (1000, 2, 256, 512, 4), strict=True), num_key_value_heads=2)
+_ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_RANK = 16
+# A prime, so that no two rows of a matrix are alike.
+_POOL = 4_194_301
+_HEAVIEST = 14
+
+
+class _Repeating(Streamed):
+    """One pool of normal numbers over and over, since drawing 8B takes longer than all the rest."""
+
+    dtype = "bfloat16"
+
+    def __init__(self, pool: np.ndarray, name: str) -> None:
+        self._pool, self._first = pool, zlib.crc32(name.encode())
+
+    def part(self, start: int, stop: int) -> np.ndarray:
+        first = (self._first + start) % _POOL
+        head = self._pool[first:_POOL][: stop - start]
+        return (
+            np.concatenate([head, np.resize(self._pool[:_POOL], stop - start - head.size)])
+            if head.size < stop - start
+            else head
+        )
+
+
+def _write_hollow_model(folder: Path, config: dict[str, Any]) -> None:
+    """Its weights are a hole in the file, which takes no disk."""
+    g = gk.Graph()
+    ids = g.input("ids", [1, 1], "int32")
+    Llama(Config(config, ""), False).logits(g, ids, Names(Llama.prefix, Llama.prefix + Llama.table))
+    entries, end = {}, 0
+    for name, x in g.parameters.items():
+        start, end = end, end + 2 * math.prod(x.shape)
+        entries[name] = {"dtype": "BF16", "shape": x.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    (folder / "config.json").write_text(json.dumps(config))
+    with open(folder / "model.safetensors", "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+
+
+def random_llama(sizes: dict[str, int], weights: str, batch: int | str, seq: int | str) -> gk.Graph:
+    with tempfile.TemporaryDirectory() as folder:
+        _write_hollow_model(Path(folder), {"model_type": "llama", "rope_theta": 5e5, **sizes})
+        g = gk.load_pretrained(folder, batch, seq, weights=weights)
+    pool = to_memory(np.random.default_rng(0).standard_normal(_POOL, "float32") * 0.02, "bfloat16")
+    g._initial |= {
+        name: _Repeating(pool, name) if len(x.shape) > 1 else 1.0 for name, x in g.parameters.items()
+    }
+    return g
+
+
+def adapted(sizes: dict[str, int], weights: str, tokens: int) -> gk.Graph:
+    g = random_llama(sizes, weights, 1, tokens)
+    gk.nn.lora(g, _ADAPTED, _RANK, 2 * _RANK)
+    assert isinstance(g.outputs, dict)
+    g.set_outputs([g.cross_entropy_loss(g.outputs["logits"], g.input("labels", [1, tokens], "int32"))])
+    return g
+
+
+def _job(sizes: dict[str, int], tokens: int, weights: str, device: str, profile: bool) -> Iterator[Fields]:
+    start, optimizer = time.perf_counter(), gk.Optimizer.adamw(1e-4)
+    session, report = gk.build_session_with_report(
+        adapted(sizes, weights, tokens),
+        device=device,
+        precision="bf16",
+        optimizer=optimizer,
+        recompute=1,
+        tuning=False,
+    )
+    session.wait()
+    yield {"build_s": time.perf_counter() - start, "compile_s": sum(report.seconds.values())}
+    text = np.random.default_rng(0).integers(sizes["vocab_size"], size=(1, tokens + 1))
+    session.step({"input_ids": text[:, :-1], "labels": text[:, 1:]})
+    yield {
+        "first_loss": session.read_loss(),
+        "ms": microseconds(repeated(session.step, session.wait), 1) / 1e3,
+        "last_loss": session.read_loss(),
+        "device_gib": session.memory_summary().total / 2**30,
+        "weights_gib": session.memory_summary().parameters / 2**30,
+        "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+    if profile:
+        yield {"kernels": _heaviest(session)}
+
+
+def _heaviest(session: gk.Session) -> list[str]:
+    (bound,) = engine_of(session).bound.values()
+    times = dict[str, list[float]]()
+    for dispatch, us in zip(
+        bound.plan.dispatches, profile_step(session, bound, 0.1).dispatch_us, strict=True
+    ):
+        widens = any("unpack" in operators for operators in dispatch.operators)
+        times.setdefault(dispatch.label + ", unpacking" * widens, []).append(us)
+    ranked = sorted(times.items(), key=lambda each: -sum(each[1]))[:_HEAVIEST]
+    return [f"  {sum(us):10,.0f} us {len(us):4}x  {label}" for label, us in ranked]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "vulkan", "cpu"], default="cuda")
+    parser.add_argument("--weights", nargs="+", choices=["bf16", "int8", "nf4"], default=["bf16", "nf4"])
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--profile", action="store_true", help="list the heaviest kernels")
+    parser.add_argument("--deadline", type=float, default=1800, help="seconds for the builds")
+    args = parser.parse_args()
+    sizes, tokens = (_TINY, 64) if args.tiny or args.device == "cpu" else (_LARGE, 2048)
+    print(open_device(args.device).spec.name)
+    print("weights  step, ms  of the first  device, GiB  its weights  host, GiB  build, s  compiling  loss")
+    jobs = {each: partial(_job, sizes, tokens, each, args.device, args.profile) for each in args.weights}
+    first, failed = None, False
+    for weights, row in side_by_side(jobs, args.deadline):
+        if "error" in row:
+            failed = True
+            print(weights, row, flush=True)
+            continue
+        first = first or row["ms"]
+        print(
+            f"{weights:7} {row['ms']:9.1f} {row['ms'] / first:13.2f} {row['device_gib']:12.2f} "
+            f"{row['weights_gib']:12.2f} {row['host_gib']:10.2f} {row['build_s']:9.0f} "
+            f"{row['compile_s']:10.0f}  {row['first_loss']:.3f} to {row['last_loss']:.3f}",
+            *row.get("kernels", ()),
+            sep="\n",
+            flush=True,
+        )
+    raise SystemExit(int(failed))
+
+
+if __name__ == "__main__":
+    main()
