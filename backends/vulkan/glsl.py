@@ -42,7 +42,7 @@ _RENAMED = {
     **{
         f"{maker}{scalar}{lanes}": f"{letter}vec{lanes}"
         for maker in ("", "make_")
-        for scalar, letter in (("float", ""), ("uint", "u"))
+        for scalar, letter in (("float", ""), ("uint", "u"), ("int", "i"))
         for lanes in (2, 4)
     },
 }
