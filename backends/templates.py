@@ -21,7 +21,7 @@ from .cpu.kernels import thin
 from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
-from .cuda.kernels import matmul, matrix_vector, packed_vector
+from .cuda.kernels import matmul, matrix_vector, packed_vector, short_product
 from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting, sweep
 from .vulkan.kernels import attention as vulkan_attention
 from .vulkan.kernels import contraction as vulkan_contraction
@@ -60,7 +60,7 @@ TEMPLATES: dict[str | Kind, Row] = {
         contraction,
         {
             "cpu": [cpu_grouped, thin, cpu_convolution],
-            "cuda": [depthwise, matmul, cuda_convolution, cuda_contraction],
+            "cuda": [short_product, depthwise, matmul, cuda_convolution, cuda_contraction],
             "vulkan": [depthwise, vulkan_contraction],
             "metal": [depthwise],
         },
