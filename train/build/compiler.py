@@ -91,6 +91,7 @@ class Compiler:
     ) -> None:
         self.bounds = Bounds(graph, spec=spec) if bounds is None else bounds
         self._surveys: dict[tuple[Any, ...], Survey | None] = {}
+        self._hints: set[str] = set()
         self.graph, self.spec, self.loss, self.precision = graph, spec, loss, precision
         # Whether its plans leave all state alone once they have met a fault.
         self.guarded = True
@@ -143,7 +144,8 @@ class Compiler:
 
         if entry.kind == APPLY:
             return _given_gradients(schema)
-        if hint := hint_about_scan(self.graph):
+        if (hint := hint_about_scan(self.graph)) and hint not in self._hints:
+            self._hints.add(hint)
             log.warning("%s", hint)
         extend = functools.partial(entry.meter.extend, entry) if entry.meter else None
         terms = self.joined_terms(entry.kind, schema)

@@ -207,7 +207,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
             return call
 
         yield from self.questions.replacements()
-        yield scan_replacement()
+        yield scan_replacement(self.tokens)
         # `torch.manual_seed` starts with the second, under whatever name it is called.
         for owner, name in (
             (torch, "set_rng_state"),

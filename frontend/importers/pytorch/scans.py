@@ -12,6 +12,7 @@ from ..common.refusals import refuse_unless
 from .marks import ops
 
 _MODULE: Any = importlib.import_module("torch._higher_order_ops.scan")
+SCAN = torch.ops.higher_order.scan
 _RUNNER = "_maybe_compile_and_run_fn"
 
 
@@ -33,26 +34,39 @@ class _Outsiders(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _traced(body: Callable[..., Any], init: list[Any], xs: list[Any]) -> Any:
-    token, *given = ops.enter_scan(init, xs)
+def traced(tokens: list[Any], body: Callable[..., Any], init: Any, xs: Any, shared: Any = ()) -> Any:
+    """The body's checks, which it adds to `tokens`, become part of its own results."""
+    (token, *given), earlier = ops.enter_scan(list(init), list(xs)), len(tokens)
     with _Outsiders() as outsiders:
-        made, structure = pytree.tree_flatten(body(*given))
+        made, structure = pytree.tree_flatten(body(*given, *shared))
     refuse_unless(
         all(x._version == version for x, version in outsiders.versions),
         "scan's body writes in place to a tensor that it did not make: return the new value as a carry",
     )
     tensors = [x for x in made if isinstance(x, torch.Tensor)]
+    if tokens[earlier:] and tensors:
+        tensors, tokens[earlier:] = ops.finish(tensors, tokens[earlier:]), []
     results = iter(ops.leave_scan(tensors, token, len(init)))
     return pytree.tree_unflatten(
         [next(results) if isinstance(x, torch.Tensor) else x for x in made], structure
     )
 
 
-def scan_replacement() -> tuple[Any, str, Callable[..., Any]]:
+def outlined(body: Callable[..., Any], init: Any, xs: Any, shared: Any) -> list[Any]:
+    """Results of the right shapes, from as many trips as a gradient needs to reach every carry."""
+    carries, count = list(init), len(init)
+    for _ in range(min(count + 1, xs[0].shape[0])):
+        made = body(*carries, *(x[0] for x in xs), *shared)
+        carries = list(made[:count])
+    stacks = (y if y is None else y.expand(xs[0].shape[0], *y.shape) for y in made[count:])
+    return [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in (*carries, *stacks)]
+
+
+def scan_replacement(tokens: list[Any]) -> tuple[Any, str, Callable[..., Any]]:
     """For what `scan` calls once it has flattened its operands, and put their axis first and in order."""
     thread, own = threading.get_ident(), getattr(_MODULE, _RUNNER)
 
     def run(function: Any, *operands: Any) -> Any:
-        return _traced(*operands) if threading.get_ident() == thread else own(function, *operands)
+        return traced(tokens, *operands) if threading.get_ident() == thread else own(function, *operands)
 
     return _MODULE, _RUNNER, run

@@ -10,6 +10,7 @@ from .....ir.support.origins import describe, printable
 from ...common.refusals import UnsupportedError, first_line, refuse_unless
 from ..aten.nodes import label_of, line_of
 from ..autocast import autocast_kept
+from ..scans import SCAN, outlined
 from .fast_paths import FAST_PATHS
 
 CHECKPOINT = "gradkiln_checkpoint"
@@ -31,6 +32,7 @@ def _enter_autocast(*settings: Any) -> Any:
 
 _STAND_INS: dict[Any, Any] = {
     **FAST_PATHS,
+    SCAN: outlined,
     torch._C._autograd._get_data_attr: lambda x: x.detach(),
     # Under export, Dynamo's own two only leave a mark, and the calls between them are cast as before.
     torch.amp._enter_autocast: _enter_autocast,

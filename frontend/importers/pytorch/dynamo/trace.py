@@ -17,6 +17,7 @@ from ..economies import economising
 from ..failures import quietly
 from ..intercepts import intercepting
 from ..modes import keep_whole
+from ..scans import SCAN, traced
 from ..stops import mark_gradients
 from ..writes import keep_idle_dropouts_as_views
 from .captured import CHECKPOINT, Captured
@@ -89,6 +90,7 @@ def _exported(
                 if with_gradients and not grad_enabled:
                     torch.set_grad_enabled(False)
                 stand_ins: dict[Any, Any] = {torch.ops.higher_order.cond: mode.cond}
+                stand_ins[SCAN] = functools.partial(traced, mode.tokens)
                 if not with_gradients:
                     stand_ins[torch._C._set_grad_enabled] = lambda _: None
                 values = captured.run(given, naming.traced(given, numbers) if naming else numbers, stand_ins)
