@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..recorder import Recorder
+from ..sizes import names_in
 from ..tensor import Tensor
 
 Operands = Callable[[Tensor], Sequence[Tensor]]
@@ -15,6 +17,11 @@ def passed_on(node: Tensor, args: Operands) -> tuple[Tensor, int]:
     place, given = node._attrs["place"], args(node._args[0])
     x = given[place + (node._op == "loop_result")]
     return x, len(node.shape) - len(x.shape)
+
+
+def trip_counts(graph: Recorder) -> set[str]:
+    """The names of the sizes on which some loop's length depends."""
+    return {name for x in graph._nodes if x._op == "loop_start" for name in names_in(x._attrs["trips"])}
 
 
 class Trips:

@@ -5,6 +5,7 @@ is masked first, and a mask on a value masks its gradient too. The sums that onl
 a weight's gradient, are provided for here, so that no pass has to know of run-time sizes.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from ...ir.ops import OPS, Kind
@@ -19,11 +20,16 @@ _KEEP_ZEROS = ("alias", "by_mode", "required", "stop_gradient", "transpose")
 _LINEAR = ("add", "sub", "where")
 
 
+def _is_carry(node: Tensor) -> bool:
+    return node._op == "loop_operand" and node._attrs["place"] < node._args[0]._attrs["carries"]
+
+
 class Masks:
     """active  the nodes that may get a gradient
     masked  those whose value is masked
     zero    those that hold zeros beyond the true sizes: the masked ones, and views of them
     spread  by node, the places of the operands that are broadcast along a varying axis, and masked then
+    carried by a loop's start, the places of the carries that are masked before they reach a trip
     """
 
     def __init__(self, survey: Survey, trained: Collection[Tensor]) -> None:
@@ -31,12 +37,14 @@ class Masks:
         self.active = {*trained, *(survey.operands[node][1] for node in survey.nodes if node._op == "grad")}
         for node in survey.nodes:
             follows = node.dtype == "float32" and node._op != "stop_gradient"
-            if follows and not self.active.isdisjoint(survey.operands[node]):
+            # A carry also follows from the body's later nodes.
+            if follows and (_is_carry(node) or not self.active.isdisjoint(survey.operands[node])):
                 self.active.add(node)
         # A second derivative runs forward from the target, so it misses a mask that was applied up to there.
         self.masked = {x for x in survey.nodes if x._op == "grad" and varying_axes(survey.layouts[x])}
         self.zero = set(self.masked)
         self.spread: dict[Tensor, list[int]] = {}
+        self.carried: defaultdict[Tensor, set[int]] = defaultdict(set)
         for node in survey.fates:
             self._visit(node)
 
@@ -73,6 +81,8 @@ class Masks:
         # At the source the mask joins the kernel that stores it, and serves all its views.
         if self._is_view(x):
             self._clear(self._survey.operands[x][0])
+        elif _is_carry(x):
+            self.carried[x._args[0]].add(x._attrs["place"])
         else:
             self.masked.add(x)
 

@@ -78,6 +78,15 @@ class Rules:
     def _random(self, c: _Call) -> Value:
         return c.fixed([self.places.positions(self.survey.layouts[c.node])])
 
+    def _loop_start(self, c: _Call) -> Value:
+        return c.fixed(self._with_masks(c, self.masks.carried[c.node]))
+
+    def _loop_end(self, c: _Call) -> Value:
+        return c.fixed(self._with_masks(c, {place + 1 for place in self.masks.carried[c.node._args[0]]}))
+
+    def _with_masks(self, c: _Call, places: Collection[int]) -> list[Value]:
+        return [self.places.masked(x, c.layouts[n]) if n in places else x for n, x in enumerate(c.args)]
+
     def _required(self, c: _Call) -> Value:
         return c.args[0]
 

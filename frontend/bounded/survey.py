@@ -17,6 +17,7 @@ from ..analysis.ranges import Range, Ranges
 from ..analysis.traversal import live_operands, lowered, source_of
 from ..arguments import check_extent
 from ..graph import Graph
+from ..operators.loops import LOOP_NODES
 from ..recorder import known_values
 from ..sizes import Dim, Dims, Size, grows, least, name_of, names_in, resolve, substitute
 from ..tensor import Tensor
@@ -124,12 +125,13 @@ class Survey:
 
     def _visit(self, node: Tensor, has_longs: bool) -> None:
         op, shape, attrs, given = node._op, self.shape(node), self.attrs(node), self.operands[node]
-        if op == "loop_start":
-            raise NeedsExactSizes("repeats its kernels for a fixed number of trips, at fixed sizes")
         check_extent(self.padded(shape))
         self._note_conditions(node, shape, attrs)
         held = self.wanted[node] = [self.layouts[x] for x in given]
         self.layouts[node] = plain(shape)
+        if op in LOOP_NODES:
+            self.wanted[node] = [plain(self.shape(x)) for x in given]
+            return
         varying = [key for key, value in attrs.items() if names_in(value)]
         if not (varying or varies(shape) or any(map(varying_axes, held))):
             return

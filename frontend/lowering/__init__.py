@@ -129,7 +129,7 @@ class _Lowering:
         self._rope_table = functools.cache(lambda **attrs: Constant(rope_table(**attrs)))
         self.written: dict[str, Value] = {}
         self.rules: dict[str, Value] = {}
-        self.loops = Loops(b, self.written)
+        self.loops = Loops(b, self.written, bounded)
         self.codes = {node: n + 1 for n, node in enumerate(fault_info.range_checks(graph))}
         codes = {source: n for n, source in enumerate(fault_info.later_faults(graph), len(self.codes) + 1)}
         self.later_codes = codes

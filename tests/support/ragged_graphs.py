@@ -34,6 +34,7 @@ GROUPS = {
     "image": 3,
     "derivative": 0.5,
     "custom": 0.4,
+    "loop": 1.5,
 }
 
 
@@ -276,6 +277,27 @@ class RaggedGraph:
     def _derivative(self, g, x):
         y = self.pick(self._binary, self._matmul, self._image)(g, x)
         return g.grad(g.sum(g.sin(self._softmax(g, y) + g.mean(y))), x)
+
+    def _loop(self, g, x):
+        """A row of zeros would give NaN, and so would a carry that went on past the end."""
+        if len(x.shape) < 2 or isinstance(width := x.shape[-1], Size):
+            return None
+        weight, bias, dropped = (
+            self.parameter([width, width], width),
+            self.parameter([width]),
+            self.chance(0.2),
+        )
+
+        def body(carry, row):
+            h, left = carry
+            scale = g.rsqrt(g.sum(row[1] * row[1]) * left) if self.chance(0.5) else g.sigmoid(g.mean(h))
+            h = g.tanh(h @ weight + row[0] * bias) * scale
+            return (h, left - 1), g.dropout(h, 0.5) if dropped else h * g.mean(row[0])
+
+        start = g.broadcast_to(self.parameter([width]), x.shape[1:]) if self.chance(0.5) else g.sin(x[0])
+        count = g.sum(g.broadcast_to(g.scalar(1.0), x.shape[:1]))
+        (last, _), every = g.scan(body, (start, count), (x, g.cos(x) + 2), self.chance(0.5))
+        return self.pick(every, last, every + last)
 
     def _custom(self, g, x):
         n = self.axis(x)

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...frontend.analysis.graph_info import output_tensors
+from ...frontend.analysis.loops import trip_counts
 from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
 from ...frontend.sizes import Dims, name_of, names_in, resolve
@@ -57,8 +58,11 @@ class Bounds:
         self.stated = {name: _checked(name, each) for name, each in chosen.items() if not _is(each, EXACT)}
         self._rising: dict[str, _Rise] = {}
         if spec and not spec.is_processor:
+            lengths = _lengths(shapes, leading).items()
+            # A loop takes as long for a trip beyond the true length as for any other.
+            looped = trip_counts(graph)
             self._rising = {
-                name: _Rise(graph, name, own, spec) for name, own in _lengths(shapes, leading).items()
+                name: _Rise(graph, name, own, spec) for name, own in lengths if name not in looped
             }
 
     def __bool__(self) -> bool:

@@ -213,3 +213,51 @@ def test_onnxs_scan_follows_its_axes_and_directions(tmp_path):
     last, every = evaluated(saved_and_loaded(model, tmp_path), [start, x])
     np.testing.assert_allclose(last, h)
     np.testing.assert_allclose(every, np.stack(rows, -1))
+
+
+def scanned(x, weight, check=False):
+    from torch._higher_order_ops.scan import scan
+
+    def body(carry, row):
+        if check:
+            assert (row < 100).all(), "a row is too large"
+        h = torch.tanh(carry[0] @ weight + row)
+        return (carry[1].clone(), h), carry[0] * 2
+
+    return scan(body, (x.new_zeros(3), x.new_ones(3)), x)
+
+
+def test_torch_compile_takes_pytorchs_scan(need):
+    need("cpu")
+    x, weight = (each.requires_grad_() for each in draws((5, 3), (3, 3)))
+    (first, _), every = torch.compile(scanned, backend="gradkiln", fullgraph=True)(x, weight)
+    carry, rows = (torch.zeros(3), torch.ones(3)), []
+    for row in x:
+        rows.append(carry[0] * 2)
+        carry = carry[1], torch.tanh(carry[0] @ weight + row)
+    torch.testing.assert_close((first, every), (carry[0], torch.stack(rows)))
+    ours, theirs = (y.sum() + z.square().sum() for y, z in ((first, every), (carry[0], torch.stack(rows))))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (x, weight)) for loss in (ours, theirs)))
+
+
+def test_an_assert_in_a_body_holds_on_every_trip(need):
+    (x,), module = draws((4, 3)), Lambda(lambda m, x: scanned(x, m.mix.weight, True)[1], mix=nn.Linear(3, 3))
+    session = gk.build_inference_session(gk.from_torch(module, x, named_sizes={}), device=need("cpu"))
+    session.run({"inputs.0": x.numpy()})
+    x[2, 1] = 100
+    with pytest.raises(gk.InputError, match="a row is too large"):
+        session.run({"inputs.0": x.numpy()})
+
+
+def test_one_plan_serves_several_lengths_and_batches(need):
+    module = flat(nn.LSTM(5, 7, batch_first=True, bidirectional=True))
+    loss = Lambda(lambda m, x: sum(y.sin().sum() for y in m.inner(x)), inner=module)
+    g = gk.from_torch(loss, draws((3, 4, 5)), named_sizes={"inputs.0": {0: "batch", 1: "seq"}})
+    session, report = gk.build_session_with_report(g, device=need("cpu"), bounds={"batch": 4, "seq": 8})
+    for x in draws((3, 5, 5), (4, 8, 5), (1, 1, 5)):
+        session.backward({"inputs.0": x.numpy()})
+        for (name, _), exact in zip(
+            loss.named_parameters(), torch.autograd.grad(loss(x), loss.parameters()), strict=True
+        ):
+            np.testing.assert_allclose(session.read_param_grad(name), exact, rtol=1e-4, atol=1e-5)
+    assert not report.exact_sizes

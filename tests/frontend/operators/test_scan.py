@@ -171,6 +171,7 @@ def test_only_what_needs_the_carry_is_repeated(precision):
 
     short, long = launches(20), launches(220)
     assert len(set(short)) == len(set(long))
+    assert {x for x in set(short) if short.count(x) >= 20} == {x for x in set(long) if long.count(x) >= 220}
     # Of the nine products, one repeats in each direction.
     assert sum(x.name == "matmul" for x in long) - sum(x.name == "matmul" for x in short) == 2 * 200
     assert len(long) - len(short) <= 3 * 200
@@ -200,14 +201,14 @@ def halved_sums(x):
     return np.einsum("btc,t->bc", x, 0.5 ** np.arange(x.shape[1])[::-1])
 
 
-def test_a_named_length_gets_exact_plans(any_device):
+def test_a_named_length_is_served_by_bounds(any_device):
     g = summing([2, "seq", 3])
     g.set_outputs([g.sum(g.outputs[0] * g.parameter("w", [], init=1.0)), g.outputs[0]])
     session, report = gk.build_session_with_report(g, device=any_device)
     for length in 5, 1:
         x = np.random.default_rng(0).normal(size=(2, length, 3)).astype("float32")
         np.testing.assert_allclose(session.run({"x": x})[1], halved_sums(x), atol=1e-6)
-    assert "scan repeats its kernels" in report.exact_sizes[0]
+    assert not report.exact_sizes
 
 
 def test_an_export_serves_any_batch(any_device, tmp_path):

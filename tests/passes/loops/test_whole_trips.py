@@ -92,3 +92,16 @@ def test_a_trip_is_one_launch_that_reads_early_only_what_is_settled(layer):
                 x.offset + x.type.nbytes <= read.offset or read.offset + read.type.nbytes <= x.offset
                 for x in written
             )
+
+
+@pytest.mark.parametrize("bounded", [["seq"], ["batch", "seq"]])
+def test_a_trip_stays_one_launch_under_bounds(bounded):
+    g = gk.Graph()
+    every, _ = gk.nn.Lstm(g, "rnn", 8, 32, bidirectional=True)(g.input("x", ["batch", "seq", 8]))
+    g.set_outputs([g.mean(every * every)])
+    sizes, context = {"batch": 16, "seq": 8}, PassContext(SPEC, precision=Precision("bf16"))
+    module = lower(
+        g, sizes=sizes, training=True, outputs=[0], loss=0, wrt=list(g.parameters), bounded=bounded
+    )
+    plan, launches = plan_of(run_passes(module, context), SPEC)
+    assert sum(launches[each.kernel][0].settled is not None for each in plan.dispatches) == 4 * 8
