@@ -52,6 +52,8 @@ class Provenance:
     # By the weight's name; and the parameters that were asked to train, or were loaded, along with them.
     adapters: dict[str, Adapter] = field(default_factory=dict)
     beside_adapters: set[str] = field(default_factory=set)
+    # The entries of a generation_config.json.
+    generation: dict[str, Any] = field(default_factory=dict)
 
     def __copy__(self) -> "Provenance":
         return Provenance(**copy.deepcopy(vars(self)))

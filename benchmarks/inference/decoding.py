@@ -2,6 +2,8 @@
 
 On CUDA both run in bf16, and PyTorch's step is compiled and replayed as a CUDA graph. On the CPU both run in
 f32, and PyTorch is eager.
+
+With `--model llama-1b` it times that shape in NF4 beside bf16 instead, and a large capacity beside a small.
 """
 
 import argparse
@@ -17,9 +19,11 @@ from safetensors.numpy import save_file
 from torch.nn import functional
 
 import gradkiln as gk
+from gradkiln.deploy.generate.base import last_text
 
 from benchmarks.common.peers import graphed
 from benchmarks.common.timing import Runner, in_turns, repeated
+from benchmarks.inference import large_decoder
 from benchmarks.training.language_models import HEAD_SIZE, Arrays, merged
 
 SIZE = gk.models.SMOLLM2_135M
@@ -144,33 +148,43 @@ class Peer:
 
 
 @torch.no_grad()
-def measure(device: str, mode: str) -> dict[str, Any]:
+def measure(device: str, mode: str, profile: bool) -> dict[str, Any]:
     narrow, weights = device == "cuda", random_weights()
     graph, start = loaded(weights), time.perf_counter()
     generator = gk.Generator(graph, capacity=CAPACITY, device=device, precision="bf16" if narrow else "fp32")
     read = (PROMPT + generator.generate(PROMPT, CHECKED))[:-1]
     row: dict[str, Any] = {"device": torch.cuda.get_device_name() if narrow else "cpu"}
-    row |= {"build_s": time.perf_counter() - start, "dispatches": len(generator._greedy.plan().dispatches)}
+    row |= {"build_s": time.perf_counter() - start, "dispatches": len(last_text(generator).last_calls())}
     weights = as_published(merged(weights))
     exact = Peer(weights, device, torch.float32).logits_after(read)
     peer = Peer(weights, device, torch.bfloat16 if narrow else torch.float32)
-    row["error"] = float(abs(generator._greedy.read_output("logits") - exact).max())
+    row["error"] = float(abs(last_text(generator).scores() - exact).max())
     allowed = 2 * float(abs(peer.logits_after(read) - exact).max()) if narrow else 1e-3
     if not row["error"] <= allowed:
         raise SystemExit(f"the logits are {row['error']:.2g} from PyTorch's, so the times would mean nothing")
     runners = {"token_us": lambda count: generator.generate([0], count), "pytorch_us": peer.runner(mode)}
     row |= in_turns({name: (run, TOKENS[device]) for name, run in runners.items()})
+    if profile:
+        print(*large_decoder.heaviest_kernels(generator), sep="\n")
     return row | {"ratio": row["pytorch_us"] / row["token_us"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--device", choices=list(TOKENS), default="cuda" if torch.cuda.is_available() else "cpu"
+        "--device", choices=[*TOKENS, "vulkan"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--mode", choices=list(MODES), default="coordinate-descent", help="of torch.compile")
+    parser.add_argument("--model", choices=["smollm2", "llama-1b"], default="smollm2")
+    parser.add_argument("--tiny", action="store_true", help="a llama-1b that only tries the benchmark out")
+    parser.add_argument("--profile", action="store_true", help="also print the heaviest kernels")
     args = parser.parse_args()
-    print(json.dumps(measure(args.device, args.mode)))
+    if args.model == "llama-1b":
+        print(json.dumps(large_decoder.measure(args.device, args.tiny, args.profile)))
+    elif args.tiny or args.device not in TOKENS:
+        parser.error("--tiny and --device vulkan need --model llama-1b")
+    else:
+        print(json.dumps(measure(args.device, args.mode, args.profile)))
 
 
 if __name__ == "__main__":

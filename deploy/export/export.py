@@ -1,6 +1,5 @@
 """From a model to a module."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,6 @@ from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
 from ...frontend.importers.torch_names import names_of
 from ...ir.device import DeviceSpec
-from ...ir.plan import ExecutionPlan
 from ...ir.state import slots
 from ...ir.state.precision import Precision
 from ...ir.support.errors import DeviceError, InputError
@@ -24,7 +22,7 @@ from ...train.engine.arrays import check_name, read_word
 from ...train.session import Session, engine_of, runner_of
 from ..module import contents as names
 from ..module.archive import write_module
-from ..module.contents import Contents, Values, Weight, slot, values_of
+from ..module.contents import Contents, Values, Weight, slot, values_of, with_slots
 from ..module.targets import target_of, target_spec
 from .combinations import Combinations, Sizes
 from .signature import Signature
@@ -161,7 +159,7 @@ def build(
         **{slots.output(index): slot(names.OUTPUT, n) for n, index in enumerate(signature.chosen)},
         **{slots.parameter(weight.name): slot(names.WEIGHT, n) for n, weight in enumerate(weights)},
     }
-    runs = (_with_slots(plan, renamed) for plan in plans.runs)
+    runs = (with_slots(plan, renamed) for plan in plans.runs)
     used = {weight.name for weight in weights}
     contents = Contents(
         target=target_of(spec),
@@ -172,7 +170,7 @@ def build(
         variants=tuple(map(functools.partial(variant_of, signature), combinations.found, runs)),
         batch=signature.batch,
         interactions=signature.interactions | combinations.exact_sizes,
-        folding=_with_slots(plans.folding, renamed),
+        folding=with_slots(plans.folding, renamed),
         folded=plans.folded,
         seed=source.seed,
         draws=source.draws,
@@ -197,8 +195,3 @@ def _weights(graph: Graph, outputs: Sequence[int], storages: Mapping[str, str]) 
         for name, x in graph.parameters.items()
         if x in nodes
     )
-
-
-def _with_slots(plan: ExecutionPlan, renamed: Mapping[str, str]) -> ExecutionPlan:
-    buffers = (dataclasses.replace(b, slot=renamed.get(b.slot or "", b.slot)) for b in plan.buffers)
-    return dataclasses.replace(plan, buffers=tuple(buffers))

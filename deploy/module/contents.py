@@ -1,7 +1,7 @@
 """What a module holds, as plain data."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,3 +170,8 @@ def values_of(weights: Iterable[Weight], read: Callable[[str], Any]) -> Values:
 
 def slots_used(plan: ExecutionPlan) -> set[str]:
     return {buffer.slot for buffer in plan.buffers if buffer.slot is not None}
+
+
+def with_slots(plan: ExecutionPlan, renamed: Mapping[str, str]) -> ExecutionPlan:
+    buffers = (replace(b, slot=renamed.get(b.slot or "", b.slot)) for b in plan.buffers)
+    return replace(plan, buffers=tuple(buffers))

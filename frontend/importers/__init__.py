@@ -88,4 +88,6 @@ def from_torch(
             lambda: trace(module, example_inputs, named_sizes), lambda traced: graph_of(traced, int64_inputs)
         )
     note_saved_names(g, module)
+    if hasattr(config := getattr(module, "generation_config", None), "to_diff_dict"):
+        provenance_of(g).generation = config.to_diff_dict()  # type: ignore[union-attr]
     return g

@@ -9,6 +9,7 @@ from ..graph import Graph
 from ..importers import from_torch
 from ..provenance import provenance_of
 from .config import MOST_LAYERS, Config
+from .generation_config import read_generation_config
 from .source import Source, base_of, read_json
 from .weights import list_weights
 
@@ -46,6 +47,7 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
     assert isinstance(g.outputs, dict)
     g.set_outputs({"logits": g.outputs["logits"]})
     provenance_of(g).base = base._replace(names={name: name for name in g.parameters})
+    provenance_of(g).generation = read_generation_config(source)
     log.info("%s was imported from transformers %s, since %s", source, transformers.__version__, lacking)
     return g
 

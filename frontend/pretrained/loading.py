@@ -8,6 +8,7 @@ from ..graph import Graph
 from ..provenance import provenance_of
 from .config import Config, UnknownChoiceError
 from .decoder import HEAD, Decoder, Names
+from .generation_config import read_generation_config
 from .gpt2 import Gpt2
 from .imported import import_model
 from .llama import FAMILY, Llama
@@ -64,6 +65,7 @@ def load_pretrained(
     whole = {x: x if x == HEAD else decoder.prefix + x.removeprefix(names.prefix) for x in g.parameters}
     provenance_of(g).base = base_of(source, whole)
     provenance_of(g).tables.add(names.prefix + decoder.table)
+    provenance_of(g).generation = read_generation_config(source)
     if decoder.tied:
         provenance_of(g).aliases |= dict.fromkeys(
             {HEAD, names.prefix + decoder.table} - {names.table}, names.table

@@ -6,7 +6,8 @@ import pytest
 import gradkiln as gk
 from gradkiln.deploy.export.signature import Signature
 from gradkiln.frontend.analysis.loss_terms import loss_terms
-from gradkiln.frontend.pretrained.causality import find_model
+from gradkiln.frontend.generation.causality import Causality
+from gradkiln.frontend.generation.model import LanguageModel
 from gradkiln.ir.kernel import Kernel, Node
 from gradkiln.ir.ops import OPS, Kind, Op
 from gradkiln.ir.ops.axes import Role, along
@@ -42,7 +43,7 @@ def test_a_cache_serves_it_unless_it_runs_along_the_positions(novel):
         g = gk.Graph()
         x = g.embedding(g.input("ids", [1, "seq"], "int32"), g.parameter("table", [5, 5]))
         g.set_outputs([novel(g, x, axis)])
-        return find_model(g)
+        return Causality(LanguageModel(g)).model
 
     assert model(2).seq == "seq"
     with pytest.raises(gk.GraphError, match="may mix positions"):

@@ -234,7 +234,7 @@ def test_a_name_is_fetched_from_one_commit_and_then_needs_no_network(tmp_path, m
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
     assert_holds(gk.load_pretrained("some/model"), random_weights(LLAMA))
-    assert asked == [None] + ["c0ffee"] * 5
+    assert asked == [None] + ["c0ffee"] * 6
     (remote / "adapter_config.json").write_text("{}")
     with pytest.raises(gk.DataError, match="holds an adapter"):
         gk.load_pretrained("some/model")

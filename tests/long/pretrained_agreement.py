@@ -22,7 +22,7 @@ def agrees(name: str, device: str | None) -> bool:
     session = gk.build_inference_session(gk.load_pretrained(name), device=device)
     with session, gk.Generator(session) as generator:
         distance = float(abs(session.run({"input_ids": text})[0] - expected).max())
-        same = generator.generate(prompt[0], TOKENS) == text[0, -TOKENS:].tolist()
+        same = generator.generate(prompt[0], TOKENS, stop=[]) == text[0, -TOKENS:].tolist()
     print(json.dumps({"model": name, "distance": distance, "same_tokens": same}), flush=True)
     return distance < 1e-3 and same
 

@@ -7,10 +7,9 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
+from gradkiln.deploy.generate.base import last_text
 from gradkiln.frontend.analysis import graph_digest, parameter_info
 from gradkiln.frontend.lowering import lower
-from gradkiln.frontend.pretrained.causality import find_model
-from gradkiln.frontend.pretrained.decoding import token_graph
 from gradkiln.ir.dtypes import rounded
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import read
@@ -117,14 +116,16 @@ def test_adapters_and_an_exported_module_keep_it(any_device, tmp_path):
     )
 
 
-def test_the_graphs_for_generation_keep_it():
-    g = gk.Graph()
-    h = gk.nn.Embedding(g, "table", 6, 4)(g.input("input_ids", ["batch", "seq"], "int32"))
-    h = h @ g.parameter("plain", [4, 4], 0.5)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_graphs_for_generation_keep_it(batch, any_device):
+    g, head = gk.Graph(), np.random.default_rng(0).normal(size=(6, 6)).astype("float32")
+    h = g.embedding(g.input("input_ids", ["batch", "seq"], "int32"), g.parameter("table", [6, 6], np.eye(6)))
+    h = h @ g.parameter("plain", [6, 6], np.eye(6) * (1 + 2**-12))
     with g.full_precision():
-        g.set_outputs({"logits": h @ g.parameter("head", [4, 6], 0.5)})
-    for batch in (1, 2):
-        assert parameter_info.contracted(token_graph(find_model(g), batch, 8, None)) == ["plain"]
+        g.set_outputs({"logits": h @ g.parameter("head", [6, 6], head)})
+    with gk.Generator(g, capacity=2, batch=batch, device=any_device, precision="bf16") as generator:
+        generator.generate([3], 1)
+        np.testing.assert_allclose(last_text(generator).scores()[0], head[3], rtol=1e-6)
 
 
 def test_late_positions_stay_exact_without_being_asked(any_device):

@@ -1,4 +1,3 @@
-import dataclasses
 import logging
 
 import numpy as np
@@ -6,18 +5,21 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.backends.cuda.runtime.discovery import spec_for
-from gradkiln.frontend.pretrained import sampling
-from gradkiln.frontend.pretrained.causality import find_model
-from gradkiln.frontend.pretrained.decoding import prompt_graph, token_graph
+from gradkiln.deploy.generate.base import last_text
+from gradkiln.deploy.generate.generator import parts_of
+from gradkiln.deploy.generate.stages import one_chain
+from gradkiln.deploy.module.contents import slots_used
+from gradkiln.deploy.module.generation import PROMPT as READ
+from gradkiln.deploy.module.generation import TOKEN, Stage
+from gradkiln.frontend.generation import caches, sampling
 from gradkiln.ir.state import slots
 from gradkiln.ir.state.precision import half_copy
-from gradkiln.ir.state.schema import StateSchema
 from gradkiln.passes.pipeline import run_passes
-from gradkiln.passes.plan.planning import dispatch_groups
-from gradkiln.train.build import options
+from gradkiln.passes.plan.planning import draft_plan
 from gradkiln.train.build.compiler import RUN, Compiler, Entry
 from gradkiln.train.session import engine_of
 
+from support.generation import assert_greedy, tiny, uncached
 from support.operators import assert_close, evaluate
 from support.pretrained import GPT2, LLAMA, VOCABULARY, saved
 
@@ -25,24 +27,22 @@ MISTRAL = LLAMA | {"model_type": "mistral", "sliding_window": 9, "tie_word_embed
 PROMPT = np.random.default_rng(2).integers(VOCABULARY, size=41).tolist()
 
 
-def uncached(g, prompt, text):
-    """The logits from which each token of the text was chosen, by one pass of the NumPy reference."""
-    inputs = {"input_ids": [prompt + text[:-1]]}
-    return evaluate(g, [g.outputs["logits"]], inputs, training=False)[0][0, len(prompt) - 1 :]
+def for_an_h200(generator, stage):
+    """The Compiler of a stage, with its entry point and schema."""
+    session, stages, *_ = parts_of(generator)
+    engine, graph = engine_of(session), stages.graph(stage)
+    compiler = Compiler(graph, one_chain(spec_for("sm_90")), None, engine.compiler.precision)
+    return compiler, Entry(RUN, tuple(range(len(graph.outputs)))), engine.state.schema
 
 
-def assert_greedy(g, prompt, text, count):
-    assert len(text) == count and text == uncached(g, prompt, text).argmax(-1).tolist()
+def drafted(generator, stage):
+    compiler, entry, schema = for_an_h200(generator, stage)
+    context = compiler.context()
+    return draft_plan(run_passes(compiler.lower(entry, schema), context), context)[0]
 
 
-def tiny(make_logits, inputs=("batch", "seq")):
-    g = gk.Graph()
-    x = gk.nn.Embedding(g, "table", 6, 6)(g.input("input_ids", inputs, "int32"))
-    g.set_outputs({"logits": make_logits(g, x)})
-    return g
-
-
-def test_cached_decoding_equals_uncached_with_two_plans(device, tmp_path, caplog):
+def test_cached_decoding_equals_uncached_with_few_plans(device, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(caches, "PAGE", 24)
     g = gk.load_pretrained(saved(tmp_path, MISTRAL))
     caplog.set_level(logging.INFO, "gradkiln")
     with gk.Generator(g, capacity=47, device=device) as generator:
@@ -50,9 +50,10 @@ def test_cached_decoding_equals_uncached_with_two_plans(device, tmp_path, caplog
         for length, count in ((41, 6), (1, 46), (35, 3), (9, 12), (3, 1)):
             text = generator.generate(PROMPT[:length], count)
             assert_greedy(g, PROMPT[:length], text, count)
-            last = generator._greedy.read_output("logits")[0]
+            last = last_text(generator).scores()[0]
             np.testing.assert_allclose(last, uncached(g, PROMPT[:length], text)[-1], atol=2e-5)
-    assert caplog.text.count("compiled run") == 2
+    # A prompt's and a token's for each of two lengths, and the choice.
+    assert caplog.text.count("compiled run") == 5
     with pytest.raises(gk.InputError, match="closed"):
         generator.generate([1], 1)
 
@@ -62,8 +63,8 @@ def test_one_row_reads_weights_of_either_layout_in_its_precision(precision, tole
     g = gk.load_pretrained(saved(tmp_path, GPT2 | {"n_layer": 1}))
     generator = gk.Generator(g, capacity=7, device=any_device, precision=precision)
     expected = uncached(g, PROMPT[:4], generator.generate(PROMPT[:4], 3))[-1]
-    assert_close(generator._greedy.read_output("logits")[0], expected, tolerance, "logits")
-    read = {buffer.slot for buffer in generator._greedy.plan().buffers}
+    assert_close(last_text(generator).scores()[0], expected, tolerance, "logits")
+    read = slots_used(drafted(generator, Stage(TOKEN, 7)))
     matrix = "transformer.h.0.mlp.c_proj.weight"
     assert (half_copy(matrix) in read, slots.parameter(matrix) in read) == (
         precision == "bf16",
@@ -128,7 +129,7 @@ def test_capped_scores_are_capped_in_the_cache_too(any_device):
     g = tiny(logits)
     generator = gk.Generator(g, capacity=7, device=any_device)
     expected = uncached(g, [1, 4, 2], generator.generate([1, 4, 2], 3))[-1]
-    assert_close(generator._greedy.read_output("logits")[0], expected, 2e-5, "logits")
+    assert_close(last_text(generator).scores()[0], expected, 2e-5, "logits")
 
 
 def test_a_chosen_token_that_the_table_lacks_is_reported(any_device):
@@ -175,11 +176,11 @@ def test_the_cut_off_keeps_what_a_sort_would():
     scores -= scores.max(-1, keepdims=True)
     g, ranks = gk.Graph(), (-scores).argsort().argsort()
     found = [
-        sampling._highest(g, g.constant(scores), g.constant(scores * 0 + 1), g.scalar(k))
+        sampling._cut_off(g, g.constant(scores), g.constant(scores * 0 + 1), g.scalar(k))
         for k in (1, 50, 4000)
     ]
-    for k, kept in zip((1, 50, 4000), evaluate(g, found), strict=True):
-        np.testing.assert_array_equal(np.isfinite(kept), ranks < k)
+    for k, cut in zip((1, 50, 4000), evaluate(g, found), strict=True):
+        np.testing.assert_array_equal(scores >= cut, ranks < k)
 
 
 def test_logits_that_are_not_finite_are_reported_and_leave_no_trace(any_device):
@@ -193,30 +194,26 @@ def test_logits_that_are_not_finite_are_reported_and_leave_no_trace(any_device):
     assert_greedy(g, [1], generator.generate([1], 4), 4)
 
 
-def test_a_layer_of_a_token_takes_six_dispatches_on_cuda(any_device, tmp_path):
-    def dispatches(layers):
-        g = gk.load_pretrained(saved(tmp_path / str(layers), LLAMA | {"num_hidden_layers": layers}))
-        with gk.Generator(g, capacity=64, device=any_device, precision="bf16") as generator:
-            engine = engine_of(generator._greedy)
-            context = engine.compiler.context()
-            context.spec = dataclasses.replace(spec_for("sm_90"), branches=context.spec.branches)
-            module = engine.compiler.lower(Entry(RUN, (0, 1)), engine.state.schema)
-            return len(dispatch_groups(run_passes(module, context), context))
+def test_a_tokens_plan_has_six_dispatches_a_layer_and_follows_the_length(any_device, tmp_path):
+    def plan(layers, capacity, length):
+        g = gk.load_pretrained(saved(tmp_path / f"{layers}-{length}", LLAMA | {"num_hidden_layers": layers}))
+        with gk.Generator(g, capacity=capacity, device=any_device, precision="bf16") as generator:
+            return drafted(generator, parts_of(generator).stages.layout.stage_for(TOKEN, length))
 
-    assert dispatches(3) - dispatches(2) == 6
+    small, large = plan(2, 512, 1), plan(2, 2**14, 512)
+    assert small.dispatches == large.dispatches and small.buffers == large.buffers
+    assert len(plan(3, 512, 1).dispatches) - len(small.dispatches) == 6
+    assert {x.type.dtype for x in small.buffers if "cache" in (x.slot or "")} == {"bfloat16"}
 
 
-def test_the_kernels_compile_for_cuda_in_bf16(tmp_path):
+def test_the_kernels_compile_for_cuda_in_bf16(any_device, tmp_path):
     pytest.importorskip("cuda.bindings")
-    model = find_model(gk.load_pretrained(saved(tmp_path, LLAMA | {"num_hidden_layers": 1, "head_dim": 64})))
-    for g in (
-        token_graph(model, 1, 64, sampling.Sampling(True, False)),
-        prompt_graph(model, 1, 64, 32),
-    ):
-        precision, _ = options.precision_for(g, "bf16", False, None)
-        schema = StateSchema({name: x._type for name, x in g.parameters.items()}, precision=precision)
-        plan = Compiler(g, spec_for("sm_90"), None, precision).plan(Entry(RUN, (0,)), schema)
-        assert plan.binaries and all(binary.startswith(b"\x7fELF") for binary in plan.binaries)
+    g = gk.load_pretrained(saved(tmp_path, LLAMA | {"num_hidden_layers": 1, "head_dim": 64}))
+    with gk.Generator(g, capacity=1024, device=any_device, precision="bf16") as generator:
+        for stage in (Stage(TOKEN, 1024), Stage(READ, 1024), Stage(sampling.TOP_K), Stage(sampling.DRAW)):
+            compiler, entry, schema = for_an_h200(generator, stage)
+            plan = compiler.plan(entry, schema)
+            assert plan.binaries and all(binary.startswith(b"\x7fELF") for binary in plan.binaries)
 
 
 MIXING = {
@@ -231,6 +228,11 @@ MIXING = {
     ),
     "div": lambda g, x: x / x.shape[1],
     "take": lambda g, x: g.take(x, g.argmax(x[0], -1), 1),
+    "matmul": lambda g, x: g.matmul_bt(x, x) @ x,
+    "attention with a mask that shows the next token": lambda g, x: g.attention(
+        x[:, None], x[:, None], x[:, None], mask=g._iota(x.shape[1]) < g._iota(x.shape[1], 1) + 2
+    )[:, 0],
+    "cumsum": lambda g, x: x * g.cumsum(g.broadcast_to(1.0, (x.shape[1], 1)), 0, reverse=True),
     "random_normal": lambda g, x: x + g.random_normal([6]),
 }
 
@@ -247,7 +249,7 @@ def test_bad_arguments_are_named(any_device):
     for g, words in (
         (tiny(lambda g, x: x, [1, 8]), "named length"),
         (tiny(lambda g, x: g.sum(x)), "an output of"),
-        (tiny(lambda g, x: x * g.input("gain", [])), "'gain'"),
+        (tiny(lambda g, x: x * g.input("gain", ["batch", "seq", 1])), "cannot know .*'gain'"),
         (tiny(lambda g, x: x, [2, "seq"]), "batch must be 2"),
     ):
         with pytest.raises(gk.GradkilnError, match=words):
@@ -263,6 +265,9 @@ def test_bad_arguments_are_named(any_device):
         ([1] * 5, {}, "need a capacity of 9"),
         ([1], {"stop": 6}, "stop token 6"),
         ([1], {"top_k": 3}, "top_k needs a temperature"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty must be"),
+        ([1], {"temprature": 1}, "did you mean 'temperature'"),
+        ([1], {"inputs": {"x": 1}}, "takes no input 'x'"),
         ([1], {"temperature": -1}, "temperature must be"),
         ([1], {"temperature": 1, "top_p": 0}, "top_p must be"),
     ):

@@ -1,0 +1,1 @@
+"""The graphs that generate text, made from any causal language model's."""
