@@ -23,6 +23,8 @@ FOREIGN = {
     "_assert_async",
     "_getframe",
     "_update_type",
+    "_autoload_backends",
+    "_Highs",
     "_get_convert_map",
     # For working in a model's own tensors.
     "_C",

@@ -37,7 +37,7 @@ def check_compiler() -> None:
 def _note_fork() -> None:
     global _half_loaded, _compiler_lost
     _half_loaded |= any(thread != threading.get_ident() for thread in _loaders)
-    _compiler_lost = "egglog" in sys.modules
+    _compiler_lost = "egglog.bindings" in sys.modules
 
 
 if hasattr(os, "register_at_fork"):

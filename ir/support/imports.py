@@ -1,11 +1,14 @@
-"""Importing TVM without the seconds that its optional extras take.
+"""Importing the compilers without the seconds that their unused parts take.
 
-It imports them wherever they are installed, only to convert their objects, which never pass through it here.
+TVM imports its extras wherever they are installed, only to convert objects that never pass through it here.
 """
 
 import contextlib
 import importlib
+import importlib.machinery
+import importlib.util
 import logging
+import os
 import signal
 import sys
 import threading
@@ -14,9 +17,9 @@ from types import ModuleType
 from typing import Any
 
 from .forks import loading
-from .threads import Workers
 
 _hiding = threading.RLock()
+_AUTOLOAD, _PRINTER_NAMES = "tvm.backend._autoload_backends", "_register_script_namespace_printer_names"
 
 
 @contextlib.contextmanager
@@ -55,32 +58,75 @@ class _Deferred(ModuleType):
         return getattr(importlib.import_module(self.__name__), name)
 
 
-def _import_without(module: str, *extras: str, deferred: str | None = None) -> None:
-    with uninterrupted(), _hiding:
-        stand_ins = dict.fromkeys(extras) | ({deferred: _Deferred(deferred)} if deferred else {})
-        hidden = [name for name in stand_ins if name not in sys.modules and module not in sys.modules]
-        sys.modules.update({name: stand_ins[name] for name in hidden})  # type: ignore[misc]
-        try:
-            importlib.import_module(module)
-        finally:
-            for name in hidden:
-                if sys.modules.get(name, sys) is stand_ins[name]:
-                    del sys.modules[name]
+@contextlib.contextmanager
+def _hidden(*extras: str, deferred: str | None = None) -> Iterator[None]:
+    stand_ins = dict.fromkeys(extras) | ({deferred: _Deferred(deferred)} if deferred else {})
+    hidden = [name for name in stand_ins if name not in sys.modules]
+    sys.modules.update({name: stand_ins[name] for name in hidden})  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            if sys.modules.get(name, sys) is stand_ins[name]:
+                del sys.modules[name]
 
 
 def import_ffi() -> None:
-    _import_without("tvm_ffi", "torch", "ml_dtypes", "cuda")
+    with uninterrupted(), _hiding:
+        if "tvm_ffi" not in sys.modules:
+            with _hidden("torch", "ml_dtypes", "cuda"):
+                importlib.import_module("tvm_ffi")
 
 
 def import_compiler() -> None:
+    """The first error in TVM's C++ reads the symbols of every loaded library, which takes as long as all
+    the rest. Its import raises two kinds only to catch them, and both are avoided.
+    """
     import_ffi()
-    _import_without("tvm.relax", "torch", deferred="ml_dtypes")
+    with uninterrupted(), _hiding:
+        if "tvm" in sys.modules:
+            importlib.import_module("tvm.relax")
+            return
+        sys.modules[_AUTOLOAD] = stand_in = ModuleType(_AUTOLOAD)
+        vars(stand_in)["_autoload_backends"] = lambda: None
+        # The wheel lacks what `disco` registers.
+        with _hidden("torch", "tvm.runtime.disco", deferred="ml_dtypes"):
+            try:
+                importlib.import_module("tvm.relax")
+            finally:
+                del sys.modules[_AUTOLOAD]
+            _load_backends()
 
 
-def import_egglog() -> None:
-    """On a thread, because it keeps the frames that import it, and so every local of their callers."""
+def _load_backends() -> None:
+    """Without TVMScript's short names for their intrinsics, which TVM registers by trial and error."""
+    builder = vars(importlib.import_module("tvm.tirx.script.builder.ir"))
+    register, builder[_PRINTER_NAMES] = builder[_PRINTER_NAMES], lambda *_: None
+    try:
+        importlib.import_module(_AUTOLOAD)._autoload_backends()
+    finally:
+        builder[_PRINTER_NAMES] = register
+
+
+def import_extension(name: str) -> Any:
+    """A compiled module, without the Python of the packages around it. They find it if they are imported."""
+    with uninterrupted(), _hiding:
+        if name not in sys.modules:
+            top, *inner, _ = name.split(".")
+            package = importlib.util.find_spec(top)
+            roots = (package and package.submodule_search_locations) or ()
+            spec = importlib.machinery.PathFinder.find_spec(name, [os.path.join(x, *inner) for x in roots])
+            if not (spec and spec.loader):
+                return importlib.import_module(name)
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            sys.modules[name] = module
+        return sys.modules[name]
+
+
+def import_egglog() -> Any:
+    """Its bindings."""
     # It logs thousands of lines for a build at INFO, the level that shows gradkiln's own progress.
     if (logger := logging.getLogger("egglog")).level == logging.NOTSET:
         logger.setLevel(logging.WARNING)
-    with uninterrupted(), Workers(1) as pool:
-        pool.submit(importlib.import_module, "egglog").result()
+    return import_extension("egglog.bindings")

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from ...ir.support.forks import check_compiler
 from ...ir.support.imports import import_egglog
 
-import_egglog()
-from egglog import bindings  # noqa: E402
+bindings = import_egglog()
 
 Facts = Mapping[str, bytes]
 

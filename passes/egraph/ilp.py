@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import csr_array
+
+from .highs import Constraints, minimize
 
 # The search is limited by counts, never by time, so that every machine finds the same plan.
 BRANCH_LIMIT = 100
@@ -82,18 +82,24 @@ def solve(problem: Problem) -> list[int] | None:
     for fewest, most, claims in problem.limits:
         constrain([variables[eclass][node] for eclass, node in claims], None, fewest, most)
 
-    rows = np.array(factors), np.array(columns, np.int32), np.array(starts, np.int32)
-    matrix = csr_array(rows, shape=(len(lower), len(costs)))
+    by_column = np.argsort(columns, kind="stable")
+    constraints = Constraints(
+        [0, *np.bincount(columns, minlength=len(costs)).cumsum().tolist()],
+        np.repeat(np.arange(len(lower)), np.diff(starts))[by_column].tolist(),
+        np.array(factors)[by_column].tolist(),
+        lower,
+        upper,
+    )
     floor = np.zeros(len(costs))
     floor[list(problem.roots)] = 1
-    x = _search(np.array(costs) * COST_SCALE, LinearConstraint(matrix, lower, upper), floor)
+    x = _search(np.array(costs) * COST_SCALE, constraints, floor)
     if x is None:
         return None
     chosen = x.tolist()
     return [max(range(len(own)), key=lambda n: chosen[own[n]]) if len(own) > 1 else 0 for own in variables]
 
 
-def _search(costs: np.ndarray, constraints: LinearConstraint, floor: np.ndarray) -> np.ndarray | None:
+def _search(costs: np.ndarray, constraints: Constraints, floor: np.ndarray) -> np.ndarray | None:
     """Solves the relaxation, and then branches on what it left fractional.
 
     That is usually little or nothing. In a long uniform chain it is most of the window, and branching could
@@ -102,7 +108,7 @@ def _search(costs: np.ndarray, constraints: LinearConstraint, floor: np.ndarray)
     ceiling = np.ones(len(costs))
     guess = None
     for _ in range(MAX_DIVES):
-        x = milp(costs, constraints=constraints, bounds=Bounds(floor, ceiling)).x
+        x = minimize(costs, constraints, floor, ceiling)
         if x is None:
             if guess is None:
                 return None
@@ -110,14 +116,13 @@ def _search(costs: np.ndarray, constraints: LinearConstraint, floor: np.ndarray)
             continue
         fractional = np.abs(x - x.round()) > 1e-6
         if not fractional.any():
-            return np.asarray(x)
+            return x
         if fractional.sum() <= FEW_FRACTIONS:
             free = fractional | (len(costs) <= FEW_VARIABLES)
-            bounds = Bounds(np.where(free, floor, x.round()), np.where(free, ceiling, x.round()))
-            options = {"node_limit": BRANCH_LIMIT, "mip_rel_gap": 0}
-            whole = milp(costs, constraints=constraints, bounds=bounds, integrality=1, options=options).x
+            bounds = np.where(free, floor, x.round()), np.where(free, ceiling, x.round())
+            whole = minimize(costs, constraints, *bounds, BRANCH_LIMIT)
             if whole is not None:
-                return np.asarray(whole)
+                return whole
         guess = int(np.argmax(np.where(fractional, (x * costs).round(3), -1)))
         floor[guess] = 1
     return None

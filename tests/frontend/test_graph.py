@@ -123,7 +123,7 @@ for _ in range(10_000):
 g.set_outputs([g.sum(x)])
 graph_digest.fingerprint(graph_info.snapshot(g))
 told = parameter_info.reached(g, 0), len(graph_info.user_tensors(g))
-print(*told, {"tvm", "egglog", "scipy"} & set(sys.modules))
+print(*told, {"tvm", "egglog.bindings", "scipy"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert printed.stdout == "['w'] 20002 set()\n"

@@ -64,5 +64,5 @@ if __name__ == "__main__":
     log.setLevel(logging.INFO)
     for name in sys.argv[2:]:
         numbers, compiled, heard.names = globals()[name](sys.argv[1]), heard.names, []
-        imported = [name for name in ("tvm", "egglog") if name in sys.modules]
+        imported = [name for name in ("tvm", "egglog.bindings") if name in sys.modules]
         print(json.dumps({"numbers": numbers, "compiled": compiled, "imported": imported}))

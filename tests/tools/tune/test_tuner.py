@@ -137,7 +137,8 @@ def test_a_worker_that_outlasts_its_patience_is_ended(any_device, folder, monkey
 
 
 def test_a_worker_imports_no_compiler_until_it_is_one():
-    program = f"import sys, {workers.WORKER_MODULE}; print({{'tvm', 'egglog', 'torch'}} & sys.modules.keys())"
+    heavy = {"tvm", "egglog.bindings", "torch"}
+    program = f"import sys, {workers.WORKER_MODULE}; print({heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

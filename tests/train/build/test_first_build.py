@@ -22,7 +22,7 @@ import gradkiln as gk
 from support.train import regression, samples
 
 class Interrupter:
-    names = {"tvm_ffi.container", "tvm.runtime.vm", "scipy.optimize._milp", "wgpu.resources"}
+    names = {"tvm_ffi.container", "tvm.runtime.vm", "egglog", "wgpu.resources"}
 
     def find_spec(self, name, *_):
         if name in self.names:

@@ -114,7 +114,7 @@ WARM_START = """
     session = gk.build_session_cached(regression(), sys.argv[1], device=sys.argv[2])
     history = gk.Trainer(session).train(gk.DataLoader(samples(22), batch_size=4), 2)
     session.run(samples(), outputs=["pred"])
-    heavy = [name for name in ("tvm", "egglog", "scipy", "rich") if name in sys.modules]
+    heavy = [name for name in ("tvm", "egglog.bindings", "scipy", "rich") if name in sys.modules]
     print(session.from_cache, history.final_loss(), *heavy)
 """
 

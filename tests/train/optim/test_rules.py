@@ -190,7 +190,7 @@ rule = lambda g, weight, gradient, state, numbers: (weight - 2 * numbers.lr * gr
 optimizer = gk.Optimizer.from_rule(rule, 4)
 session = gk.build_session_cached(g, sys.argv[1], device=sys.argv[2], optimizer=optimizer)
 session.step()
-assert session.read_param("w")[0] == -8 and not {"tvm", "egglog"} & set(sys.modules)
+assert session.read_param("w")[0] == -8 and not {"tvm", "egglog.bindings"} & set(sys.modules)
 """
 
 
