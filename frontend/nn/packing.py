@@ -1,7 +1,8 @@
 """Several texts in one row: a copy of a model in which none sees another, and each starts at position 0.
 
 A value that reads no input, such as a rotary table or a mask, stays as it is, and is looked up by position
-where it meets one that does. Attention gains segments. Every other operator must keep the positions apart.
+where it meets one that does. Attention, fused or spelt out, hides the other texts. Every other operator must
+keep the positions apart.
 """
 
 import math
@@ -28,15 +29,15 @@ class _Place(NamedTuple):
     step: Dim
     size: Dim
 
-    def fills(self, x: Tensor) -> bool:
-        return x.shape[self.axis] == self.size
-
 
 class _Places(NamedTuple):
-    """A batch that is fixed at one row has no place."""
+    """Scores have two places for positions. A batch that is fixed at one row has none."""
 
-    seq: _Place
-    batch: _Place | None = None
+    seq: frozenset[_Place]
+    batch: frozenset[_Place]
+
+    def fill(self, x: Tensor) -> bool:
+        return all(x.shape[place.axis] == place.size for place in self.seq | self.batch)
 
 
 def packed(g: Graph, output: Tensor, positions: Tensor) -> Tensor:
@@ -62,6 +63,8 @@ def _packed(g: Graph, output: Tensor, positions: Tensor) -> Tensor:
     for node in nodes:
         packer.visit(node)
     need(output in packer.copies, "an output that depends on an input of [batch, seq]", output)
+    if packer.has_pairs(output):
+        _refuse(output, "its output compares positions")
     return packer.copies[output]
 
 
@@ -78,7 +81,13 @@ class _Packer:
         self._same_text = g.equal(starts[:, None, :, None], starts[:, None, None])
         self.copies: dict[Tensor, Tensor] = {}
         self._places: dict[Tensor, _Places] = {}
+        # Weights of attention that are zero from one text to another.
+        self._apart: set[Tensor] = set()
+        self._hidden: dict[Tensor, Tensor] = {}
         self._looked_up: dict[tuple[Tensor, int, int | None], Tensor] = {}
+
+    def has_pairs(self, x: Tensor) -> bool:
+        return x in self._places and len(self._places[x].seq) == 2
 
     def visit(self, node: Tensor) -> None:
         g, args = self._g, operands(self._g, node)
@@ -92,6 +101,8 @@ class _Packer:
                 self._places[node] = self._of_attention(node, args) if is_attention else self._of(node, args)
                 given = self._for_attention(args) if is_attention else self._for(node, args)
                 self.copies[node] = self._copy(node, given)
+            if self.has_pairs(node) and self._keeps_texts_apart(node, args):
+                self._apart.add(node)
 
     def _copy(self, node: Tensor, args: list[Tensor]) -> Tensor:
         g = self._g
@@ -106,36 +117,81 @@ class _Packer:
 
     def _at(self, batch_axis: int, seq_axis: int) -> _Places:
         batch, seq = self._positions.shape
-        return _Places(_Place(seq_axis, 1, seq), None if batch == 1 else _Place(batch_axis, 1, batch))
+        rows = [] if batch == 1 else [_Place(batch_axis, 1, batch)]
+        return _Places(frozenset([_Place(seq_axis, 1, seq)]), frozenset(rows))
 
     def _of(self, node: Tensor, args: tuple[Tensor, ...]) -> _Places:
-        found = {
-            _Places(*(_moved(node, args, n, place) for place in self._places[x] if place))
-            for n, x in enumerate(args)
-            if x in self.copies
-        }
-        if len(found) > 1:
-            _refuse(node, f"its {node._operator} compares positions, which only fused attention may do")
-        return found.pop()
+        given = [(n, self._places[x]) for n, x in enumerate(args) if x in self.copies]
+        seq = [_moved(node, args, n, place) for n, places in given for place in places.seq]
+        batch = {_moved(node, args, n, place) for n, places in given for place in places.batch}
+        found = _Places(frozenset(filter(None, seq)), frozenset(filter(None, batch)))
+        if self._sums_over_keys(node, args):
+            fits = seq.count(None) == len(args) and len(found.seq) == 1
+        else:
+            fits = None not in seq and len(found.seq) <= 2
+        if not fits or None in batch or len(batch) > 1:
+            _refuse(node, f"its {node._operator} may mix positions, which only attention may do")
+        return found
+
+    def _sums_over_keys(self, node: Tensor, args: tuple[Tensor, ...]) -> bool:
+        """As a softmax of scores does, and the product of its weights and the values."""
+        if node._op == "matmul":
+            return args[0] in self._apart
+        return node._operator == "softmax" and _kind(node) is Kind.REDUCE and self.has_pairs(args[0])
+
+    def _keeps_texts_apart(self, node: Tensor, args: tuple[Tensor, ...]) -> bool:
+        apart = [x in self._apart or (x._op == "full" and x._attrs["value"] == 0) for x in args]
+        match node._op:
+            case "alias" | "by_mode" | "reshape" | "transpose" | "broadcast_to":
+                return all(apart)
+            case "mul":
+                return any(apart)
+            case "where":
+                return all(apart[1:])
+        return node._operator == "softmax" and node in self._published
 
     def _for(self, node: Tensor, args: tuple[Tensor, ...]) -> list[Tensor]:
-        (seq, batch), given = self._places[node], []
+        given = []
         for x, its_fates in zip(args, fates(node, args), strict=True):
-            axes = {fate.to: axis for axis, fate in enumerate(its_fates)}
-            if x in self.copies or seq.axis not in axes or not self._varies(x, axes[seq.axis]):
-                given.append(self.copies.get(x, x))
-                continue
-            if node._op in OPS and OPS[node._op].kind is Kind.POINTWISE:
-                x = self._g._reshape(x, (1,) * (len(node.shape) - len(x.shape)) + x.shape)
-                axes = {axis: axis for axis in range(len(x.shape))}
-            if not all(place.fills(node) and place.axis in axes for place in (seq, batch) if place):
-                _refuse(node, f"its {node._operator} reads a table of positions that is merged with the rows")
-            given.append(self._by_position(x, axes[seq.axis], axes[batch.axis] if batch else None))
+            if x not in self.copies:
+                given.append(self._table(node, x, {fate.to: axis for axis, fate in enumerate(its_fates)}))
+            elif node._operator == "softmax" and self.has_pairs(x) and not self._is_within_softmax(x):
+                given.append(self._without_other_texts(x))
+            else:
+                given.append(self.copies[x])
         return given
+
+    def _is_within_softmax(self, x: Tensor) -> bool:
+        return x._operator == "softmax" and x not in self._published
+
+    def _without_other_texts(self, scores: Tensor) -> Tensor:
+        g, places = self._g, self._places[scores]
+        axes = [place.axis for place in (*places.batch, *sorted(places.seq))]
+        if not places.fill(scores) or axes != sorted(set(axes)):
+            _refuse(scores, "the scores of its attention are not laid out as [batch, ..., seq, seq]")
+        if scores not in self._hidden:
+            shape = tuple(size if axis in axes else 1 for axis, size in enumerate(scores.shape))
+            self._hidden[scores] = g.where(g._reshape(self._same_text, shape), self.copies[scores], -math.inf)
+        return self._hidden[scores]
+
+    def _table(self, node: Tensor, x: Tensor, axes: dict[int | None, int]) -> Tensor:
+        """An operand that reads no input. `axes` gives its own axis for each of the node's."""
+        places = self._places[node]
+        varying = [p.axis for p in sorted(places.seq) if p.axis in axes and self._varies(x, axes[p.axis])]
+        if not varying:
+            return x
+        if _kind(node) is Kind.POINTWISE:
+            x = self._g._reshape(x, (1,) * (len(node.shape) - len(x.shape)) + x.shape)
+            axes = {axis: axis for axis in range(len(x.shape))}
+        if not places.fill(node) or any(place.axis not in axes for place in places.batch):
+            _refuse(node, f"its {node._operator} reads a table of positions that is merged with the rows")
+        for axis in varying:
+            x = self._by_position(x, axes[axis], next((axes[place.axis] for place in places.batch), None))
+        return x
 
     def _of_attention(self, node: Tensor, args: tuple[Tensor, ...]) -> _Places:
         places = self._at(0, 2)
-        if not all(self._places.get(x) == places and places.seq.fills(x) for x in args[:3]):
+        if not all(self._places.get(x) == places and places.fill(x) for x in args[:3]):
             _refuse(node, "its attention is not of each row's positions to the same positions")
         if any(x in self.copies for x in args[3:]):
             _refuse(node, "the mask or the bias of its attention depends on an input")
@@ -167,8 +223,8 @@ class _Packer:
             ]
 
         def makes_them(node: Tensor) -> bool:
-            pointwise = node._op in OPS and OPS[node._op].kind is Kind.POINTWISE and operands(g, node)
-            return not (pointwise or node._op in ("full", "random", "alias", "by_mode", "broadcast_to"))
+            passing = "full", "random", "alias", "by_mode", "broadcast_to"
+            return _kind(node) is not Kind.POINTWISE and node._op not in passing
 
         if x.shape[axis] == 1 or not any(makes_them(node) for node, _ in reachable([(x, axis)], follow)):
             return False
@@ -197,7 +253,12 @@ class _Packer:
         return g._emit("gather", table, g._broadcast(ids, table.shape), axis=axis)
 
 
-def _moved(node: Tensor, args: tuple[Tensor, ...], operand: int, place: _Place) -> _Place:
+def _kind(node: Tensor) -> Kind | None:
+    return OPS[node._op].kind if node._op in OPS else None
+
+
+def _moved(node: Tensor, args: tuple[Tensor, ...], operand: int, place: _Place) -> _Place | None:
+    """None if what stands at its indices may meet."""
     if node._op == "reshape":
         stride = place.step * math.prod(args[0].shape[place.axis + 1 :])
         for axis, size in enumerate(node.shape):
@@ -206,4 +267,4 @@ def _moved(node: Tensor, args: tuple[Tensor, ...], operand: int, place: _Place) 
                 return _Place(axis, stride // inner, place.size)
     elif (fate := fates(node, args)[operand][place.axis]).role is Role.KEPT and fate.to is not None:
         return place._replace(axis=fate.to)
-    _refuse(node, f"its {node._operator} may mix positions, which only fused attention may do")
+    return None

@@ -39,6 +39,7 @@ def loss_of_each_alone(twin):
         (GPT2, (3, LENGTH)),
         ("gemma3_text", ()),
         ("opt", (3, LENGTH)),
+        ("gemma2", (3, LENGTH)),
     ],
 )
 def test_the_loss_and_gradients_are_those_of_each_text_alone(model, sizes, tmp_path):
@@ -68,6 +69,25 @@ def test_a_compiled_step_with_adapters_is_that_of_padded_rows(tmp_path, any_devi
             assert_close(session.read_param_grad(name), expected[slots.gradient(name)], 2e-5, name)
 
 
+def test_attention_that_is_spelt_out_hides_the_other_texts_however_high_they_score():
+    def model(length):
+        g = gk.Graph()
+        x = g.input("x", [1, length, 3])
+        scores = g.matmul_bt(x, x) + g.constant(bias[:length, :length])
+        g.set_outputs([g.dropout(g.softmax(scores), 0.5) @ x])
+        return g
+
+    rng = np.random.default_rng(0)
+    bias, x = rng.normal(size=(5, 5)), rng.normal(size=(1, 5, 3)).astype("float32")
+    x[:, :2] *= 1000
+    g, alone = model(5), model(3)
+    y = gk.nn.packed(g, g.outputs[0], g.input("positions", [1, 5], "int32"))
+    wanted = [y, g.grad(g.sum_all(y[:, 2:]), g.inputs["x"])]
+    got, gradient = evaluate(g, wanted, {"x": x, "positions": [[0, 1, 0, 1, 2]]}, training=False)
+    assert_close(got[:, 2:], evaluate(alone, alone.outputs, {"x": x[:, 2:]}, training=False)[0], 1e-6, "y")
+    assert not gradient[:, :2].any()
+
+
 def test_texts_have_their_own_dropout_in_a_single_row(tmp_path):
     g = gk.load_pretrained(saved(tmp_path, GPT2), 1, 8)
     logits = gk.nn.packed(g, g.outputs["logits"], g.input("positions", [1, 8], "int32"))
@@ -83,8 +103,13 @@ def test_texts_have_their_own_dropout_in_a_single_row(tmp_path):
         (lambda g, x: g.cumsum(x, 1), "its cumsum may mix positions"),
         (lambda g, x: x[:, ::-1], "may mix positions"),
         (lambda g, x: x - g.mean(x, 0, keepdims=True), "its mean may mix"),
-        (lambda g, x: g.softmax(g.matmul_bt(x, x)) @ x, "compares positions"),
-        (lambda g, x: g.reshape(g.transpose(g.reshape(x, (4, 4, 4)), (0, 2, 1)), x.shape), "compares"),
+        (lambda g, x: g.matmul_bt(x, x), "its output compares positions"),
+        (lambda g, x: g.matmul_bt(x, x) @ x, "its matmul may mix"),
+        (lambda g, x: (g.softmax(g.matmul_bt(x, x)) + 1) @ x, "its matmul may mix"),
+        (lambda g, x: g.softmax(g.matmul_bt(x, x)) @ g.constant(np.eye(4)), "its matmul may mix"),
+        (lambda g, x: g.softmax(g.matmul_bt(x, x), (1, 2)) @ x, "its softmax may mix"),
+        (lambda g, x: g.softmax(x, 1), "its softmax may mix"),
+        (lambda g, x: g.transpose(x, (1, 0, 2)), "may mix"),
         (lambda g, x: x + g.input("shift", [1, 1, 4]), "does not start with the axes"),
         (lambda g, x: x * g.cumsum(g.random_uniform([4, 1]), 0), "share random numbers"),
     ],
