@@ -1,9 +1,13 @@
 """Any other causal language model of transformers, by tracing the code of the installed package."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...ir.dtypes import DTYPES
 from ...ir.support.errors import DataError
 from ..graph import Graph
 from ..importers import from_torch
@@ -11,7 +15,7 @@ from ..provenance import provenance_of
 from .config import MOST_LAYERS, Config
 from .generation_config import read_generation_config
 from .source import Source, base_of, read_json
-from .weights import list_weights
+from .weights import Stored, list_weights
 
 log = logging.getLogger("gradkiln")
 
@@ -31,9 +35,7 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
         ) from None
     base = base_of(source, {})
     config = _configuration(source, base.folder, lacking)
-    # Fetches the files, and refuses all but safetensors before transformers sees any.
-    list_weights(source)
-    model = _loaded(source, base.folder, config)
+    model, in_files = _without_values(source, config, list_weights(source))
     if not dropout:
         # Parts that are in eval() within a module that trains stay so.
         model.training = True
@@ -44,6 +46,8 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
     axes = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
     example = {"input_ids": ids, "use_cache": False, "return_dict": True}
     g = from_torch(model, example, named_sizes={"input_ids": axes})
+    if changed := [name for name, values in in_files.items() if g._initial.get(name) is not values]:
+        raise DataError(f"{source} cannot be imported, since its forward pass changes {changed[0]!r}")
     assert isinstance(g.outputs, dict)
     g.set_outputs({"logits": g.outputs["logits"]})
     provenance_of(g).base = base._replace(names={name: name for name in g.parameters})
@@ -62,7 +66,7 @@ def _configuration(source: Source, folder: Path, lacking: str) -> Any:
             f"{lacking}, and transformers {transformers.__version__} has no causal language model of that "
             "type. Code that comes with a model is never run"
         )
-    # The second would make transformers read another file than those that were checked.
+    # With the second, transformers would read other weights than these.
     given.only(quantization_config=None, transformers_weights=None)
     given.whole("num_hidden_layers", 1, MOST_LAYERS)
     if given.get("auto_map"):
@@ -74,16 +78,61 @@ def _configuration(source: Source, folder: Path, lacking: str) -> Any:
         raise DataError(f"{lacking}, and transformers cannot read it: {error}") from error
 
 
-def _loaded(source: Source, folder: Path, config: Any) -> Any:
+def _without_values(
+    source: Source, config: Any, stored: Mapping[str, Stored]
+) -> tuple[Any, dict[str, Stored]]:
+    """The model, and those of its weights that stay in their files, as transformers does not convert them.
+
+    Zeros that were never written, and so take no memory, stand in for those.
+    """
+    import torch
+
+    from ..importers.pytorch.weights import take_values_from
+
+    read = {name for name, x in stored.items() if x.dtype not in DTYPES or len(x.shape) < 2 or 0 in x.shape}
+    while True:
+        zeros = {
+            name: torch.from_numpy(np.zeros(x.shape, "float32"))
+            for name, x in stored.items()
+            if name not in read
+        }
+        model = _loaded(source, config, zeros | {name: _values(name, stored[name]) for name in read})
+        held = {(x.data_ptr(), x.shape, x.stride()): x for x in model.parameters()}
+        found = {name: held.get((x.data_ptr(), x.shape, x.stride())) for name, x in zeros.items()}
+        changed = {stored[name].shape for name, x in found.items() if x is None or zeros[name]._version}
+        if not changed:
+            homes = {id(x): stored[name] for name, x in found.items()}
+            for name, parameter in found.items():
+                take_values_from(parameter, stored[name])
+            return model, {name: homes[id(x)] for name, x in model.named_parameters() if id(x) in homes}
+        # All of that shape, since transformers ties two weights only if their values are equal.
+        read |= {name for name in zeros if stored[name].shape in changed}
+        del model, held, found
+
+
+def _values(name: str, stored: Stored) -> Any:
+    import safetensors
+
+    with safetensors.safe_open(stored.file.path, "pt") as file:
+        # A copy, so that the model does not depend on the file.
+        return file.get_tensor(name).clone()
+
+
+def _loaded(source: Source, config: Any, tensors: dict[str, Any]) -> Any:
+    """transformers renames, joins and ties them, and opens no file."""
     import torch
     import transformers
 
+    kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # Of a model that also reads images, the class may be that of its text alone.
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     try:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
+        model, found = kind.from_pretrained(
+            None,
             config=config,
+            state_dict=tensors,
             dtype=torch.float32,
-            use_safetensors=True,
             # The defaults, since a configuration may name kernels that would be fetched from the Hub.
             attn_implementation=None,
             experts_implementation=None,

@@ -8,11 +8,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import gradkiln as gk
+from gradkiln.frontend.analysis import parameter_info
+from gradkiln.frontend.pretrained.weights import Stored
 
 from support.operators import assert_close, evaluate
 from support.pretrained import VOCABULARY, saved_by_transformers
 
-torch = pytest.importorskip("torch")
+torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
 
 IDS = np.random.default_rng(1).integers(VOCABULARY, size=(3, 11))
 
@@ -33,6 +35,25 @@ def test_a_rope_that_we_lack_is_imported_with_no_code_but_that_of_transformers(t
     assert (list(g.inputs), list(g.outputs)) == (["input_ids"], ["logits"])
     assert set(g.parameters) == set(dict(twin.named_parameters()))
     assert_close(logits_of(g, False), twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
+
+
+@pytest.mark.parametrize(("kind", "head"), [("gpt_neox", None), ("mixtral", 0.0), ("mixtral", 1.0)])
+def test_values_are_those_of_transformers_and_stay_in_the_files_where_they_can(kind, head, tmp_path):
+    """Experts are joined as they are loaded. A head that is stored too is tied only if it is equal."""
+    saved_by_transformers(tmp_path, kind, num_hidden_layers=1, intermediate_size=8, num_local_experts=2)
+    if head is not None:
+        weights = load_file(path := tmp_path / "model.safetensors")
+        save_file(
+            weights | {"lm_head.weight": weights["model.embed_tokens.weight"] + head}, path, {"format": "pt"}
+        )
+    g = gk.load_pretrained(tmp_path, 1, 3, weights="int8")
+    twin = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
+    assert set(g.parameters) == set(twin) and not parameter_info.trainable(g)
+    for name, x in twin.items():
+        np.testing.assert_array_equal(parameter_info.initial_value(g, name, 0), x.detach())
+    matrices = [name for name, x in twin.items() if x.ndim == 2 and ("self_attn" in name or head is None)]
+    assert all(isinstance(parameter_info.declared_initial(g, name), Stored) for name in matrices)
+    assert set(parameter_info.storages(g).values()) == {"int8"}
 
 
 @pytest.mark.parametrize("dropout", [True, False])

@@ -17,10 +17,10 @@ from ..common.widths import checked_long_inputs, declared_input, in_output_dtype
 from .aten.call import arguments, array_of, dtype_name
 from .aten.reader import Reader, is_statistic, operands_of
 from .buffers import declared_state, with_write
-from .half_weights import declared_weight
 from .state import CHANGES_STATE
 from .storage import View, refuse_shared_state, viewed, views_among
 from .trace import Trace, Traced
+from .weights import declared_weight
 
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
 

@@ -15,7 +15,6 @@ from .aten.call import array_of, dtype_name
 from .aten.reader import is_statistic
 from .buffers import declared_state
 from .graph import Importer, _is_count, _is_moved_by_norm, _writes
-from .half_weights import declared_weight
 from .live_call import FoundMoreError, LiveCall, Reached, Request, is_compiled_in
 from .nests import Form
 from .short_slices import read_for_any_length
@@ -24,6 +23,7 @@ from .storage import refuse_shared_state
 from .surroundings import Surroundings
 from .trace import Trace, trace_one_mode
 from .varying import MOST_NUMBERS, Formulas
+from .weights import declared_weight
 
 _MOST_ATTEMPTS = 64
 

@@ -7,7 +7,7 @@ import gradkiln as gk
 from gradkiln.deploy.exchange import save_pretrained
 from gradkiln.frontend.analysis import parameter_info
 
-from support.operators import assert_close, evaluate
+from support.operators import assert_close
 from support.pretrained import (
     GPT2,
     LLAMA,
@@ -28,21 +28,25 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    ("model", "targets"),
-    [(LLAMA, ["embed_tokens", "k_proj"]), (GPT2, ["c_proj", "wpe"]), ("opt", ["q_proj"])],
+    ("model", "targets", "weights"),
+    [
+        (LLAMA, ["embed_tokens", "k_proj"], "nf4"),
+        (GPT2, ["c_proj", "wpe"], None),
+        ("opt", ["q_proj"], "int8"),
+    ],
 )
-def test_transformers_gives_our_logits(model, targets, tmp_path, monkeypatch):
+def test_transformers_gives_our_logits(model, targets, weights, tmp_path, monkeypatch):
     monkeypatch.setattr(save_pretrained, "_MERGED_AT_ONCE", 100)
     base, merged = tmp_path / "base", tmp_path / "merged"
     saved_by_transformers(base, model) if isinstance(model, str) else saved(base, model)
     word_tokenizer().save_pretrained(base)
     (base / "generation_config.json").write_text('{"eos_token_id": 7}')
-    g = gk.load_pretrained(base, *IDS.shape)
+    g = gk.load_pretrained(base, *IDS.shape, weights=weights)
     gk.nn.lora(g, targets, 3, 5, train="*.1.*" if model != "opt" else "fc1")
-    gk.save_pretrained(moved_at_random(g), merged)
+    gk.save_pretrained(session := moved_at_random(g), merged)
     twin, found = transformers.AutoModelForCausalLM.from_pretrained(merged, output_loading_info=True)
     assert not any(found.values())
-    ours = evaluate(g, [g.outputs["logits"]], {"input_ids": IDS}, training=False)[0]
+    (ours,) = session.run({"input_ids": IDS})
     assert_close(ours, twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
     assert twin.generation_config.eos_token_id == 7
     assert transformers.AutoTokenizer.from_pretrained(merged).chat_template == word_tokenizer().chat_template
