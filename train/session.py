@@ -14,7 +14,7 @@ from .build.compiler import BACKWARD
 from .build.options import output_index, output_indices
 from .checkpoint import saving
 from .data.padding import repadded
-from .engine.arrays import check_name, listed, real_number, whole_number
+from .engine.arrays import check_flag, check_name, listed, real_number, whole_number
 from .engine.engine import Engine
 from .engine.memory_summary import MemorySummary, memory_of
 from .engine.named_memory import DeviceArray, check_present
@@ -236,11 +236,9 @@ class Session:
 
         With `frozen=False` it has only a checksum of each frozen weight, and loads only where those match.
         """
-        if not isinstance(frozen, bool):
-            raise InputError(f"frozen must be True or False, but got {frozen!r}")
         engine = self._runner.engine()
         engine.check_faults()
-        saving.save(engine, as_path(path), frozen)
+        saving.save(engine, as_path(path), check_flag(frozen, "frozen"))
 
     @_in_turn
     def load_checkpoint(self, path: PathLike) -> None:

@@ -26,7 +26,10 @@ def store_weights(g: Graph, weights: str | None) -> None:
         return
     g.freeze("*", weights)
     if weights == "nf4":
-        lookups = (node for node in g._nodes if node._op == "take")
-        tables = (stored_matrix(g, operands(g, node)[0]) for node in lookups)
-        sizes = {tuple(sorted(table[0].shape)) for table in tables if table}
-        g._storage |= {name: "int8" for name, x in g._parameters.items() if tuple(sorted(x.shape)) in sizes}
+        g._storage |= dict.fromkeys((*_matrices(g, "take", 0), *_matrices(g, "matmul", 1)[-1:]), "int8")
+
+
+def _matrices(g: Graph, op: str, place: int) -> list[str]:
+    """The parameters that are that operand of such an operator, in the order of their uses."""
+    found = (stored_matrix(g, operands(g, node)[place]) for node in g._nodes if node._op == op)
+    return [each[0]._attrs["name"] for each in found if each]

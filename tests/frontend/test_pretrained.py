@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import sys
 
@@ -263,3 +264,32 @@ def test_only_a_name_needs_the_extra(tmp_path, monkeypatch):
     assert_holds(gk.load_pretrained(saved(tmp_path, GPT2)), random_weights(GPT2))
     with pytest.raises(gk.DataError, match="pip install huggingface_hub"):
         gk.load_pretrained("some/model")
+
+
+def test_nf4_gives_the_logits_of_transformers_with_the_weights_widened_beforehand(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    g = gk.load_pretrained(saved(tmp_path, VARIANTS["llama3"]), *IDS.shape, weights="nf4")
+    storages = parameter_info.storages(g)
+    assert not parameter_info.trainable(g)
+    assert {name: each for name, each in storages.items() if "proj" not in name or each != "nf4"} == {
+        "model.embed_tokens.weight": "int8",
+        "lm_head.weight": "int8",
+    }
+    session = gk.build_inference_session(g, device="cpu")
+    twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    twin.load_state_dict({name: torch.tensor(session.read_param(name)) for name in g.parameters})
+    assert_close(session.run({"input_ids": IDS})[0], twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
+    with pytest.raises(gk.InputError, match="weights must be None or one of 'bf16', 'int8', 'nf4'"):
+        gk.load_pretrained(tmp_path, weights="int4")
+
+
+def test_values_outlast_their_file_but_not_a_write_to_it(tmp_path):
+    g = gk.load_pretrained(saved(tmp_path, LLAMA))
+    before, pickled, path = values(g), pickle.dumps(g), tmp_path / "model.safetensors"
+    with path.open("r+b") as file:
+        path.unlink()
+        assert_holds(g, before)
+        file.truncate(100)
+    with pytest.raises(gk.DataError, match="has been written to since the model was loaded"):
+        values(g)
+    assert_holds(pickle.loads(pickled), before)

@@ -6,8 +6,10 @@ import pytest
 import gradkiln as gk
 from gradkiln.backends.cpu.host import instruction_sets
 from gradkiln.deploy.module.archive import read_module
-from gradkiln.ir.state.packed import Streamed
-from gradkiln.ir.state.storage import NF4_LEVELS
+from gradkiln.ir.program import Builder, kernel_of
+from gradkiln.ir.state.packed import Packed, Streamed
+from gradkiln.ir.state.storage import NF4_LEVELS, stored_type
+from gradkiln.tools.tune import bench
 
 RANDOM = np.random.default_rng(0)
 # Groups of 32, 16 and 8 words, and a row that is padded.
@@ -147,6 +149,32 @@ def test_a_checkpoint_without_frozen_weights_notices_another_base(tmp_path):
         session.load_checkpoint(path)
     with pytest.raises(gk.DataError, match="as nf4, which is int8 here"):
         gk.build_inference_session(network("int8"), device="cpu").load_checkpoint(path)
+
+
+def test_a_fit_resumes_without_its_frozen_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradkiln.train.learner.fit.draw_curves", lambda *_: None)
+
+    def fitted(folder, epochs, weights=WEIGHTS):
+        builder = gk.LearnerBuilder(tmp_path / folder).with_file_checkpointer(frozen=False).num_epochs(epochs)
+        learner = builder.build(
+            network("nf4", weights), gk.Optimizer.sgd(1.0), device="cpu", cache=tmp_path / "plans"
+        )
+        learner.fit(gk.DataLoader(BATCH, batch_size=5))
+        return learner.model()
+
+    fitted("resumed", 1)
+    assert max(path.stat().st_size for path in (tmp_path / "resumed" / "checkpoints").iterdir()) < 8000
+    with pytest.raises(gk.DataError, match="the base has changed"):
+        fitted("resumed", 2, WEIGHTS | {"a": -WEIGHTS["a"]})
+    np.testing.assert_equal(fitted("resumed", 2), fitted("straight", 2))
+
+
+def test_the_tuner_tries_kernels_on_codes_that_matter():
+    b = Builder()
+    words = b.slot("words", stored_type((9, 70), "nf4"))
+    wide = b.emit("unpack", words, shape=(9, 70), storage="nf4", dtype="float32")
+    (drawn,) = bench.inputs(kernel_of([words], [wide], [wide]))
+    assert 0.3 < np.asarray(Packed.from_bytes(drawn, (9, 70), "nf4")).std() < 3
 
 
 @pytest.mark.parametrize("storage", ["nf4", "bf16"])

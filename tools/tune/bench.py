@@ -10,10 +10,11 @@ import numpy as np
 
 from ...backends.runtime import Call, Device, Region
 from ...ir.dtypes import DTYPES, from_memory, is_float, is_half, rounded, to_memory
-from ...ir.kernel import Kernel, Launch
+from ...ir.kernel import Kernel, Launch, Node
 from ...ir.ops import ANCHORS, OPS, Kind
 from ...ir.ops.grouped import GROUPED
 from ...ir.plan import KernelCode
+from ...ir.state.storage import INT8_ZERO, NF4_LEVELS, Blocks
 from ...ir.support.errors import DeviceError
 from ...ir.types import MAX_INDEX, TensorType
 
@@ -63,7 +64,7 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
     feeds = [{n} for n in range(kernel.inputs)]
     terms = feeds.copy()
     positive, multiplied, limits = set[int](), set[int](), dict[int, int]()
-    ends = dict[int, int]()
+    ends, codes = dict[int, int](), dict[int, Node]()
     for node in kernel.nodes[kernel.inputs :]:
         reaching = set[int]().union(*(feeds[arg] for arg in node.args))
         feeds.append(set() if node.kind in ANCHORS else reaching)
@@ -73,6 +74,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
                 positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
+        if node.op == "unpack":
+            codes[node.args[0]] = node
         if node.op in GROUPED:
             ends = dict.fromkeys(feeds[node.args[2]], kernel.nodes[node.args[0]].type.shape[0])
         if node.op in ("take", "gather", "scatter_add"):
@@ -86,6 +89,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
         if n == 0 and any(kernel.skips):
             # Other inputs could not be what skipping takes them for, so nothing lies beyond these sizes.
             drawn = np.full(count, MAX_INDEX)
+        elif n in codes:
+            drawn = _random_codes(codes[n], random, scale if n in multiplied else 1)
         elif n in ends:
             drawn = random.multinomial(ends[n], np.full(count, 1 / count)).cumsum()
         elif not is_float(type.dtype):
@@ -97,6 +102,18 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
         drawn = rounded(drawn, type.dtype) if is_half(type.dtype) else to_memory(drawn, type.dtype)
         arrays.append(np.resize(drawn, type.shape))
     return arrays
+
+
+def _random_codes(unpack: Node, random: np.random.Generator, scale: float) -> np.ndarray:
+    """Any other words would have scales and levels next to zero, under which every candidate looks right."""
+    blocks = Blocks.of(unpack.type.shape, unpack.attr["storage"])
+    words = np.resize(random.integers(2**32, size=min(blocks.words, _DRAWN), dtype="uint32"), blocks.words)
+    scales = words[blocks.first_scale : blocks.first_level].view("<f4")
+    scales[:] = (
+        np.resize(random.uniform(1, 2, 1009), scales.size) * scale / (INT8_ZERO if blocks.bits == 8 else 1)
+    )
+    words[blocks.first_level :] = NF4_LEVELS.view("<u4")[: blocks.words - blocks.first_level]
+    return words.view("int32")
 
 
 def reference(kernel: Kernel) -> list[bytes]:

@@ -126,6 +126,12 @@ def check_name(name: Any, known: Collection[str], kind: str) -> None:
         raise InputError(f"unknown {kind} {name!r}{hint}; the known ones are {listed(known)}")
 
 
+def check_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{what} must be True or False, but got {value!r}")
+    return value
+
+
 def whole_number(value: Any, what: str, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{what} must be an integer of at least {least}, but got {value!r}")

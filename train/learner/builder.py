@@ -8,7 +8,7 @@ from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ..callbacks import MetricCallback
 from ..distributed.relaunch import own_device
-from ..engine.arrays import listed, one_or_several, real_number, whole_number
+from ..engine.arrays import check_flag, listed, one_or_several, real_number, whole_number
 from ..loop import check_callbacks
 from ..metrics.metric import AnyMetric, check_metrics
 from ..optim.optimizer import Optimizer
@@ -34,12 +34,19 @@ class LearnerBuilder:
     def metric_valid_numeric(self, metric: AnyMetric) -> "LearnerBuilder":
         return self._set(valid_metrics=check_metrics([*self._settings.get("valid_metrics", ()), metric]))
 
-    def with_file_checkpointer(self, keep: int = 2, every: int | None = None) -> "LearnerBuilder":
-        """Saves after each epoch, and once `every` steps have passed. `fit` resumes from the latest."""
+    def with_file_checkpointer(
+        self, keep: int = 2, every: int | None = None, *, frozen: bool = True
+    ) -> "LearnerBuilder":
+        """Saves after each epoch, and once `every` steps have passed. `fit` resumes from the latest.
+
+        `frozen=False` leaves the frozen weights out of these checkpoints, as `save_checkpoint` does.
+        """
         if self._settings["folder"] is None:
             raise InputError("checkpoints need a folder: pass one to LearnerBuilder")
         every = None if every is None else whole_number(every, "every", 1)
-        return self._set(keep=whole_number(keep, "keep", 1), every=every)
+        return self._set(
+            keep=whole_number(keep, "keep", 1), every=every, saves_frozen=check_flag(frozen, "frozen")
+        )
 
     def devices(self, devices: Iterable[str]) -> "LearnerBuilder":
         """With several, `build` starts the program again, once for each, unless it is already among ranks."""

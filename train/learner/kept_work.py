@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...frontend.analysis import parameter_info
 from ...ir.support.errors import TrainingError
 from ..checkpoint import contents, finite
 from ..checkpoint.contents import Checkpoint
@@ -33,7 +34,7 @@ class KeptWork:
         self._data_recorded = False
 
     def save(self, at_best: bool) -> None:
-        saved, folder = self._checked_view(), self.folder
+        saved, folder = self._checked_view(self._settings.saves_frozen), self.folder
         assert folder and saved.header
         saved.header.fit = self.place.record()
         state = self._runner.engine().state
@@ -77,10 +78,10 @@ class KeptWork:
         self._ranks.led("saving the model", lambda: contents.write(model, path))
         return f"The weights of the {whose} are in {path}"
 
-    def _checked_view(self) -> Checkpoint:
+    def _checked_view(self, frozen: bool = True) -> Checkpoint:
         """A loss is from before its update, so the last update may have gone wrong unseen."""
         engine = self._runner.engine()
-        saved = contents.view(engine.state)
+        saved = contents.view(engine.state, () if frozen else parameter_info.unchanging(engine.graph))
         if broken := finite.broken_weights(engine):
             raise self.diverged(f"{listed(broken[:3])} is no longer finite after step {self.place.step}")
         return saved

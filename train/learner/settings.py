@@ -22,6 +22,7 @@ class Settings:
     goal: Goal = field(default_factory=Goal)
     keep: int | None = None
     every: int | None = None
+    saves_frozen: bool = True
     callbacks: tuple[Any, ...] = ()
     log_interval: int = 10
     summary: bool = False

@@ -318,3 +318,26 @@ def test_only_a_header_that_gradkiln_wrote_is_replaced(cc, need, tmp_path):
             gk.export(session, tmp_path / "a\0b", format="so")
     assert sorted(os.listdir(tmp_path)) == ["libours.so", "model.h", "ours.h"]
     assert (tmp_path / "model.h").read_text() == "int mine;"
+
+
+def test_a_library_holds_stored_weights_as_they_are(cc, tmp_path):
+    random, g = np.random.default_rng(0), gk.Graph()
+    a, b = (
+        g.parameter(name, shape, random.standard_normal(shape))
+        for name, shape in (("a", (7, 33)), ("b", (33, 70)))
+    )
+    g.set_outputs([g.input("x", [2, 7]) @ a @ b])
+    g.freeze("a", "bf16")
+    g.freeze("b", "nf4")
+    session = gk.build_inference_session(g, device="cpu")
+    gk.export(session, tmp_path / "libnarrow.so", format="so")
+    library, model = ctypes.CDLL(str(tmp_path / "libnarrow.so")), ctypes.c_void_p()
+    x, y = random.standard_normal((2, 7), "float32"), np.zeros((2, 70), "float32")
+    given, results = ((ctypes.c_void_p * 1)(each.ctypes.data) for each in (x, y))
+    assert library.narrow_open(ctypes.byref(model), 1) == OK
+    assert library.narrow_run(model, (ctypes.c_int64 * 1)(2), given, results) == OK
+    np.testing.assert_allclose(y, x @ session.read_param("a") @ session.read_param("b"), atol=1e-4)
+    library.narrow_message.restype = ctypes.c_char_p
+    status = library.narrow_set_weight(model, b"a", ctypes.c_void_p(y.ctypes.data), ctypes.c_int64(7 * 33))
+    assert b"stored in fewer bits" in library.narrow_message(status)
+    library.narrow_close(model)
