@@ -10,10 +10,11 @@ import numpy as np
 from ...frontend.analysis.graph_info import undone_on_error
 from ...frontend.analysis.parameter_info import start_from
 from ...frontend.graph import Graph
+from ...frontend.importers.torch_names import COUNT_OF_BATCHES
 from ...frontend.nn.adapters import add_adapters, factor_names
 from ...frontend.pretrained.source import Source, open_source, read_json
 from ...frontend.provenance import Base, provenance_of
-from ...ir.support.errors import DataError, InputError
+from ...ir.support.errors import DataError, GraphError, InputError
 from ...ir.support.files import PathLike, file_errors
 from ...ir.types import show
 from ...train.checkpoint.tensor_file import Tensors, read_tensors
@@ -44,7 +45,11 @@ def load_adapter(
     if check_base:
         _check_base(source, config.base, provenance_of(graph).base)
     with undone_on_error(graph):
-        _Loader(graph, source, config).add(dropout)
+        try:
+            _Loader(graph, source, config).add(dropout)
+        except GraphError as error:
+            cause = str(error).removeprefix("add_adapters: ")
+            raise DataError(f"the adapter {source} does not fit the graph: {cause}") from None
     return [name for name in graph.parameters if name not in known]
 
 
@@ -100,7 +105,7 @@ class _Loader:
     def _sorted_keys(self) -> tuple[list[str], dict[str, str]]:
         """The weights that have factors, and the key of each parameter that is stored whole."""
         parameters, adapted, whole, unknown = self._layout.parameters, {}, {}, []
-        for key in self._tensors:
+        for key in (key for key in self._tensors if not key.endswith(f".{COUNT_OF_BATCHES}")):
             name = key.removeprefix(PREFIX)
             role = next((role for role in OF_LAYERS + OF_TABLES if name.endswith(role)), None)
             name = f"{name.removesuffix(role)}.weight" if role else name.replace(f"{WRAPPED}.", ".")

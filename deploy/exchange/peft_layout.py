@@ -48,7 +48,7 @@ class Layout:
         uses, tables = self._known.adapters[weight].uses, self._known.tables
         if not name.endswith(".weight") or not (uses or name in tables):
             raise GraphError(
-                f"peft has no adapter like that of {name!r}, which is no layer's matrix or table"
+                f"peft cannot adapt {name!r}, which is of no linear layer, table or plain convolution"
             )
         if uses > {"look-up"} and not tables.intersection(self.names(weight)):
             raise GraphError(f"peft has no adapter like that of {name!r}, which is both a table and a matrix")

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...frontend.analysis.parameter_info import trainable
+from ...frontend.analysis.parameter_info import trainable, written
 from ...frontend.graph import Graph
+from ...frontend.importers.torch_names import COUNT_OF_BATCHES
 from ...frontend.nn.adapters import factor_names
 from ...frontend.provenance import provenance_of
 from ...ir.support.errors import DataError, GraphError
@@ -39,9 +40,10 @@ def _write(session: Session, g: Graph, folder: Path) -> None:
             for role, values in zip(layout.roles(name), layout.to_peft(name, (a, b)), strict=True):
                 arrays[PREFIX + layer_of(name) + role] = values
     factors = {name for weight in known.adapters for name in factor_names(weight)}
-    changed = {*trainable(g), *known.beside_adapters} - factors
+    statistics = set(written(g))
+    changed = {*trainable(g), *known.beside_adapters, *statistics} - factors
     beside = [name for name, parameter in layout.parameters.items() if parameter in changed]
-    saved = _saved_whole(layout, beside, adapters)
+    saved = _saved_whole(layout, [x for x in beside if layout.parameters[x] not in statistics], adapters)
     arrays |= _whole(session, layout, beside, saved, adapters)
     options = options_for(adapters, layout.layers(), saved, known.base)
     within = tuple(f"{layer}." for layer in saved)
@@ -72,3 +74,6 @@ def _whole(
             layer, _, last = name.rpartition(".")
             key = f"{PREFIX}{layer}{WRAPPED * (layer in adapted)}.{last}"
             yield key, layout.turned(parameter, session.read_param(parameter))
+            # peft wants every entry of a layer that it keeps whole. With a momentum, nothing reads this one.
+            if last == "running_mean" and name.startswith(within):
+                yield f"{PREFIX}{layer}.{COUNT_OF_BATCHES}", np.zeros((), "int64")

@@ -167,7 +167,8 @@ def _weight_of(g: Graph, node: Tensor) -> tuple[Tensor, bool] | None:
 
 
 def _is_convolution(node: Tensor) -> bool:
-    return node._op == "conv2d" and node._operator in ("conv1d", "conv2d")
+    """Of all its channels. With groups, the factors are no convolutions of their own."""
+    return node._op == "conv2d" and node._operator in ("conv1d", "conv2d") and node._attrs["groups"] == 1
 
 
 def _described(name: str, settings: Settings, uses: list[_Use], convolved: bool) -> Adapter:

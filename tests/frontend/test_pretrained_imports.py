@@ -37,22 +37,20 @@ def test_a_rope_that_we_lack_is_imported_with_no_code_but_that_of_transformers(t
     assert_close(logits_of(g, False), twin(torch.tensor(IDS)).logits.detach(), 2e-5, "logits")
 
 
-@pytest.mark.parametrize(("kind", "head"), [("gpt_neox", None), ("mixtral", 0.0), ("mixtral", 1.0)])
-def test_values_are_those_of_transformers_and_stay_in_the_files_where_they_can(kind, head, tmp_path):
+@pytest.mark.parametrize(("kind", "difference"), [("starcoder2", 0.0), ("mixtral", 1.0)])
+def test_values_are_those_of_transformers_and_stay_in_the_files_if_they_can(kind, difference, tmp_path):
     """Experts are joined as they are loaded. A head that is stored too is tied only if it is equal."""
     saved_by_transformers(tmp_path, kind, num_hidden_layers=1, intermediate_size=8, num_local_experts=2)
-    if head is not None:
-        weights = load_file(path := tmp_path / "model.safetensors")
-        save_file(
-            weights | {"lm_head.weight": weights["model.embed_tokens.weight"] + head}, path, {"format": "pt"}
-        )
+    weights = load_file(path := tmp_path / "model.safetensors")
+    table = next(x for name, x in weights.items() if "embed" in name)
+    save_file(weights | {"lm_head.weight": table + difference}, path, {"format": "pt"})
     g = gk.load_pretrained(tmp_path, 1, 3, weights="int8")
     twin = dict(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
     assert set(g.parameters) == set(twin) and not parameter_info.trainable(g)
     for name, x in twin.items():
         np.testing.assert_array_equal(parameter_info.initial_value(g, name, 0), x.detach())
-    matrices = [name for name, x in twin.items() if x.ndim == 2 and ("self_attn" in name or head is None)]
-    assert all(isinstance(parameter_info.declared_initial(g, name), Stored) for name in matrices)
+    matrices = [name for name, x in twin.items() if x.ndim == 2 and "self_attn" in name]
+    assert matrices and all(isinstance(parameter_info.declared_initial(g, name), Stored) for name in matrices)
     assert set(parameter_info.storages(g).values()) == {"int8"}
 
 

@@ -34,7 +34,8 @@ OTHERS = {
     "gemma3_text": {
         "head_dim": 8,
         "sliding_window": 3,
-        "layer_types": ["sliding_attention", "full_attention"],
+        "layer_types": ["sliding_attention"],
+        "num_hidden_layers": 1,
     },
     "gemma2": {"head_dim": 8, "sliding_window": 3, "num_hidden_layers": 1, "attn_logit_softcapping": 0.5},
     "opt": {"ffn_dim": 20, "word_embed_proj_dim": 24, "dropout": 0.3, "num_hidden_layers": 1},

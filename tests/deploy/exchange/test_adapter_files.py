@@ -103,6 +103,8 @@ def test_a_classifier_with_a_convolution_and_a_new_head_goes_both_ways(tmp_path)
         nn = torch.nn
         layers = {
             "conv": nn.Conv2d(2, 3, 2),
+            "norm": nn.BatchNorm2d(3),
+            "frozen": nn.BatchNorm2d(3),
             "flat": nn.Flatten(),
             "body": nn.Linear(12, 12),
             "head": nn.Linear(12, 2),
@@ -114,13 +116,18 @@ def test_a_classifier_with_a_convolution_and_a_new_head_goes_both_ways(tmp_path)
 
     x = torch.randn(4, 2, 3, 3)
     g, again = (gk.from_torch(classifier(), x) for _ in range(2))
-    gk.nn.lora(g, ["conv", "body"], 2, 4, train="head")
+    gk.nn.lora(g, ["conv", "body"], 2, 4, train=["head", "norm"])
+    parameter_info.start_from(g, "frozen.running_mean", np.arange(3))
     gk.save_adapter(moved_at_random(g), tmp_path)
-    theirs = peft.PeftModel.from_pretrained(classifier(), tmp_path)
+    theirs = peft.PeftModel.from_pretrained(classifier(), tmp_path).eval()
     assert_close(outputs(g), theirs(x).detach(), 2e-5, "ours in peft")
-    theirs.save_pretrained(tmp_path)
-    gk.load_adapter(again, tmp_path)
-    assert_close(outputs(again), outputs(g), 1e-6, "peft's in ours")
+    theirs = trained_by_peft(
+        classifier(), tmp_path, target_modules=["conv"], modules_to_save=["head"], lora_dropout=0.1
+    )
+    with pytest.raises(gk.DataError, match="does not fit the graph: dropout needs"):
+        gk.load_adapter(again, tmp_path)
+    gk.load_adapter(again, tmp_path, dropout=False)
+    assert_close(outputs(again), theirs.eval()(x).detach(), 2e-5, "peft's in ours")
 
 
 @pytest.fixture

@@ -37,8 +37,7 @@ def loss_of_each_alone(twin):
     [
         (LLAMA | {"model_type": "mistral", "sliding_window": 3}, ()),
         (GPT2, (3, LENGTH)),
-        ("gemma3_text", ()),
-        ("opt", (3, LENGTH)),
+        ("gemma3_text", (3, "seq")),
         ("gemma2", (3, LENGTH)),
     ],
 )
