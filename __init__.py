@@ -5,6 +5,7 @@ from .deploy.exchange.save_adapter import save_adapter
 from .deploy.exchange.save_pretrained import save_pretrained
 from .deploy.export.export import export
 from .deploy.generate.generator import Generator
+from .deploy.generate.loaded import load_generator
 from .deploy.module.module import load
 from .frontend import models, nn
 from .frontend.graph import Graph
@@ -97,6 +98,7 @@ __all__ = [
     "from_torch",
     "load",
     "load_adapter",
+    "load_generator",
     "load_onnx",
     "load_pretrained",
     "models",

@@ -129,11 +129,17 @@ def describe(contents: Contents) -> dict[str, Any]:
         "bounded": [variant.run_time.names for variant in contents.variants],
         "conditions": needs(contents),
         "exact_sizes": exact_sizes(contents),
-    }
+    } | ({"generator": _generator_sizes(contents)} if contents.generation else {})
+
+
+def _generator_sizes(contents: Contents) -> dict[str, int]:
+    sizes = contents.generation.layout[:3] if contents.generation else ()
+    return dict(zip(("batch", "capacity", "vocabulary"), sizes, strict=False))
 
 
 def print_description(contents: Contents) -> None:
     lines = [f"target: {contents.target}, {contents.precision}"]
+    lines += (f"generator's {name}: {size}" for name, size in _generator_sizes(contents).items())
     for kind, ports in (("input", contents.inputs), ("output", contents.outputs)):
         lines += (f"{kind} {port.name or n}: {port.dtype}{show(port.shape)}" for n, port in enumerate(ports))
     for name, values in served(contents).items():

@@ -36,8 +36,8 @@ AccuracyMetric DataLoader EpochStats ExecutionPlan F1Metric Generator GradkilnEr
 LearnerBuilder LearningRateMetric LossHistory LossMetric Metric MetricCallback MnistDataset OptimizeReport
 Optimizer PerplexityMetric PrecisionMetric RecallMetric Session ShapeError StepMetrics Tensor ThroughputMetric
 TopKAccuracyMetric TrainConfig TrainHistory TrainOutput Trainer TrainingConfig build_inference_session
-build_session build_session_cached build_session_with_report check compile export from_torch load
-load_adapter load_onnx load_pretrained models nn profiler read_chats save_adapter save_pretrained schedules
+build_session build_session_cached build_session_with_report check compile export from_torch load load_adapter
+load_generator load_onnx load_pretrained models nn profiler read_chats save_adapter save_pretrained schedules
 tune
 """
 

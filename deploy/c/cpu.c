@@ -115,3 +115,5 @@ static Status launch(Device *device, Recording *recording) {
   if (device->threads > 1) unlock_pool();
   return CONSTANT(OK);
 }
+
+static Status enqueue(Device *device, Recording *recording) { return launch(device, recording); }

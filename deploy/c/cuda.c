@@ -87,7 +87,7 @@ static Status cuda(int result) {
 struct Device { int card; Handle context, stream, modules[BINARIES + 1], functions[KERNELS + 1]; };
 
 /* `pinned` has a page-locked copy of each port. */
-struct Recording { int number; Handle graph; char **blocks, *pinned[INPUTS + OUTPUTS]; };
+struct Recording { int number; Handle graph; char **blocks, *pinned[INPUTS + OUTPUTS + 1]; };
 
 /* The first of the library's architecture. */
 static Status find_card(int *card) {
@@ -197,7 +197,7 @@ static Status fill_graph(Device *device, Handle graph, Handle *nodes, int number
   return CONSTANT(OK);
 }
 
-static int port_count(int number) { return number == FOLDING ? 0 : INPUTS + OUTPUTS; }
+static int port_count(int number) { return number >= FOLDING ? 0 : INPUTS + OUTPUTS; }
 
 static Status record(Device *device, Recording **result, int number, char **blocks, char **operands) {
   Recording *recording = *result = calloc(1, sizeof *recording);
@@ -233,4 +233,8 @@ static Status launch(Device *device, Recording *recording) {
     result = cuMemcpyDtoHAsync_v2(recording->pinned[n], recording->blocks[n], bytes[n], device->stream);
   int finished = cuStreamSynchronize(device->stream);
   return cuda(result ? result : finished);
+}
+
+static Status enqueue(Device *device, Recording *recording) {
+  return cuda(cuGraphLaunch(recording->graph, device->stream));
 }

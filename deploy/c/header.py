@@ -21,6 +21,10 @@ def literal(text: str) -> str:
     return f'"{_escaped(text)}"'
 
 
+def _template(file: str) -> string.Template:
+    return string.Template(Path(__file__).with_name(file).read_text("ascii"))
+
+
 def header(contents: Contents, name: str, most_threads: int) -> str:
     def ports(kind: str, found: tuple[Port, ...]) -> list[str]:
         return [
@@ -33,10 +37,15 @@ def header(contents: Contents, name: str, most_threads: int) -> str:
     ]
     lines += ports("inputs", contents.inputs) + ports("outputs", contents.outputs)
     lines += (f"condition  {_escaped(need)}" for need in needs(contents))
-    return string.Template(Path(__file__).with_name("header.h.in").read_text("ascii")).substitute(
+    names = {"name": name, "NAME": name.upper()}
+    if contents.generation:
+        calls = _template("generate.h.in").substitute(contents.generation.layout._asdict() | names)
+    else:
+        calls = _template("run.h.in").substitute(names)
+    return _template("header.h.in").substitute(
+        names,
+        calls=calls,
         first_words=FIRST_WORDS,
-        name=name,
-        NAME=name.upper(),
         target=contents.target,
         listing="\n".join(f" *   {line}" for line in lines),
         sizes=len(contents.variants[0].sizes),

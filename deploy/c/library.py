@@ -15,7 +15,7 @@ from ...ir.device import DeviceSpec
 from ...ir.support.errors import DataError, DeviceError, InputError
 from ...ir.support.files import file_errors, replacing
 from ...train.engine.arrays import listed
-from ..module.contents import Contents, Target, Values
+from ..module.contents import Contents, Values
 from . import device_tables
 from .header import FIRST_WORDS, header, literal
 from .tables import Tables
@@ -25,7 +25,7 @@ MOST_DATA_BYTES = 2**31 - 2**27
 
 _BACK_ENDS = {"cpu": device_tables.cpu, "cuda": device_tables.cuda}
 _FUNCTIONS = (
-    "open close run input_elements output_elements size_problem size_name input_name output_name "
+    "open close input_elements output_elements size_problem size_name input_name output_name "
     "set_weight message"
 )
 
@@ -95,7 +95,7 @@ def _compiler() -> list[str]:
 
 def write_library(path: Path, contents: Contents, values: Values) -> None:
     name, tables = prefix(path), Tables(contents, values)
-    sources = _sources(tables, name, contents.target)
+    sources = _sources(tables, name, contents)
     if tables.nbytes > MOST_DATA_BYTES:
         raise InputError(
             f"a shared library holds at most {MOST_DATA_BYTES:,} bytes of weights, "
@@ -118,16 +118,20 @@ def write_library(path: Path, contents: Contents, values: Values) -> None:
             shutil.copyfileobj(source, library)
 
 
-def _sources(tables: Tables, name: str, target: Target) -> dict[str, str]:
+def _sources(tables: Tables, name: str, contents: Contents) -> dict[str, str]:
     """By file name. It also adds the back end's data to the tables."""
-    back_end = f"{target.backend}.c"
-    texts = {file: Path(__file__).with_name(file).read_text("ascii") for file in ("model.c", back_end)}
+    target, back_end = contents.target, f"{contents.target.backend}.c"
+    texts = {
+        file: Path(__file__).with_name(file).read_text("ascii")
+        for file in ("model.c", "generate.c", back_end)
+    }
     tables.declare(f"#define PUBLIC(x) {name}_##x\n#define CONSTANT(x) {name.upper()}_##x")
     tables.define(BACK_END=literal(back_end), ARCH=literal(target.arch), MOST_THREADS=host.MAX_THREADS)
     texts["tables.h"] = tables.take_text()
     _BACK_ENDS[target.backend](tables, target.arch)
     texts["device_tables.h"] = tables.take_text()
-    exported = " ".join(f"{name}_{function};" for function in _FUNCTIONS.split())
+    functions = [*_FUNCTIONS.split(), *(["generate", "default_options"] if contents.generation else ["run"])]
+    exported = " ".join(f"{name}_{function};" for function in functions)
     return texts | {"exports.map": f"{{ global: {exported} local: *; }};\n"}
 
 

@@ -23,6 +23,8 @@ typedef struct { int64_t input; Formula low, high; int ignores; int64_t ignore; 
 typedef struct { Formula margin; const char *need; } Condition;
 /* `count` is of words. One that is `packed` is not float32. */
 typedef struct { const char *name; int64_t from, count; int state, packed, read_by_runs; } Weight;
+/* A Generator may not choose the token until so many new ones have come. */
+typedef struct { int32_t token, count; } Ban;
 /* `run_time` has the numbers of the sizes that are only bounds. The block after the ports holds their values. */
 typedef struct {
   const int64_t *sizes, *run_time, *block_bytes;
@@ -67,6 +69,8 @@ static void forget(Recording *recording);
 /* Where the host puts an input before `launch`, and finds an output after it. */
 static char *host_side(Recording *recording, int port);
 static Status launch(Device *device, Recording *recording);
+/* For a plan with no ports. It need not wait for the device, as `store` and `fetch` do. */
+static Status enqueue(Device *device, Recording *recording);
 
 #include BACK_END
 
@@ -80,7 +84,7 @@ struct PUBLIC(model) {
   Model *next;
   int folded, abandoned;
   char *lasting[LASTING], *changed[WEIGHTS + 1];
-  Bound bound[VARIANTS + 1];
+  Bound bound[PLANS];
 };
 
 /* The open models. The child of a fork abandons those that another thread was half-way through using. */
@@ -212,7 +216,7 @@ void PUBLIC(close)(Model *model) {
   pthread_mutex_destroy(&model->lock);
   if (model->device) {
     Status failed = enter(model->device);
-    for (int number = 0; number <= FOLDING; number++) unbind(model, number);
+    for (int number = 0; number < PLANS; number++) unbind(model, number);
     for (int block = 0; block < LASTING; block++)
       if (!stays_on_host(block)) release(model->device, model->lasting[block]);
     if (!failed) leave(model->device);
@@ -234,7 +238,7 @@ static Status change_weight(Model *model, int n, const float *values) {
     void *copy;
     if (posix_memalign(&copy, ALIGNMENT, bytes)) return CONSTANT(NO_MEMORY);
     model->changed[n] = copy;
-    for (int number = 0; ON_HOST && number < VARIANTS; number++) unbind(model, number);
+    for (int number = 0; ON_HOST && number < PLANS; number++) unbind(model, number);
   }
   memcpy(model->changed[n], values, bytes);
   return ON_HOST ? place_weight(model, n) : CONSTANT(OK);
@@ -364,8 +368,9 @@ static Status run_piece(Model *model, int number, int64_t start, const int64_t *
   TRY(set_sizes(model, number, sizes));
   const Plan *plan = &plans[number];
   Recording *recording = model->bound[number].recording;
-  for (int port = 0; port < INPUTS + OUTPUTS; port++) {
+  for (int port = 0; port <= INPUTS + OUTPUTS; port++) {
     if (port == INPUTS) TRY(launch(model->device, recording));
+    if (port == INPUTS + OUTPUTS) break;
     Extent extent = plan->ports[port];
     int64_t outers = value_of(extent.outer, sizes), inner = value_of(extent.inner, sizes);
     int64_t row = (extent.bytes < 4 ? 4 : extent.bytes) * inner;
@@ -399,26 +404,40 @@ static Status run_pieces(Model *model, int last, const int64_t *sizes, const voi
   return fault ? CONSTANT(OUT_OF_RANGE) : CONSTANT(OK);
 }
 
-Status PUBLIC(run)(Model *model, const int64_t *sizes, const void *const *inputs,
-                   void *const *outputs) {
-  if (!model || (SIZES && !sizes) || (INPUTS && !inputs) || !outputs) return CONSTANT(BAD_ARGUMENT);
-  for (int port = 0; port < INPUTS + OUTPUTS; port++)
-    if (!(port < INPUTS ? inputs[port] : outputs[port - INPUTS])) return CONSTANT(BAD_ARGUMENT);
-  int last = last_plan(sizes);
-  if (last == VARIANTS) return CONSTANT(SIZES_NOT_BUILT);
-  for (const IdRange *range = plans[last].ids; range < plans[last].ids + plans[last].id_count; range++) {
+/* Finds the plan that takes the last rows. */
+static Status check_inputs(const int64_t *sizes, const void *const *inputs, int *last) {
+  if ((SIZES && !sizes) || (INPUTS && !inputs)) return CONSTANT(BAD_ARGUMENT);
+  for (int port = 0; port < INPUTS; port++)
+    if (!inputs[port]) return CONSTANT(BAD_ARGUMENT);
+  if ((*last = last_plan(sizes)) == VARIANTS) return CONSTANT(SIZES_NOT_BUILT);
+  const Plan *plan = &plans[*last];
+  for (const IdRange *range = plan->ids; range < plan->ids + plan->id_count; range++) {
     int64_t low = value_of(range->low, sizes), high = value_of(range->high, sizes);
     for (int64_t n = elements(range->input, sizes); n--;) {
-      int32_t id = element(&plans[last].ports[range->input], inputs[range->input], n);
+      int32_t id = element(&plan->ports[range->input], inputs[range->input], n);
       if ((id < low || id >= high) && !(range->ignores && id == range->ignore))
         return CONSTANT(OUT_OF_RANGE);
     }
   }
+  return CONSTANT(OK);
+}
+
+#if GENERATES
+#include "generate.c"
+#else
+Status PUBLIC(run)(Model *model, const int64_t *sizes, const void *const *inputs,
+                   void *const *outputs) {
+  int last;
+  if (!model || !outputs) return CONSTANT(BAD_ARGUMENT);
+  for (int port = 0; port < OUTPUTS; port++)
+    if (!outputs[port]) return CONSTANT(BAD_ARGUMENT);
+  TRY(check_inputs(sizes, inputs, &last));
   TRY(take_turn(model));
   Status status = enter(model->device);
   if (!status) status = run_pieces(model, last, sizes, inputs, outputs), leave(model->device);
   return end_turn(model, status);
 }
+#endif
 
 int64_t PUBLIC(input_elements)(int index, const int64_t *sizes) {
   return index >= 0 && index < INPUTS ? elements(index, sizes) : -1;
@@ -448,7 +467,7 @@ const char *PUBLIC(output_name)(int n) { return n >= 0 && n < OUTPUTS ? output_n
 const char *PUBLIC(message)(Status status) {
   switch (status) {
     case CONSTANT(OK): return "no error";
-    case CONSTANT(BAD_ARGUMENT): return "a pointer is NULL, or the number of threads is out of range";
+    case CONSTANT(BAD_ARGUMENT): return "a pointer is NULL, or a count or a setting is out of range";
     case CONSTANT(NO_MEMORY): return "the system or the GPU gave no more memory or threads";
     case CONSTANT(WRONG_PROCESSOR): return "the library is for " ARCH ", which no processor here runs";
     case CONSTANT(SIZES_NOT_BUILT): return "these sizes are not served; the header lists those that are";
@@ -459,6 +478,8 @@ const char *PUBLIC(message)(Status status) {
     case CONSTANT(DEVICE_FAILED): return "the GPU or its driver failed";
     case CONSTANT(FORKED): return "the process was forked while another thread was using the model";
     case CONSTANT(NOT_FLOAT32): return "the weight is stored in fewer bits, and only a new export can replace it";
+    case CONSTANT(TOO_LONG): return "a prompt and its new tokens do not fit in the capacity";
+    case CONSTANT(NOT_FINITE): return "the model's logits are not finite";
   }
   return "unknown status";
 }

@@ -4,11 +4,14 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...frontend.generation.sampling import CHOOSERS
+from ...frontend.generation.state import SIZES, fixed_state
 from ...ir.dtypes import DTYPES
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...train.checkpoint.tensor_file import bytes_of
-from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, Variant, slot, slots_used
+from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, Variant, slot
 from ..module.formulas import MOST_DEPTH, OPERATORS, Formula
+from ..module.generation import CHUNK, PROMPT, SHORT_REST, STEPS_BETWEEN_LOOKS, TOKEN, Layout, text_slot
 from ..module.manifest import MOST_ELEMENTS, MOST_MAP_AXES
 from ..module.routes import RUN_COST, exact_sizes, preferred, served
 from .header import literal
@@ -48,7 +51,7 @@ class Tables:
         lasting = contents.lasting_slots()
         self._blocks = {name: n for n, name in enumerate(lasting)}
         sizes = list(contents.variants[0].sizes)
-        used = set().union(*(slots_used(variant.plan) for variant in contents.variants))
+        used = contents.slots_of_runs()
         numbers = {
             "LASTING": len(lasting),
             "SEED": self._blocks[SEED],
@@ -58,6 +61,7 @@ class Tables:
             "FIRST_WEIGHT": self._blocks.get(slot(WEIGHT, 0), 0),
             "WEIGHTS": len(contents.weights),
             "VARIANTS": len(contents.variants),
+            "PLANS": len(contents.plans),
             "BATCH": sizes.index(contents.batch) if contents.batch else -1,
             "RUN_COST": RUN_COST,
             "FIRST_SEED": contents.seed,
@@ -86,10 +90,28 @@ class Tables:
         self.array("char *const", "size_refusals", map(literal, _size_refusals(contents)))
         variants = [contents.variants[number] for number in preferred(contents)]
         plans = [self._variant(n, contents, variant) for n, variant in enumerate(variants)]
-        # The folding plan comes last.
-        plans.append(self._plan(len(variants), contents.folding, {}, _Serving()))
+        # The folding plan comes next, and then a Generator's stages.
+        for plan in [contents.folding, *contents.plans[1 + len(variants) :]]:
+            plans.append(self._plan(len(plans), plan, {}, _Serving()))
+        self.define(GENERATES=int(contents.generation is not None))
+        if contents.generation:
+            self._generation(contents.generation.layout)
         self.array("Token", "tokens", self._tokens)
         self.array("Plan", "plans", plans)
+
+    def _generation(self, layout: Layout) -> None:
+        kinds = (PROMPT, TOKEN, *CHOOSERS)
+        self.declare(f"typedef enum {{ {', '.join(f'STAGE_{kind.upper()}' for kind in kinds)} }} Kind;")
+        self.declare("typedef struct { Kind kind; int64_t length; } Stage;")
+        self.array("Stage", "stages", ((f"STAGE_{kind.upper()}", length) for kind, length in layout.stages))
+        names = [*fixed_state(*layout[:3]), SIZES]
+        self.define(**{f"TEXT_BLOCK_{name.upper()}": self._blocks[text_slot(name)] for name in names})
+        self.define(CHUNK=CHUNK, SHORT_REST=SHORT_REST, STEPS_BETWEEN_LOOKS=STEPS_BETWEEN_LOOKS)
+        *numbers, stop, bans = layout.defaults
+        self.define(**dict(zip(("TEMPERATURE", "TOP_K", "TOP_P", "PENALTY"), numbers, strict=True)))
+        self.define(STOPS=len(stop), BANS=len(bans))
+        self.array("int32_t", "stops", stop)
+        self.array("Ban", "bans", bans)
 
     def _variant(self, number: int, contents: Contents, variant: Variant) -> tuple[Any, ...]:
         names, outputs, id_limits, conditions = variant.run_time

@@ -1,57 +1,37 @@
 """From a model to a module."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from ...frontend.analysis import fault_info, graph_info, parameter_info
-from ...frontend.analysis.traversal import ordered
-from ...frontend.graph import Graph
+from ...frontend.analysis import fault_info
 from ...frontend.importers.torch_names import names_of
 from ...ir.device import DeviceSpec
 from ...ir.state import slots
 from ...ir.state.precision import Precision
-from ...ir.support.errors import DeviceError, InputError
+from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
-from ...ir.support.imports import import_compiler
-from ...train.build.bounds import Bounds, GivenBounds
+from ...train.build.bounds import GivenBounds
 from ...train.build.tuning_records import Records
 from ...train.checkpoint.finite import broken_among, check_replaceable
 from ...train.engine.arrays import check_name, read_word
 from ...train.session import Session, engine_of, runner_of
+from ..generate.generator import Generator, Parts, parts_of
 from ..module import contents as names
 from ..module.archive import write_module
 from ..module.contents import Contents, Values, Weight, slot, values_of, with_slots
 from ..module.targets import target_of, target_spec
 from .combinations import Combinations, Sizes
+from .generators import build_generator
 from .signature import Signature
+from .source import Source, need_compiler, weights_of
 from .variants import variant_of
 
 FORMATS = ("module", "so")
 
 
-class Source(NamedTuple):
-    """A model to export. `read` gives the values of the weights that it is asked for, all or none.
-
-    `seed` and `draws` are where its random operators stand, and `seen` the named sizes that it has run at,
-    the latest last. `trained` is empty unless it trains. `bounds` and `storages` are those of its Session.
-    """
-
-    graph: Graph
-    precision: str
-    read: Callable[[Sequence[Weight]], Values]
-    records: Records
-    seed: int = 0
-    draws: int = 0
-    seen: Iterable[Mapping[str, int]] = ()
-    trained: Collection[str] = ()
-    bounds: Bounds | None = None
-    storages: Mapping[str, str] = {}
-
-
 def export(
-    session: Session,
+    session: Session | Generator,
     path: PathLike,
     outputs: Sequence[int | str] | None = None,
     sizes: Sizes | None = None,
@@ -66,9 +46,20 @@ def export(
     bounds  the most that a named size may be, such as {"seq": [128, 512]}; the Session's by default
     target  the Session's device by default; "cuda:sm_89" and "cpu:x86-64-v3" need not be present
     format  "module", or "so" for a shared library with a C header beside it
+
+    A Generator becomes a module for `load_generator`. It takes no outputs or sizes, and `bounds` are those
+    on its encoder's inputs.
     """
+    parts = None
+    if isinstance(session, Generator):
+        if outputs is not None or sizes is not None:
+            raise InputError(
+                "a Generator is exported at its own capacity and batch: give no outputs or sizes"
+            )
+        parts = parts_of(session)
+        session = parts.session
     if not isinstance(session, Session):
-        raise InputError(f"export takes a Session, but got {type(session).__name__}")
+        raise InputError(f"export takes a Session or a Generator, but got {type(session).__name__}")
     # The weights are read one by one as they are written, so no other thread may step meanwhile.
     with runner_of(session).lock:
         engine = engine_of(session)
@@ -94,7 +85,7 @@ def export(
             bounds=engine.compiler.bounds,
             storages=dict(engine.compiler.precision.stored),
         )
-        write(source, as_path(path), outputs, sizes, spec, format, bounds)
+        write(source, as_path(path), outputs, sizes, spec, format, bounds, parts)
 
 
 def write(
@@ -105,6 +96,7 @@ def write(
     spec: DeviceSpec,
     format: str,
     bounds: GivenBounds = None,
+    generator: Parts | None = None,
 ) -> Contents:
     """All that can be refused without compiling is refused first."""
     # Not at the top, where every process that only loads a module would wait for it.
@@ -122,7 +114,12 @@ def write(
         check_replaceable(path, broken_among(source.graph, source.trained, wide, values.__getitem__))
         return values
 
-    contents, values = build(source._replace(read=read_checked), outputs, sizes, spec, bounds)
+    checked = source._replace(read=read_checked)
+    contents, values = (
+        build_generator(checked, generator, spec, bounds)
+        if generator
+        else build(checked, outputs, sizes, spec, bounds)
+    )
     (write_library if format == "so" else write_module)(path, contents, values)
     return contents
 
@@ -136,16 +133,11 @@ def build(
 ) -> tuple[Contents, Values]:
     graph, signature = source.graph, Signature(source.graph, outputs)
     combinations = Combinations(signature, sizes, bounds, source.bounds, source.seen)
-    weights = _weights(graph, signature.chosen, source.storages)
+    weights = weights_of(graph, signature.chosen, source.storages)
     values = source.read(weights)
 
-    try:
-        import_compiler()
-        from .plans import compile_plans
-    except ModuleNotFoundError as error:
-        raise DeviceError(
-            f"exporting needs the compiler ({error}): install gradkiln's dependencies"
-        ) from None
+    need_compiler()
+    from .plans import compile_plans
 
     settings = source.records.tuned(lambda: "").settings
     precision = Precision(source.precision, stored=tuple(source.storages.items()))
@@ -184,14 +176,3 @@ def build(
         torch_names=names_of(graph),
     )
     return contents, values
-
-
-def _weights(graph: Graph, outputs: Sequence[int], storages: Mapping[str, str]) -> tuple[Weight, ...]:
-    tensors = graph_info.output_tensors(graph)
-    nodes = set(ordered(graph, [tensors[index] for index in outputs], training=False))
-    written = set(parameter_info.written(graph, nodes))
-    return tuple(
-        Weight(name, x.shape, name in written, storages.get(name))
-        for name, x in graph.parameters.items()
-        if x in nodes
-    )

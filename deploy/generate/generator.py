@@ -21,7 +21,7 @@ from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
 from ...ir.support.errors import InputError
 from ...train.build import options
-from ...train.build.bounds import Bounds, GivenBounds
+from ...train.build.bounds import Bounds
 from ...train.build.compiler import RUN, Compiler, Entry
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
 from ...train.engine.arrays import whole_number, word
@@ -50,7 +50,6 @@ class Parts(NamedTuple):
     session: Session
     stages: Stages
     bounds: Bounds
-    seed: int
 
 
 class _Built(NamedTuple):
@@ -88,12 +87,12 @@ class Generator(BaseGenerator):
         language = LanguageModel(options.check_graph(model))
         config = provenance_of(model).generation if generation_config is None else generation_config
         stages = _stages(language, capacity, batch, config, keywords.get("precision", "fp32"))
-        bounds = _bounds(stages, keywords.get("bounds"))
+        bounds = stages.bounds(keywords.get("bounds"))
         engine = build_engine(
             language.alone(), TrainingOptions(**keywords) | {"bounds": None}, training=False
         )
         super().__init__(stages.layout, keywords.get("seed", 0))
-        self._parts = Parts(Session(engine, keywords.get("share")), stages, bounds, keywords.get("seed", 0))
+        self._parts = Parts(Session(engine, keywords.get("share")), stages, bounds)
         self._memory = {text_slot(name): engine.device.allocate(n) for name, n in stages.layout.state.items()}
         self._memory[FAULT] = engine.device.allocate(4)
         self._bound: OrderedDict[_Built, BoundStages] = OrderedDict()
@@ -129,7 +128,7 @@ class Generator(BaseGenerator):
         return bound
 
     def _built_for(self, sizes: Mapping[str, int]) -> _Built:
-        _, stages, given, _ = self._parts
+        _, stages, given = self._parts
         bounds = {x: n if given.stated[x] else max(n, _LEAST_BOUND) for x, n in given.of(sizes).items()}
         built = _Built(tuple(sorted((dict(sizes) | bounds).items())), tuple(sorted(bounds)))
         survey = stages.survey(*built) if bounds else None
@@ -199,11 +198,3 @@ def _stages(model: LanguageModel, capacity: int | None, batch: int, config: Any,
         )
     dtype = PRECISIONS[options.check_precision(precision)].dtype
     return Stages(causality, batch, most, dtype, configured(config, model.vocabulary))
-
-
-def _bounds(stages: Stages, given: GivenBounds) -> Bounds:
-    if given is not None and stages.encoder.graph is None:
-        raise InputError(
-            "with no encoder, a Generator takes no bounds=: its sizes are fixed by capacity= and batch="
-        )
-    return Bounds(stages.encoder.graph or Graph(), given)

@@ -17,6 +17,8 @@ from ...frontend.sizes import name_of
 from ...ir.device import DeviceSpec
 from ...ir.plan import ExecutionPlan
 from ...ir.state import slots
+from ...ir.support.errors import InputError
+from ...train.build.bounds import Bounds, GivenBounds
 from ..module.contents import FAULT, slots_used, with_slots
 from ..module.generation import CHUNK, PROMPT, TOKEN, Choice, Layout, Stage, StagePlan, text_slot
 
@@ -57,6 +59,13 @@ class Stages:
         steps = self._steps(stage.length)
         return steps.prompt_graph(CHUNK) if stage.kind == PROMPT else steps.token_graph()
 
+    def bounds(self, given: GivenBounds) -> Bounds:
+        if given is not None and self.encoder.graph is None:
+            raise InputError(
+                "with no encoder, a Generator takes no bounds=: its sizes are fixed by capacity= and batch="
+            )
+        return Bounds(self.encoder.graph or Graph(), given)
+
     def _survey(self, built: tuple[tuple[str, int], ...], bounded: tuple[str, ...]) -> Survey | str:
         """The encoder's, with the conditions of the steps too, or else why they need exact sizes."""
         stages = ENCODE, self.layout.stage_for(PROMPT, 1), self.layout.stage_for(TOKEN, 1)
@@ -73,7 +82,7 @@ class Stages:
 
     def encoded_bytes(self, built: Mapping[str, int]) -> dict[str, int]:
         """The rest of the state, for an encoder's inputs of up to those sizes."""
-        outputs = self.graph(ENCODE).outputs
+        outputs = self.encoder.graph.outputs if self.encoder.graph else {}
         assert isinstance(outputs, dict)
         found = {name: size_info.tensor_type(x, built).nbytes for name, x in outputs.items()}
         return found | {state.SIZES: 4 * max(len(built), 1)}

@@ -12,10 +12,12 @@ from ...ir.state.storage import stored_type
 from ...ir.types import Shape, TensorType
 from ...train.checkpoint.tensor_file import Outline, Tensors
 from .formulas import Formula
+from .generation import Generation, text_slot
 
 # A module's plans use only these slots. The names are part of the file format, unlike a Session's.
 SEED, DRAWS, FAULT, SIZES = "seed", "draws", "fault", "sizes"
 INPUT, OUTPUT, WEIGHT, FOLDED = "input", "output", "weight", "folded"
+NO_PLAN = ExecutionPlan((), (), {}, (), (), ())
 
 
 def slot(kind: str, number: int) -> str:
@@ -108,6 +110,7 @@ class Contents:
     faults          the message of each fault code, from 1
     unused_inputs   names of the graph's that the outputs do not need, and that a caller may still give
     torch_names     for files that PyTorch saved; older modules have no record of them
+    generation      of a Generator, whose one variant is its encoder, or does nothing, and has no outputs
     """
 
     target: Target
@@ -126,10 +129,23 @@ class Contents:
     unused_inputs: tuple[str, ...]
     unused_weights: tuple[str, ...]
     torch_names: TorchNames | None = None
+    generation: Generation | None = None
 
     @property
     def plans(self) -> list[ExecutionPlan]:
-        return [self.folding, *(variant.plan for variant in self.variants)]
+        stages = self.generation.plans.values() if self.generation else ()
+        return [self.folding, *(each.plan for each in self.variants), *(each.plan for each in stages)]
+
+    def slots_of_runs(self) -> set[str]:
+        """All but those that only folding uses."""
+        return set(self._text_slots()).union(*map(slots_used, self.plans[1:]))
+
+    def _text_slots(self) -> dict[str, int]:
+        return (
+            {text_slot(name): n for name, n in self.generation.layout.state.items()}
+            if self.generation
+            else {}
+        )
 
     @property
     def bounded(self) -> set[str]:
@@ -145,6 +161,7 @@ class Contents:
             **dict.fromkeys((SEED, DRAWS, FAULT), 4),
             **{slot(WEIGHT, n): weight.nbytes for n, weight in enumerate(self.weights)},
             **{slot(FOLDED, n): nbytes for n, nbytes in enumerate(self.folded)},
+            **self._text_slots(),
         }
 
     def port_slots(self, variant: Variant) -> dict[str, int]:

@@ -1,12 +1,16 @@
 """What it takes to generate text with no graph at hand, as plain data."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...frontend.generation.sampling import CHOOSERS
+from ...frontend.generation.state import SIZES, fixed_state
 from ...ir.plan import ExecutionPlan
 
 # The kinds of stage, besides the choosers. An encoder's plan is a module's one variant.
 PROMPT, TOKEN = "prompt", "token"
 # A prompt is read so many tokens at a time, except for a rest so short that single steps are quicker.
+# The prompt plans that modules store take this many.
 CHUNK, SHORT_REST = 32, 4
 # Each look for a stop token waits for a GPU.
 STEPS_BETWEEN_LOOKS = 8
@@ -62,6 +66,18 @@ class Layout(NamedTuple):
     def stage_for(self, kind: str, tokens: int) -> Stage:
         """The shortest that holds them."""
         return min(each for each in self.stages if each.kind == kind and each.length >= tokens)
+
+    def is_whole(self, inputs: Sequence[str | None]) -> bool:
+        """Whether all that a text may need is there, as in a file that is not damaged."""
+        state = fixed_state(self.batch, self.capacity, self.vocabulary) | {SIZES: 4}
+        stages = [Stage(PROMPT, self.capacity), Stage(TOKEN, self.capacity), *map(Stage, CHOOSERS)]
+        tokens = [*self.defaults.stop, *(token for token, _ in self.defaults.bans)]
+        return (
+            all(self.state.get(name, 0) >= nbytes for name, nbytes in state.items())
+            and set(stages) <= set(self.stages)
+            and max(tokens, default=0) < self.vocabulary
+            and set(self.rows) == set(inputs)
+        )
 
 
 class Generation(NamedTuple):

@@ -2,7 +2,7 @@
 
 A reader skips fields that it does not know, so one may be added only if a module runs rightly without it.
 Any other change, to the fields or to how a runtime calls a kernel, makes a new version. Version 2 adds
-`tensor_maps`, and version 3 `run_time` and the weights' `storage`.
+`tensor_maps`, and version 3 `run_time`, the weights' `storage` and `generation`.
 Reading raises ValueError for what is malformed.
 """
 
@@ -18,6 +18,7 @@ from ...ir.plan_codec import decode_plan, encode_plan
 from ...ir.state.storage import CODE_BITS, STORAGES
 from .contents import Condition, Contents, IdRange, Port, RunTimeSizes, Target, Variant, Weight
 from .formulas import NUMBERS, OPERATORS, is_well_formed
+from .generation import Choice, Generation, Layout, Stage, StagePlan
 
 FORMAT = "gradkiln-module"
 VERSION = 3
@@ -76,6 +77,18 @@ _VARIANT = {
     # One record, or none for a plan of exact sizes.
     "run_time": [_RUN_TIME],
 }
+_GENERATION = {
+    **dict.fromkeys(("batch", "capacity", "vocabulary"), _POSITIVE),
+    "stages": [{"kind": str, "length": _COUNT, "plan": _PLAN, "faults": [str]}],
+    "state": [{"name": str, "bytes": range(4, 2**48, 4)}],
+    "rows": [{"input": str, "axis": (_COUNT, None)}],
+    "defaults": {
+        **dict.fromkeys(("temperature", "top_p", "penalty"), float),
+        "top_k": _COUNT,
+        "stop": [_COUNT],
+        "bans": [{"token": _COUNT, "count": _POSITIVE}],
+    },
+}
 _MANIFEST = {
     "target": {
         "backend": re.compile("cpu|cuda|vulkan|metal"),
@@ -109,9 +122,17 @@ _MANIFEST = {
             "fixed": [{"name": str, "digest": (_COUNT, None)}],
         }
     ],
+    # One record, or none.
+    "generation": [_GENERATION],
 }
 # What a field is where an earlier version lacks it.
-_DEFAULTS: dict[str, Any] = {"tensor_maps": [], "torch_names": [], "run_time": [], "storage": None}
+_DEFAULTS: dict[str, Any] = {
+    "tensor_maps": [],
+    "torch_names": [],
+    "run_time": [],
+    "storage": None,
+    "generation": [],
+}
 
 
 def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
@@ -146,7 +167,37 @@ def encode(contents: Contents, store: Callable[[bytes], str]) -> dict[str, Any]:
         "unused_inputs": contents.unused_inputs,
         "unused_weights": contents.unused_weights,
         "torch_names": [_encode_names(contents.torch_names)] if contents.torch_names else [],
+        "generation": [_encode_generation(contents.generation, store)] if contents.generation else [],
     }
+
+
+def _encode_generation(generation: Generation, store: Callable[[bytes], str]) -> dict[str, Any]:
+    layout, plans = generation
+    bans = [{"token": token, "count": count} for token, count in layout.defaults.bans]
+    return layout._asdict() | {
+        "stages": [
+            stage._asdict() | {"plan": _encode_plan(plan, store), "faults": faults}
+            for stage, (plan, faults) in plans.items()
+        ],
+        "state": [{"name": name, "bytes": nbytes} for name, nbytes in layout.state.items()],
+        "rows": [{"input": name, "axis": axis} for name, axis in layout.rows.items()],
+        "defaults": layout.defaults._asdict() | {"bans": bans},
+    }
+
+
+def _decode_generation(fields: dict[str, Any], load: Callable[[str], bytes]) -> Generation:
+    plans = {
+        Stage(each["kind"], each["length"]): StagePlan(_decode_plan(each["plan"], load), each["faults"])
+        for each in fields["stages"]
+    }
+    bans = tuple((each["token"], each["count"]) for each in fields["defaults"]["bans"])
+    fields |= {
+        "stages": tuple(plans),
+        "state": {each["name"]: each["bytes"] for each in fields["state"]},
+        "rows": {each["input"]: each["axis"] for each in fields["rows"]},
+        "defaults": Choice(**fields["defaults"] | {"bans": bans}),
+    }
+    return Generation(Layout(**fields), plans)
 
 
 def _encode_run_time(run_time: RunTimeSizes) -> dict[str, Any]:
@@ -201,6 +252,7 @@ def decode(manifest: Any, load: Callable[[str], bytes]) -> Contents:
         "interactions": {each["size"]: each["reason"] for each in fields["interactions"]},
         "folding": _decode_plan(fields["folding"], load),
         "torch_names": next(map(_decode_names, fields["torch_names"]), None),
+        "generation": next((_decode_generation(each, load) for each in fields["generation"]), None),
     }
     contents = Contents(**fields)
     _check(contents)
@@ -243,7 +295,7 @@ def _require(holds: object, problem: str) -> None:
 def _check(contents: Contents) -> None:
     """That the parts agree with each other. What a kernel does with its memory cannot be checked."""
     variants = contents.variants
-    _require(variants and contents.outputs, "it has no plan or no output")
+    _require(variants and (contents.outputs or contents.generation), "it has no plan or no output")
     shapes = [weight.shape for weight in contents.weights]
     shapes += [shape for variant in variants for shape in (*variant.inputs, *variant.outputs)]
     fit = (len(shape) <= MOST_AXES and math.prod(shape) <= MOST_ELEMENTS for shape in shapes)
@@ -264,6 +316,11 @@ def _check(contents: Contents) -> None:
     )
     lasting = contents.lasting_slots()
     _check_plan(contents.folding, lasting)
+    if contents.generation:
+        is_whole = contents.generation.layout.is_whole([port.name for port in contents.inputs])
+        _require(is_whole and len(variants) == 1, "its generator's parts do not fit each other")
+        for plan, _ in contents.generation.plans.values():
+            _check_plan(plan, lasting)
     for variant in variants:
         _require(variant.sizes.keys() == variants[0].sizes.keys(), "its plans have different named sizes")
         rows = None if contents.batch is None else variant.sizes.get(contents.batch)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from ...backends.runtime import Device, bind
+from ...backends.runtime import Device, Memory, bind
 from ...frontend.recorder import range_problem
 from ...ir.dtypes import DTYPES, is_padded
 from ...ir.state.packed import words_of
@@ -37,9 +37,17 @@ def load(path: PathLike, device: str | None = None, weights: Weights | None = No
     `device` picks among the devices of the module's back end. `weights` replaces those in the file.
     """
     with opened_module(as_path(path)) as (contents, values):
-        given = {} if weights is None else _fitted(weights, contents)
-        named = values_of(contents.weights, lambda name: (given if name in given else values)[name])
-        return Module(contents, named, device_for(contents, device, f"the module {path}"))
+        if contents.generation:
+            raise InputError(f"{path} holds a Generator: open it with gk.load_generator")
+        return placed(contents, values, path, device, weights)
+
+
+def placed(
+    contents: Contents, values: Values, path: PathLike, device: str | None, weights: Weights | None
+) -> "Module":
+    given = {} if weights is None else _fitted(weights, contents)
+    named = values_of(contents.weights, lambda name: (given if name in given else values)[name])
+    return Module(contents, named, device_for(contents, device, f"the module {path}"))
 
 
 def _fitted(weights: Weights, contents: Contents) -> Values:
@@ -73,7 +81,7 @@ class Module:
         self._bound: dict[int, BoundPlan] = {}
         self._closed = False
         # A weight that only folding reads has no memory in between.
-        kept = {SEED, DRAWS, FAULT}.union(*(slots_used(variant.plan) for variant in contents.variants))
+        kept = {SEED, DRAWS, FAULT} | contents.slots_of_runs()
         self._memory = {
             name: device.allocate(n) for name, n in contents.lasting_slots().items() if name in kept
         }
@@ -232,6 +240,11 @@ class Module:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def holdings_of(module: Module) -> tuple[Device, Mapping[str, Memory], "threading.RLock"]:
+    """Its device, the memory that its plans share, and the lock to hold while using those."""
+    return module._device, module._memory, module._lock
 
 
 def _cards_of(inputs: Mapping[str, Any], names: Sequence[str]) -> dict[str, int]:

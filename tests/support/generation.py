@@ -5,8 +5,11 @@ import numpy as np
 import gradkiln as gk
 
 from .operators import evaluate
+from .paths import STORED
 
 WORDS = 11
+# Never export it again. It is `translator` for cpu:x86-64, with a capacity of 12 and sources of up to 8.
+KEPT_GENERATOR = STORED / "version-3" / "generator.gkm"
 
 
 def uncached(g, prompt, text, inputs=None):
@@ -28,10 +31,10 @@ def tiny(make_logits, inputs=("batch", "seq")):
 
 def translator():
     """An encoder and a decoder, whose attention has a learned bias by distance."""
-    g, rng = gk.Graph(), np.random.default_rng(3)
+    g = gk.Graph()
 
     def weight(name, *shape):
-        return g.parameter(name, shape, rng.normal(size=shape))
+        return g.parameter(name, shape, 1.5 * np.sin(np.arange(np.prod(shape)) ** 2 + len(name)))
 
     def heads(x):
         return g.transpose(g.reshape(x, (*x.shape[:2], 2, 4)), (0, 2, 1, 3))

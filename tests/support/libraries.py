@@ -1,6 +1,7 @@
 """An exported shared library, called as C would call it."""
 
 import ctypes
+import os
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from gradkiln.deploy.c.library import prefix
 
 # After each array, so that a write past its end shows.
 _GUARD = 64
+FINDS_DRIVER = {
+    name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
+}
 
 
 def pointers(arrays):
@@ -53,3 +57,39 @@ class Library:
 
     def close(self):
         self.call("close", self._model)
+
+
+ON_TOKEN = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32)
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_float) for name in ("temperature", "top_p", "repetition_penalty")),
+        *(("top_k", ctypes.c_int32), ("seed", ctypes.c_uint32)),
+        *(("stop", ctypes.c_void_p), ("stop_count", ctypes.c_int64)),
+        *(("sizes", ctypes.c_void_p), ("inputs", ctypes.c_void_p)),
+        *(("on_token", ON_TOKEN), ("user", ctypes.c_void_p)),
+    )
+
+
+class GeneratorLibrary(Library):
+    def generate(self, prompts, count, stop=None, sizes=None, inputs=None, **settings):
+        """The status, and the texts."""
+        options, stops = self.call("default_options", gives=_Options), np.array(stop or [], "int32")
+        if stop is not None:
+            settings |= {"stop": stops.ctypes.data, "stop_count": len(stop)}
+        if inputs:
+            held = self._sizes(sizes), pointers([inputs[name] for name in self.names("input")])
+            settings |= dict(zip(("sizes", "inputs"), map(ctypes.addressof, held), strict=True))
+        for name, value in settings.items():
+            setattr(options, name, value)
+        prompts, rows = [np.array(each, "int32") for each in prompts], len(prompts)
+        lengths, counts = np.array(list(map(len, prompts))), np.zeros(rows, "int64")
+        tokens = np.full(rows * count + _GUARD, -7, "int32")
+        status = self.call(
+            "generate",
+            *(self._model, ctypes.c_int64(rows), pointers(prompts), lengths.ctypes, ctypes.c_int64(count)),
+            *(ctypes.byref(options), tokens.ctypes, counts.ctypes),
+        )
+        assert (tokens[-_GUARD:] == -7).all()
+        return status, [tokens[row * count :][:n].tolist() for row, n in enumerate(counts)]

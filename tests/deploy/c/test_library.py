@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from gradkiln.deploy.c.library import check_library, header_path, prefix, write_
 from gradkiln.deploy.module.archive import read_module
 from gradkiln.ir.device import DeviceSpec
 
-from support.libraries import Library, pointers
+from support.libraries import FINDS_DRIVER, Library, pointers
 from support.modules import (
     KEPT,
     KEPT_BOUNDED,
@@ -82,22 +81,7 @@ int cuMemsetD8Async(void *at, char byte, size_t n) { return memset(at, byte, n),
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t n) { return memcpy(to, from, n), 0; }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t n) { return memcpy(to, from, n), 0; }
 """
-FINDS_DRIVER = {
-    name: os.environ[name] for name in ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES") if name in os.environ
-}
 OK, BAD_ARGUMENT, _, _, SIZES_NOT_BUILT, OUT_OF_RANGE, UNKNOWN_WEIGHT, WRONG_COUNT = range(8)
-
-
-@pytest.fixture
-def cc():
-    if sys.platform != "linux" or not shutil.which("cc"):
-        (pytest.fail if "cc" in os.environ.get("GRADKILN_TEST_REQUIRE", "") else pytest.skip)("no C compiler")
-    return ["cc", "-Wall", "-Wextra", "-Werror", "-pedantic", "-std=c11"]
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def target(request, need):
-    return need(request.param)
 
 
 def built_example(cc, folder, options):
