@@ -98,6 +98,7 @@ SHOWN = {
     "needs equal inner sizes": "frontend/operators/matmul.py",
     "the first NaN comes from": "tools/check/comparison.py",
     "bits that integers": "frontend/analysis/graph_info.py",
+    "nothing hides later ones": "frontend/generation/masking.py",
     "a check failed": "frontend/importers/pytorch/branches.py",
     "[0======": None,
 }
