@@ -4,7 +4,6 @@ import logging
 import os
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from ...frontend.analysis.parameter_info import trainable
@@ -23,7 +22,7 @@ from .writing import as_json, write_by_leader, write_folder
 
 log = logging.getLogger("gradkiln")
 
-_DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype("float16")}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
@@ -42,7 +41,11 @@ def save_pretrained(session: Session, folder: PathLike, *, dtype: str = "fp32") 
     """
     if not isinstance(dtype, str) or dtype not in _DTYPES:
         raise InputError(f"save_pretrained needs a dtype among {list(_DTYPES)}, but got {dtype!r}")
-    write_by_leader(session, "save_pretrained", lambda g: _write(session, g, as_path(folder), _DTYPES[dtype]))
+    # It gives NumPy a bfloat16. Not at the top, since a process that only runs modules may lack it.
+    import ml_dtypes  # noqa: F401
+
+    stored = np.dtype(_DTYPES[dtype])
+    write_by_leader(session, "save_pretrained", lambda g: _write(session, g, as_path(folder), stored))
 
 
 def _write(session: Session, g: Graph, folder: Path, dtype: np.dtype) -> None:
