@@ -95,7 +95,10 @@ def test_the_second_formats_fields_are_written_as_they_were(tmp_path):
     for plan in (kept["folding"], *(variant["plan"] for variant in kept["variants"])):
         plan["kernels"] = [{"tensor_maps": []} | code for code in plan["kernels"]]
     kept["variants"] = [{"run_time": []} | variant for variant in kept["variants"]]
-    assert written == {"torch_names": []} | kept | {"version": 3, "written_by": written["written_by"]}
+    assert written == {"generation": [], "torch_names": []} | kept | {
+        "version": 3,
+        "written_by": written["written_by"],
+    }
 
 
 def test_malformed_tensor_maps_are_refused(tmp_path):
