@@ -21,6 +21,8 @@ OPTIONAL_PASSES = (
     "layout",
     "patterns",
     "row_products",
+    "low_rank",
+    "remake_operands",
     "rewrite",
     "pad_rows",
     "split_logits",

@@ -14,6 +14,7 @@ PROLOGUE_SLOWDOWN = 4  # arithmetic in a GPU tile's loader, against the device's
 TENSOR_SPEEDUP = 16  # products of halves on tensor cores, against f32
 COPY_SPEEDUP = 64  # finding an operand that tensor cores copy eight at a time, beside their own work
 TENSOR_PROLOGUE_SLOWDOWN = 16  # there, any arithmetic in the loader also ends its asynchronous copies
+THIN_PART = 16  # of a concatenation: the whole is at least so many times as large
 ATTENTION_TILE = 64
 SCATTER_SCANS = 32  # times that a scatter reads each index
 MAX_IDLE = 16  # the most that a reduction of few rows is charged for leaving a GPU idle
@@ -49,7 +50,9 @@ def arithmetic(spec: DeviceSpec, op: str, operands: Sequence[TensorType], result
     """Computing each element of the result once, from operands that are at hand."""
     kind, flops = OPS[op].kind, OPS[op].cost(result, operands).flops
     if op == "concat" and on_tensor_cores(spec, result):
-        flops //= COPY_SPEEDUP
+        # The copy engine takes a thin part as one more box, and a copy of the whole would not be repaid.
+        thin = any(THIN_PART * each.size <= result.size for each in operands)
+        flops = 0 if thin and spec.tensor_cores == "wgmma" else flops // COPY_SPEEDUP
     if kind in (Kind.CONTRACTION, Kind.ATTENTION) and on_tensor_cores(spec, operands[0]):
         flops //= TENSOR_SPEEDUP
     return flops / spec.flops_per_us

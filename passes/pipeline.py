@@ -29,6 +29,7 @@ from .precision.widen_weights import widen_weights
 from .rewrite import rewrite
 from .shaping.channels_last import layout
 from .shaping.chunk_recurrences import chunk_recurrences
+from .shaping.low_rank import low_rank
 from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
 from .shaping.repeat_reductions import repeat_reductions
@@ -43,6 +44,7 @@ from .training.batch_weight import batch_weight
 from .training.fault_guard import guard
 from .training.pick_classes import pick_classes
 from .training.recompute import recompute
+from .training.remake_operands import remake_operands
 from .training.update import update
 
 Transform = Callable[[IRModule, PassContext], IRModule]
@@ -89,10 +91,12 @@ PASSES = (
     Pass("patterns", patterns, Stage.LOWERED),
     Pass("pick_classes", pick_classes, Stage.LOWERED),
     Pass("row_products", row_products, Stage.LOWERED, serves=lambda c: c.loss is None),
+    Pass("low_rank", low_rank, Stage.LOWERED),
     Pass("round_images", round_images, Stage.LOWERED, serves=lambda c: c.precision.is_half),
     Pass("precision", precision, Stage.LOWERED, serves=lambda c: c.precision.is_half or c.precision.scaled),
     Pass("autodiff", autodiff, Stage.DIFFERENTIATED),
     Pass("recompute", recompute, Stage.DIFFERENTIATED, serves=lambda c: c.recompute),
+    Pass("remake_operands", remake_operands, Stage.DIFFERENTIATED, serves=lambda c: not c.recompute),
     Pass("hoist_loops", hoist_loops, Stage.DIFFERENTIATED, serves=lambda c: c.loops),
     Pass("keep_halves", keep_halves, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
     Pass("all_reduce", all_reduce, Stage.DIFFERENTIATED, serves=_among_ranks),

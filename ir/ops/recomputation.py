@@ -20,6 +20,6 @@ def _first_code(m: Any, x: Any, *_: Any, **__: Any) -> Any:
 OPS = [
     # A value that leaves the segment which made it, or with `backward` the gradient that comes in there.
     Op("edge", Kind.POINTWISE, _first, _first, _edge_gradient, _first_code, flops=0),
-    # To every pass it is a new value, which cannot be had before its second operand, a single number.
+    # To every pass it is a new value, which waits for its second operand: a number, or one of its shape.
     Op("barrier", Kind.POINTWISE, _first, _first, lambda b, g, *_: (g, None), _first_code, flops=0),
 ]

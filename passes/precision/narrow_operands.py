@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...ir.copier import Copier
+from ...ir.dtypes import is_half
 from ...ir.loops import in_each_body
 from ...ir.ops import Kind
 from ...ir.ops.full_precision import FULL
 from ...ir.program import IRModule, Value, read
 from ...ir.state import slots
 from ..context import PassContext
+from ..shaping.low_rank import updates
 from .casts import narrowed, rounded_to
 from .loss_scale import scaled_gradient
 
@@ -23,6 +25,10 @@ def narrow_operands(op: str, kind: Kind, attrs: Mapping[str, Any]) -> int:
     return 2 if kind is Kind.CONTRACTION else 0
 
 
+def _is_narrowed(product: Value) -> bool:
+    return FULL not in product.attrs and product.args[0].dtype == "float32"
+
+
 def precision(ir_module: IRModule, context: PassContext) -> IRModule:
     """Casts the operands, and rounds the results so that they can be stored in half. Also scales the loss.
 
@@ -32,6 +38,10 @@ def precision(ir_module: IRModule, context: PassContext) -> IRModule:
     loop = in_each_body(b, lambda body: precision(body, context))
 
     def in_half(value: Value) -> Value | None:
+        if is_half(dtype) and updates(value) and all(map(_is_narrowed, value.args)):
+            # Only their sum is rounded, so that they can become one product.
+            whole, thin = (rounded.args[0].args[0] for rounded in b.operands(value))
+            return rounded_to(b, whole + thin, dtype)
         count = narrow_operands(value.op, value.kind, value.attrs)
         if not count or value.args[0].dtype == dtype:
             return loop(value)

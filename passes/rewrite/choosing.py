@@ -44,7 +44,8 @@ def choose(
                 for position, operand in enumerate(term.operands):
                     if terms[operand][0][1].op == "concat":
                         access = cost.operand_access(spec, "matmul", operands, operation.type, position)
-                        price += access.evaluations * cost.arithmetic(spec, "concat", (), types[operand])
+                        parts = _parts(found, operand)
+                        price += access.evaluations * cost.arithmetic(spec, "concat", parts, types[operand])
             elif term.constructor in ("Transpose", "Slice"):
                 cuts = term.operands[0] in products or (
                     term.constructor == "Transpose" and eclass in products
@@ -75,6 +76,14 @@ def _price(spec: DeviceSpec, op: str, operands: tuple[TensorType, ...], result: 
     if OPS[op].kind in ANCHORS:
         return price + spec.launch_us + sum(cost.traffic(spec, type) for type in (*operands, result))
     return price + STORED_SHARE.get(op, POINTWISE_STORED_SHARE) * cost.traffic(spec, result)
+
+
+def _parts(found: Alternatives, eclass: int) -> list[TensorType]:
+    """Of a concatenation, and of those within it."""
+    term, operation = found.terms[eclass][0]
+    if operation.op != "concat":
+        return [found.types[eclass]]
+    return [part for each in term.operands for part in _parts(found, each)]
 
 
 def _places(found: Alternatives) -> list[int]:
