@@ -107,6 +107,7 @@ class Boxes:
     """across   the rows and the columns of the result
     turned   for each operand, whether its memory runs across k
     even     ... and whether its boxes may start anywhere across k, and not only at strips
+    has_plain_k  whether k has no seam and no padding, so that a trip's number says where it starts
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -125,6 +126,7 @@ class Boxes:
         cuts = sorted({view.k, *(piece.starts[_K] for side in sides for piece in side)})
         self.stretches = [self._stretch(sides, *each) for each in itertools.pairwise(cuts)]
         self.trips = sum(stretch.trips for stretch in self.stretches)
+        self.has_plain_k = len(cuts) == 2 and Runs.of(view.k, [*sides[0], *sides[1]], _K).number == 1
         sources = [[each for stretch in self.stretches for each in stretch.sources[i]] for i in (0, 1)]
         self.turned = [side[0].turned for side in sources]
         self.even = [all(s.is_even and not s.start for s in side) for side in sources]

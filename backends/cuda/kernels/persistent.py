@@ -7,7 +7,7 @@ They all meet only at barriers in shared memory, which come in pairs: one says "
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from ....ir.kernel import Kernel
 from ....ir.types import ceil_div
 from ...gpu.block import Block
 from ...tir.index import ALWAYS, Guard, Index, Integer, at_least, below, unflatten, within
+from ...tir.skips import branches, trips_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr, integer
 from .boxes import STRIP, Boxes, Source, boxes_of
@@ -107,6 +108,14 @@ class _Tile(NamedTuple):
     batch: Index
     corner: tuple[Index, ...]
     guard: Guard
+
+
+class _Trips(NamedTuple):
+    """Of one tile: how many this block has made before, how many each stretch takes, and a trip's k."""
+
+    before: Index
+    counts: list[Index]
+    start: Callable[[Index], Index]
 
 
 class _Emitter:
@@ -200,9 +209,36 @@ class _Emitter:
         ) as turn:
             yield self._tile(turn)
 
-    def _stage(self, tile: _Tile, trip: Integer) -> tuple[Index, Index]:
+    @contextmanager
+    def _tiles_and_trips(self) -> Iterator[tuple[_Tile, _Trips]]:
+        """The warps that copy and those that multiply must leave out the same trips."""
+        writer, counts = self.writer, [Index.of(stretch.trips) for stretch in self.boxes.stretches]
+        if not any(self.kernel.skips) or self.boxes.across[0].number > 1:
+            with self._tiles() as tile:
+                yield tile, _Trips(tile.turn * self.boxes.trips, counts, lambda trip: trip * STRIP)
+            return
+        made = writer.array(1, "int32")
+        made[0] = integer(0)
+        with self._tiles() as tile:
+            before = Index.variable(writer.let(made[0]), (tile.turn.hi + 1) * self.boxes.trips)
+            trips = _Trips(before, *self._within_sizes(tile, counts))
+            yield tile, trips
+            made[0] = writer.index(sum(trips.counts, before))
+
+    def _within_sizes(self, tile: _Tile, counts: list[Index]) -> tuple[list[Index], Callable[[Index], Index]]:
+        e, view, rows = self.block.evaluator, self.view, self.settings.tile[0]
+        if self.boxes.has_plain_k:
+            count, start = trips_of(e, view, tile.batch, tile.corner[0], rows, STRIP)
+            return [count], start
+        if self.kernel.skips.rows:
+            needed, _ = branches(e, view.batch * view.m, tile.batch * view.m + tile.corner[0], rows)
+            once = self.writer.let(tirx.Select(self.writer.holds(needed), integer(1), integer(0)))
+            counts = [Index.variable(once, 2) * count.hi for count in counts]
+        return counts, lambda trip: trip * STRIP
+
+    def _stage(self, trips: _Trips, trip: Integer) -> tuple[Index, Index]:
         """How many times the ring has gone round, and the stage."""
-        return divmod(tile.turn * self.boxes.trips + trip, self.settings.stages)
+        return divmod(trips.before + trip, self.settings.stages)
 
     def _is_whole(self, side: int) -> bool:
         """Whether one box brings all of a tile's part of an operand, and not just a strip."""
@@ -212,16 +248,16 @@ class _Emitter:
         return self.block.tensor_map(source.map(self.settings.tile[side] if self._is_whole(side) else STRIP))
 
     def _copy(self) -> None:
-        with self._tiles() as tile:
-            done = 0
-            for stretch in self.boxes.stretches:
-                with self.writer.loop(stretch.trips, kind="rolled") as trip:
-                    lap, stage = self._stage(tile, trip + done)
+        with self._tiles_and_trips() as (tile, trips):
+            done = Index()
+            for stretch, count in zip(self.boxes.stretches, trips.counts, strict=True):
+                with self.writer.loop(count, kind="rolled") as trip:
+                    lap, stage = self._stage(trips, trip + done)
                     self._await(self._empty(stage), lap + 1)
                     do(self.writer, "expect_bytes", self._full(stage), integer(sum(self.sizes)))
                     for side, sources in enumerate(stretch.sources):
-                        self._copy_side(side, sources, tile, trip * STRIP, stage)
-                done += stretch.trips
+                        self._copy_side(side, sources, tile, trips.start(trip), stage)
+                done += count
 
     def _copy_side(self, side: int, sources: list[Source], tile: _Tile, k: Index, stage: Index) -> None:
         for strip in range(0, 1 if self._is_whole(side) else self.settings.tile[side], STRIP):
@@ -236,30 +272,35 @@ class _Emitter:
                     do(self.writer, "copy_box", *box, variant=[len(corner)])
 
     def _multiply(self, warp: Index) -> None:
-        writer, width, trips = self.writer, self.settings.tile[1], self.boxes.trips
+        writer, width = self.writer, self.settings.tile[1]
         sums, columns = writer.array(width // 2), self.slabs.columns
         for i in range(width // 2):
             sums[i] = self.block.math.real(0)
         firsts, alone = range(0, width, columns), self.settings.helpers == 1
         # A lone group starts a trip's products before the last have ended. Several fill one another's gaps.
         lag = int(self.settings.tile[0] == STRIP)
-        with self._tiles() as tile:
+        with self._tiles_and_trips() as (tile, trips):
+            count = sum(trips.counts, Index())
+            for i in range(0 if count.lo else width // 2):
+                sums[i] = self.block.math.real(0)
             places = [functools.partial(self._place, tile, warp, first) for first in firsts]
             if alone:
                 self.slabs.begin(places[0])
                 for place in places[self.settings.queued :]:
                     self.slabs.prefetch(place)
-            with writer.loop(trips, kind="rolled") as trip:
-                lap, stage = self._stage(tile, trip)
+            with writer.loop(count, kind="rolled") as trip:
+                lap, stage = self._stage(trips, trip)
                 self._await(self._full(stage), lap)
                 self._start_products(address(sums, 0), warp // 4, stage, trip)
                 do(writer, "await_products", variant=[lag])
-                previous, exists = within(trip - lag, trips)
+                previous, exists = within(trip - lag, self.boxes.trips)
                 with writer.when(exists):
-                    self._arrive(self._empty(self._stage(tile, previous)[1]))
+                    self._arrive(self._empty(self._stage(trips, previous)[1]))
             if lag:
                 do(writer, "await_products", variant=[0])
-                self._arrive(self._empty(self._stage(tile, trips - 1)[1]))
+                last, exists = within(count - 1, self.boxes.trips)
+                with writer.when(exists):
+                    self._arrive(self._empty(self._stage(trips, last)[1]))
             for i in range(width // 2):
                 do(writer, "pin", address(sums, i))
             for part, first in enumerate(firsts):
