@@ -12,8 +12,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=MODEL, help=f"a Hugging Face name or a folder (default: {MODEL})")
+def add_model_arguments(parser: argparse.ArgumentParser, model: str = MODEL) -> None:
+    parser.add_argument("--model", default=model, help=f"a Hugging Face name or a folder (default: {model})")
     parser.add_argument("--device", help="auto, cuda, vulkan or cpu (default: GRADKILN_DEVICE, or auto)")
     parser.add_argument("--precision", choices=["fp32", "tf32", "bf16", "fp16"], default="fp32")
 

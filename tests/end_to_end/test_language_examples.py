@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.paths import EXAMPLES
-from support.pretrained import LLAMA, VOCABULARY, saved
+from support.pretrained import LLAMA, VOCABULARY, saved, word_tokenizer
 
 
 @pytest.fixture
@@ -37,18 +37,22 @@ def test_generate_continues_a_prompt(run, monkeypatch):
         run("generate.py")
 
 
-def test_finetune_learns_completions_of_different_lengths(run, tmp_path):
-    pairs = [{"prompt": "w1", "completion": "w7 w8 w9"}, {"prompt": "w2 w3 w4", "completion": "w5"}]
-    file = tmp_path / "pairs.jsonl"
-    file.write_text("\r\n".join(map(json.dumps, pairs * 20)) + "\r\n\r\n", "utf-8-sig")
-    after = run("finetune.py", file, "--epochs", 8, "--lr", 0.01, "--targets", "down_proj").split("after:")[1]
-    assert "'w1' -> 'w7 w8 w9'" in after and "'w2 w3 w4' -> 'w5'" in after
-    with pytest.raises(SystemExit, match="there are 4 pairs"):
-        run("finetune.py", file, "--limit", 1)
-    for line, words in (
-        ('{"prompt": "w1"}', "line 1: it needs"),
-        ('{"prompt": " ", "completion": "w1"}', "each need a token"),
-    ):
-        file.write_text(f"{line}\n" * 7)
-        with pytest.raises(SystemExit, match=words):
-            run("finetune.py", file)
+def test_finetune_goes_from_chats_to_a_generator_and_resumes_exactly(run, tmp_path, user_cache):
+    word_tokenizer().save_pretrained(tmp_path)
+    turns = [{"role": "user", "content": "w4"}, {"role": "assistant", "content": "w7 w8 w9"}]
+    lines = [{"messages": turns}, {"prompt": "w10 w11 w12", "completion": "w5"}]
+    file = tmp_path / "chats.jsonl"
+    file.write_text("\r\n".join(map(json.dumps, lines * 20)) + "\r\n\r\n", "utf-8-sig")
+
+    def fit(folder, *more):
+        given = "--out", tmp_path / folder, "--length", 23, "--lr", 0.01, "--targets", "down_proj"
+        return run("finetune.py", file, *given, *more)
+
+    fit("stopped", "--epochs", 5)
+    for folder in ("stopped", "whole"):
+        answers = fit(folder, "--epochs", 12)
+        assert "w4 </s> assistant' -> 'w7 w8 w9'" in answers and "'w10 w11 w12' -> 'w5'" in answers
+    for name in ("adapter/adapter_model.safetensors", "merged/model.safetensors"):
+        assert (tmp_path / "stopped" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    with pytest.raises(SystemExit, match="line 5 needs 7"):
+        fit("short", "--length", 6)
