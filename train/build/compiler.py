@@ -281,10 +281,16 @@ class Compiler:
         return plan
 
     def helper(
-        self, name: str, parts: Mapping[str, Any], ir_module: Callable[[], "IRModule"]
+        self, name: str, parts: Mapping[str, Any], ir_module: Callable[[], "IRModule"], plain: bool = False
     ) -> ExecutionPlan:
-        """The plan of a small program that is not the graph's. `parts` names all that shapes it."""
+        """The plan of a small program that is not the graph's. `parts` names all that shapes it.
+
+        In a `plain` one no operator reads another, so there is nothing to rewrite or to fuse.
+        """
         context = self.context()
+        context.disabled = (
+            disabled_passes([*context.disabled, "rewrite", "fuse"]) if plain else context.disabled
+        )
         # It has no long chain that would gain from running alone, so all that can should share a launch.
         context.spec = dataclasses.replace(self.spec, branches=False)
         compile = functools.partial(compile_ir, ir_module, context, name)

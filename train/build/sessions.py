@@ -121,13 +121,14 @@ def build_engine(
     lent: Mapping[str, Memory] | None = None,
     binds: bool = False,
 ) -> Engine:
-    """Checks the keywords and sets up the state. Nothing is compiled yet.
+    """Checks the keywords and sets up the state.
 
     `loss_scale` is where fp16's scale starts, or the fixed scale of another precision. Without `ranks`,
     the engine is this process's alone, however that was launched. `lent` is the memory of slots that
     others may write unseen, so with it the half copies are made anew before each launch.
 
-    `binds` says that the step will be bound next. Weights that lie in files are then read only once it fits.
+    `binds` says that the step will be bound next. It is then compiled here, while threads draw the weights.
+    Those that lie in files are read only once it fits.
     """
     known = (TrainingOptions if training else BuildOptions).__annotations__
     for keyword in keywords:
@@ -173,11 +174,16 @@ def build_engine(
         graph, device.spec, loss, precision, path, records, recompute, ranks, reduction, bounds
     )
     engine = Engine(compiler, state, unreached) if team.size == 1 else None
-    if engine and binds and not shared and parameter_info.streams(graph):
-        _bind(engine)
+
+    def bind_early() -> None:
+        if engine and binds and not shared:
+            _bind(engine)
+
+    if parameter_info.streams(graph):
+        bind_early()
     with lock:
         unset = {name: parameter.type for name, parameter in state.parameters.items() if not parameter.is_set}
-        for name, words in initial_values(graph, unset, seed, storages):
+        for name, words in initial_values(graph, unset, seed, storages, bind_early):
             state.set_parameter(name, words)
     if engine:
         return engine

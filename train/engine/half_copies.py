@@ -24,7 +24,7 @@ class HalfCopies:
         state = self._state
         if self._cast is None and state.schema.precision.copied:
             types = state.schema.precision.slots(state.schema.parameters)
-            plan = self._compiler.helper("half copies", {"copies": types}, self._module)
+            plan = self._compiler.helper("half copies", {"copies": types}, self._module, plain=True)
             self._cast = Replay(state.device, bind(state.device, plan, state.memory))
         return self._cast
 

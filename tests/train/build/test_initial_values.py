@@ -25,8 +25,8 @@ def test_stock_initializers_share_threads_and_a_users_run_in_order(monkeypatch):
         g.parameter(f"own{n}", shape, init=own)
     g.parameter("unset", shape)
     types = dict.fromkeys(g.parameters, TensorType(shape))
-    found = dict(initial_values.initial_values(g, types, seed=3, storages={}))
-    assert len(found) == 10 and calls == [threading.current_thread()] * 5
+    found = dict(initial_values.initial_values(g, types, 3, {}, lambda: calls.append("meanwhile")))
+    assert len(found) == 10 and calls == [*[threading.current_thread()] * 5, "meanwhile"]
     for n in range(5):
         wanted = initializers.generator_for(f"stock{n}", 3).standard_normal(shape, np.float32) * 2
         np.testing.assert_array_equal(found[f"stock{n}"], wanted)
