@@ -87,6 +87,10 @@ class Value:
             self._spelling = encoding.spelling(self.attrs)
         return self._spelling
 
+    def on(self, args: Sequence["Value"]) -> "Value":
+        """The same operator on other operands of the same types. It belongs to no IRModule."""
+        return Value(None, self.op, args, self.attrs, self.type, self.origin, None, None, self._spelling)
+
     @property
     def call(self) -> Hashable:
         """Equal for the results of one call of an operator, and for no other values."""

@@ -9,11 +9,12 @@ from ..egraph.extraction import extract
 from .choices import read_choices
 from .collectives import Cut
 from .emit import Group, emit
-from .facts import describe
-from .groups import groups, kinds_of_fusion
+from .facts import Description, describe
+from .groups import Kernels, by_kernel, groups, kinds_of_fusion
 from .loops import LoopCut
 from .placements import list_placements
 from .prepare import operand_limit, prepare
+from .stamping import shortened
 from .survey import survey
 
 RULES = Path(__file__).parent
@@ -36,16 +37,22 @@ def fuse(ir_module: IRModule, context: PassContext, rules: Path = RULES) -> IRMo
     max_operands = operand_limit(loops.program, spec)
     program = prepare(loops.program, spec)
     found = survey(program, max_operands - 1)
-    described = describe(found, set(program.results.values()), spec, context.tile_sums)
+    results = {value for value in program.results.values() if value.kind is not Kind.LEAF}
+    whole = describe(found, results, spec, context.tile_sums)
 
-    choices = read_choices(list_placements(described, rules), described, found.scalars, spec, max_operands)
-    record.egraphs["fuse"] = sum(map(len, choices.eclasses))
+    def solved(described: Description) -> Kernels:
+        placements = list_placements(described, rules)
+        choices = read_choices(placements, described, found.scalars, spec, max_operands)
+        record.egraphs["fuse"] = sum(map(len, choices.eclasses))
+        roots = [choices.memory[t] for value, t in described.number.items() if value in results]
+        start = [0] * len(choices.eclasses)
+        return by_kernel(
+            extract(choices.eclasses, roots, choices.stages, start, choices.capacities, context.cache)
+        )
 
-    computed = (value for value in program.results.values() if value.kind is not Kind.LEAF)
-    roots = [choices.memory[described.number[value]] for value in computed]
-    start = [0] * len(choices.eclasses)
-    chosen = extract(choices.eclasses, roots, choices.stages, start, choices.capacities, context.cache)
-    kernels = list(groups(chosen, described, found))
+    short = shortened(whole, found, results)
+    stamped = short and short.stamped(solved(short.described), [whole.number[value] for value in results])
+    kernels = groups(stamped or solved(whole), whole, found)
     for group in kernels:
         record.fusions.update(kinds_of_fusion(group))
     return cut.mend(loops.mend(emit(program, kernels)))

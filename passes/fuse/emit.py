@@ -1,6 +1,6 @@
 """Writes an IRModule of kernel calls from groups of values."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from ...ir.kernel import Kernel
@@ -42,13 +42,17 @@ def emit(program: Program, groups: Iterable[Group]) -> IRModule:
     """`groups` must come after those whose outputs they load."""
     b = Builder()
     memory = {value: b.copy(value, {}) for value in program.values if value.kind is Kind.LEAF}
-    verified: set[Kernel] = set()
+    kernels: dict[Hashable, Kernel] = {}
     for group in groups:
         inputs, body = arrange(group)
-        kernel = kernel_of(inputs, body, list(group.stores.values()))
-        if kernel not in verified:
+        outputs = list(group.stores.values())
+        # Far quicker than a Kernel's digest.
+        place = {value: n for n, value in enumerate([*inputs, *body])}.__getitem__
+        nodes = [(x.op, x.spelling, *map(place, x.args)) for x in body]
+        key = *[x.type for x in inputs], *nodes, tuple(map(place, outputs))
+        if (kernel := kernels.get(key)) is None:
+            kernel = kernels[key] = kernel_of(inputs, body, outputs)
             kernel.verify()
-            verified.add(kernel)
         origins = dict.fromkeys(value.origin for value in body if value.origin)
         stored = b.call(kernel, [memory[value] for value in inputs], origins)
         memory.update(zip(group.stores, stored, strict=True))

@@ -26,6 +26,9 @@ STAGE = 16
 
 NARROW_TILE = 32  # columns
 
+# The relations whose third column is an operand. The first is a value in all but "same-call".
+EDGES = ("aligned", "mapped", "pinned", "uniform")
+
 
 @dataclass
 class Description:

@@ -1,7 +1,7 @@
 """Turns the extracted placements into one group of values for each kernel."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from ...ir.ops import ANCHORS, Kind
 from ...ir.program import Value
@@ -12,17 +12,23 @@ from .emit import Group
 from .facts import Description
 from .survey import VIEWS, Survey
 
+Steps = list[tuple[int, Step]]  # each with its e-class
+Kernels = dict[int, Steps]
 
-def groups(chosen: Mapping[int, ENode], described: Description, found: Survey) -> Iterator[Group]:
-    kernels: dict[int, list[tuple[int, Step]]] = {}
+
+def by_kernel(chosen: Mapping[int, ENode]) -> Kernels:
+    kernels: Kernels = {}
     for eclass, node in chosen.items():
         if (step := Step._make(node.label)).action != "Launch":
             kernels.setdefault(step.kernel, []).append((eclass, step))
-    for k in sorted(kernels):
-        yield _group(kernels[k], described, found)
+    return kernels
 
 
-def _group(steps: list[tuple[int, Step]], described: Description, found: Survey) -> Group:
+def groups(kernels: Kernels, described: Description, found: Survey) -> list[Group]:
+    return [_group(kernels[k], described, found) for k in sorted(kernels)]
+
+
+def _group(steps: Steps, described: Description, found: Survey) -> Group:
     """A value may be loaded at one index and computed at another, so what is computed here is a copy."""
     made: dict[int, list[Value]] = {}
     copies: dict[tuple[Value, ...], Value] = {}
@@ -47,7 +53,7 @@ def _group(steps: list[tuple[int, Step]], described: Description, found: Survey)
                 args = [arg if arg.kind is Kind.GENERATOR else next(given) for arg in value.args]
             key = (value, *args)
             if key not in copies:
-                copies[key] = Value(None, value.op, args, value.attrs, value.type, value.origin)
+                copies[key] = value.on(args)
                 body.add(copies[key])
             made[eclass] = [copies[key]]
     return Group(body, stores)

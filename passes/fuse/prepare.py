@@ -36,12 +36,12 @@ def prepare(program: Program, spec: DeviceSpec) -> Program:
         while value.op == "concat" and len(args) > width:
             runs = (args[start : start + width] for start in range(0, len(args), width))
             args = [add("concat", run, value, **value.attrs) if len(run) > 1 else run[0] for run in runs]
-        attrs = value.attrs
+        copy = copies[value] = value.on(args)
         if value.kind is Kind.REDUCE:
             # Reductions that differ only in axes of size one can share a kernel.
-            wide = tuple(axis for axis in attrs["axes"] if args[0].shape[axis] > 1)
+            wide = tuple(axis for axis in value.attrs["axes"] if args[0].shape[axis] > 1)
             attrs = {"axes": wide or tuple(axis for axis, size in enumerate(value.shape) if size == 1)}
-        copy = copies[value] = Value(None, value.op, args, attrs, value.type, value.origin)
+            copy = copies[value] = Value(None, value.op, args, attrs, value.type, value.origin)
         values.append(copy)
         taken = value.kind in (Kind.LEAF, Kind.GENERATOR)
         for slot in slots_of.get(value, ()):
