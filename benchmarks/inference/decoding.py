@@ -10,6 +10,8 @@ import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,14 @@ import gradkiln as gk
 from gradkiln.deploy.generate.base import last_text
 
 from benchmarks.common.peers import graphed
+from benchmarks.common.side_by_side import Fields, side_by_side
 from benchmarks.common.timing import Runner, in_turns, repeated
 from benchmarks.inference import large_decoder
 from benchmarks.training.language_models import HEAD_SIZE, Arrays, merged
 
 SIZE = gk.models.SMOLLM2_135M
 CAPACITY = 512
+_DEADLINE = 1800
 TOKENS = {"cuda": 256, "cpu": 32}
 # With coordinate descent, the compiler also writes the matrix-vector products itself, and fuses them.
 MODES = {
@@ -148,7 +152,7 @@ class Peer:
 
 
 @torch.no_grad()
-def measure(device: str, mode: str, profile: bool) -> dict[str, Any]:
+def measure(device: str, mode: str, profile: bool) -> Iterator[Fields]:
     narrow, weights = device == "cuda", random_weights()
     graph, start = loaded(weights), time.perf_counter()
     generator = gk.Generator(graph, capacity=CAPACITY, device=device, precision="bf16" if narrow else "fp32")
@@ -158,15 +162,18 @@ def measure(device: str, mode: str, profile: bool) -> dict[str, Any]:
     weights = as_published(merged(weights))
     exact = Peer(weights, device, torch.float32).logits_after(read)
     peer = Peer(weights, device, torch.bfloat16 if narrow else torch.float32)
-    row["error"] = float(abs(last_text(generator).scores() - exact).max())
+    row["distance"] = float(abs(last_text(generator).scores() - exact).max())
     allowed = 2 * float(abs(peer.logits_after(read) - exact).max()) if narrow else 1e-3
-    if not row["error"] <= allowed:
-        raise SystemExit(f"the logits are {row['error']:.2g} from PyTorch's, so the times would mean nothing")
+    if not row["distance"] <= allowed:
+        raise RuntimeError(
+            f"the logits are {row['distance']:.2g} from PyTorch's, so the times would mean nothing"
+        )
     runners = {"token_us": lambda count: generator.generate([0], count), "pytorch_us": peer.runner(mode)}
+    yield row
     row |= in_turns({name: (run, TOKENS[device]) for name, run in runners.items()})
     if profile:
-        print(*large_decoder.heaviest_kernels(generator), sep="\n")
-    return row | {"ratio": row["pytorch_us"] / row["token_us"]}
+        print(*large_decoder.heaviest_kernels(generator), sep="\n", flush=True)
+    yield row | {"ratio": row["pytorch_us"] / row["token_us"]}
 
 
 def main() -> None:
@@ -180,11 +187,14 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also print the heaviest kernels")
     args = parser.parse_args()
     if args.model == "llama-1b":
-        print(json.dumps(large_decoder.measure(args.device, args.tiny, args.profile)))
+        job = partial(large_decoder.measure, args.device, args.tiny, args.profile)
     elif args.tiny or args.device not in TOKENS:
         parser.error("--tiny and --device vulkan need --model llama-1b")
     else:
-        print(json.dumps(measure(args.device, args.mode, args.profile)))
+        job = partial(measure, args.device, args.mode, args.profile)
+    ((_, row),) = side_by_side({args.model: job}, _DEADLINE)
+    print(json.dumps(row))
+    raise SystemExit(int("error" in row))
 
 
 if __name__ == "__main__":

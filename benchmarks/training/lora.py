@@ -1,10 +1,12 @@
 """Times LoRA on an imported Llama of 1.2B frozen bf16 weights, beside PyTorch's best and Liger's kernels.
 
-Liger needs `pip install liger-kernel`. On the CPU the model is tiny, and the one peer is PyTorch eager.
+Liger needs `pip install liger-kernel`. The check takes one text, since eager PyTorch in f32 needs so much
+memory. On the CPU the model is tiny, and the one peer is PyTorch eager.
 """
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -39,7 +41,7 @@ def _jobs(args: argparse.Namespace) -> dict[str, Job]:
         "Liger": partial(_liger, model),
         "ours": partial(imported_jobs.ours, model, args.device, args.profile),
         "recomputed": partial(imported_jobs.ours, model, args.device, False, recompute=1),
-        "check": partial(imported_jobs.check, model, args.device),
+        "check": partial(imported_jobs.check, replace(model, batch=1), args.device),
     }
     return {name: job for name, job in jobs.items() if name in args.only and not (on_cpu and name == "Liger")}
 

@@ -5,29 +5,19 @@ compiler and the libraries in it. On the CPU, or with --tiny, the model is tiny.
 """
 
 import argparse
-import json
-import math
 import resource
-import tempfile
 import time
-import zlib
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
-from gradkiln.frontend.pretrained.config import Config
-from gradkiln.frontend.pretrained.decoder import Names
-from gradkiln.frontend.pretrained.llama import Llama
-from gradkiln.ir.dtypes import to_memory
-from gradkiln.ir.state.packed import Streamed
 from gradkiln.tools.profile.step_profile import profile_step
 from gradkiln.train.session import engine_of
 
+from benchmarks.common.random_llama import random_llama
 from benchmarks.common.side_by_side import Fields, side_by_side
 from benchmarks.common.timing import microseconds, repeated
 
@@ -36,58 +26,11 @@ _LARGE = dict(zip(_SIZES, (128256, 32, 4096, 14336, 32), strict=True), num_key_v
 _TINY = dict(zip(_SIZES, (1000, 2, 256, 512, 4), strict=True), num_key_value_heads=2)
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _RANK = 16
-# A prime, so that no two rows of a matrix are alike.
-_POOL = 4_194_301
 _HEAVIEST = 14
 
 
-class _Repeating(Streamed):
-    """One pool of normal numbers over and over, since drawing 8B takes longer than all the rest."""
-
-    dtype = "bfloat16"
-
-    def __init__(self, pool: np.ndarray, name: str) -> None:
-        self._pool, self._first = pool, zlib.crc32(name.encode())
-
-    def part(self, start: int, stop: int) -> np.ndarray:
-        first = (self._first + start) % _POOL
-        head = self._pool[first:_POOL][: stop - start]
-        return (
-            np.concatenate([head, np.resize(self._pool[:_POOL], stop - start - head.size)])
-            if head.size < stop - start
-            else head
-        )
-
-
-def _write_hollow_model(folder: Path, config: dict[str, Any]) -> None:
-    """Its weights are a hole in the file, which takes no disk."""
-    g = gk.Graph()
-    ids = g.input("ids", [1, 1], "int32")
-    Llama(Config(config, ""), False).logits(g, ids, Names(Llama.prefix, Llama.prefix + Llama.table))
-    entries, end = {}, 0
-    for name, x in g.parameters.items():
-        start, end = end, end + 2 * math.prod(x.shape)
-        entries[name] = {"dtype": "BF16", "shape": x.shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    (folder / "config.json").write_text(json.dumps(config))
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + end)
-
-
-def random_llama(sizes: dict[str, int], weights: str, batch: int | str, seq: int | str) -> gk.Graph:
-    with tempfile.TemporaryDirectory() as folder:
-        _write_hollow_model(Path(folder), {"model_type": "llama", "rope_theta": 5e5, **sizes})
-        g = gk.load_pretrained(folder, batch, seq, weights=weights)
-    pool = to_memory(np.random.default_rng(0).standard_normal(_POOL, "float32") * 0.02, "bfloat16")
-    g._initial |= {
-        name: _Repeating(pool, name) if len(x.shape) > 1 else 1.0 for name, x in g.parameters.items()
-    }
-    return g
-
-
 def adapted(sizes: dict[str, int], weights: str, tokens: int) -> gk.Graph:
-    g = random_llama(sizes, weights, 1, tokens)
+    g = random_llama(sizes, weights, [1, tokens])
     gk.nn.lora(g, _ADAPTED, _RANK, 2 * _RANK)
     assert isinstance(g.outputs, dict)
     g.set_outputs([g.cross_entropy_loss(g.outputs["logits"], g.input("labels", [1, tokens], "int32"))])

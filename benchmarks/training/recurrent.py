@@ -79,8 +79,8 @@ def _eager_on_cuda(model: Model) -> Iterator[Fields]:
     run = repeated(step, torch.cuda.synchronize)
     run(1)
     start = time.perf_counter()
-    run(2)
-    yield {"ms": (time.perf_counter() - start) * 500, "mib": torch.cuda.max_memory_allocated() >> 20}
+    run(1)
+    yield {"ms": (time.perf_counter() - start) * 1e3, "mib": torch.cuda.max_memory_allocated() >> 20}
 
 
 def main() -> None:
