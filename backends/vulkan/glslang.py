@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ...ir.support.errors import CompileError, DeviceError
@@ -56,12 +57,12 @@ def prefers_spirv() -> bool:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _compiler() -> Callable[..., int]:
     if not (path := library_path()):
         raise DeviceError(f"making SPIR-V needs glslang: {INSTALL_ADVICE}")
     try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
+        return ctypes.CDLL(str(path)).glslang_compile_1_2
+    except (OSError, AttributeError) as error:
         raise DeviceError(f"glslang did not load ({error}): {VARIABLE}=wgpu does without it") from None
 
 
@@ -78,6 +79,6 @@ def compile_glsl(source: str) -> bytes:
         stage=_COMPUTE_STAGE,
         spirv_version=(1, 5, 0),
     )
-    if _library().glslang_compile_1_2(ctypes.byref(request)) or not output:
+    if _compiler()(ctypes.byref(request)) or not output:
         raise CompileError(f"glslang refused a kernel: {messages.decode(errors='replace')[:2000]}")
     return bytes(output)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ....ir.device import DeviceSpec, MatrixShape
 from ....ir.support.errors import DeviceError
-from ...shaders.adapters import KINDS, MOST_OPERANDS, iteration_limit, threads_problem
+from ...shaders.adapters import KINDS, MOST_OPERANDS, THREADS, iteration_limit, threads_problem
 from ..glslang import VARIABLE
 from . import api
 
@@ -101,12 +101,14 @@ class Adapter:
         sizes, control = self._query(api.Properties13()), self._query_features(api.Features13())
         self.pins_subgroups = sizes.minSubgroupSize < sizes.maxSubgroupSize
         operations = self._query(api.Properties11()).subgroupSupportedOperations
+        size = int(min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize))
         needed = (
             control.subgroupSizeControl and control.computeFullSubgroups,
             operations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
             not self.pins_subgroups or sizes.requiredSubgroupSizeStages & api.COMPUTE_SHADER,
+            not self.pins_subgroups or size * sizes.maxComputeWorkgroupSubgroups >= THREADS,
         )
-        return int(min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)) if all(needed) else 0
+        return size if all(needed) else 0
 
     def _matrices(self) -> tuple[MatrixShape, ...]:
         if MATRICES not in self._offered or not self._subgroup_size():
@@ -166,5 +168,7 @@ def find() -> list[Adapter]:
     if result:
         raise DeviceError(f"the Vulkan loader did not start (error {result})")
     vk = api.Functions(instance.value)
-    adapters = [Adapter(vk, each) for each in api.listed(vk.EnumeratePhysicalDevices, c_uint64, instance)]
+    # A driver that fails after it has counted its adapters leaves null handles.
+    handles = filter(None, api.listed(vk.EnumeratePhysicalDevices, c_uint64, instance))
+    adapters = [Adapter(vk, each) for each in handles]
     return sorted(adapters, key=lambda adapter: list(KINDS).index(adapter.kind))

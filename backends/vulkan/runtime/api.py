@@ -8,6 +8,7 @@ from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from typing import Any
 
+from ....ir.support.errors import DeviceError
 from ...shaders.discovery import loader_name
 
 VERSION_1_3 = 1 << 22 | 3 << 12
@@ -64,7 +65,12 @@ Properties11 = _excerpt(
 )
 Properties12 = _excerpt(52, 736, driverInfo=(276, c_char * 256))
 Properties13 = _excerpt(
-    54, 216, minSubgroupSize=(16, u32), maxSubgroupSize=(20, u32), requiredSubgroupSizeStages=(28, u32)
+    54,
+    216,
+    minSubgroupSize=(16, u32),
+    maxSubgroupSize=(20, u32),
+    maxComputeWorkgroupSubgroups=(24, u32),
+    requiredSubgroupSizeStages=(28, u32),
 )
 NvidiaCores = _structure(1000154001, shaderSMCount=u32, shaderWarpsPerSM=u32)
 AmdCores = _excerpt(
@@ -222,7 +228,9 @@ class Functions:
 
     def __getattr__(self, name: str) -> Any:
         signature = ctypes.CFUNCTYPE(ctypes.c_int32, *map(_KINDS.__getitem__, _PARAMETERS[name]))
-        setattr(self, name, function := signature(_address_finder()(self._instance, f"vk{name}".encode())))
+        if not (address := _address_finder()(self._instance, f"vk{name}".encode())):
+            raise DeviceError(f"the Vulkan loader has no vk{name}: install one for Vulkan 1.3 or later")
+        setattr(self, name, function := signature(address))
         return function
 
 

@@ -14,7 +14,8 @@ from .adapters import Adapter
 class Connection:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.vk, self.name = adapter, adapter.vk, adapter.name
-        self.is_lost = False
+        # Why it can no longer be used, or nothing.
+        self.end = ""
         self._garbage: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         queue = api.QueueInfo(
             queueFamilyIndex=adapter.family, queueCount=1, pQueuePriorities=pointer(c_float(1))
@@ -31,16 +32,22 @@ class Connection:
         self.device = device.value
 
     def check(self, result: int, doing: str) -> None:
-        self.is_lost |= result == api.DEVICE_LOST
-        if self.is_lost:
-            raise DeviceError(
-                f"{self.name} was lost, as when the system resets a GPU that stays busy for too long. "
-                "Its memory is gone: start a new process and load a checkpoint"
-            )
+        if result == api.DEVICE_LOST:
+            self.end = self.end or "was lost, as when the system resets a GPU that stays busy for too long"
+        if self.end:
+            raise DeviceError(f"{self.name} {self.end}: start a new process and load a checkpoint")
         if result in api.OUT_OF_MEMORY:
             raise OutOfMemory(f"{self.name} is out of memory and could not {doing}")
         if result < 0:
             raise DeviceError(f"{self.name} refused to {doing} (Vulkan error {result})")
+
+    def give_up(self, result: int) -> None:
+        """After a submission that failed. Work is missing from the queue, so nothing later could be right."""
+        if result in api.OUT_OF_MEMORY:
+            self.end = "ran out of memory as it was given work, which is now missing"
+        elif result != api.DEVICE_LOST:
+            self.end = f"refused work (Vulkan error {result}), which is now missing"
+        self.check(result, "run its work")
 
     def create(self, kind: str, info: Any, owner: object = None) -> int:
         """An object that is destroyed some time after its `owner` has gone, if it has one."""

@@ -11,9 +11,11 @@ import numpy as np
 
 from ....ir.plan import KernelCode
 from ....ir.support.errors import DeviceError, OutOfMemory
+from ....ir.types import round_up
 from ...runtime import Call, Device, Memory, Stamps
 from ...shaders.adapters import check_allocation, host_bytes
 from ...shaders.forks import require_owner
+from . import api
 from .adapters import Adapter
 from .commands import Commands
 from .connection import Connection
@@ -115,15 +117,21 @@ class VulkanDevice(Device):
                 self._copy(target.handle, source.handle, source.nbytes)
 
     def read_later(self, memory: Memory) -> Callable[[], np.ndarray]:
+        """A wait on a lost device may succeed, so a snapshot ends in a word that shows that it was taken."""
         with self._lock:
-            snapshot = self._outbound.buffer(memory.nbytes)
-            self._copy(snapshot, memory.handle, memory.nbytes)
-            return functools.partial(self._fetch, snapshot, self._queue.submit())
+            snapshot = self._outbound.buffer(round_up(memory.nbytes, 4) + 4)
+            snapshot.mapped[-1] = 0
+            self._queue.transfer(
+                Transfer(functools.partial(_take, snapshot, memory), snapshot, memory.handle)
+            )
+            return functools.partial(self._fetch, snapshot, memory.nbytes, self._queue.submit())
 
-    def _fetch(self, snapshot: Buffer, submission: int) -> np.ndarray:
+    def _fetch(self, snapshot: Buffer, nbytes: int, submission: int) -> np.ndarray:
         with self._lock:
             self._queue.wait_for(submission)
-            return np.array(snapshot.mapped)
+            if not snapshot.mapped[-1]:
+                self._connection.check(api.DEVICE_LOST, "copy")
+            return np.array(snapshot.mapped[:nbytes])
 
     def load(self, binaries: Sequence[bytes], kernels: Sequence[KernelCode]) -> list[Any]:
         with self._lock:
@@ -164,6 +172,12 @@ class VulkanDevice(Device):
 
 def _zero(buffer: Buffer, commands: Commands) -> None:
     commands.vk.CmdFillBuffer(commands.handle, buffer.handle, 0, buffer.nbytes, 0)
+
+
+def _take(snapshot: Buffer, memory: Memory, commands: Commands) -> None:
+    if memory.nbytes:
+        commands.copy(memory.handle.handle, snapshot.handle, 0, memory.nbytes)
+    commands.vk.CmdFillBuffer(commands.handle, snapshot.handle, snapshot.nbytes - 4, 4, 0xFFFFFFFF)
 
 
 def _update(target: Buffer, offset: int, data: bytes, commands: Commands) -> None:

@@ -18,6 +18,8 @@ BLOCK_BYTES = 32 * 2**20
 # As the source and the target of transfers, and as storage.
 _USAGE = 0x23
 _MAPPABLE = api.HOST_VISIBLE | api.HOST_COHERENT
+# Any other property, such as AMD's uncached coherence, needs a feature that is not switched on.
+_ORDINARY = api.DEVICE_LOCAL | _MAPPABLE | api.HOST_CACHED
 
 
 @dataclass(eq=False)
@@ -60,6 +62,26 @@ class _Block:
         self.gaps[first:last] = [(start, end)]
 
 
+def _memory_type(memory: Any, allowed: int, mappable: bool, integrated: bool) -> int:
+    """Drivers list the better types first, and must offer one of either sort.
+
+    All of an integrated GPU's heaps are the host's memory, and the one that it calls its own may be tiny.
+    """
+    types = {
+        n: each
+        for n, each in enumerate(memory.memoryTypes[: memory.memoryTypeCount])
+        if allowed >> n & 1 and not each.propertyFlags & ~_ORDINARY
+    }
+
+    def merit(n: int) -> tuple[int, int]:
+        flags = types[n].propertyFlags
+        if mappable:
+            return flags & _MAPPABLE == _MAPPABLE, flags & api.HOST_CACHED
+        return memory.memoryHeaps[types[n].heapIndex].size if integrated else 0, flags & api.DEVICE_LOCAL
+
+    return max(types, key=merit)
+
+
 class Heap:
     """The device's own memory or, if `mappable`, the host's that the device can copy to and from."""
 
@@ -73,15 +95,11 @@ class Heap:
         connection.destroy("Buffer", sample)
         self._unit = max(256, needs.alignment)
         memory = self._properties()
-        types = memory.memoryTypes[: memory.memoryTypeCount]
-        choices = (_MAPPABLE | api.HOST_CACHED, _MAPPABLE) if mappable else (api.DEVICE_LOCAL,)
-        self._type = next(
-            n
-            for wanted in choices
-            for n, each in enumerate(types)
-            if needs.memoryTypeBits >> n & 1 and each.propertyFlags & wanted == wanted
+        self._type = _memory_type(
+            memory, needs.memoryTypeBits, mappable, connection.adapter.kind == "integrated"
         )
-        self._heap = types[self._type].heapIndex
+        self._heap = memory.memoryTypes[self._type].heapIndex
+        self._size = int(memory.memoryHeaps[self._heap].size)
 
     def _properties(self, *more: Any) -> Any:
         memory = api.chained(api.MemoryProperties(), *more)
@@ -96,7 +114,7 @@ class Heap:
     def free_bytes(self) -> int:
         """A driver that keeps budgets takes other processes into account."""
         if BUDGET not in self._connection.adapter.extensions:
-            return max(0, int(self._properties().memoryHeaps[self._heap].size) - self.in_use)
+            return max(0, self._size - self.in_use)
         self._properties(budget := api.MemoryBudget())
         spare = sum(block.nbytes for block in self._blocks) - self.in_use
         return max(0, int(budget.heapBudget[self._heap] - budget.heapUsage[self._heap])) + spare
@@ -129,6 +147,9 @@ class Heap:
         connection, memory, address = self._connection, c_uint64(), c_void_p()
         vk, info = connection.vk, api.AllocateInfo(allocationSize=nbytes, memoryTypeIndex=self._type)
         doing = f"allocate {nbytes:,} bytes" + " of the host's memory" * self._mappable
+        # Some drivers grant more than a heap has. They then page it, or fail as work is submitted.
+        if self.in_use + nbytes > self._size and not connection.adapter.is_software:
+            connection.check(api.OUT_OF_MEMORY[1], doing)
         connection.check(vk.AllocateMemory(connection.device, byref(info), None, byref(memory)), doing)
         if self._mappable and (
             result := vk.MapMemory(connection.device, memory, 0, nbytes, 0, byref(address))

@@ -104,9 +104,7 @@ class Queue:
         self._under_way += ((last, (pieces, transfers, keep)),)
         self._transfers, self._submitted = [], last
         if result := submit(self._handle, count, batches.infos, 0):
-            # Work is missing from the queue, and what waits for it would never end.
-            self._connection.is_lost = True
-            self._connection.check(result, "run its work")
+            self._connection.give_up(result)
         return last
 
     def wait_for(self, number: int) -> None:
@@ -114,7 +112,7 @@ class Queue:
         info = api.SemaphoreWaitInfo(
             semaphoreCount=1, pSemaphores=pointer(self._semaphore), pValues=pointer(c_uint64(number))
         )
-        while result == api.TIMEOUT and not connection.is_lost:
+        while result == api.TIMEOUT and not connection.end:
             result = self._vk.WaitSemaphores(connection.device, byref(info), _WAIT_NS)
         connection.check(result, "finish its work")
         self._retire(number)

@@ -266,7 +266,7 @@ def test_a_module_runs_by_its_own_route_and_needs_no_compiler(route, monkeypatch
     with gk.build_inference_session(g, device="vulkan") as session:
         gk.export(session, tmp_path / "tanh.gkm")
     monkeypatch.setenv(glslang.VARIABLE, "wgpu" if route.spec.spirv else "spirv")
-    monkeypatch.setattr(glslang, "_library", None)
+    monkeypatch.setattr(glslang, "_compiler", None)
     module = gk.load(tmp_path / "tanh.gkm")
     assert module._device is route
     np.testing.assert_allclose(module.run({"x": x})[0], np.tanh(x.astype("float64")), atol=1e-6)
