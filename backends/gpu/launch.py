@@ -34,7 +34,7 @@ _PLAIN = ("slot", "full", "cast", "reshape", "broadcast_to", "add", "sub", "mul"
 class DeviceFunction:
     """`arguments` says which operand each parameter takes: one can be seen both as elements and as quads."""
 
-    function: Any
+    make: Callable[[], Any]
     blocks: int
     arguments: tuple[int, ...]
     shared_bytes: int
@@ -42,6 +42,11 @@ class DeviceFunction:
     dynamic_shared_bytes: int
     threads: int
     tensor_maps: tuple[TensorMap, ...]
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """TVM walks the whole body to make it, which is left to the thread that compiles it."""
+        return self.make()
 
     def shared_limit(self, spec: DeviceSpec) -> int:
         """The most that `shared_bytes` may be, beside the dynamic ones."""
@@ -253,7 +258,7 @@ class _Draft:
             n * (16 if dtype.endswith("x4") else 4) for (dtype, _), n in self.shared_sizes.items()
         )
         return DeviceFunction(
-            kernel_function(parameters, body, name, target).with_attr(attrs),
+            lambda: kernel_function(parameters, body, name, target).with_attr(attrs),
             self.blocks,
             (*(operand for operand, _ in keys), *(each.parameter for each in self.maps)),
             shared_bytes,

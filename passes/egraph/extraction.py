@@ -69,8 +69,9 @@ def _cuts(eclasses: Sequence[Sequence[ENode]], stages: Sequence[int]) -> list[in
     """Each chunk ends where the hash of the costs that follow is least, among the places that fit."""
     starts = [n for n in range(len(stages)) if n == 0 or stages[n] != stages[n - 1]]
     before = [0, *itertools.accumulate(map(len, eclasses))]
-    mark = functools.cache(lambda *costs: zlib.crc32(repr(list(costs)).encode()))
-    marks = [mark(*[nodes[0].cost for nodes in eclasses[n : n + 24]]) for n in starts]
+    mark = functools.cache(lambda *run: zlib.crc32(repr(list(run)).encode()))
+    costs = [nodes[0].cost for nodes in eclasses]
+    marks = [mark(*costs[n : n + 24]) for n in starts]
     cuts: list[int] = []
     last = 0
     while before[-1] - before[starts[last]] > 3 * CHUNK:
