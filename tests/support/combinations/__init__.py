@@ -1,0 +1,1 @@
+"""Small models under random combinations of features, beside PyTorch in float64."""

@@ -1,0 +1,106 @@
+"""A draw's Graph and optimizer. `twin.py` has the same in PyTorch."""
+
+import gradkiln as gk
+from gradkiln.frontend.initializers import normal
+
+HEAD, STATE, HIDDEN, EXPERTS, TOP = 8, 4, 16, 4, 2
+BALANCE, ALPHA, RATE, DECAY, EPSILON, MUON_STEPS = 0.3, 2.0, 0.02, 0.1, 1e-4, 2
+
+
+def _matrix(g, name, n_out, n_in):
+    """As PyTorch holds it, where `gk.nn.Linear` has the transpose."""
+    return g.parameter(name, [n_out, n_in], normal(n_in**-0.5))
+
+
+def _scan(g, x, width):
+    inner, outer = _matrix(g, "loop.inner", width, width), gk.nn.Linear(g, "loop.outer", width, width)
+
+    def body(h, row):
+        h = g.tanh(outer(row) + g.matmul_bt(h, inner))
+        return h, h * row
+
+    start = g.broadcast_to(0.0, [x.shape[0], width])
+    last, every = g.scan(body, start, g.transpose(x, [1, 0, 2]), reverse=True)
+    return g.transpose(every, [1, 0, 2]) + last[:, None]
+
+
+def _recurrence(g, x, width):
+    write, read = g.split(g.matmul_bt(x, _matrix(g, "loop.select", 2 * STATE, width)), 2, -1)
+    decay = g.sigmoid(x[..., None] + g.parameter("loop.rates", [width, STATE], normal(1.0)))
+    states = g.linear_recurrence(decay, x[..., None] * write[:, :, None], 1)
+    return g.sum(states * read[:, :, None], -1) / STATE
+
+
+_LOOPS = {
+    "lstm": lambda g, x, width: gk.nn.Lstm(g, "loop", width, width)(x)[0],
+    "gru": lambda g, x, width: gk.nn.Gru(g, "loop", width, width // 2, bidirectional=True)(x)[0],
+    "scan": _scan,
+    "recurrence": _recurrence,
+}
+
+
+def balances(draw):
+    """Each batch has a balancing loss of its own, so several do not make one larger batch."""
+    return draw.experts and draw.accumulation == draw.rank_count == 1
+
+
+def graph_of(draw, with_logits=True):
+    """The output `routed` is what the experts were chosen by, since rounding may decide between two."""
+    g, width, outputs = gk.Graph(), draw.width, {}
+    shape = draw.last_shape if draw.sizes == "fixed" else ["batch", "seq"]
+    x = gk.nn.Embedding(g, "tokens", draw.vocabulary, width)(g.input("ids", shape, "int32"))
+    with g.scope("mlp"):
+        hidden = g.silu(
+            gk.nn.Linear(g, "mlp.up", width, 2 * width)(gk.nn.RmsNorm(g, "mlp.norm", width, 1e-5)(x))
+        )
+        x = x + g.matmul_bt(hidden, _matrix(g, "mlp.down", width, 2 * width))
+    if draw.loop:
+        with g.scope("loop"):
+            x = x + _LOOPS[draw.loop](g, x, width)
+    if draw.attention:
+        x = x + gk.nn.Attention(g, "attention", width, width // HEAD, kv_heads=1, causal=True, bias=False)(x)
+    if draw.experts:
+        outputs["routed"] = x
+        mixed, imbalance = gk.nn.MixtureOfExperts(g, "moe", width, HIDDEN, EXPERTS, TOP)(x)
+        x = x + mixed
+    with g.scope("head"):
+        logits = g.matmul_bt(
+            gk.nn.LayerNorm(g, "head.norm", width)(x), _matrix(g, "head.out", draw.vocabulary, width)
+        )
+    loss = g.cross_entropy_loss(logits, g.input("labels", shape, "int32"))
+    outputs |= {"logits": logits} if with_logits else {}
+    g.set_outputs({"loss": loss + BALANCE * imbalance if balances(draw) else loss} | outputs)
+    matrices = [name for name, each in g.parameters.items() if len(each.shape) > 1]
+    if draw.lora:
+        gk.nn.lora(g, draw.some(matrices, "adapted"), draw.rank, ALPHA)
+    # The output layer stays, so that Muon has a matrix.
+    for name in draw.some(matrices[: None if draw.lora else -1], "stored") * bool(draw.storage):
+        g.freeze(name, draw.storage)
+    return g
+
+
+def lamb(g, weight, gradient, state, numbers):
+    """`g` is a rule's Graph, or PyTorch."""
+    mean = 0.5 * state["mean"] + gradient
+    return weight - numbers.lr * mean * g.sqrt(g.sum(weight * weight) / (g.sum(mean * mean) + EPSILON)), {
+        "mean": mean
+    }
+
+
+def muon_takes(draw):
+    return "*.lora_?.weight" if draw.lora else "head.out"
+
+
+def optimizer_of(draw):
+    make, adamw = gk.Optimizer, gk.Optimizer.adamw(RATE, epsilon=EPSILON, weight_decay=DECAY)
+    optimizer = {
+        "sgd": make.sgd(RATE),
+        "momentum": make.sgd(RATE, momentum=0.9, nesterov=True, weight_decay=DECAY),
+        "adamw": adamw,
+        "rmsprop": make.rmsprop(RATE, alpha=0.5, epsilon=EPSILON, momentum=0.5, centered=True),
+        "adagrad": make.adagrad(RATE, lr_decay=0.5, epsilon=EPSILON),
+        "lion": make.lion(RATE, weight_decay=DECAY),
+        "muon": adamw.with_group(make.muon(RATE, ns_steps=MUON_STEPS), muon_takes(draw)),
+        "lamb": make.from_rule(lamb, RATE, ["mean"]),
+    }[draw.optimizer]
+    return optimizer.with_grad_clip(draw.clip).with_accumulation(draw.accumulation)
