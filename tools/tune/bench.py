@@ -65,6 +65,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
     terms = feeds.copy()
     positive, multiplied, limits = set[int](), set[int](), dict[int, int]()
     ends, codes = dict[int, int](), dict[int, Node]()
+    # For an input whose exponentials may be multiplied together, how many of them are.
+    compounded, exponents = dict[int, int](), set[int]()
     for node in kernel.nodes[kernel.inputs :]:
         reaching = set[int]().union(*(feeds[arg] for arg in node.args))
         feeds.append(set() if node.kind in ANCHORS else reaching)
@@ -74,6 +76,12 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
                 positive |= feeds[arg] | terms[arg]
         if node.kind in (Kind.CONTRACTION, Kind.ATTENTION):
             multiplied |= reaching
+        if node.op == "exp":
+            exponents |= reaching
+        if node.op == "recurrence" or (node.op == "running" and node.attr["reduction"] == "prod"):
+            compounded |= dict.fromkeys(feeds[node.args[0]] & exponents, node.type.shape[node.attr["axis"]])
+        if node.op == "sweep":
+            compounded |= dict.fromkeys(reaching, node.attr["chunk"])
         if node.op == "unpack":
             codes[node.args[0]] = node
         if node.op in GROUPED:
@@ -98,7 +106,8 @@ def inputs(kernel: Kernel) -> list[np.ndarray]:
         elif n in positive or type.size == 1:
             drawn = random.uniform(0.25, 0.75, count)
         else:
-            drawn = random.standard_normal(count, "float32") * (scale if n in multiplied else 1)
+            spread = scale if n in multiplied else compounded.get(n, 1) ** -0.5
+            drawn = random.standard_normal(count, "float32") * spread
         drawn = rounded(drawn, type.dtype) if is_half(type.dtype) else to_memory(drawn, type.dtype)
         arrays.append(np.resize(drawn, type.shape))
     return arrays

@@ -12,6 +12,8 @@ from gradkiln.ir import reference
 from gradkiln.ir.program import read
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
+from gradkiln.passes.plan.planning import draft_plan
+from gradkiln.tools.tune import bench
 
 torch = pytest.importorskip("torch")
 
@@ -125,3 +127,18 @@ def test_states_that_are_read_in_another_way_are_stored():
     states = g.linear_recurrence(g.input("a", [50, 16, 1]), g.input("b", [50, 1, 4]), 0)
     g.set_outputs([g.sum(states, 2), states[7]])
     assert largest(fused(g)) == 50 * 16 * 4
+
+
+@pytest.mark.parametrize("summed", [True, False])
+def test_the_tuner_compares_states_that_do_not_explode(summed):
+    """One huge element would overflow, or excuse any error in the others."""
+    g = gk.Graph()
+    step, rates = g.input("step", [2048, 16, 1]), g.input("rates", [16, 4])
+    states = g.linear_recurrence(g.exp(step * rates), step * g.input("write", [2048, 1, 4]), 0)
+    g.set_outputs([g.sum(states, 2) if summed else states])
+    kernels = [each for launch in draft_plan(fused(g), PassContext(spec_for("sm_90")))[1] for each in launch]
+    assert any(node.op == "sweep" for kernel in kernels for node in kernel.nodes) == summed
+    for kernel in kernels:
+        for raw in bench.reference(kernel):
+            sizes = abs(np.frombuffer(raw, "float32")).astype("float64")
+            assert np.sqrt(np.mean(sizes**2)) <= 10 * np.median(sizes)
