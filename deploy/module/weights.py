@@ -62,9 +62,11 @@ def fitted(
     """A value for each weight, or an error that names all that is wrong. State may be left out."""
     in_file = isinstance(given, str | os.PathLike)
     arrays: Any = given
+    left_out: Collection[str] = ()
     if isinstance(given, str | os.PathLike):
         arrays = _read(as_path(given))
         if isinstance(arrays, contents.Checkpoint):
+            left_out = arrays.header.left_out if arrays.header else ()
             shapes = dict.fromkeys(unused, ()) | {weight.name: weight.shape for weight in weights}
             arrays = converted(arrays, shapes, names, as_path(given))
     if not isinstance(arrays, Mapping):
@@ -78,6 +80,8 @@ def fitted(
 
     if missing := [weight.name for weight in weights if weight.name not in arrays and not weight.state]:
         problems.append(f"missing: {listed(missing)}")
+    if any(name in left_out for name in missing):
+        problems.append("it was saved with frozen=False: load it into a Session, and save that whole")
     if extra := [name for name in arrays if name not in known]:
         problems.append(f"not in the model: {listed(extra)}")
     for name in present:

@@ -186,6 +186,9 @@ def test_a_module_holds_the_storage(storage, tmp_path):
     module, ids = gk.load(path), {"ids": BATCH["ids"]}
     np.testing.assert_array_equal(module.run(ids), session.run(ids, ["y"]))
     session.set_parameter("frozen.c", -WEIGHTS["c"])
+    session.save_checkpoint(tmp_path / "part", frozen=False)
+    with pytest.raises(gk.DataError, match="it was saved with frozen=False"):
+        module.set_weights(tmp_path / "part")
     module.set_weights(
         {"gain": np.full(256, 8.0)} | {f"frozen.{k}": x for k, x in (WEIGHTS | {"c": -WEIGHTS["c"]}).items()}
     )
