@@ -9,10 +9,9 @@ import numpy as np
 from gradkiln.train.distributed import job
 
 from support.combinations.draws import Draw
-from support.combinations.training import emulated_if_asked, observed
+from support.combinations.training import observed
 
 if __name__ == "__main__":
     seed, features, folder = sys.argv[1:]
-    with emulated_if_asked():
-        seen = observed(Draw(int(seed), **json.loads(features)), Path(folder))
+    seen = observed(Draw(int(seed), **json.loads(features)), Path(folder))
     np.savez(Path(folder, f"rank{job.current().rank}.npz"), **seen)

@@ -1,5 +1,6 @@
 """Holds what the ranks of a draw saw against PyTorch. Each update starts from the weights that they had."""
 
+import contextlib
 import json
 import os
 import sys
@@ -12,11 +13,13 @@ import numpy as np
 
 from gradkiln.frontend.analysis import parameter_info
 
+from ..cuda_emulator import emulated
 from ..launch import launch
 from ..paths import TESTS
 from . import twin
+from .draws import EMULATED
 from .model import BALANCE, balances, graph_of
-from .training import emulated_if_asked, observed
+from .training import observed
 from .twin import torch
 
 # Those of `gk.check`, in relative norm.
@@ -41,7 +44,7 @@ def _seen_by_ranks(draw, folder):
         os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
     done = launch(program, draw.seed, json.dumps(draw.features), folder, env=variables)
-    assert done.returncode == 0, done.stderr[-2000:]
+    assert done.returncode == 0, (done.stdout + done.stderr)[-2000:]
     return [dict(np.load(folder / f"rank{rank}.npz")) for rank in range(draw.rank_count)]
 
 
@@ -150,7 +153,7 @@ def mismatches(draw):
 
 def failure(draw):
     try:
-        with emulated_if_asked():
+        with emulated(EMULATED) if EMULATED else contextlib.nullcontext():
             found = mismatches(draw)[:5]
     except Exception:
         found = [traceback.format_exc(limit=-5)[-2200:]]

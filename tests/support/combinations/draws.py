@@ -1,11 +1,13 @@
 """What a seed decides: the features, the sizes and the batches."""
 
 import itertools
+import os
 
 import numpy as np
 
 MOST_BATCH, MOST_SEQ, UPDATES = 3, 21, 2
 IGNORED = -100
+EMULATED = os.environ.get("GRADKILN_TEST_EMULATE")
 
 # The first value of each is the plain one. One that is repeated is drawn more often.
 FEATURES = {
@@ -34,6 +36,9 @@ class Draw:
     def __init__(self, seed, device, **chosen):
         self.seed, self._random = seed, np.random.default_rng(seed)
         drawn = {name: self.pick(*values) for name, values in FEATURES.items()}
+        if EMULATED and device == "cuda":
+            # Ranks pass plans to each other, and the emulator's kernels serve one process.
+            drawn["ranks"] = "one"
         self.features = {"device": device} | drawn | chosen
         vars(self).update(self.features)
         self.width, self.rank = self.pick(24, 40, 64), self.pick(1, 3, 8)

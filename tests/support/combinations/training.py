@@ -1,7 +1,6 @@
 """One rank's part in a draw. It trains, resumes and exports, and notes what it sees for the comparison."""
 
 import contextlib
-import os
 from unittest import mock
 
 import numpy as np
@@ -13,20 +12,10 @@ from gradkiln.passes.training import remake_operands
 from gradkiln.train.distributed import job
 
 from ..libraries import Library
-from .draws import MOST_BATCH, MOST_SEQ
+from .draws import EMULATED, MOST_BATCH, MOST_SEQ
 from .model import graph_of, optimizer_of
 
 BOUNDS = {"batch": MOST_BATCH + 1, "seq": MOST_SEQ + 3}
-
-
-@contextlib.contextmanager
-def emulated_if_asked():
-    with contextlib.ExitStack() as stack:
-        if arch := os.environ.get("GRADKILN_TEST_EMULATE"):
-            from ..cuda_emulator import emulated
-
-            stack.enter_context(emulated(arch))
-        yield
 
 
 @contextlib.contextmanager
@@ -88,7 +77,7 @@ def _inferred(draw, session, folder):
         with gk.load(folder / "model.gkm") as module:
             return dict(zip(names, module.run(given), strict=True))
     # Vulkan has no libraries, and CUDA's call the driver.
-    target = "cpu" if draw.device != "cuda" or "GRADKILN_TEST_EMULATE" in os.environ else None
+    target = None if draw.device.startswith("cuda") and not EMULATED else "cpu"
     gk.export(session, folder / "libmodel.so", names, **served, target=target, format="so")
     with contextlib.closing(Library(folder / "libmodel.so")) as library:
         status, flat = library.run(sizes, given)
