@@ -214,6 +214,25 @@ def apart(batch, device, folder):
     return found
 
 
+def stored(batch, device, folder):
+    """Each rank draws other frozen weights, and loads checkpoints of the leader's before any step."""
+
+    def start():
+        g = model(batch)
+        g.freeze("hidden.*", "nf4")
+        g.freeze("head.weight", "bf16")
+        return gk.build_session(g, device=device, seed=job.current().rank)
+
+    session = start()
+    session.step(samples(batch))
+    found = {"saved": np.concatenate(list(weights(session).values()), None)}
+    for name, frozen in ("whole", True), ("unfrozen", False):
+        session.save_checkpoint(folder / name, frozen=frozen)
+        (later := start()).load_checkpoint(folder / name)
+        found[name] = np.concatenate(list(weights(later).values()), None)
+    return found
+
+
 def overflow(batch, device, folder):
     """In fp16, sharded. The second step overflows on the last rank alone, and only in rank 0's shard."""
     ranks = job.current()

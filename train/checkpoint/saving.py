@@ -36,6 +36,9 @@ def read_for(engine: Engine, path: Path) -> Checkpoint:
 def load(engine: Engine, path: Path) -> None:
     saved = read_together(engine.state.ranks, lambda: read_for(engine, path))
     assert saved
+    if saved.header and saved.header.left_out:
+        # The frozen weights that it must fit are the leader's, which the others may not have yet.
+        engine.align()
     contents.restore(engine.state, saved, f"the checkpoint {path}")
     header, trained = saved.header, set(engine.state.schema.trained)
     engine.state.counters.position_loaded = bool(header and set(header.trained) == trained)

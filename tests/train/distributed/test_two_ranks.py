@@ -27,6 +27,7 @@ RUNS = [
     "fit",
     "mixing",
     "apart",
+    "stored",
     "ragged",
     "overflow",
     "refusals",
@@ -186,6 +187,10 @@ def test_each_rank_has_its_own_masks_and_gets_them_again_from_a_checkpoint(job):
 
 def test_the_leader_may_save_alone_and_the_others_wait_for_a_save_that_they_join(job):
     assert all(each["files"].tolist() == ["alone.safetensors", "session.safetensors"] for each in job.apart)
+
+
+def test_checkpoints_of_stored_weights_give_every_rank_the_leaders(job):
+    assert_all_have(job, "stored", dict.fromkeys(("whole", "unfrozen"), job.stored[0]["saved"]))
 
 
 def test_an_overflow_on_one_rank_skips_the_update_on_all(job):
