@@ -12,6 +12,11 @@ def _matrix(g, name, n_out, n_in):
     return g.parameter(name, [n_out, n_in], normal(n_in**-0.5))
 
 
+def _lstm(g, x, width):
+    every, (_, last) = gk.nn.Lstm(g, "loop", width, width)(x)
+    return every + last[0][:, None]
+
+
 def _scan(g, x, width):
     inner, outer = _matrix(g, "loop.inner", width, width), gk.nn.Linear(g, "loop.outer", width, width)
 
@@ -32,7 +37,7 @@ def _recurrence(g, x, width):
 
 
 _LOOPS = {
-    "lstm": lambda g, x, width: gk.nn.Lstm(g, "loop", width, width)(x)[0],
+    "lstm": _lstm,
     "gru": lambda g, x, width: gk.nn.Gru(g, "loop", width, width // 2, bidirectional=True)(x)[0],
     "scan": _scan,
     "recurrence": _recurrence,

@@ -80,7 +80,8 @@ def _inferred(draw, session, folder):
     target = None if draw.device.startswith("cuda") and not EMULATED else "cpu"
     gk.export(session, folder / "libmodel.so", names, **served, target=target, format="so")
     with contextlib.closing(Library(folder / "libmodel.so")) as library:
-        status, flat = library.run(sizes, given)
+        # A graph of fixed sizes has a batch too, if its rows stay apart.
+        status, flat = library.run(sizes or dict.fromkeys(library.names("size"), draw.last_shape[0]), given)
     assert status == 0, f"the library gave the status {status}"
     return {name: x.reshape(*draw.last_shape, -1) for name, x in zip(names, flat, strict=True)}
 

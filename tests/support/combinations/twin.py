@@ -24,7 +24,18 @@ def _adapted(weights, rank):
 
 def _recurrent(layer, w, x):
     own = {name: w[f"loop.{name}"] for name, _ in layer.named_parameters()}
-    return torch.func.functional_call(layer.double(), own, x)[0]
+    return torch.func.functional_call(layer.double(), own, x)
+
+
+def _lstm(w, x):
+    every, (_, last) = _recurrent(torch.nn.LSTM(x.shape[2], x.shape[2], batch_first=True), w, x)
+    return every + last[0][:, None]
+
+
+def _gru(w, x):
+    return _recurrent(torch.nn.GRU(x.shape[2], x.shape[2] // 2, batch_first=True, bidirectional=True), w, x)[
+        0
+    ]
 
 
 def _scan(w, x):
@@ -44,14 +55,7 @@ def _recurrence(w, x):
     return torch.stack(rows, 1)
 
 
-_LOOPS = {
-    "lstm": lambda w, x: _recurrent(torch.nn.LSTM(x.shape[2], x.shape[2], batch_first=True), w, x),
-    "gru": lambda w, x: _recurrent(
-        torch.nn.GRU(x.shape[2], x.shape[2] // 2, batch_first=True, bidirectional=True), w, x
-    ),
-    "scan": _scan,
-    "recurrence": _recurrence,
-}
+_LOOPS = {"lstm": _lstm, "gru": _gru, "scan": _scan, "recurrence": _recurrence}
 
 
 def _attention(w, x):
