@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 
@@ -125,3 +127,23 @@ def test_segments_are_part_of_a_cached_plans_key(any_device, tmp_path):
         g.set_outputs([g.sum(g.exp(g.parameter("w", [3], init=1.0)))])
     built = (gk.build_session_cached(g, tmp_path / "p", device=any_device, recompute=n) for n in (None, 1, 1))
     assert [session.from_cache for session in built] == [False, False, True]
+
+
+def test_each_block_of_an_imported_trunk_is_a_layer():
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+
+    class Trunk(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3))
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = x + block(x)
+            return x
+
+    model = nn.Sequential(OrderedDict(trunk=Trunk(), head=nn.Sequential(nn.Linear(4, 2), nn.Tanh())))
+    graph = gk.from_torch(model, (torch.ones(2, 4),))
+    found = segments(ordered(graph, graph._outputs, True), 1)
+    assert [number for node, number in found.items() if node._op == "tanh"] == [0, 1, 2, 3]

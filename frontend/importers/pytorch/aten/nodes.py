@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,16 @@ def layers_of(node: Any) -> list[str]:
     """The paths of the submodules that a call lies in, outermost first."""
     paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
     return [path.removeprefix("module.") for path in paths if path.startswith("module.")]
+
+
+def holders_of_layers(nodes: Iterable[Any]) -> set[str]:
+    """The submodules around a list of blocks, such as a model's trunk. They are no layer themselves."""
+    blocks = defaultdict[tuple[str, ...], set[str]](set)
+    for paths in map(layers_of, nodes):
+        item = next((n for n, path in enumerate(paths) if path.rpartition(".")[2].isdecimal()), len(paths))
+        if paths[item + 1 :]:
+            blocks[tuple(paths[:item])].add(paths[item])
+    return {holder for holders, items in blocks.items() if len(items) > 1 for holder in holders}
 
 
 def label_of(node: Any) -> str:

@@ -21,7 +21,7 @@ from .call import Call, arguments, array_of, dtype_held, dtype_name
 from .doubles import folded_in_float64
 from .edges import converted, has_no_elements
 from .halves import Halves
-from .nodes import in_full_precision, label_of, layers_of, line_of, tensors_of, writes
+from .nodes import holders_of_layers, in_full_precision, label_of, layers_of, line_of, tensors_of, writes
 from .numbers import float_of
 from .sizes import size_of
 from .table import converter_of
@@ -70,6 +70,7 @@ class Reader:
         for node in filter(writes, module.graph.nodes):
             self.refusals.add(label_of(node), "the trace still writes in place", origin=line_of(node))
         self.halves.begin(module, values)
+        holders = holders_of_layers(module.graph.nodes)
         for node in (node for node in module.graph.nodes if node in live):
             line, start = line_of(node), len(self.g._nodes)
             with (
@@ -77,7 +78,7 @@ class Reader:
                 self.g._precise_if(in_full_precision(node)),
                 contextlib.ExitStack() as scopes,
             ):
-                for layer in layers_of(node):
+                for layer in (path for path in layers_of(node) if path not in holders):
                     scopes.enter_context(self.g.scope(layer))
                 if node.op == "call_function":
                     self._convert(node, values)
