@@ -9,7 +9,7 @@ from ...ir.ops import Kind
 from ...ir.program import IRModule, Value, needed, read
 from ...ir.state import slots
 from ...ir.support.reachable import reachable
-from ..shaping.low_rank import is_thin
+from ..shaping.low_rank import is_thin, updates
 
 LEAST_ELEMENTS = 2**20
 MOST_OPERATORS = 16
@@ -18,7 +18,8 @@ MOST_OPERATORS = 16
 def remake_operands(ir_module: IRModule, context: object = None) -> IRModule:
     program = read(ir_module)
     products = [x for x in program.values if _thin_gradient_of(x)]
-    if not products:
+    # With no adapter, such a product is a lone narrow head, whose input is not worth writing twice.
+    if not products or not any(map(updates, program.values)):
         return ir_module
     forward = needed(x for slot, x in program.results.items() if not slot.startswith(slots.gradient("")))
     users, place = program.users(), {x: n for n, x in enumerate(program.values)}

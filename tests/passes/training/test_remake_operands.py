@@ -6,6 +6,7 @@ from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
 from gradkiln.ir.program import needed, read
 from gradkiln.ir.state import slots
+from gradkiln.passes.shaping.low_rank import low_rank
 from gradkiln.passes.training import remake_operands as module
 from gradkiln.passes.training.autodiff import autodiff
 
@@ -36,7 +37,7 @@ def adapted(rows=35, dropout=0.0):
 
 
 def differentiated(g, trained):
-    return autodiff(lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=trained))
+    return autodiff(low_rank(lower(g, sizes={}, training=True, outputs=[0], loss=0, wrt=trained)))
 
 
 def kept_inputs(ir_module):
