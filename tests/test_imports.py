@@ -24,7 +24,6 @@ FOREIGN = {
     "_getframe",
     "_update_type",
     "_autoload_backends",
-    "_Highs",
     "_get_convert_map",
     # For working in a model's own tensors.
     "_C",

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-
-from .highs import Constraints, minimize
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import csr_array
 
 # The search is limited by counts, never by time, so that every machine finds the same plan.
 BRANCH_LIMIT = 100
@@ -82,24 +82,18 @@ def solve(problem: Problem) -> list[int] | None:
     for fewest, most, claims in problem.limits:
         constrain([variables[eclass][node] for eclass, node in claims], None, fewest, most)
 
-    by_column = np.argsort(columns, kind="stable")
-    constraints = Constraints(
-        [0, *np.bincount(columns, minlength=len(costs)).cumsum().tolist()],
-        np.repeat(np.arange(len(lower)), np.diff(starts))[by_column].tolist(),
-        np.array(factors)[by_column].tolist(),
-        lower,
-        upper,
-    )
+    rows = np.array(factors), np.array(columns, np.int32), np.array(starts, np.int32)
+    matrix = csr_array(rows, shape=(len(lower), len(costs)))
     floor = np.zeros(len(costs))
     floor[list(problem.roots)] = 1
-    x = _search(np.array(costs) * COST_SCALE, constraints, floor)
+    x = _search(np.array(costs) * COST_SCALE, LinearConstraint(matrix, lower, upper), floor)
     if x is None:
         return None
     chosen = x.tolist()
     return [max(range(len(own)), key=lambda n: chosen[own[n]]) if len(own) > 1 else 0 for own in variables]
 
 
-def _search(costs: np.ndarray, constraints: Constraints, floor: np.ndarray) -> np.ndarray | None:
+def _search(costs: np.ndarray, constraints: LinearConstraint, floor: np.ndarray) -> np.ndarray | None:
     """Solves the relaxation, and then branches on what it left fractional.
 
     That is usually little or nothing. In a long uniform chain it is most of the window, and branching could
@@ -108,7 +102,7 @@ def _search(costs: np.ndarray, constraints: Constraints, floor: np.ndarray) -> n
     ceiling = np.ones(len(costs))
     guess = None
     for _ in range(MAX_DIVES):
-        x = minimize(costs, constraints, floor, ceiling)
+        x = milp(costs, constraints=constraints, bounds=Bounds(floor, ceiling)).x
         if x is None:
             if guess is None:
                 return None
@@ -116,13 +110,14 @@ def _search(costs: np.ndarray, constraints: Constraints, floor: np.ndarray) -> n
             continue
         fractional = np.abs(x - x.round()) > 1e-6
         if not fractional.any():
-            return x
+            return np.asarray(x)
         if fractional.sum() <= FEW_FRACTIONS:
             free = fractional | (len(costs) <= FEW_VARIABLES)
-            bounds = np.where(free, floor, x.round()), np.where(free, ceiling, x.round())
-            whole = minimize(costs, constraints, *bounds, BRANCH_LIMIT)
+            bounds = Bounds(np.where(free, floor, x.round()), np.where(free, ceiling, x.round()))
+            options = {"node_limit": BRANCH_LIMIT, "mip_rel_gap": 0}
+            whole = milp(costs, constraints=constraints, bounds=bounds, integrality=1, options=options).x
             if whole is not None:
-                return whole
+                return np.asarray(whole)
         guess = int(np.argmax(np.where(fractional, (x * costs).round(3), -1)))
         floor[guess] = 1
     return None

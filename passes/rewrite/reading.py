@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+
 from ...ir.ops import OPS
 from ...ir.ops.base import with_size
 from ...ir.types import TensorType
-from ..egraph.components import strong_components
 from ..egraph.engine import EGraph, Table
 from .loading import Loaded
 
@@ -173,10 +175,10 @@ def _construct(found: list[tuple[int, Term, bool]], count: int) -> tuple[dict[in
 
 def _without_cycles(terms: list[tuple[int, Term]], order: list[int]) -> Iterator[tuple[int, Term]]:
     """`x * 1 = x` makes a cycle. Among e-classes that lie on one, terms may use only those built earlier."""
-    operands: list[list[int]] = [[] for _ in order]
-    for eclass, term in terms:
-        operands[eclass] += term.operands
-    component = strong_components(operands)
+    users = [eclass for eclass, term in terms for _ in term.operands]
+    operands = [operand for _, term in terms for operand in term.operands]
+    graph = csr_array(([1.0] * len(users), (users, operands)), shape=(len(order), len(order)))
+    component = connected_components(graph, connection="strong")[1].tolist()
     rank = {eclass: n for n, eclass in enumerate(order)}
     for eclass, term in terms:
         if all(component[x] != component[eclass] or rank[x] < rank[eclass] for x in term.operands):

@@ -5,11 +5,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from scipy.sparse.csgraph import connected_components
 
 from gradkiln.ir.support.cache_folder import CacheFolder
-from gradkiln.passes.egraph import highs, ilp
-from gradkiln.passes.egraph.components import strong_components
+from gradkiln.passes.egraph import ilp
 from gradkiln.passes.egraph.extraction import WHOLE, ENode, extract
 
 
@@ -72,34 +70,12 @@ def test_a_window_that_the_cache_holds_is_not_solved_again(tmp_path):
     assert picked(7) == (["own", "own", *shared * 99], 1)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_scipys_binding_and_its_public_solver_choose_alike(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    eclasses = [
-        [ENode(rng.integers(1, 4), tuple(rng.permutation(n)[:2].tolist()), pick, pick) for pick in range(3)]
-        for n in range(25)
-    ]
-    chosen = solve(eclasses, range(20, 25), capacities={1: 2, 2: 3})
-    monkeypatch.setattr(highs, "_binding", lambda: None)
-    assert solve(eclasses, range(20, 25), capacities={1: 2, 2: 3}) == chosen
-
-
-def test_the_packages_around_the_solvers_still_import_afterwards():
+def test_egglog_still_imports_after_its_bindings():
     program = """
 import sys
-from gradkiln.passes.egraph import engine, extraction
-extraction.extract([[extraction.ENode(cost, (), cost) for cost in (2, 1)]], [0], [0], [0])
+from gradkiln.passes.egraph import engine
 assert "egglog" not in sys.modules
-import egglog, scipy.optimize
+import egglog
 assert egglog.EGraph().extract(egglog.i64(1) + 2).value == 3
-assert scipy.optimize.linprog([1], bounds=(2, 3)).fun == 2
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_strong_components_are_those_of_scipy(seed):
-    linked = np.random.default_rng(seed).random((41, 41)) < 0.04
-    ours = np.array(strong_components([np.flatnonzero(row).tolist() for row in linked]))
-    expected = connected_components(linked, connection="strong")[1]
-    np.testing.assert_array_equal(ours == ours[:, None], expected == expected[:, None])
