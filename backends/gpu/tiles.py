@@ -24,6 +24,9 @@ from .tile_sums import TileSums, summed_rows
 # One operand's values for a thread: for each of its rows (or columns), four steps along k.
 Fragment = list[list[Expr]]
 
+# The rows of the smallest patch.
+_MOST_MERGED = 4
+
 
 @dataclass(frozen=True)
 class TiledContraction:
@@ -55,8 +58,12 @@ class TiledContraction:
 
     @property
     def shared_quads(self) -> int:
+        return self.quads_used(1)
+
+    def quads_used(self, span: int) -> int:
+        """Where each `span` groups add up among themselves first."""
         staging = sum(self.tile) * (self.depth // 4 + 1) if self.staged else 0
-        partials = self.groups * (self.tile[0] * self.tile[1] // 4 + 1) if self.groups > 1 else 0
+        partials = self.groups // span * (self.tile[0] * self.tile[1] // 4 + 1) if self.groups > 1 else 0
         return max(staging, partials)
 
     def can_finish(self, kernel: Kernel) -> bool:
@@ -124,7 +131,8 @@ class _Emitter:
         self.trips, self.start_of = trips_of(
             self.evaluator, view, self.batch, self.sides[0].start, tile[0], settings.depth
         )
-        if quads := max(settings.shared_quads, Team.CELLS if kernel.reductions else 0):
+        self.span = max(1, min(block.math.subgroup_size * settings.groups // THREADS, _MOST_MERGED))
+        if quads := max(settings.quads_used(self.span), Team.CELLS if kernel.reductions else 0):
             self.shared = block.shared(quads, "float32x4")
 
     def emit(self) -> None:
@@ -263,20 +271,40 @@ class _Emitter:
             n, inside = within(self.sides[1].start + column * 4 + lane, self.view.n, guard)
             yield self.view.place(self.batch, m, n, inside)
 
+    def _merged(self, own: list[list[Expr]]) -> list[tuple[tuple[Index, Index], list[Expr]]]:
+        """The sums of `span` groups in one subgroup. Partners each keep half the rows, and swap the rest."""
+        math, seats = self.block.math, THREADS // self.settings.groups
+        held = list(zip(self._patch_quads(), own, strict=True))
+        for level in range(self.span.bit_length() - 1):
+            side, half = self.group // (1 << level) % 2, len(held) // 2
+            first, pairs, held = self.writer.holds(below(side, 1)), zip(held, held[half:], strict=False), []
+            for ((row, column), upper), ((other_row, _), lower) in pairs:
+                sums = [
+                    math.select(first, a, b) + math.shuffle(math.select(first, b, a), seats << level)
+                    for a, b in zip(upper, lower, strict=True)
+                ]
+                held.append(
+                    ((row + side * (other_row - row).const, column), list(map(self.writer.let, sums)))
+                )
+        return held
+
     def _results(self, quads: list[tuple[Index, Index, Guard]]) -> list[list[Expr]]:
         own = [[self.sums[4 * i + lane] for lane in range(4)] for i in range(len(self._patch_quads()))]
         groups, columns = self.settings.groups, self.settings.tile[1] // 4
         if groups == 1:
             return own
         stride = self.settings.tile[0] * columns + 1
-        for (row, column), values in zip(self._patch_quads(), own, strict=True):
-            self.shared[self.group * stride + row * columns + column] = pack(values)
+        for (row, column), values in self._merged(own):
+            self.shared[self.group // self.span * stride + row * columns + column] = pack(values)
         self.block.barrier()
         totals = self.writer.array(len(quads), "float32x4")
         for i, (row, column, guard) in enumerate(quads):
             totals[i] = pack([self.block.math.real(0)] * 4)
             with self.writer.when(guard):
-                parts = [self.shared[row * columns + column + group * stride] for group in range(groups)]
+                parts = [
+                    self.shared[row * columns + column + group * stride]
+                    for group in range(groups // self.span)
+                ]
                 lanes = zip(*(unpack(self.writer.let(part)) for part in parts), strict=True)
                 totals[i] = pack([functools.reduce(lambda x, y: x + y, lane) for lane in lanes])
         return [unpack(self.writer.let(totals[i])) for i in range(len(quads))]

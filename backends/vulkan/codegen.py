@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...ir.device import DeviceSpec, MatrixShape
-from ...ir.kernel import Launch
+from ...ir.kernel import Kernel, Launch
 from ...ir.ops import OPS
 from ...ir.plan import KernelCode
 from ...ir.support.cache_folder import CacheFolder
@@ -60,9 +60,23 @@ def _opening(made: DeviceFunction, spec: DeviceSpec, body: str) -> Iterator[str]
         yield f"  if (block >= {made.blocks}) return;"
 
 
-def _source(made: DeviceFunction, spec: DeviceSpec) -> str:
+def _qualifiers(launch: Launch) -> list[str]:
+    """For each operand. An input whose memory no output can take may be read through a faster cache."""
+
+    def is_constant(kernel: Kernel, n: int) -> bool:
+        outputs = range(len(kernel.outputs))
+        return n < kernel.inputs and not any(kernel.may_overwrite(n, output) for output in outputs)
+
+    return [
+        _MAY_ALIAS + " readonly" * is_constant(kernel, n)
+        for kernel in launch
+        for n in range(len(kernel.operands))
+    ]
+
+
+def _source(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> str:
     buffers, shared, body = translate(c_source("kernel", made.function, c_target()))
-    matrices = _matrices_in(body, spec)
+    matrices, qualifiers = _matrices_in(body, spec), _qualifiers(launch)
     extensions = [*_EXTENSIONS, *(_MATRIX_EXTENSIONS if matrices else ())]
     extensions += ["KHR_shader_subgroup_shuffle"] * _uses_subgroups(body)
     extensions += ["EXT_bfloat16" for shape in matrices if shape.dtype == "bfloat16"]
@@ -74,7 +88,7 @@ def _source(made: DeviceFunction, spec: DeviceSpec) -> str:
         *(f"#extension GL_{name} : require" for name in extensions),
         *[_SUBGROUP_BARRIER] * bool(matrices),
         *(
-            f"layout(binding = {n}) {_MAY_ALIAS} buffer Buffer{n} {{ {type} {name}[]; }};"
+            f"layout(binding = {n}) {qualifiers[made.arguments[n]]} buffer Buffer{n} {{ {type} {name}[]; }};"
             for n, (type, name) in enumerate(buffers)
         ),
         *(f"shared {declaration}" for declaration in shared),
@@ -101,7 +115,7 @@ def _flops(launch: Launch) -> int:
 
 
 def _binary(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> bytes:
-    source = _source(made, spec)
+    source = _source(launch, made, spec)
     matrices = _matrices_in(source, spec)
     lanes = spec.subgroup_size if _uses_subgroups(source) else 0
     return encode_shader(Shader(compile_glsl(source), len(made.arguments), _flops(launch), matrices, lanes))
@@ -109,7 +123,7 @@ def _binary(launch: Launch, made: DeviceFunction, spec: DeviceSpec) -> bytes:
 
 def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> str:
     with Workers(1) as pool:
-        return pool.submit(_source, _function(launch, spec, choices), spec).result()
+        return pool.submit(_source, launch, _function(launch, spec, choices), spec).result()
 
 
 def compile_launches(

@@ -42,7 +42,8 @@ class Adapter:
         computing = [n for n, family in enumerate(families) if family.queueFlags & api.COMPUTE_QUEUE]
         if not computing:
             return f"{self.name} has no queue for compute shaders"
-        self.family, self.timestamp_bits = computing[0], families[computing[0]].timestampValidBits
+        self.family = best_family(families, computing)
+        self.timestamp_bits = families[self.family].timestampValidBits
         if not self._query_features(api.Features11()).storageBuffer16BitAccess:
             return self._lacking("16-bit storage")
         self.spec = self._describe()
@@ -149,6 +150,14 @@ class Adapter:
                 api.Bfloat16Features(shaderBFloat16Type=True, shaderBFloat16CooperativeMatrix=True)
             )
         return extensions, api.chained(*features)
+
+
+def best_family(families: list[Any], computing: list[int]) -> int:
+    """One that can time kernels, and of those one that does not draw, whose barriers cost less."""
+    return min(
+        computing,
+        key=lambda n: (not families[n].timestampValidBits, families[n].queueFlags & api.GRAPHICS_QUEUE),
+    )
 
 
 def best_shapes(offered: list[MatrixShape]) -> tuple[MatrixShape, ...]:

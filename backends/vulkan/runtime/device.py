@@ -32,7 +32,7 @@ MOST_PIECES = 12
 
 
 class VulkanDevice(Device):
-    burst = 192
+    burst = 512
 
     def __init__(self, adapter: Adapter) -> None:
         self.spec = adapter.spec

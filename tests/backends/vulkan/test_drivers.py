@@ -114,3 +114,12 @@ def test_a_slangpy_without_the_function_is_an_error_with_a_remedy(monkeypatch):
     monkeypatch.setattr(glslang, "library_path", lambda: ctypes.util.find_library("m") or "kernel32")
     with pytest.raises(DeviceError, match=r"glslang did not load.*=wgpu"):
         glslang._compiler.__wrapped__()
+
+
+@pytest.mark.parametrize(("stamps", "best"), [((64, 64, 64), 2), ((64, 64, 0), 0), ((0, 0, 0), 2)])
+def test_a_queue_that_does_not_draw_is_preferred_if_it_can_time_kernels(stamps, best):
+    families = [
+        api.QueueFamily(queueFlags=flags, timestampValidBits=bits)
+        for flags, bits in zip((15, 12, 14), stamps, strict=True)
+    ]
+    assert adapters.best_family(families, [0, 2]) == best
