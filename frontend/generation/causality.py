@@ -35,6 +35,7 @@ class Use(NamedTuple):
 Links = tuple[int | Span, ...]
 # Index i of an axis lies at position i // step % seq. One that is the same at all positions has no step.
 _Steps = dict[int, Dim]
+_STATEFUL = "write_state", "random", "grad"
 
 
 class Causality:
@@ -76,6 +77,10 @@ class Causality:
             return [Use(node, (Span.NEW,))]
         if model.is_table(node):
             return []
+        if node in model.routing.inner:
+            if set(spans) - {Span.NEW}:
+                raise refusal(node)
+            return [Use(x, (Span.NEW,) * len(model.axes_of_seq(x))) for x in model.operands(node)]
         span_of, found = dict(zip(model.axes_of_seq(node), spans, strict=True)), []
         for arg, links in zip(model.operands(node), self._links[node], strict=True):
             own = [link if isinstance(link, Span) else span_of[link] for link in links]
@@ -106,8 +111,10 @@ class Causality:
         axes, args = model.axes_of_seq(node), model.operands(node)
         if model.is_table(node):
             return dict.fromkeys(axes, 1)
+        if node in model.routing.inner and op not in _STATEFUL:
+            return self._routed(node, steps)
         sized = () if op == "required" else tuple(x for key, x in node._attrs.items() if key != "shape")
-        if op in ("write_state", "random", "grad") or names_in(sized) & names_in(model.seq) or len(axes) > 2:
+        if op in _STATEFUL or names_in(sized) & names_in(model.seq) or len(axes) > 2:
             raise refusal(node)
         if not axes and not any(map(model.axes_of_seq, args)):
             self._links[node] = [()] * len(args)
@@ -131,6 +138,15 @@ class Causality:
         if op not in ("full", "broadcast_to") and not linked.issuperset(axes):
             raise refusal(node)
         return found
+
+    def _routed(self, node: Tensor, steps: dict[Tensor, _Steps]) -> _Steps:
+        """Nothing else that depends on the length may be read there, since a step's rows start at 0."""
+        model, routing = self.model, self.model.routing
+        for x in set(model.operands(node)) - routing.inner:
+            fits = steps[x] == {0: routing.edges[x]} if x in routing.edges else x not in model.timed
+            if not fits:
+                raise refusal(node)
+        return {0: routing.edges[node]} if node in routing.edges else {}
 
     def _reshaped(self, node: Tensor, x: Tensor, steps: _Steps) -> _Steps:
         before, after, found = self.model.axes_of_seq(x), self.model.axes_of_seq(node), {}

@@ -6,6 +6,7 @@ from ...ir.ops import OPS
 from ...ir.support.errors import GraphError
 from ...ir.support.origins import describe
 from ..analysis import graph_info
+from ..analysis.routing import Routing
 from ..analysis.traversal import operands, ordered
 from ..graph import Graph
 from ..sizes import name_of, names_in
@@ -36,6 +37,7 @@ class LanguageModel:
     textual   those that depend on its tokens
     sourced   those that depend on `inputs`
     known     those that depend on nothing but the sizes of `ids`, as masks and rotary tables do
+    routing   those that sort the tokens for experts, which a step does for its own tokens alone
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -43,6 +45,7 @@ class LanguageModel:
         self.batch, self.seq, self.vocabulary = self.logits.shape
         nodes = ordered(graph, [self.logits], False)
         self.ids, self.inputs = self._sort_inputs([node for node in nodes if node._op == "input"])
+        self.routing = Routing(nodes, lambda node: operands(graph, node, False), self.batch * self.seq)
         self.timed: set[Tensor] = set()
         self.textual, self.sourced, self.known = {self.ids}, set(self.inputs.values()), set[Tensor]()
         self.nodes: list[Tensor] = []
@@ -94,6 +97,7 @@ class LanguageModel:
         return (
             (node._op in OPS or node._op in _COMPUTED)
             and node._op != "grad"
+            and node not in self.routing.inner
             and node.dtype in ("float32", "int32", "bool")
             and self.known.issuperset(args)
             and _names_of(node) <= names_in(self.ids.shape)
@@ -113,7 +117,8 @@ class LanguageModel:
 
     def is_table_slice(self, node: Tensor) -> bool:
         """Whether it is `weights[:seq]`, or the like."""
-        return node._op == "slice" and node in self.timed and self.operands(node)[0] not in self.timed
+        is_timed = node in self.timed and node not in self.routing.inner
+        return node._op == "slice" and is_timed and self.operands(node)[0] not in self.timed
 
     def alone(self) -> Graph:
         """The graph with no other output than the logits, and only their parameters."""

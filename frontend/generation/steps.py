@@ -58,6 +58,7 @@ class _Step:
         self._steps, self._count, self._length = steps, count, steps.length
         self._causality, self._model = steps.causality, steps.causality.model
         self._sizes = self._model.sizes(steps.batch, steps.length)
+        self._own_sizes = self._model.sizes(steps.batch, count)
         self.g = g = Graph()
         self.position = kept(g, POSITION, (), "int32")
         self.caches = Caches(g, self.position, steps.length, steps.capacity)
@@ -70,10 +71,9 @@ class _Step:
         self.logits = self._copies[Use(self._model.logits, (Span.NEW,))]
 
     def _shape(self, use: Use) -> Dims:
-        new = self._model.sizes(self._steps.batch, self._count)
         spans = dict(zip(self._model.axes_of_seq(use.node), use.spans, strict=True))
         return tuple(
-            substitute(size, new if spans.get(axis) is Span.NEW else self._sizes)
+            substitute(size, self._own_sizes if spans.get(axis) is Span.NEW else self._sizes)
             for axis, size in enumerate(use.node.shape)
         )
 
@@ -103,7 +103,8 @@ class _Step:
         if node._op == "attention" and axes == [2] and args[0].shape[2] == 1:
             scoring = Scoring(node._attrs["scale"], node._attrs.get("softcap"), 0, args[3:])
             return one_token.to_others(g, args[0], args[1], _turned(g, args[2]), scoring)
-        return copy_of(g, model.graph, node, args, self._shape(use), self._sizes)
+        sizes = self._own_sizes if node in model.routing.inner else self._sizes
+        return copy_of(g, model.graph, node, args, self._shape(use), sizes)
 
     def _always_passes(self, check: Tensor) -> bool:
         """The host checks the prompt, and the model chooses the other tokens from its vocabulary."""

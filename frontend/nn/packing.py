@@ -2,9 +2,10 @@
 
 A value that reads no input, such as a rotary table or a mask, stays as it is, and is looked up by position
 where it meets one that does. Attention, fused or spelt out, hides the other texts. Every other operator must
-keep the positions apart.
+keep the positions apart, or be part of a routing to experts.
 """
 
+import functools
 import math
 from typing import NamedTuple, NoReturn
 
@@ -14,6 +15,7 @@ from ...ir.support.errors import GraphError
 from ...ir.support.origins import describe
 from ...ir.support.reachable import reachable
 from ..analysis.graph_info import undone_on_error
+from ..analysis.routing import Routing
 from ..analysis.traversal import fates, operands, ordered
 from ..arguments import need
 from ..graph import Graph
@@ -59,7 +61,8 @@ def _packed(g: Graph, output: Tensor, positions: Tensor) -> Tensor:
     need(fits, "positions of [batch, seq], with room for several", positions)
     nodes = ordered(g, [output])
     need(positions not in nodes, "an output that does not read the positions already", output)
-    packer = _Packer(g, g._ids(positions, "position", 0, positions.shape[1]))
+    routing = Routing(nodes, functools.partial(operands, g), math.prod(positions.shape))
+    packer = _Packer(g, g._ids(positions, "position", 0, positions.shape[1]), routing)
     for node in nodes:
         packer.visit(node)
     need(output in packer.copies, "an output that depends on an input of [batch, seq]", output)
@@ -75,8 +78,8 @@ def _refuse(node: Tensor, why: str) -> NoReturn:
 
 
 class _Packer:
-    def __init__(self, g: Graph, positions: Tensor) -> None:
-        self._g, self._positions, self._published = g, positions, set(g._values)
+    def __init__(self, g: Graph, positions: Tensor, routing: Routing) -> None:
+        self._g, self._positions, self._published, self._routing = g, positions, set(g._values), routing
         starts = g._iota(1, positions.shape[1]) - positions
         self._same_text = g.equal(starts[:, None, :, None], starts[:, None, None])
         self.copies: dict[Tensor, Tensor] = {}
@@ -95,6 +98,9 @@ class _Packer:
             if node.shape[:2] != self._positions.shape:
                 _refuse(node, f"its input {node!r} does not start with the axes of {self._positions._type}")
             self.copies[node], self._places[node] = node, self._at(0, 1)
+        elif node in self._routing.inner and any(x in self.copies for x in args):
+            with g._in_place_of(node):
+                self._route(node, args)
         elif any(x in self.copies for x in args):
             with g._in_place_of(node):
                 is_attention = node._op == "attention"
@@ -103,6 +109,16 @@ class _Packer:
                 self.copies[node] = self._copy(node, given)
             if self.has_pairs(node) and self._keeps_texts_apart(node, args):
                 self._apart.add(node)
+
+    def _route(self, node: Tensor, args: tuple[Tensor, ...]) -> None:
+        """Experts see each token alone, so they stay as they are."""
+        edges, (batch, seq) = self._routing.edges, self._positions.shape
+        for x in filter(edges.__contains__, (*args, node)):
+            rows = [] if batch == 1 else [_Place(0, edges[x] * seq, batch)]
+            places = _Places(frozenset([_Place(0, edges[x], seq)]), frozenset(rows))
+            if self._places.setdefault(x, places) != places:
+                _refuse(node, f"its {node._operator} reads tokens that do not lie as [batch * seq, ...]")
+        self.copies[node] = self._copy(node, [self.copies.get(x, x) for x in args])
 
     def _copy(self, node: Tensor, args: list[Tensor]) -> Tensor:
         g = self._g

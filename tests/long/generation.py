@@ -44,6 +44,8 @@ CASES = {
     "gemma2-eager": Case("gemma2", LLAMA | WINDOWS | UNTIED, "eager"),
     "phi3": Case("phi3", LLAMA | {"sliding_window": 7}),
     "qwen-yarn": Case("qwen2", LLAMA | {"max_position_embeddings": 64, "rope_parameters": YARN}),
+    "mixtral": Case("mixtral", LLAMA | {"num_local_experts": 4}),
+    "qwen3-moe": Case("qwen3_moe", LLAMA | {"num_experts": 5, "num_experts_per_tok": 3, "head_dim": 8}),
     "gpt2": Case("gpt2", SIZES | {"n_positions": 64}),
     "opt": Case("opt", SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3}),
     "gpt_neox": Case("gpt_neox", SIZES | {"intermediate_size": 48}),

@@ -38,6 +38,7 @@ OTHERS = {
         "num_hidden_layers": 1,
     },
     "gemma2": {"head_dim": 8, "sliding_window": 3, "num_hidden_layers": 1, "attn_logit_softcapping": 0.5},
+    "mixtral": {"num_hidden_layers": 1, "num_local_experts": 3, "intermediate_size": 8},
     "opt": {"ffn_dim": 20, "word_embed_proj_dim": 24, "dropout": 0.3, "num_hidden_layers": 1},
     "qwen2": {"num_hidden_layers": 1, "max_position_embeddings": 64}
     | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}},

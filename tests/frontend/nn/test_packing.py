@@ -39,6 +39,7 @@ def loss_of_each_alone(twin):
         (GPT2, (3, LENGTH)),
         ("gemma3_text", (3, "seq")),
         ("gemma2", (3, LENGTH)),
+        ("mixtral", ()),
     ],
 )
 def test_the_loss_and_gradients_are_those_of_each_text_alone(model, sizes, tmp_path):
