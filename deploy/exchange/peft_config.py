@@ -13,6 +13,9 @@ from ...ir.support.errors import DataError
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
+MOST_RANK = MOST_NAMES = 2**16
+MOST_PATTERN_CHARACTERS = 2**20
+
 _BOOKKEEPING = ("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config")
 # The tensors show what these chose, and the graph which way round a weight is stored.
 _SHOWN_ELSEWHERE = ("bias", "fan_in_fan_out", "ensure_weight_tying", "layers_pattern")
@@ -28,7 +31,9 @@ class PeftConfig:
         config.choice("peft_type", ["LORA"])
         self.base = config.get("base_model_name_or_path", "")
         config.need(isinstance(self.base, str), "base_model_name_or_path", "it must be a text")
-        self._ranks, self._rank = self._by_pattern("rank_pattern"), config.whole("r", 8)
+        self._ranks, self._rank = self._by_pattern("rank_pattern"), config.whole("r", 8, MOST_RANK)
+        are_ranks = all(x == int(x) <= MOST_RANK for x in self._ranks.values())
+        config.need(are_ranks, "rank_pattern", f"a rank must be an integer from 1 to {MOST_RANK:,}")
         self._alphas, self._alpha = self._by_pattern("alpha_pattern"), config.positive("lora_alpha", 8)
         self._dropout, self._by_root = (
             config.probability("lora_dropout", 0.0),
@@ -36,6 +41,7 @@ class PeftConfig:
         )
         self._targets, self._excluded = self._names("target_modules"), self._names("exclude_modules")
         self._saved = self._names("modules_to_save")
+        self._compiled = self._compile()
         self._in_all_layers = config.get("layers_to_transform", []) == []
         plain = config.get("init_lora_weights", True) in _PLAIN_STARTS
         config.need(
@@ -52,19 +58,38 @@ class PeftConfig:
             type(x) in (int, float) and 0 < x < 1e38 for x in given.values()
         )
         self._config.need(fits, key, "it must give a positive number for each pattern")
+        self._config.need(len(given) <= MOST_NAMES, key, f"it may not have more than {MOST_NAMES:,} patterns")
         return given
 
     def _names(self, key: str) -> str | list[str]:
         given = self._config.get(key, [])
         fits = isinstance(given, str) or (isinstance(given, list) and all(isinstance(x, str) for x in given))
         self._config.need(fits, key, "it must be a pattern or a list of names")
+        few = isinstance(given, str) or len(given) <= MOST_NAMES
+        self._config.need(few, key, f"it may not have more than {MOST_NAMES:,} names")
         return given
 
+    def _compile(self) -> dict[str, re.Pattern[str]]:
+        """A large model has more patterns than `re` remembers."""
+        patterns = [x for x in (self._targets, self._excluded) if isinstance(x, str)]
+        patterns += map(_ending_in, self._ranks | self._alphas)
+        if (count := sum(map(len, patterns))) > MOST_PATTERN_CHARACTERS:
+            raise DataError(
+                f"{self._place}: its patterns have {count:,} characters, "
+                f"past the limit of {MOST_PATTERN_CHARACTERS:,}"
+            )
+        compiled = {}
+        for pattern in patterns:
+            try:
+                compiled[pattern] = re.compile(pattern)
+            except (re.error, ValueError, OverflowError, RecursionError) as error:
+                raise DataError(
+                    f"{self._place}: {pattern!r:.200} is no regular expression: {error}"
+                ) from None
+        return compiled
+
     def _matches(self, pattern: str, layer: str) -> bool:
-        try:
-            return re.fullmatch(pattern, layer) is not None
-        except re.error as error:
-            raise DataError(f"{self._place}: {pattern!r} is no regular expression: {error}") from None
+        return self._compiled[pattern].fullmatch(layer) is not None
 
     def _among(self, names: str | list[str], layer: str) -> bool:
         if isinstance(names, str):
@@ -80,10 +105,14 @@ class PeftConfig:
 
     def settings(self, layer: str) -> Settings:
         rank, alpha = (
-            next((x for key, x in patterns.items() if self._matches(rf"(.*\.)?({key})", layer)), usual)
+            next((x for key, x in patterns.items() if self._matches(_ending_in(key), layer)), usual)
             for patterns, usual in ((self._ranks, self._rank), (self._alphas, self._alpha))
         )
         return Settings(int(rank), alpha * math.sqrt(rank) if self._by_root else alpha, self._dropout)
+
+
+def _ending_in(pattern: str) -> str:
+    return rf"(.*\.)?({pattern})"
 
 
 def options_for(

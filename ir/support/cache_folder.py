@@ -7,6 +7,7 @@ for another: a file appears whole by being renamed, and equal keys give equal co
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -80,6 +81,17 @@ def _checksum(name: str, parts: Sequence[bytes | memoryview]) -> bytes:
     return digest.digest()
 
 
+def _decoded(data: bytes) -> Stored:
+    """Another version of gradkiln may have written it, under a right checksum."""
+    with contextlib.suppress(ValueError, TypeError, OverflowError, RecursionError):
+        start = data.index(b"\n", _CHECKSUM_BYTES) + 1
+        facts, sizes = json.loads(data[_CHECKSUM_BYTES:start])
+        edges = list(itertools.accumulate(sizes, initial=start))
+        if edges == sorted(edges) and edges[-1] == len(data):
+            return Stored(facts, [data[first:last] for first, last in itertools.pairwise(edges)])
+    raise OSError("it is damaged")
+
+
 def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
@@ -108,7 +120,7 @@ class CacheFolder:
     def read(self, kind: str, key: object) -> Stored | None:
         name = self._name(kind, key)
         try:
-            data = self._checked(name)
+            entry = _decoded(self._checked(name))
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -116,13 +128,7 @@ class CacheFolder:
             return None
         with contextlib.suppress(OSError):
             os.utime(self.path / name)
-        start = data.index(b"\n", _CHECKSUM_BYTES) + 1
-        facts, sizes = json.loads(data[_CHECKSUM_BYTES:start])
-        blobs = []
-        for size in sizes:
-            blobs.append(data[start : start + size])
-            start += size
-        return Stored(facts, blobs)
+        return entry
 
     def _checked(self, name: str) -> bytes:
         with open(self.path / name, "rb", opener=_without_waiting) as file:

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.numpy
 
 import gradkiln as gk
 from gradkiln.ir.device import DeviceSpec
@@ -24,8 +22,18 @@ from gradkiln.train.checkpoint import contents
 from gradkiln.train.learner import schedule_text
 from gradkiln.train.learner.data_files import load_data
 
-from support.mutations import COUNT, of_bytes, of_values, of_words, refusals
+from support.mutations import (
+    COUNT,
+    of_bytes,
+    of_tensor_headers,
+    of_values,
+    of_words,
+    refusals,
+    tensor_file,
+    tensor_header,
+)
 from support.paths import STORED
+from support.stored_weights import GAIN, KEPT_CHECKPOINTS, WEIGHTS, four_storages
 from support.train import assert_same, parameters, regression, samples
 
 VERSION_1 = STORED / "version-1"
@@ -143,11 +151,11 @@ def test_a_plan_cache_cannot_nest_without_bound(saved, plan_members, manifest):
 
 def with_headers(path, count=COUNT):
     """The checkpoint with other headers, each under its right checksum."""
-    with safetensors.safe_open(path, "np") as file:
-        good, tensors = json.loads(file.metadata()["gradkiln"]), safetensors.numpy.load_file(path)
+    header, body = tensor_header(path.read_bytes())
+    good = json.loads(header["__metadata__"]["gradkiln"])
     for text in [*map(json.dumps, of_values(good, count)), DEEP]:
         metadata = {"gradkiln": text, "gradkiln_crc32": str(zlib.crc32(text.encode()))}
-        yield safetensors.numpy.save(tensors, metadata)
+        yield tensor_file(header | {"__metadata__": header["__metadata__"] | metadata}, body)
 
 
 def test_checkpoints(saved, build, any_device):
@@ -163,6 +171,39 @@ def test_checkpoints(saved, build, any_device):
             raise
 
     assert refusals(load, [*of_bytes(path.read_bytes()), *with_headers(path)]) > COUNT
+
+
+@pytest.mark.parametrize("path", KEPT_CHECKPOINTS, ids=lambda path: path.stem)
+def test_checkpoints_of_stored_weights_load_the_right_values_or_none(path, saved, build, any_device):
+    session, good = build(four_storages(), any_device), path.read_bytes()
+    mutants = [*of_bytes(good), *of_tensor_headers(good), *with_headers(path)]
+    header, body = tensor_header(good)
+    if stored := json.loads(header["__metadata__"].get("gradkiln_stored", "{}")):
+        changes = [
+            {name: [shape, kind]} for name in stored for kind in stored for shape in ([3, 70], [70], [])
+        ]
+        for changed in [*of_values(stored), *(stored | change for change in changes)]:
+            metadata = header["__metadata__"] | {"gradkiln_stored": json.dumps(changed)}
+            mutants.append(tensor_file(header | {"__metadata__": metadata}, body))
+
+    def load(data):
+        session.set_parameter("gain", np.zeros(3))
+        try:
+            session.load_checkpoint(saved(data))
+        except gk.GradkilnError:
+            assert_same(parameters(session), WEIGHTS | {"gain": np.zeros(3)})
+            raise
+        assert_same(parameters(session), WEIGHTS | {"gain": GAIN})
+
+    assert refusals(load, mutants) > 2 * COUNT
+
+
+def test_the_checksum_of_a_weight_that_is_left_out_is_a_whole_number(tmp_path):
+    checkpoint = contents.read(KEPT_CHECKPOINTS[1])
+    checkpoint.header.left_out["nf4"] = "nf4", float("inf")
+    contents.write(checkpoint, tmp_path / "file")
+    with pytest.raises(gk.DataError, match="is damaged"):
+        contents.read(tmp_path / "file")
 
 
 def test_a_checkpoint_with_a_header_past_the_limit(saved):

@@ -1,4 +1,4 @@
-"""The files in version-1/ were written by gradkiln 0.1.0. They must always load: never write them again."""
+"""Files of each version of our formats. They must always load: never write them again."""
 
 import shutil
 
@@ -9,8 +9,10 @@ import gradkiln as gk
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.train.build.tuning_records import Records
 
+from support.modules import runs_kept
 from support.paths import STORED
-from support.train import Twin, close, regression, samples
+from support.stored_weights import GAIN, KEPT_CHECKPOINTS, KEPT_SPIRV, KEPT_STORED, WEIGHTS, four_storages
+from support.train import Twin, assert_same, close, parameters, regression, samples
 
 VERSION_1 = STORED / "version-1"
 
@@ -37,6 +39,24 @@ def test_a_sessions_checkpoint(build, any_device):
     step(3)
     session.step(samples(seed=3))
     twin.assert_matches(session)
+
+
+def test_checkpoints_with_stored_weights_and_without_frozen_ones(build, any_device):
+    session = build(four_storages({name: 0 * x for name, x in WEIGHTS.items()}), any_device)
+    for path in KEPT_CHECKPOINTS:
+        session.set_parameter("gain", 0 * GAIN)
+        session.load_checkpoint(path)
+        assert_same(parameters(session), WEIGHTS | {"gain": GAIN})
+
+
+@pytest.mark.parametrize(
+    "path", [pytest.param(KEPT_STORED, marks=runs_kept), KEPT_SPIRV], ids=["cpu", "spirv"]
+)
+def test_a_module_with_stored_weights(path, request):
+    if path == KEPT_SPIRV:
+        request.getfixturevalue("spirv")
+    x = np.sin(np.arange(140.0)).reshape(2, 70)
+    close(gk.load(path).run({"x": x})[0], x @ sum(WEIGHTS.values()).T * GAIN)
 
 
 def test_a_fits_folder(any_device, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """Seeded damage to a file's bytes, to its words, and to the values in its JSON."""
 
 import copy
+import json
 import os
 import random
 import re
@@ -16,9 +17,9 @@ _WORDS = ["-1", "0", "1e999", "9" * 20, "9" * 400, "nan", "null", "true", "[]", 
 _WORDS += ["'\\0'", "1979-05-27", "1j", "cosine", "chain([], [])", "**x", "(", '"', "\xe9", "1e-320"]
 
 
-def of_bytes(good):
+def of_bytes(good, count=COUNT):
     rng = random.Random(0)
-    for _ in range(COUNT):
+    for _ in range(count):
         data = bytearray(good)
         for _ in range(rng.randint(1, 3)):
             at, size = rng.randrange(len(data) + 1), rng.choice([1, 1, 2, 4, 8])
@@ -27,9 +28,9 @@ def of_bytes(good):
         yield bytes(data)
 
 
-def of_words(good):
+def of_words(good, count=COUNT):
     rng = random.Random(0)
-    for _ in range(COUNT):
+    for _ in range(count):
         pieces = re.split(r"([\w.]+)", good)
         for _ in range(rng.randint(1, 2)):
             pieces[rng.randrange(1, len(pieces), 2)] = rng.choice(_WORDS)
@@ -52,6 +53,29 @@ def of_values(good, count=COUNT):
         if rng.random() < 0.1:
             del holder[key]
         yield changed
+
+
+def of_json(good, count=COUNT):
+    """Files with each of those kinds of damage."""
+    text = json.dumps(good)
+    texts = [*of_words(text, count), *map(json.dumps, of_values(good, count))]
+    return [*of_bytes(text.encode(), count), *map(str.encode, texts)]
+
+
+def tensor_header(data):
+    """That of a safetensors file, and the bytes after it."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
+
+
+def tensor_file(header, body):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body
+
+
+def of_tensor_headers(good):
+    header, body = tensor_header(good)
+    return [tensor_file(changed, body) for changed in of_values(header)]
 
 
 def refusals(read, mutants):

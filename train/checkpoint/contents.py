@@ -285,7 +285,9 @@ def header_of(metadata: dict[str, str], path: Path | str) -> Header | None:
     header.skipped_steps = whole_number(header.skipped_steps, "skipped_steps")
     header.loss_scale = None if header.loss_scale is None else check_loss_scale(header.loss_scale)
     header.checksums, header.trained = dict(header.checksums), list(map(str, header.trained))
-    header.left_out = {name: (str(kind), int(crc)) for name, (kind, crc) in header.left_out.items()}
+    header.left_out = {
+        name: (str(kind), whole_number(crc, name)) for name, (kind, crc) in header.left_out.items()
+    }
     header.multipliers = {name: real_number(factor, name) for name, factor in header.multipliers.items()}
     counts = {key: whole_number(header.pace[key], key) for key in ("position", "updates", "pending")}
     header.pace = counts | {"weight": real_number(header.pace["weight"], "weight")}

@@ -11,11 +11,13 @@ import numpy as np
 
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
-from ...ir.support.limits import parse_json
+from ...ir.support.limits import check_size, parse_json
 from ..engine.arrays import type_name
 from .pad_values import IGNORED_LABEL
 
 Labelled = tuple[list[int], list[bool]]
+
+MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_MESSAGES = 8 * 2**30, 16 * 2**20, 4096
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -32,6 +34,7 @@ def read_chats(path: PathLike, tokenizer: Any) -> list[dict[str, Any]]:
     for number, line in _lines(path):
         source = f"{path}, line {number}"
         try:
+            check_size(len(line), MOST_LINE_BYTES, "it")
             found = _texts(parse_json(line.decode()), tokenizer)
         # A template may raise anything at a conversation that it does not like.
         except Exception as error:
@@ -52,7 +55,8 @@ def _reason(error: Exception) -> str:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    with file_errors(f"cannot read {path}", UnicodeError):
+    with file_errors(f"cannot read {path}", ValueError):
+        check_size(path.stat().st_size, MOST_FILE_BYTES, "it")
         content = path.read_bytes()
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             content = content.decode("utf-16").encode()
@@ -72,6 +76,8 @@ def _texts(record: Any, tokenizer: Any) -> list[Labelled]:
 
 
 def _check(messages: list[Any]) -> None:
+    if len(messages) > MOST_MESSAGES:
+        raise ValueError(f"it has {len(messages):,} messages, past the limit of {MOST_MESSAGES:,}")
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or message.get("role") not in _ROLES:
             raise ValueError(f'message {number} needs a "role" among {_ROLES}')
@@ -111,5 +117,7 @@ def _conversation(messages: list[Any], tools: Any, tokenizer: Any) -> list[Label
 
 def _labelled(text: str, spans: list[tuple[int, int]], tokenizer: Any) -> Labelled:
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    counted = [any(first < end <= last for first, last in spans) for _, end in encoded["offset_mapping"]]
-    return encoded["input_ids"], counted
+    ends_a_turns_token = np.zeros(len(text) + 1, bool)
+    for first, last in spans:
+        ends_a_turns_token[first + 1 : last + 1] = True
+    return encoded["input_ids"], ends_a_turns_token[[end for _, end in encoded["offset_mapping"]]].tolist()

@@ -21,6 +21,7 @@ from gradkiln.ir.plan import Dispatch, KernelCode
 from gradkiln.ir.support.errors import DeviceError
 
 from support.kernels import case, compare, execute
+from support.mutations import COUNT, of_bytes
 from support.shaders import run_python
 
 HEAD = """#version 460
@@ -195,6 +196,13 @@ def test_what_the_driver_compiled_is_kept_on_disk(spirv, user_cache, monkeypatch
     for _ in range(2):
         pipelines.Pipelines(spirv._connection).load([code], [CODE])
     assert given[0] == 0 < given[1] and len(list(user_cache.iterdir())) == 1
+    good = (path := next(user_cache.iterdir())).read_bytes()
+    for data in set(of_bytes(good, COUNT // 6)) - {good}:
+        path.write_bytes(data)
+        pipelines.Pipelines(spirv._connection).load([code], [CODE])
+        assert given[-1] == 0
+    pipelines.Pipelines(spirv._connection).load([code], [CODE])
+    assert given[-1] > 0
 
 
 def test_only_the_latest_pipelines_outlive_their_users(spirv, monkeypatch):

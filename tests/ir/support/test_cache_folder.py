@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,9 @@ import pytest
 
 from gradkiln.ir.support import cache_folder
 from gradkiln.ir.support.cache_folder import KERNEL, PLAN, CacheFolder, Stored, cache_path
+
+from support.mutations import of_bytes, of_json
+from support.paths import STORED
 
 ENTRY = Stored({"text": "a\nb"}, [b"one\n", b"", b"three"])
 
@@ -58,6 +62,30 @@ def test_no_changed_or_missing_byte_goes_unseen(folder, caplog):
             path.write_bytes(bad)
             assert folder.read(PLAN, "key") is None
     assert caplog.text.count("damaged") == 1
+
+
+def test_a_stored_entry_is_read_and_written_as_it_was(folder):
+    """A driver's pipelines are kept under no version of ours, so their entries outlive an upgrade."""
+    (kept,) = (STORED / "version-1" / "cache").iterdir()
+    assert (written(folder).name, folder.read(PLAN, "key")) == (kept.name, ENTRY)
+    assert (folder.path / kept.name).read_bytes() == kept.read_bytes()
+
+
+def test_an_entry_of_another_form_is_damage_even_under_its_checksum(folder):
+    path = written(folder)
+    body = b"".join(ENTRY.blobs)
+    lines = [*of_json([ENTRY.facts, [4, 0, 5]]), b"[" * 100_000]
+    for data in [*of_bytes(path.read_bytes()[32:]), *(line + b"\n" + body for line in lines)]:
+        path.write_bytes(hashlib.sha256(path.name.encode() + data).digest() + data)
+        found = folder.read(PLAN, "key")
+        assert found is None or b"".join(found.blobs) == data.partition(b"\n")[2]
+
+
+def test_an_entry_past_the_limit_is_not_read(folder, caplog):
+    with open(path := written(folder), "r+b") as file:
+        file.truncate(cache_folder.MOST_BYTES + 1)
+    assert folder.read(PLAN, "key") is None and "damaged" in caplog.text
+    path.unlink()
 
 
 def test_an_entry_under_another_name_or_a_pipe_is_damage(folder, caplog):
