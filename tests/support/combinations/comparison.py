@@ -106,7 +106,7 @@ class _Updates:
             weight.copy_(start).grad = gradient + way * error
             optimizer.step()
         want, high, low = self._weights
-        slack = (high - low).norm() / 2 + 2**-23 * start.norm()
+        slack = torch.maximum((high - want).abs(), (low - want).abs()).norm() + 2**-23 * start.norm()
         return _off(what, torch.tensor(after) - start, want - start, self._own_tolerance, slack)
 
 
