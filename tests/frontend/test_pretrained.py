@@ -293,3 +293,14 @@ def test_values_outlast_their_file_but_not_a_write_to_it(tmp_path):
     with pytest.raises(gk.DataError, match="has been written to since the model was loaded"):
         values(g)
     assert_holds(pickle.loads(pickled), before)
+
+
+def test_a_nan_that_the_files_hold_does_not_keep_a_checkpoint_from_being_saved(tmp_path):
+    weights, name, path = random_weights(GPT2), "transformer.wpe.weight", tmp_path / "saved"
+    weights[name][-1] = np.nan
+    session = gk.build_inference_session(gk.load_pretrained(saved(tmp_path, GPT2, weights)), device="cpu")
+    for _ in range(2):
+        session.save_checkpoint(path)
+    session.set_parameter(name, weights[name][::-1])
+    with pytest.raises(gk.TrainingError, match="not finite"):
+        session.save_checkpoint(path)

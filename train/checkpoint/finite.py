@@ -10,6 +10,7 @@ import numpy as np
 from ...frontend.analysis import parameter_info
 from ...frontend.graph import Graph
 from ...ir.state import slots, update_rule
+from ...ir.state.packed import Streamed
 from ...ir.support.errors import TrainingError
 from ..engine.arrays import listed
 from ..engine.engine import Engine
@@ -35,6 +36,8 @@ def broken_among(
         if name in trained or name in written:
             wrong |= np.isinf(array) if name in trained else np.isposinf(array)
         declared = parameter_info.declared_initial(graph, name)
+        if isinstance(declared, Streamed):
+            declared = declared(None, array.shape)
         if declared is None or callable(declared):
             return bool(wrong.any())
         return not np.array_equal(array[wrong], np.broadcast_to(declared, array.shape)[wrong], equal_nan=True)
