@@ -81,7 +81,7 @@ class Survey:
                 ranges.follow(node, self.operands[node])
                 self._visit(node, any(map(ranges.is_long, (node, *self.operands[node]))))
             except (NeedsExactSizes, ShapeError) as why:
-                message = f"{node._operator} {why}, {describe(node._origin)}"
+                message = f"{node._operator or node._op} {why}, {describe(node._origin)}"
                 raise NeedsExactSizes(message, f"{size_info.called(node)} {why}") from None
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
@@ -97,7 +97,7 @@ class Survey:
             for (size, span), node in self.conditions.items():
                 if resolve(size, sizes) > span.high > 0:
                     problem = f"has the size {size}, which can be larger than at the bounds"
-                    return f"{node._operator} {problem}, {describe(node._origin)}"
+                    return f"{node._operator or node._op} {problem}, {describe(node._origin)}"
         return None
 
     def shape(self, node: Tensor) -> Dims:

@@ -54,3 +54,16 @@ def test_values_gradients_and_bad_offsets(any_device, form):
         with pytest.raises(gk.InputError, match="offsets of a grouped product"):
             session.backward({"ends": bad})
             session.wait()
+
+
+def test_the_report_names_the_product_that_needs_exact_sizes(any_device):
+    class Rows(torch.nn.Module):
+        def forward(self, x, weights, ends):
+            return torch._grouped_mm(x, weights, offs=ends)
+
+    given = {"x": torch.ones(11, 4), "weights": torch.ones(3, 4, 4), "ends": torch.tensor(ENDS).int()}
+    g = gk.from_torch(Rows(), given, named_sizes={"x": {0: "rows"}})
+    g.set_outputs([g.mean(g.outputs[0] * g.parameter("gain", [], 1.0))])
+    session, report = gk.build_session_with_report(g, device=any_device, bounds={"rows": 16})
+    session.step(given)
+    assert report.exact_sizes[0].startswith("grouped_matmul mixes")
