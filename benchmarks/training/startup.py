@@ -12,6 +12,8 @@ from benchmarks.common.workloads import WORKLOADS
 
 def main(name: str, device: str, cache: str, cold: bool) -> None:
     if cold:
+        import scipy.optimize  # noqa: F401
+
         import_egglog()
         import_compiler()
     workload, start = WORKLOADS[name], time.perf_counter()
