@@ -21,8 +21,21 @@ from .cpu.kernels import thin
 from .cuda.kernels import attention as cuda_attention
 from .cuda.kernels import contraction as cuda_contraction
 from .cuda.kernels import convolution as cuda_convolution
-from .cuda.kernels import matmul, matrix_vector, packed_vector, short_product
-from .gpu import attention, contraction, cumulative, depthwise, pointwise, reduction, scatter, sorting, sweep
+from .cuda.kernels import matmul, matrix_vector, short_product
+from .cuda.kernels import packed_vector as cuda_packed_vector
+from .gpu import (
+    attention,
+    contraction,
+    cumulative,
+    depthwise,
+    packed_vector,
+    pointwise,
+    reduction,
+    scatter,
+    sorting,
+    sweep,
+    turned_codes,
+)
 from .vulkan.kernels import attention as vulkan_attention
 from .vulkan.kernels import contraction as vulkan_contraction
 
@@ -53,8 +66,10 @@ class Row(NamedTuple):
 
 # By the anchor's operator, whichever of its results a kernel makes, or else by its kind.
 TEMPLATES: dict[str | Kind, Row] = {
-    Kind.POINTWISE: Row(cpu_pointwise, pointwise),
-    Kind.REDUCE: Row(cpu_reduction, reduction, {"cuda": [packed_vector, matrix_vector]}),
+    Kind.POINTWISE: Row(cpu_pointwise, pointwise, {"cuda": [turned_codes], "vulkan": [turned_codes]}),
+    Kind.REDUCE: Row(
+        cpu_reduction, reduction, {"cuda": [cuda_packed_vector, matrix_vector], "vulkan": [packed_vector]}
+    ),
     Kind.CONTRACTION: Row(
         cpu_contraction,
         contraction,

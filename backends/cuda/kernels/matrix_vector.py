@@ -5,6 +5,7 @@ the kernel before it, for memory, and at barriers. So it has its operands brough
 kernel before it still runs, starts all of a row's loads before it uses any, and adds up within a warp.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -12,6 +13,7 @@ from typing import ClassVar
 from ....ir.device import DeviceSpec
 from ....ir.dtypes import DTYPES
 from ....ir.kernel import Kernel
+from ....ir.ops import Kind
 from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block, next_power_of_two
 from ...gpu.reduction import RowEmitter, RowReduction, teams_are_neighbours
@@ -29,6 +31,9 @@ _LEAST_TEAM = 8
 _RESIDENT = 2048
 # Rows that share a vector, at the least.
 _SHARING = 8
+
+# A reduction, and which of a team's rows it is for.
+_Result = tuple[int, int]
 
 
 class Prefetching:
@@ -66,12 +71,65 @@ class MatrixVector(RowReduction, Prefetching):
         _Emitter(self, kernel, block).emit()
 
 
+@dataclass(frozen=True)
+class SharedRows(MatrixVector):
+    """A team has several neighbouring `rows`, and does only once what they have in common."""
+
+    rows: int
+
+    def blocks(self, kernel: Kernel) -> int:
+        return ceil_div(Reduction(kernel).rows, THREADS // self.team * self.rows)
+
+
 class _Emitter(RowEmitter):
+    def __init__(self, settings: MatrixVector, kernel: Kernel, block: Block) -> None:
+        super().__init__(settings, kernel, block)
+        self.count = settings.rows if isinstance(settings, SharedRows) else 1
+        group, self.guard = within(block.number * self.rows + self.seat, self.view.rows // self.count)
+        self.row = group * self.count
+        self.common = _common(kernel)
+
     def emit(self) -> None:
+        """Member `r` of a team ends its row `r`."""
+        e, writer = self.block.evaluator, self.block.writer
         if self.trips == 1:
-            for position, guard in self._elements(Index()):
-                self._load(position, guard)
-        super().emit()
+            for r, (position, guard) in itertools.product(range(self.count), self._elements(Index())):
+                self._load(position + r * self.view.length, guard)
+        own = self.member % self.count
+        row, leader = self.row + own, self.guard | below(self.member, self.count)
+        e.prefetch(self.view.row_outputs, row, leader)
+        found: dict[_Result, Expr] = {}
+        for number, stage in enumerate(self.view.stages):
+            found |= self._across_team(number, self._partial(stage, found))
+        ours = self._of_row(found, 0)
+        for (n, r), value in found.items():
+            if r:
+                ours[n] = writer.let(self.block.math.select(writer.holds(below(own, r)), ours[n], value))
+        e.hold(ours)
+        with writer.when(leader):
+            e.queue(self.view.row_outputs, row, leader)
+            e.flush()
+
+    def _of_row(self, found: dict[_Result, Expr], row: int) -> dict[int, Expr]:
+        return {n: value for (n, r), value in found.items() if r == row or n in self.common}
+
+    def _partial(self, stage: list[int], found: dict[_Result, Expr]) -> dict[_Result, Expr]:
+        writer, math, e, nodes = self.block.writer, self.block.math, self.block.evaluator, self.kernel.nodes
+        wanted = [(n, r) for n in stage for r in range(1 if n in self.common else self.count)]
+        totals = {(n, r): writer.array(1, nodes[n].type.dtype) for n, r in wanted}
+        identities = {n: math.identity(nodes[n].op, nodes[n].type.dtype) for n in stage}
+        for (n, _), total in totals.items():
+            total[0] = identities[n]
+        for elements in self._sweep():
+            for (n, r), total in totals.items():
+                e.hold(self._of_row(found, r))
+                values = [(e.value(nodes[n].args[0], at + r * self.view.length, g), g) for at, g in elements]
+                terms = [
+                    value if guard == self.guard else math.select(writer.holds(guard), value, identities[n])
+                    for value, guard in values
+                ]
+                total[0] = math.combine(nodes[n].op, total[0], self._fold(n, terms))
+        return {key: writer.let(total[0]) for key, total in totals.items()}
 
     def _load(self, position: Index, guard: Guard) -> None:
         """Evaluates whatever of an element waits for no reduction."""
@@ -87,30 +145,41 @@ class _Emitter(RowEmitter):
                     )
                     self.block.evaluator.value(arg, at, guard)
 
-    def _combine(self, stage: int, partial: dict[int, Expr]) -> dict[int, Expr]:
+    def _across_team(self, stage: int, partial: dict[_Result, Expr]) -> dict[_Result, Expr]:
         team, writer, nodes = self.settings.team, self.block.writer, self.kernel.nodes
         for step in range(min(team, _WARP).bit_length() - 1):
             partial = {
-                n: writer.let(self.block.math.combine(nodes[n].op, value, self._from_lane(value, 1 << step)))
-                for n, value in partial.items()
+                (n, r): writer.let(self.block.math.combine(nodes[n].op, x, self._from_lane(x, 1 << step)))
+                for (n, r), x in partial.items()
             }
         warps = team // _WARP
         if warps <= 1:
             return partial
-        arrays = {n: self._scratch(stage, warps, i, n) for i, n in enumerate(partial)}
+        arrays = {(n, r): self._scratch(stage, warps, i, n) for i, (n, r) in enumerate(partial)}
         warp, lane = divmod(self.member, _WARP)
         with writer.when(below(lane, 1)):
-            for n, array in arrays.items():
-                array[self._cell(warp, warps)] = partial[n]
+            for key, array in arrays.items():
+                array[self._cell(warp, warps)] = partial[key]
         self.block.barrier()
         cells = [self._cell(Index.of(i), warps) for i in range(warps)]
-        return {n: self._fold(n, [array[cell] for cell in cells]) for n, array in arrays.items()}
+        return {(n, r): self._fold(n, [array[cell] for cell in cells]) for (n, r), array in arrays.items()}
 
     def _from_lane(self, value: Expr, flip: int) -> Expr:
         everyone = integer(2**_WARP - 1, "uint32")
         return self.block.writer.let(
             extern(dtype_of(value), "__shfl_xor_sync", everyone, value, integer(flip))
         )
+
+
+def _common(kernel: Kernel) -> set[int]:
+    """The nodes that are the same all along their last axis but one."""
+    found: set[int] = set()
+    for n, node in enumerate(kernel.nodes):
+        keeps_axes = node.op == "broadcast_to" or node.kind in (Kind.POINTWISE, Kind.REDUCE)
+        is_flat = not kernel.sources[n] and node.type.shape[-2:-1] in ((), (1,))
+        if is_flat or (keeps_axes and found.issuperset(node.args)):
+            found.add(n)
+    return found
 
 
 def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
