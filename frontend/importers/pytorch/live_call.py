@@ -34,6 +34,12 @@ def is_compiled_in(x: Any) -> bool:
     return x.dtype is torch.float64 or not x.numel()
 
 
+def _is_meta(x: Any) -> bool:
+    """PyTorch makes such a tensor on the way to a fake one, as for `torch.from_numpy`."""
+    with torch._C.DisableTorchFunction():
+        return bool(x.is_meta)
+
+
 class Request(NamedTuple):
     """function   called with the model and the arguments
     form       of the positional and the keyword arguments, as a pair
@@ -187,6 +193,8 @@ class LiveCall:
             if not isinstance(x, torch.Tensor) or isinstance(x, FakeTensor):
                 return x
             if id(x) not in stand_ins:
+                if _is_meta(x):
+                    return x
                 stand_ins[id(x)] = self._newly_found(x)
             return stand_ins[id(x)]
 

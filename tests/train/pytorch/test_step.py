@@ -292,3 +292,18 @@ def test_batch_norm_does_not_count_a_step_that_a_fault_undid(device):
             step(torch.tensor([1, last]))
         step.sync()
     assert model[1].num_batches_tracked == 2
+
+
+def test_a_table_that_the_loss_takes_from_numpy_follows_the_array():
+    def script(make_step):
+        model, table = nn.Linear(5, 3), np.linspace(1, 2, 7)
+
+        def loss_of(model, x, times):
+            return (model(x) * torch.from_numpy(table).to(device=x.device)[times].float()[:, None]).sum()
+
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.01), loss_of)
+        for _ in range(2):
+            yield step(torch.randn(4, 5), torch.tensor([0, 6, 2, 2]))
+            table *= 2
+
+    assert_same_script(script, "cpu")
