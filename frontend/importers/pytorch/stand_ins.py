@@ -8,6 +8,7 @@ import torch
 
 from ..common.refusals import refuse_unless
 from .aten.grouped import FALLBACK
+from .ctc import ctc_loss
 from .marks import ops
 from .recurrent import RECURRENT_LAYERS
 
@@ -64,6 +65,8 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.corrcoef: _corrcoef,
     torch.cov: _cov,
     torch.Tensor.cov: _cov,
+    torch.ctc_loss: ctc_loss,
+    torch.nn.functional.ctc_loss: ctc_loss,
     torch._grouped_mm: _grouped_mm,
     torch.take: _take,
     torch.Tensor.take: _take,
