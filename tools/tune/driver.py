@@ -46,9 +46,15 @@ class Tuner:
         self._bar, self._shown = Bar(), 0
 
     def run(
-        self, graph: Graph, training: bool, sizes: Mapping[str, int] | None, keywords: TrainingOptions
+        self,
+        graph: Graph,
+        training: bool,
+        sizes: Mapping[str, int] | None,
+        keywords: TrainingOptions,
+        even_batches: bool,
     ) -> TuneReport:
         engine, interrupted = build_engine(graph, keywords | {"tuning": False}, training), False
+        engine.compiler.even_batches = even_batches
         spec, device = engine.device.spec, engine.compiler.report.device
         with Session(engine) as session:
             sizes = all_sizes(engine, sizes)

@@ -3,9 +3,11 @@
 import logging
 import math
 import re
+import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import Unpack
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from ...train.build.sessions import TrainingOptions
 from ...train.build.tuning_records import records_path
 from .report import TuneReport
 
+if TYPE_CHECKING:
+    from ...train.pytorch.step import CompiledStep
+
 log = logging.getLogger("gradkiln")
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -23,7 +28,7 @@ _LONGEST_SECONDS = 7 * 24 * 3600
 
 
 def tune(
-    graph: Graph,
+    graph: "Graph | CompiledStep",
     *,
     budget: float | str = 60,
     inference: bool = False,
@@ -34,13 +39,33 @@ def tune(
 
     `budget` is in seconds, or text such as "90s" or "2m". `sizes` gives the graph's named sizes. The other
     keywords are those of the build that is to be tuned; `tuning` names the file to write.
+
+    A step of `gk.compile` is tuned as it was last called, and takes only `budget` and `tuning`.
     """
-    started = time.monotonic()
-    report = run_tuner(graph, parse_budget(budget), started, not inference, sizes, keywords, log.info)
+    started, seconds = time.monotonic(), parse_budget(budget)
+    if isinstance(graph, Graph):
+        report = run_tuner(graph, seconds, started, not inference, sizes, keywords, log.info)
+    else:
+        others = [*["inference"] * inference, *["sizes"] * (sizes is not None), *keywords.keys() - {"tuning"}]
+        with _step_being_tuned(graph, others, keywords) as (traced, sizes, keywords):
+            report = run_tuner(traced, seconds, started, True, sizes, keywords, log.info, even_batches=True)
     log.info("%s", report)
     if report.interrupted:
         raise KeyboardInterrupt
     return report
+
+
+def _step_being_tuned(
+    step: object, others: list[str], keywords: TrainingOptions
+) -> AbstractContextManager[tuple[Graph, dict[str, int], TrainingOptions]]:
+    if "torch" in sys.modules:
+        from ...train.pytorch.step import CompiledStep, being_tuned
+
+        if isinstance(step, CompiledStep):
+            if others:
+                raise InputError(f"a step is tuned as it was last called, so tune takes no {others[0]}=")
+            return being_tuned(step, keywords)
+    raise InputError(f"tune takes a Graph or a step of gk.compile, but got {type(step).__name__}")
 
 
 def run_tuner(
@@ -51,6 +76,7 @@ def run_tuner(
     sizes: Mapping[str, int] | None,
     keywords: TrainingOptions,
     say: Callable[[str], None],
+    even_batches: bool = False,
 ) -> TuneReport:
     import_compiler()
     from .driver import Tuner
@@ -60,7 +86,7 @@ def run_tuner(
     path = records_path(keywords.get("tuning"))
     if path is None:
         raise InputError("tuning records are switched off, so there is nowhere to write: name a file")
-    return Tuner(path, budget, started, say).run(graph, training, sizes, keywords)
+    return Tuner(path, budget, started, say).run(graph, training, sizes, keywords, even_batches)
 
 
 def parse_budget(budget: object) -> float:

@@ -17,6 +17,7 @@ from ...ir.state.storage import HALVES
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..build import options
+from ..build.bounds import AUTO, EXACT, GivenBounds
 from ..build.compiler import STEP
 from ..build.sessions import TrainingOptions, build_engine
 from ..distributed.ranks import ALONE
@@ -30,7 +31,7 @@ from .mirrors import Mirrored
 from .optimizers import Change
 from .ports import Ports, PortsInPlace, TensorMemory, main_plan
 from .settings import Settings
-from .sizes import Spread
+from .sizes import Spread, names_of
 from .sleep import is_asleep
 from .tensors import borrow, ordered
 from .updates import OwnUpdate, Update, update_for
@@ -78,6 +79,24 @@ class Execution:
         totals = {update_rule.state(update_rule.ACCUMULATED, name): types[name] for name in summed}
         return precision.slots(types) | totals
 
+    def _keywords(self, bounds: GivenBounds) -> TrainingOptions:
+        keywords = self._settings.keywords_for(self._is_training)
+        keywords |= {"device": name_of(self._device), "bounds": bounds}
+        keywords |= {"optimizer": self._update.optimizer} if self._update else {}
+        return cast(TrainingOptions, keywords)
+
+    def keywords_now(self) -> TrainingOptions:
+        """Of a build that has this one's plans, with the bounds that its sizes have come to have."""
+        stated = self._engine.compiler.bounds.stated
+        return self._keywords({name: stated.get(name, EXACT) or AUTO for name in names_of(self.variant.axes)})
+
+    def build_again(self) -> None:
+        """With the settings and tuning records as they are now."""
+        self.settle()
+        state = self._engine.state
+        self._build()
+        self._take_over(state)
+
     def _build(self) -> None:
         settings = self._settings
         self._update: Update | None = update_for(settings, self.trained, 0) if self._is_training else None
@@ -87,19 +106,9 @@ class Execution:
         self._current: Ports | None = None
         self._calls = self._made = self._counted = 0
         self._earlier_faults: Callable[[], None] | None = None
-        keywords = settings.keywords_for(self._is_training) | {
-            "device": name_of(self._device),
-            "bounds": settings.sizes.bounds_for(self.variant.axes),
-        }
-        keywords |= {"optimizer": self._update.optimizer} if self._update else {}
+        keywords = self._keywords(settings.sizes.bounds_for(self.variant.axes))
         ranks = settings.ranks if self._is_training else ALONE
-        engine = build_engine(
-            self.variant.graph,
-            cast(TrainingOptions, keywords),
-            self._is_training,
-            ranks=ranks,
-            lent=self._hold(),
-        )
+        engine = build_engine(self.variant.graph, keywords, self._is_training, ranks=ranks, lent=self._hold())
         engine.compiler.even_batches, engine.scratch = True, self._scratch
         engine.compiler.report.exact_sizes += self.variant.exact_sizes
         if settings.in_place:
@@ -189,8 +198,7 @@ class Execution:
                 update.optimizer, state.schema.trained
             ):
                 # This Session would start the new kind's state from zero.
-                self._build()
-                return self._take_over(state)
+                return self.build_again()
             self._update = update
             if list(map(id, old.tensors.values())) != list(map(id, update.tensors.values())):
                 self._hold_again()

@@ -1,18 +1,21 @@
 """`gk.compile`: a PyTorch model, its loss and its optimizer as one step."""
 
+import contextlib
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ...backends.runtime import Memory
+from ...frontend.graph import Graph
 from ...frontend.importers.pytorch.live_call import is_input
 from ...frontend.importers.pytorch.nests import Form, flatten
 from ...ir.support.errors import InputError
 from ..build.report import OptimizeReport
+from ..build.sessions import TrainingOptions
 from ..engine.scratch import Scratch
 from ..session import Session, engine_of
 from .execution import Execution
@@ -37,6 +40,7 @@ class CompiledStep:
         # The latest first.
         self._executions: dict[bool, list[Execution]] = {False: [], True: []}
         self._last: Execution | None = None
+        self._last_sizes: dict[str, int] = {}
         # By the mode and the shapes of a call, what served the last such.
         self._served = weakref.WeakValueDictionary[tuple[Any, ...], Execution]()
         self._common: dict[tuple[str, Any], Memory] = {}
@@ -54,6 +58,7 @@ class CompiledStep:
                 if self._last:
                     execution.continue_from(self._last)
                 self._last = execution
+            self._last_sizes = match.sizes
             drop_gradients(contents_of(self._optimized))
             result = execution.run(leaves, match)
             for optimizer in self._settings.optimizers:
@@ -191,3 +196,19 @@ class CompiledStep:
             dropped.settle()
         kept[:] = execution, *kept[: _MOST_KEPT - 1]
         return execution, match
+
+
+@contextlib.contextmanager
+def being_tuned(
+    step: CompiledStep, given: TrainingOptions
+) -> Iterator[tuple[Graph, dict[str, int], TrainingOptions]]:
+    """The last call's Graph, sizes and build. Afterwards the step uses the file that `given` may name."""
+    with step._lock:
+        if step._settings.ranks.size > 1:
+            raise InputError("a step is tuned in a single process, whose records the ranks then read")
+        last = step._last_for("plan to tune")
+        step.sync()
+        yield last.variant.graph, step._last_sizes, last.keywords_now() | given
+        step._settings.keywords |= given
+        for execution in (*step._executions[True], *step._executions[False]):
+            execution.build_again()
