@@ -10,6 +10,9 @@ from ...ir.copier import Copier
 from ...ir.device import DeviceSpec
 from ...ir.ops import OPS, Kind
 from ...ir.program import IRModule, Value, read
+from ...ir.state import slots
+from ...ir.state.precision import half_copy
+from ...ir.state.storage import CODE_BITS
 from ...ir.types import Shape, with_rank
 from ..context import PassContext
 
@@ -23,7 +26,12 @@ _View = tuple[Value, Shape]
 def repeat_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
     program = read(ir_module)
     sweeps = (_Sweep(value) for value in program.values if _is_row_product(value))
-    wanted = {sweep.total: sweep for sweep in sweeps if sweep.pays(context.spec)}
+    coded = _coded_slots(context)
+    wanted = {
+        sweep.total: sweep
+        for sweep in sweeps
+        if (sweep.only_scales() if _reads(sweep.total, coded) else sweep.pays(context.spec))
+    }
     if not wanted:
         return ir_module
     b = Copier(program)
@@ -32,6 +40,22 @@ def repeat_reductions(ir_module: IRModule, context: PassContext) -> IRModule:
 
 def _is_row_product(value: Value) -> bool:
     return value.op == "sum" and value.args[0].op == "mul" and value.attrs["axes"] == (len(value.shape) - 1,)
+
+
+def _coded_slots(context: PassContext) -> set[str]:
+    """The weights that the template for codes reads. It makes a sum that all rows share once in a block."""
+    has_template = context.spec.backend in ("cuda", "vulkan")
+    names = [name for name, storage in context.precision.stored if has_template and storage in CODE_BITS]
+    return {slot for name in names for slot in (slots.parameter(name), half_copy(name))}
+
+
+def _reads(total: Value, weights: set[str]) -> bool:
+    for factor in total.args[0].args:
+        while factor.op == "cast":
+            factor = factor.args[0]
+        if factor.attrs.get("slot") in weights:
+            return True
+    return False
 
 
 def _squeezed(shape: Shape) -> Shape:
@@ -86,6 +110,17 @@ class _Sweep:
         )
         flops = each * self.total.args[0].type.size
         return bool(self.repeated) and flops / spec.flops_per_us < spec.launch_us
+
+    def only_scales(self) -> bool:
+        """Whether one sum is repeated, and the products need not wait for it."""
+        if [value.op for value, _ in self.repeated if value.kind is Kind.REDUCE] != ["sum"]:
+            return False
+        value, shape = self.total.args[0], self.domain
+        while value.op in ("mul", "reshape"):
+            (value, shape), *others = (each for each in self.repeated[value, shape] if each in self.repeated)
+            if others:
+                return False
+        return _inverts(value) and shape[-1] == 1
 
     def emit(self, b: Copier) -> Value:
         made: dict[_View, Value] = {}

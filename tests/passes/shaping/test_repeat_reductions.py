@@ -5,6 +5,8 @@ from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.ir import reference
 from gradkiln.ir.ops import Kind
 from gradkiln.ir.program import Builder, read
+from gradkiln.ir.state.precision import Precision
+from gradkiln.ir.state.slots import parameter
 from gradkiln.ir.types import TensorType
 from gradkiln.ir.verifier import Stage, verify
 from gradkiln.passes.context import PassContext
@@ -79,3 +81,16 @@ def test_a_sum_does_not_wait_for_the_factor_that_normalises_it():
     (call,) = (value for value in read(fuse(module, CONTEXT)).values if value.op == "fused")
     kernel = call.attrs["kernel"]
     assert [kernel.sources[n] for n in kernel.anchors] == [{n} for n in kernel.anchors]
+
+
+def rms_norm(b, w, x, scale):
+    return total(b, w * (x * b.emit("rsqrt", total(b, x * x)) * scale))
+
+
+@pytest.mark.parametrize(("build", "rows", "joins"), [(rms_norm, 500_000, True), (layer_norm, 45, False)])
+def test_before_codes_only_a_norm_that_nothing_waits_for_is_repeated(build, rows, joins):
+    b, shapes = Builder(), {parameter("w"): (rows, 640), "x": (1, 640), "scale": (640,)}
+    module = b.finish({"out": build(b, *(b.slot(name, TensorType(x)) for name, x in shapes.items()))})
+    coded = PassContext(CONTEXT.spec, precision=Precision(stored=(("w", "nf4"),)))
+    assert (repeat_reductions(module, coded) is not module) == joins
+    assert (repeat_reductions(module, CONTEXT) is not module) != joins
