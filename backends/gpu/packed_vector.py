@@ -7,7 +7,7 @@ A scale multiplies the sum of its block's products.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...ir.device import DeviceSpec
@@ -23,6 +23,9 @@ from .block import THREADS, Block, next_power_of_two
 _QUAD = 4
 # Of four words each, that a thread has under way.
 _LOADS = 4
+_LEAST_TEAM, _MOST_TURNS = 8, 8
+# Of a thread's registers, those that may hold operands while two blocks fit a multiprocessor.
+_MOST_HELD = 112
 # That a block keeps in shared memory.
 _MOST_SUMS = 2048
 
@@ -54,6 +57,11 @@ def _products(kernel: Kernel) -> dict[int, _Product]:
     return found
 
 
+def _scales(blocks: Blocks) -> int:
+    """How many the codes in four neighbouring words have between them."""
+    return blocks.width * blocks.per_word // BLOCK
+
+
 def _is_common(kernel: Kernel, n: int) -> bool:
     """Whether all rows have the same sum."""
     terms = kernel.nodes[kernel.nodes[n].args[0]]
@@ -75,6 +83,12 @@ class PackedVector:
 
     def blocks(self, kernel: Kernel) -> int:
         return ceil_div(Reduction(kernel).rows, self.block_rows)
+
+    def held(self, kernel: Kernel) -> int:
+        """How many registers hold codes, scales and vectors."""
+        products = _products(kernel).values()
+        words = sum(_QUAD + _scales(x.blocks) for x in products) * self.rows * min(self.turns, 2)
+        return words + sum(_QUAD * blocks.per_word for blocks, _ in {x[1:] for x in products})
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         PackedEmitter(self, kernel, block, block.math.subgroup_size).emit()
@@ -205,7 +219,7 @@ class PackedEmitter:
     def _load(self, turn: Index, quad: Index, guard: Guard) -> dict[tuple[int, int], list[Expr]]:
         """For each product and row, four words of codes and then the scales of their blocks."""
         layout, loaded = self.layout, {}
-        count = layout.width * layout.per_word // BLOCK
+        count = _scales(layout)
         for r, row, inside in self._rows(turn, guard):
             scale = layout.first_scale + row * layout.row_blocks + quad // (layout.width // _QUAD) * count
             places = [row * layout.row_words + quad * _QUAD + i for i in range(_QUAD)]
@@ -267,28 +281,35 @@ def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     return sums and along_rows and len(view.stages) == 1 and not view.full_outputs and bool(_products(kernel))
 
 
-def _fits(settings: PackedVector, kernel: Kernel, spec: DeviceSpec) -> bool:
-    parts = ceil_div(settings.team, max(spec.subgroup_size, 32 if spec.backend == "cuda" else 1))
-    sums = parts * len(kernel.reductions) * settings.block_rows
-    return settings.block_rows <= THREADS and sums <= _MOST_SUMS
+def _fits(settings: PackedVector, kernel: Kernel, subgroup: int) -> bool:
+    sums = ceil_div(settings.team, max(subgroup, 1)) * len(kernel.reductions) * settings.block_rows
+    return settings.block_rows <= THREADS and sums <= _MOST_SUMS and settings.held(kernel) <= _MOST_HELD
+
+
+def filling(kernel: Kernel, cores: int, subgroup: int, loads: int) -> PackedVector:
+    """A team spans a row if it can. It takes more rows, then more turns, while the blocks fill the device."""
+    products = _products(kernel)
+    quads = next(iter(products.values())).blocks.row_words // _QUAD
+    chosen = PackedVector(min(max(next_power_of_two(quads), _LEAST_TEAM), THREADS), 1, 1)
+    while chosen.turns < _MOST_TURNS:
+        if 2 * chosen.rows * len(products) <= loads:
+            larger = replace(chosen, rows=2 * chosen.rows)
+        else:
+            larger = replace(chosen, turns=2 * chosen.turns)
+        if not _fits(larger, kernel, subgroup) or larger.blocks(kernel) < 1.5 * cores:
+            break
+        chosen = larger
+    return chosen
+
+
+def around(usual: PackedVector, kernel: Kernel, subgroup: int) -> list[PackedVector]:
+    found = (replace(usual, rows=rows, turns=turns) for rows in (1, 2, 4, 8) for turns in (1, 2, 4, 8))
+    return nearest_first(usual, (each for each in found if each == usual or _fits(each, kernel, subgroup)))
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> PackedVector:
-    """A team spans a row if it can, and takes as many turns as leave every multiprocessor two blocks."""
-    products = _products(kernel)
-    team = min(max(next_power_of_two(next(iter(products.values())).blocks.row_words // _QUAD), 8), THREADS)
-    chosen = PackedVector(team, 1, 1)
-    most = max(_LOADS // next_power_of_two(len(products)), 1)
-    while True:
-        rows, turns = (2 * chosen.rows, 1) if chosen.rows < most else (most, 2 * chosen.turns)
-        larger = PackedVector(team, rows, turns)
-        if not _fits(larger, kernel, spec) or larger.blocks(kernel) < 1.5 * spec.cores:
-            return chosen
-        chosen = larger
+    return filling(kernel, spec.cores, spec.subgroup_size, _LOADS)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[PackedVector]:
-    usual = default(kernel, spec)
-    space = itertools.product((usual.team, usual.team // 2), (1, 2, 4), (1, 2, 4, 8, 16, 32, 64))
-    found = itertools.starmap(PackedVector, space)
-    return nearest_first(usual, (each for each in found if each == usual or _fits(each, kernel, spec)))
+    return around(default(kernel, spec), kernel, spec.subgroup_size)

@@ -64,9 +64,9 @@ def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> TurnedCodes:
-    return TurnedCodes(across=8, runs=2)
+    return TurnedCodes(across=4, runs=2)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[TurnedCodes]:
-    found = itertools.starmap(TurnedCodes, itertools.product((4, 8, 16, 32), (1, 2, 4)))
+    found = itertools.starmap(TurnedCodes, itertools.product((4, 8, 16), (1, 2)))
     return nearest_first(default(kernel, spec), found)

@@ -7,11 +7,11 @@ kernel before it still runs, starts all of a row's loads before it uses any, and
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ....ir.device import DeviceSpec
-from ....ir.dtypes import DTYPES
+from ....ir.dtypes import DTYPES, is_half
 from ....ir.kernel import Kernel
 from ....ir.ops import Kind
 from ....ir.types import ceil_div
@@ -31,6 +31,8 @@ _LEAST_TEAM = 8
 _RESIDENT = 2048
 # Rows that share a vector, at the least.
 _SHARING = 8
+# Runs that a thread has under way, in all of its rows, where those share a softmax.
+_SHARED_RUNS = 8
 
 # A reduction, and which of a team's rows it is for.
 _Result = tuple[int, int]
@@ -65,26 +67,23 @@ class Prefetching:
 
 @dataclass(frozen=True)
 class MatrixVector(RowReduction, Prefetching):
+    """A team has that many neighbouring `rows`, and does only once what they have in common."""
+
+    rows: int = 1
+
+    def blocks(self, kernel: Kernel) -> int:
+        return ceil_div(Reduction(kernel).rows, THREADS // self.team * self.rows)
+
     def emit(self, kernel: Kernel, block: Block) -> None:
         # However full the device is, so that the next kernel's prefetches overlap this one's work.
         instructions.do(block.writer, "release_dependents")
         _Emitter(self, kernel, block).emit()
 
 
-@dataclass(frozen=True)
-class SharedRows(MatrixVector):
-    """A team has several neighbouring `rows`, and does only once what they have in common."""
-
-    rows: int
-
-    def blocks(self, kernel: Kernel) -> int:
-        return ceil_div(Reduction(kernel).rows, THREADS // self.team * self.rows)
-
-
 class _Emitter(RowEmitter):
     def __init__(self, settings: MatrixVector, kernel: Kernel, block: Block) -> None:
         super().__init__(settings, kernel, block)
-        self.count = settings.rows if isinstance(settings, SharedRows) else 1
+        self.count = settings.rows
         group, self.guard = within(block.number * self.rows + self.seat, self.view.rows // self.count)
         self.row = group * self.count
         self.common = _common(kernel)
@@ -177,7 +176,7 @@ def _common(kernel: Kernel) -> set[int]:
     for n, node in enumerate(kernel.nodes):
         keeps_axes = node.op == "broadcast_to" or node.kind in (Kind.POINTWISE, Kind.REDUCE)
         is_flat = not kernel.sources[n] and node.type.shape[-2:-1] in ((), (1,))
-        if is_flat or (keeps_axes and found.issuperset(node.args)):
+        if is_flat or (keeps_axes and node.args and found.issuperset(node.args)):
             found.add(n)
     return found
 
@@ -194,21 +193,53 @@ def accepts(kernel: Kernel, spec: DeviceSpec) -> bool:
     return shared and any(node.op == "sum" and kernel.nodes[node.args[0]].op == "mul" for node in last)
 
 
-def _with_team(view: Reduction, team: int) -> MatrixVector:
+def _with_team(view: Reduction, team: int, rows: int = 1) -> MatrixVector:
     runs = ceil_div(view.length, team * _LANES)
-    return MatrixVector(team, _LANES, runs if runs <= _MOST_RUNS else _MOST_RUNS // 2)
+    return MatrixVector(team, _LANES, runs if runs <= _MOST_RUNS else _MOST_RUNS // 2, rows)
+
+
+def _with_runs(view: Reduction, runs: int, rows: int = 1) -> MatrixVector:
+    team = next_power_of_two(ceil_div(view.length // _LANES, runs))
+    return _with_team(view, min(max(team, _LEAST_TEAM), THREADS), rows)
+
+
+def _row_counts(kernel: Kernel) -> list[int]:
+    """A team's rows differ only along the last axis but one."""
+    shape = kernel.domain.shape
+    return [
+        n for n in (1, 2, 4, 8) if n == 1 or (shape[-1] == Reduction(kernel).length and shape[-2] % n == 0)
+    ]
+
+
+def _repeats_powers(kernel: Kernel) -> bool:
+    return any(kernel.nodes[n].op == "exp" and kernel.sources[n] for n in _common(kernel))
+
+
+def _gains_from_pairs(kernel: Kernel) -> bool:
+    """Two matrices of halves, and nothing else to add up. With one matrix, pairs of rows are slower."""
+    matrices = [x for x in kernel.operands[: kernel.inputs] if x.size == kernel.domain.size]
+    return len(matrices) == len(kernel.reductions) == 2 and all(is_half(x.dtype) for x in matrices)
 
 
 def default(kernel: Kernel, spec: DeviceSpec) -> MatrixVector:
     """Few loads for each thread while all blocks fit the device at once, and past that as many as can be."""
-    view = Reduction(kernel)
-    quads = view.length // _LANES
-    runs = _QUICK_RUNS if kernel.domain.size <= spec.cores * _RESIDENT * _QUICK_RUNS * _LANES else _MOST_RUNS
-    return _with_team(view, min(max(next_power_of_two(ceil_div(quads, runs)), _LEAST_TEAM), THREADS))
+    view, counts = Reduction(kernel), _row_counts(kernel)
+    if _repeats_powers(kernel):
+        for shared in (_with_runs(view, 1, rows) for rows in counts[:0:-1]):
+            if shared.rows * shared.runs <= _SHARED_RUNS and 2 * shared.blocks(kernel) >= spec.cores:
+                return shared
+    if kernel.domain.size <= spec.cores * _RESIDENT * _QUICK_RUNS * _LANES:
+        return _with_runs(view, _QUICK_RUNS)
+    paired = _with_runs(view, _MOST_RUNS, 2)
+    if 2 in counts and _gains_from_pairs(kernel) and paired.blocks(kernel) >= 4 * spec.cores:
+        return paired
+    return _with_runs(view, _MOST_RUNS)
 
 
 def ranked(kernel: Kernel, spec: DeviceSpec) -> list[MatrixVector]:
     view, usual = Reduction(kernel), default(kernel, spec)
     teams = (1 << n for n in range(THREADS.bit_length()))
     fitting = (team for team in teams if usual.team <= 8 * team and team * _LANES < 2 * view.length)
-    return nearest_first(usual, (_with_team(view, team) for team in fitting))
+    found = [*(_with_team(view, team) for team in fitting), usual]
+    found += [replace(usual, rows=rows) for rows in _row_counts(kernel) if rows <= 2 * usual.rows]
+    return nearest_first(usual, dict.fromkeys(found))

@@ -12,20 +12,18 @@ from ...tir.writer import Expr, integer
 from . import instructions
 from .matrix_vector import Prefetching
 
-_WARP = 32
+_WARP, _LOADS = 32, 8
+# With up to so many registers of operands, three blocks fit a multiprocessor and nothing spills.
+_FEW_HELD = 48
 
 
 @dataclass(frozen=True)
 class ShuffledVector(PackedVector, Prefetching):
-    """The registers of `resident` blocks fit a multiprocessor."""
-
-    resident: int = 2
-
     prefetched_bytes: ClassVar[int] = 24 * 2**20
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         instructions.do(block.writer, "release_dependents")
-        block.reserve_dynamic(0, self.resident)
+        block.reserve_dynamic(0, 3 if self.held(kernel) <= _FEW_HELD else 2)
         _Emitter(self, kernel, block, _WARP).emit()
 
 
@@ -45,9 +43,9 @@ class _Emitter(PackedEmitter):
 accepts = packed_vector.accepts
 
 
-def default(kernel: Kernel, spec: DeviceSpec) -> ShuffledVector:
-    return ShuffledVector(**vars(packed_vector.default(kernel, spec)))
+def default(kernel: Kernel, spec: DeviceSpec) -> PackedVector:
+    return ShuffledVector(**vars(packed_vector.filling(kernel, spec.cores, _WARP, _LOADS)))
 
 
-def ranked(kernel: Kernel, spec: DeviceSpec) -> list[ShuffledVector]:
-    return [ShuffledVector(**vars(each)) for each in packed_vector.ranked(kernel, spec)]
+def ranked(kernel: Kernel, spec: DeviceSpec) -> list[PackedVector]:
+    return packed_vector.around(default(kernel, spec), kernel, _WARP)

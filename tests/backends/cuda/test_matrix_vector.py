@@ -82,5 +82,10 @@ def test_every_setting_is_right(need_or_emulate):
 def test_rows_share_what_they_have_in_common(need_or_emulate):
     softmax = case("a softmax", weighted, (2, 1, 12, 300), (2, 3, 1, 300))
     norm = case("a norm", gated, (22, 580), (22, 580), (1, 580))
-    forced = (softmax, (64, 4, 2, 4)), (softmax, (16, 4, 2, 2)), (norm, (32, 4, 5, 2))
-    check_forced(need_or_emulate("cuda"), [(each, matrix_vector.SharedRows(*own)) for each, own in forced])
+    forced = (
+        (softmax, (64, 4, 2, 4)),
+        (softmax, (16, 4, 2, 2)),
+        (norm, (32, 4, 5, 2)),
+        (softmax, (128, 4, 1, 4)),
+    )
+    check_forced(need_or_emulate("cuda"), [(each, matrix_vector.MatrixVector(*own)) for each, own in forced])
