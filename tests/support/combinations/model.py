@@ -30,7 +30,8 @@ def _scan(g, x, width):
 
 
 def _recurrence(g, x, width):
-    write, read = g.split(g.matmul_bt(x, _matrix(g, "loop.select", 2 * STATE, width)), 2, -1)
+    # Unbounded, these would make the result a cube of `x`, whose gradient bf16 can move by a tenth.
+    write, read = g.split(g.tanh(g.matmul_bt(x, _matrix(g, "loop.select", 2 * STATE, width))), 2, -1)
     decay = g.sigmoid(x[..., None] + g.parameter("loop.rates", [width, STATE], normal(1.0)))
     states = g.linear_recurrence(decay, x[..., None] * write[:, :, None], 1)
     return g.sum(states * read[:, :, None], -1) / STATE

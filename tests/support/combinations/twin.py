@@ -49,7 +49,7 @@ def _scan(w, x):
 def _recurrence(w, x):
     h, rows = 0, []
     for row in x.unbind(1):
-        write, read = (row @ w["loop.select"].T)[:, None].chunk(2, -1)
+        write, read = (row @ w["loop.select"].T).tanh()[:, None].chunk(2, -1)
         h = (row[..., None] + w["loop.rates"]).sigmoid() * h + row[..., None] * write
         rows.append((h * read).sum(-1) / STATE)
     return torch.stack(rows, 1)
