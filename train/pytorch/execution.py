@@ -240,12 +240,22 @@ class Execution:
             bound = self._bound.get(match.shapes) or self._bind(match)
             ports = self._ports_for(bound)
             ports.take(variant.inputs(leaves, match))
-            self._on_the_tensors(self._launch, bound)
-            results = ports.give(variant.dtypes)
-            self._count_batches(1)
-            if bound.may_fault:
-                self._look_for_faults(results)
-            self._publish()
+            counters = self._engine.state.counters
+            counted = counters.steps
+            try:
+                self._on_the_tensors(self._launch, bound)
+                results = ports.give(variant.dtypes)
+                counted += 1
+                self._count_batches(1)
+                if bound.may_fault:
+                    self._look_for_faults(results)
+                self._publish()
+            except KeyboardInterrupt:
+                # A script may save the optimizer now, and the update may have been made.
+                self.settle()
+                self._publish()
+                self._count_batches(counters.steps > counted)
+                raise
             return variant.result(results, match)
 
     def _launch(self, bound: BoundPlan) -> None:
@@ -296,8 +306,8 @@ class Execution:
             if state.counters.count_lost or self._counted != state.counters.updates:
                 asks = state.counters.count_lost or state.schema.precision.adapts
                 self._made = state.counters.updates_made() if asks else state.counters.updates
-                self._counted = state.counters.updates
                 self._update.publish(self._made)
+                self._counted = state.counters.updates
 
     def continue_from(self, other: "Execution") -> None:
         other.settle()

@@ -225,9 +225,11 @@ class OptimizerReading:
             return
         if not self._is_installed:
             self._install()
+        # First, since Ctrl-C takes effect as a call returns, and the counts must not be added twice.
+        self._made, more = made, made - self._made
         for steps in self._steps:
-            steps.add_(made - self._made)
-        self._made, self._marks = made, self._counter_marks()
+            steps.add_(more)
+        self._marks = self._counter_marks()
 
     @torch.inference_mode(False)
     def _install(self) -> None:

@@ -1,5 +1,6 @@
 """The model and the optimizer stay PyTorch's: each script gives the same with and without `gk.compile`."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -15,8 +16,18 @@ from gradkiln.backends.devices import open_device
 
 torch = pytest.importorskip("torch")
 
+from gradkiln.train.engine.engine import Engine
+from gradkiln.train.pytorch.optimizers import OptimizerReading
+
 from support.own_loop_scripts import batch, mlp, mse
-from support.own_loops import assert_alike, assert_same_script, compiled_on, counted_traces, snapshot
+from support.own_loops import (
+    EagerStep,
+    assert_alike,
+    assert_same_script,
+    compiled_on,
+    counted_traces,
+    snapshot,
+)
 
 nn = torch.nn
 
@@ -307,3 +318,37 @@ def test_a_table_that_the_loss_takes_from_numpy_follows_the_array():
             table *= 2
 
     assert_same_script(script, "cpu")
+
+
+@pytest.mark.parametrize("moment", ["after the launch", "after counting"])
+def test_ctrl_c_leaves_the_counts_with_the_update(any_device, monkeypatch, moment):
+    def stop_once(owner, name, is_due):
+        method = getattr(owner, name)
+
+        def stopping(*args):
+            result = method(*args)
+            if is_due():
+                monkeypatch.undo()
+                raise KeyboardInterrupt
+            return result
+
+        monkeypatch.setattr(owner, name, stopping)
+
+    def script(make_step):
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(batch()[1].shape[1]))
+        optimizer = torch.optim.Adam(model[1].parameters(), 0.01)
+        step = make_step(model, optimizer, mse)
+        step(*batch())
+        if moment == "after the launch":
+            stop_once(Engine, "launch", lambda: True)
+        else:
+            count = optimizer.state[model[1].weight]["step"]
+            stop_once(OptimizerReading, "_counter_marks", lambda: count == 2)
+        with contextlib.nullcontext() if make_step is EagerStep else pytest.raises(KeyboardInterrupt):
+            step(*batch())
+        monkeypatch.undo()
+        yield snapshot(model, optimizer)
+        step(*batch())
+        yield snapshot(model, optimizer)
+
+    assert_same_script(script, any_device)
