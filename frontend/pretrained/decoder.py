@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
+
 from ..graph import Graph
 from ..nn.blocks import join_heads
 from ..tensor import Tensor
@@ -43,4 +45,20 @@ def attend(
     g: Graph, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None = None, scale: float = 1.0
 ) -> Tensor:
     """Causal attention, as [batch, seq, width]."""
-    return join_heads(g, g.attention(q, k, v, causal=True, window=window, scale=scale, dropout=dropout))
+    mixed = g.attention(q, k, v, causal=True, window=window, scale=scale)
+    if dropout:
+        mixed = g._node("by_mode", (_dropping(g, q, k, v, dropout, window, scale), mixed), mixed._type)
+    return join_heads(g, mixed)
+
+
+def _dropping(
+    g: Graph, q: Tensor, k: Tensor, v: Tensor, dropout: float, window: int | None, scale: float
+) -> Tensor:
+    """A pass fuses this. It is written out since a fit's checkpoint knows its graph by the nodes."""
+    batch, heads, length, dim = q.shape
+    grouped = g.reshape(q, (batch, k.shape[1], heads // k.shape[1], length, dim))
+    behind = g._iota(length, 1) - g._iota(1, length)
+    scores = g.where(behind < 0, -np.inf, g.matmul_bt(grouped, k[:, :, None]) * scale)
+    if window:
+        scores = g.where(behind < window, scores, -np.inf)
+    return g.reshape(g.dropout(g.softmax(scores), dropout) @ v[:, :, None], q.shape)

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import pickle
 import shutil
@@ -8,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import gradkiln as gk
-from gradkiln.frontend.analysis import parameter_info
+from gradkiln.frontend.analysis import graph_digest, parameter_info
 from gradkiln.ir.state import slots
 
 from support.mutations import of_bytes, of_values, refusals
@@ -80,6 +81,13 @@ def test_each_dropout_acts_in_training_alone(config, option, tmp_path):
     plain = logits(0.5, False)
     np.testing.assert_allclose(logits(1e-9, True), plain, atol=1e-5)
     assert abs(logits(0.5, True) - plain).max() > 0.1
+
+
+def test_a_gpt2_with_adapters_is_the_graph_that_stored_fits_name(tmp_path):
+    g = gk.load_pretrained(saved(tmp_path, GPT2))
+    gk.nn.lora(g, "c_attn", 2, 4)
+    digest = hashlib.sha256(repr(graph_digest.fingerprint(g, marks=False)).encode()).hexdigest()
+    assert digest[:8] == "17923088"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
