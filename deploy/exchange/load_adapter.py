@@ -25,6 +25,8 @@ from .peft_layout import OF_LAYERS, OF_TABLES, PREFIX, WRAPPED, Factors, Layout,
 _Value = TypeVar("_Value")
 
 _IN_THE_HUBS_CACHE = re.compile(r"models--(?:.*--)?([^/\\]+)[/\\]snapshots[/\\]\w+$")
+# With bias="all", peft also writes the biases of its two copies of a layer that it keeps whole.
+_COPIES = re.compile(r"\.(original_module|modules_to_save)(?=\.)")
 
 
 def load_adapter(
@@ -106,6 +108,8 @@ class _Loader:
         """The weights that have factors, and the key of each parameter that is stored whole."""
         parameters, adapted, whole, unknown = self._layout.parameters, {}, {}, []
         for key in (key for key in self._tensors if not key.endswith(f".{COUNT_OF_BATCHES}")):
+            if _COPIES.search(key) and _COPIES.sub("", key) in self._tensors:
+                continue
             name = key.removeprefix(PREFIX)
             role = next((role for role in OF_LAYERS + OF_TABLES if name.endswith(role)), None)
             name = f"{name.removesuffix(role)}.weight" if role else name.replace(f"{WRAPPED}.", ".")

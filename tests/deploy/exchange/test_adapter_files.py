@@ -86,6 +86,7 @@ def test_peft_loads_ours_and_so_do_we(config, calls, tmp_path):
             {"modules_to_save": ["lm_head", "norm"], "bias": "lora_only", "init_lora_weights": "gaussian"},
         ),
         (GPT2, {"target_modules": ["c_attn", "c_proj"]}),
+        (GPT2, {"target_modules": ["c_fc"], "bias": "all", "modules_to_save": ["ln_f"]}),
     ],
 )
 def test_we_load_pefts(config, options, tmp_path):
@@ -94,7 +95,8 @@ def test_we_load_pefts(config, options, tmp_path):
     gk.load_adapter(g, tmp_path / "adapter")
     assert_close(logits_of(g), logits_of(theirs), 2e-5, "logits")
     ours = sum(np.prod(g.parameters[name].shape) for name in parameter_info.trainable(g))
-    assert ours == sum({x.data_ptr(): x.numel() for x in theirs.parameters() if x.requires_grad}.values())
+    used = [x for name, x in theirs.named_parameters() if x.requires_grad and "original_module" not in name]
+    assert ours == sum({x.data_ptr(): x.numel() for x in used}.values())
 
 
 def test_a_classifier_with_a_convolution_and_a_new_head_goes_both_ways(tmp_path):
