@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...frontend.analysis.parameter_info import trainable
+from ...frontend.analysis.parameter_info import storages, trainable
 from ...frontend.graph import Graph
 from ...frontend.nn.adapters import factor_names
 from ...frontend.pretrained.source import read_json, source_of
@@ -29,6 +29,7 @@ _TOKENIZER_FILES = (
 )
 # Beside these, a reader would take other weights than the ones that are written.
 _IN_THE_WAY = ("model.safetensors.index.json", CONFIG_FILE, WEIGHTS_FILE)
+_WEIGHTS = "model.safetensors"
 _MERGED_AT_ONCE = 1 << 22
 
 
@@ -55,7 +56,7 @@ def _write(session: Session, g: Graph, folder: Path, dtype: np.dtype) -> None:
             "save_pretrained needs a graph from gk.load_pretrained, which knows the model's configuration. "
             "For any other, use gk.save_adapter or save_checkpoint"
         )
-    _check_folder(folder, base)
+    _check_folder(folder, g, base)
     factors = {name for weight in known.adapters for name in factor_names(weight)}
     if others := [name for name in trainable(g) if name not in base.names and name not in factors]:
         log.warning("%s are no part of %s, and are not saved in %s", listed(others), base.name, folder)
@@ -71,12 +72,19 @@ def _write(session: Session, g: Graph, folder: Path, dtype: np.dtype) -> None:
             )
 
     tensors = Tensors(outlines | Tensors.of(buffers).outlines, read)
-    write_folder(folder, _small_files(base, dtype.name), "model.safetensors", tensors)
+    write_folder(folder, _small_files(base, dtype.name), _WEIGHTS, tensors)
 
 
-def _check_folder(folder: Path, base: Base) -> None:
-    if os.path.realpath(folder) == os.path.realpath(base.folder):
-        raise DataError(f"{folder} holds the base model, which the graph still reads: use another folder")
+def _check_folder(folder: Path, g: Graph, base: Base) -> None:
+    """The base's own will do, since the graph keeps the files that are replaced open."""
+    is_own = os.path.realpath(folder) == os.path.realpath(base.folder)
+    if is_own and {"int8", "nf4"}.intersection(storages(g).values()):
+        raise DataError(
+            f"{folder} holds the base model, whose exact weights the quantised ones would replace: "
+            "use another folder"
+        )
+    if (is_own and base.from_hub) or (folder / _WEIGHTS).is_symlink():
+        raise DataError(f"{folder} shares its files, as the Hub's cache does: use another folder")
     if found := [name for name in _IN_THE_WAY if (folder / name).exists()]:
         raise DataError(
             f"{folder} holds {found[0]}, which would not belong to this model: use another folder"

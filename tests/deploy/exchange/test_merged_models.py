@@ -63,6 +63,18 @@ def test_halves_are_rounded_as_pytorch_rounds(dtype, name, tmp_path, caplog):
         assert torch.equal(x, torch.tensor(parameter_info.initial_value(g, key, 0)).to(getattr(torch, name)))
 
 
+def test_a_model_is_saved_over_the_files_that_its_graph_still_reads(tmp_path):
+    g, name = gk.load_pretrained(saved(tmp_path, LLAMA)), "model.layers.0.mlp.up_proj.weight"
+    gk.nn.lora(g, "up_proj", 2, 4)
+    session, before = moved_at_random(g), parameter_info.initial_value(g, name, 0)
+    for _ in range(2):
+        gk.save_pretrained(session, tmp_path)
+    session.step({"input_ids": IDS})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor(IDS)).logits.detach()
+    assert_close(session.read_output("logits"), theirs, 2e-5, "logits")
+    np.testing.assert_array_equal(gk.build_inference_session(g, device="cpu").read_param(name), before)
+
+
 def test_a_save_that_fails_or_is_refused_loses_nothing(tmp_path):
     base, merged, adapter = saved(tmp_path / "base", LLAMA), tmp_path / "merged", tmp_path / "adapter"
     g = gk.load_pretrained(base)
@@ -73,8 +85,12 @@ def test_a_save_that_fails_or_is_refused_loses_nothing(tmp_path):
     gk.save_pretrained(session, merged)
     gk.save_adapter(session, adapter)
     before = [files_in(folder) for folder in (base, merged, adapter)]
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "model.safetensors").symlink_to(base / "model.safetensors")
+    with pytest.raises(gk.DataError, match="holds the base model, whose exact weights"):
+        gk.save_pretrained(moved_at_random(gk.load_pretrained(base, weights="nf4")), base)
     for save, folder, words in (
-        (gk.save_pretrained, base, "holds the base model"),
+        (gk.save_pretrained, linked, "shares its files"),
         (gk.save_pretrained, adapter, "holds adapter_config.json"),
         (gk.save_adapter, base, "holds a model"),
         (gk.save_adapter, base / "config.json", "cannot write"),
