@@ -1,11 +1,14 @@
 """How tokens are chosen: by a model's generation_config, and then by the keywords of a call."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from ...ir.support.errors import InputError
 from ...train.engine.arrays import check_name, listed, one_or_several, real_number, whole_number
 from ..module.generation import ALWAYS, Choice
+
+log = logging.getLogger("gradkiln")
 
 _TINY, _HUGE = 1e-30, 1e30
 # Of transformers, when a configuration samples and names none.
@@ -41,22 +44,25 @@ class Keywords(TypedDict, total=False):
     inputs: Mapping[str, Any] | None
 
 
-def configured(config: Any, vocabulary: int) -> Choice:
-    """From the entries of a generation_config.json, or transformers' object for them."""
+def configured(config: Any, vocabulary: int, asked_for: bool) -> Choice:
+    """From the entries of a generation_config.json, or transformers' object for them.
+
+    Options that we lack are refused if the caller `asked_for` them. A model's own are only its advice.
+    """
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise InputError(f"generation_config is a dict, but got {type(config).__name__}")
     given = {name: value for name, value in config.items() if value is not None}
     try:
-        return _configured(given, vocabulary)
+        return _configured(given, vocabulary, asked_for)
     except InputError as error:
         raise InputError(
-            f"the model's generation_config cannot be followed: {error}. Give the Generator another one, "
+            f"the generation_config cannot be followed: {error}. Give the Generator another one, "
             "or generation_config={} for none"
         ) from None
 
 
-def _configured(given: dict[str, Any], vocabulary: int) -> Choice:
+def _configured(given: dict[str, Any], vocabulary: int, asked_for: bool) -> Choice:
     def tokens(name: str) -> list[int]:
         """One that the model cannot write does no harm."""
         ids = (whole_number(id, f"a token of {name}") for id in one_or_several(given.get(name, ())))
@@ -66,7 +72,9 @@ def _configured(given: dict[str, Any], vocabulary: int) -> Choice:
         raise InputError(f"do_sample must be true or false, but got {draws!r}")
     neutral = _LACKING | (_LACKING_IN_DRAWS if draws else {})
     if lacking := [name for name, value in neutral.items() if given.get(name, value) not in (value, [])]:
-        raise InputError(f"gradkiln has no {listed(lacking)}")
+        if asked_for:
+            raise InputError(f"gradkiln has no {listed(lacking)}")
+        log.warning("texts are written without %s of the model's generation_config", listed(lacking))
     stop, least = tokens("eos_token_id"), whole_number(given.get("min_new_tokens", 0), "min_new_tokens")
     bans = dict.fromkeys(tokens("begin_suppress_tokens"), 1)
     bans |= dict.fromkeys(stop if least else (), min(least, ALWAYS))

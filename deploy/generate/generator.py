@@ -85,8 +85,7 @@ class Generator(BaseGenerator):
             keywords = {"precision": engine.state.schema.precision.name, **keywords, "share": model}
             model = engine.graph
         language = LanguageModel(options.check_graph(model))
-        config = provenance_of(model).generation if generation_config is None else generation_config
-        stages = _stages(language, capacity, batch, config, keywords.get("precision", "fp32"))
+        stages = _stages(language, capacity, batch, generation_config, keywords.get("precision", "fp32"))
         bounds = stages.bounds(keywords.get("bounds"))
         engine = build_engine(
             language.alone(), TrainingOptions(**keywords) | {"bounds": None}, training=False
@@ -197,4 +196,5 @@ def _stages(model: LanguageModel, capacity: int | None, batch: int, config: Any,
             f"the model has {most} positions, so capacity cannot be {capacity}: past those, {why}"
         )
     dtype = PRECISIONS[options.check_precision(precision)].dtype
-    return Stages(causality, batch, most, dtype, configured(config, model.vocabulary))
+    followed = provenance_of(model.graph).generation if config is None else config
+    return Stages(causality, batch, most, dtype, configured(followed, model.vocabulary, config is not None))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.deploy.generate.generator import parts_of
 
 from support.generation import tiny
 from support.pretrained import LLAMA, saved
@@ -45,13 +46,14 @@ def test_a_configuration_gives_the_defaults(any_device):
             generator(**config)
 
 
-def test_load_pretrained_reads_the_configuration(tmp_path):
+def test_load_pretrained_reads_the_configuration(tmp_path, caplog):
     folder = saved(tmp_path, LLAMA)
-    (folder / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 3}))
+    (folder / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 3, "eos_token_id": 5}))
     g = gk.load_pretrained(folder)
-    with pytest.raises(gk.InputError, match="no_repeat_ngram_size"):
-        gk.Generator(g)
-    gk.Generator(g, generation_config={}).close()
+    assert parts_of(gk.Generator(g, generation_config={})).stages.layout.defaults.stop == ()
+    assert "no_repeat_ngram_size" not in caplog.text
+    assert parts_of(gk.Generator(g)).stages.layout.defaults.stop == (5,)
+    assert "without 'no_repeat_ngram_size'" in caplog.text
 
 
 def test_streams_give_the_same_tokens_though_they_take_turns(any_device):
