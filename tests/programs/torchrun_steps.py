@@ -2,12 +2,14 @@
 
 import copy
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradkiln as gk
+from gradkiln.train.distributed import job
 
 from support.own_loops import EagerStep, assert_alike, snapshot
 
@@ -78,10 +80,23 @@ def another_optimizer():
     return step, part
 
 
+def the_programs_own_choices():
+    ranks = job.for_pytorch()
+    assert ranks._group._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=3)
+    with torch.device("meta"):
+        assert list(ranks.collect("under another default device", dist.get_rank())) == [0, 1]
+    alone = [dist.new_group([n]) for n in range(2)][dist.get_rank()]
+    model = torch.nn.parallel.DistributedDataParallel(network(0), process_group=alone)
+    for given in model, torch.compile(model):
+        with pytest.raises(gk.InputError, match="group of 1 of the 2 ranks"):
+            gk.compile(given, torch.optim.SGD(model.parameters()), loss_of, device=DEVICE)
+
+
 with pytest.raises(gk.InputError, match="init_process_group"):
     model = network(0)
     gk.compile(model, torch.optim.SGD(model.parameters()), loss_of, device=DEVICE)
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", timeout=timedelta(hours=3))
+the_programs_own_choices()
 uneven_batches()
 sequences_whose_first_axis_is_time()
 step, batch = another_optimizer()

@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,11 +23,18 @@ def ranks_of(_default_group: Any) -> "GroupRanks":
     return GroupRanks()
 
 
+def _patience() -> timedelta:
+    """A new group does not inherit the program's. It is no shorter than PyTorch's own, since builds wait."""
+    world: Any = dist.group.WORLD
+    options = (getattr(world._get_backend(place), "options", None) for place in world._device_types)
+    return max([dist.default_pg_timeout, *(each._timeout for each in options if each is not None)])
+
+
 class GroupRanks(MeetingRanks):
     """In a Gloo group of its own, since the program's may take only CUDA tensors, or be in use."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo")
+        self._group = dist.new_group(backend="gloo", timeout=_patience())
         self._notes: list[Any] = []
         operations = self._sum, self._sum_shards, self._gather, self._broadcast
         wire = Wire("torch.distributed", dist.get_rank(), dist.get_world_size(), *operations)
@@ -55,7 +63,7 @@ class GroupRanks(MeetingRanks):
     def _gather(self, own: np.ndarray, table: np.ndarray) -> None:
         rows = torch.from_numpy(table).view(self.size, -1)
         with self._connected():
-            dist.all_gather(list(rows), torch.tensor(own).view(-1), group=self._group)
+            dist.all_gather(list(rows), torch.tensor(own, device="cpu").view(-1), group=self._group)
 
     def _broadcast(self, array: np.ndarray) -> None:
         with self._connected():
@@ -67,10 +75,11 @@ class GroupRanks(MeetingRanks):
 
     def _send_note(self, note: np.ndarray) -> None:
         with self._connected():
-            self._notes += [dist.isend(torch.tensor(note), n, self._group) for n in range(1, self.size)]
+            sent = torch.tensor(note, device="cpu")
+            self._notes += [dist.isend(sent, n, self._group) for n in range(1, self.size)]
 
     def _await_note(self, meetings: int) -> bool | None:
-        note = torch.tensor([-1, 0])
+        note = torch.tensor([-1, 0], device="cpu")
         with self._connected():
             while note[0] < meetings:
                 dist.recv(note, 0, self._group)

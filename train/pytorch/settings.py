@@ -134,9 +134,15 @@ class Settings:
 def _checked_model(model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"gk.compile needs a torch.nn.Module, but got a {type_name(model)}")
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        model = model.module
     model = getattr(model, "_orig_mod", model)
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        own, everyone = (torch.distributed.get_world_size(x) for x in (model.process_group, None))
+        if own != everyone:
+            raise InputError(
+                f"DistributedDataParallel has a group of {own} of the {everyone} ranks, but a step trains "
+                'with them all: use torch.compile(model, backend="gradkiln")'
+            )
+        model = getattr(model.module, "_orig_mod", model.module)
     for name, x in model.named_parameters():
         if torch.nn.parameter.is_lazy(x):
             raise InputError(f"the parameter {name!r} has no shape yet: call the model once first")
