@@ -85,8 +85,15 @@ class Signature:
             if not (type(leaves[n]) is type(old) if varies else are_equal(old, leaves[n]))
         ]
         if changed:
-            return Changed(f"the argument {changed[0][0]!r}", tuple(name for name, may in changed if may))
+            varying = [name for name, may in changed if may]
+            return Changed(f"the argument {changed[0][0]!r}", (*varying, *self._listed_with(varying)))
         return tuple(shapes)
+
+    def _listed_with(self, names: Sequence[str]) -> list[str]:
+        """The other numbers of their lists, such as of lengths. Those are the same only by chance."""
+        lists = {name.rpartition(".")[0] for name in names if name.rpartition(".")[2].isdecimal()} - {"args"}
+        others = (self.names[n] for n, old, _ in self._others if type(old) is int)
+        return [name for name in others if name.rpartition(".")[0] in lists and name not in names]
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int] | None:
         """The named ones, or None if the trace is not for these shapes."""

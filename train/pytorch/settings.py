@@ -154,6 +154,8 @@ def _checked_optimizers(given: Any) -> list[torch.optim.Optimizer]:
     for each in optimizers or [given]:
         if not isinstance(each, torch.optim.Optimizer):
             raise InputError(f"gk.compile needs a torch.optim.Optimizer, but got a {type_name(each)}")
+        if isinstance(each, torch.optim.SparseAdam):
+            raise InputError("SparseAdam needs sparse gradients, but a step's are dense: use Adam")
         closure = inspect.signature(type(each).step).parameters.get("closure")
         if closure and closure.default is closure.empty:
             raise InputError(f"{type(each).__name__} computes the loss again itself, which a step cannot do")

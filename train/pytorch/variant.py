@@ -106,8 +106,8 @@ class Variant:
         inputs.update(self._held)
         if self._formulas.numbers:
             numbers = [float(evaluated(formula, match.sources)) for formula in self._formulas.numbers]
-            numbers += [0.0] * (MOST_NUMBERS - len(numbers))
-            inputs[NUMBERS] = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+            inputs[NUMBERS] = torch.zeros(MOST_NUMBERS, dtype=torch.float32, device="cpu")
+            inputs[NUMBERS][: len(numbers)] = torch.tensor(numbers, dtype=torch.float32, device="cpu")
         return inputs
 
     def result(self, tensors: list[torch.Tensor], match: Match) -> Any:

@@ -27,6 +27,13 @@ def _after(first: Any, x: Any) -> Any:
     return torch.cat([first, x], 1)[:, : x.shape[1]]
 
 
+def _lengths(given: Any, place: Any) -> Any:
+    """A number in a list has become a tensor if it changes from call to call."""
+    if isinstance(given, list | tuple) and any(isinstance(n, torch.Tensor) for n in given):
+        given = torch.stack([torch.as_tensor(n, dtype=torch.float32, device=place) for n in given])
+    return torch.as_tensor(given, device=place).long().reshape(-1)
+
+
 def _rows_of(targets: Any, lengths: Any, frames: int) -> Any:
     """A row of labels for each sample, padded with zeros. Only `frames` labels could ever be emitted."""
     torch._assert_async((lengths >= 0).all(), "the target_lengths of ctc_loss cannot be negative")
@@ -82,9 +89,7 @@ def ctc_loss(
         "and a blank among the classes",
     )
     x, place = log_probs if log_probs.ndim == 3 else log_probs[:, None], log_probs.device
-    heard, lengths = (
-        torch.as_tensor(each, device=place).long().reshape(-1) for each in (input_lengths, target_lengths)
-    )
+    heard, lengths = (_lengths(each, place) for each in (input_lengths, target_lengths))
     refuse_unless(
         all(each.shape[0] == x.shape[1] for each in (heard, lengths, *[targets][: targets.ndim - 1])),
         "ctc_loss needs an input length, a target length and a target for each sample",

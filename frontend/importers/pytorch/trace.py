@@ -16,6 +16,7 @@ from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
 from ..common.named_axes import check_rank, checked_axes
 from ..common.refusals import UnsupportedError, first_line, refuse_unless
+from .aten.advice import SPARSE
 from .aten.decomposition import decompose
 from .aten.sizes import all_hold, conditions, refuse_unproved, symbols_of
 from .aten.table import decompositions
@@ -252,6 +253,7 @@ def _for_graph(program: Traced) -> Traced:
 def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:
     examples: dict[str, Any] = {}
     for name, x in flat.examples().items():
+        refuse_unless(x.layout is torch.strided, SPARSE)
         # PyTorch takes an axis of size 1 to be fixed, and one tensor given twice to be one input.
         repeats = [2 if size == 1 and axis in axes.get(name, ()) else 1 for axis, size in enumerate(x.shape)]
         # The order of its axes in memory stays, since `as_strided` depends on it.

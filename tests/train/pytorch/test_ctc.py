@@ -62,3 +62,17 @@ def test_one_plan_serves_all_lengths_and_refuses_those_past_the_data(monkeypatch
         steps[-1](x, targets, heard + 1, lengths)
     with pytest.raises(gk.InputError, match="target_lengths exceed"):
         steps[-1](x, targets, heard, lengths + 1)
+
+
+def test_lengths_in_lists_become_inputs_once_one_changes(monkeypatch):
+    traces = counted_traces(monkeypatch)
+
+    def script(make_step):
+        model = nn.Linear(4, 6)
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.1), _loss)
+        for lengths in ([5, 4], [2, 1]), ([3, 4], [2, 2]), ([5, 5], [1, 0]):
+            yield step(torch.randn(2, 5, 4), torch.tensor([[1, 2], [3, 3]]), *lengths)
+        yield snapshot(model)
+
+    assert_same_script(script, "cpu")
+    assert len(traces) == 2

@@ -352,3 +352,16 @@ def test_ctrl_c_leaves_the_counts_with_the_update(any_device, monkeypatch, momen
         yield snapshot(model, optimizer)
 
     assert_same_script(script, any_device)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_what_is_sparse_is_refused_as_such():
+    model, edges = nn.Linear(5, 3), torch.eye(6).to_sparse()
+    model.register_buffer("edges", edges.clone())
+    optimizer = torch.optim.SGD(model.parameters())
+    for find in lambda model: edges, lambda model: model.edges:
+        step = gk.compile(model, optimizer, lambda m, x, find: (find(m) @ m(x)).sum(), device="cpu")
+        with pytest.raises(gk.GraphError, match="sparse tensors are not supported"):
+            step(torch.ones(6, 5), find)
+    with pytest.raises(gk.InputError, match="SparseAdam needs sparse gradients"):
+        gk.compile(model, torch.optim.SparseAdam(model.parameters()))

@@ -8,8 +8,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from .nodes import tensors_of
 
 _COMPLEX = "complex tensors are not supported: keep the real and imaginary parts as two real tensors"
-_SPARSE = "sparse tensors are not supported: use a dense one, or index_add on its indices and values"
-_VARYING = "the shape of its result depends on values: keep every element, and mask with torch.where"
+SPARSE = "sparse tensors are not supported: use a dense one, or index_add on its indices and values"
+_VARYING = (
+    "the shape of its result depends on values: keep every element, and mask with torch.where, "
+    "or find the positions beforehand and pass them in"
+)
 _NUMBER = "it makes a Python number of a tensor's value: keep it a tensor"
 
 
@@ -22,9 +25,14 @@ def depends_on_values(node: Any) -> bool:
 
 def never_expressible(node: Any) -> str | None:
     """The reason, if the call is where a value arises that no Graph can hold."""
-    for has, reason in ((torch.is_complex, _COMPLEX), (lambda x: x.layout is not torch.strided, _SPARSE)):
+    for has, reason in ((torch.is_complex, _COMPLEX), (lambda x: x.layout is not torch.strided, SPARSE)):
         if any(map(has, tensors_of(node))):
             return reason
     if depends_on_values(node):
         return _VARYING if tensors_of(node) else _NUMBER
     return None
+
+
+def reads_sparse_weight(node: Any) -> bool:
+    weights = (x for each in node.all_input_nodes if each.op != "call_function" for x in tensors_of(each))
+    return any(x.layout is not torch.strided for x in weights)

@@ -15,7 +15,7 @@ from ...common.integers import watch
 from ...common.refusals import Refusals, UnsupportedError, refuse_unless
 from ...common.values import Contents, Value, dtype_of, nothing, tensor
 from ...common.widths import NARROW, wrapped
-from .advice import never_expressible
+from .advice import SPARSE, never_expressible, reads_sparse_weight
 from .bits import in_common_dtype
 from .call import Call, arguments, array_of, dtype_held, dtype_name
 from .doubles import folded_in_float64
@@ -95,6 +95,7 @@ class Reader:
         dtype = dtype_name(getattr(example, "dtype", None))
         if reason := never_expressible(node):
             return refuse_unless(_follows_refusal(node), reason)
+        refuse_unless(not reads_sparse_weight(node), SPARSE)
         if isinstance(example, torch.SymInt | int):
             values[node] = size_of(example, self.symbols)
             return
