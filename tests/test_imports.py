@@ -40,6 +40,10 @@ FOREIGN = {
     "_swap_tensor_impl",
     "_use_count",
     "_version",
+    # For the timeout of a process group.
+    "_device_types",
+    "_get_backend",
+    "_timeout",
 }
 
 
