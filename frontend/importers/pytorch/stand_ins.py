@@ -9,6 +9,7 @@ import torch
 from ..common.refusals import refuse_unless
 from .aten.grouped import FALLBACK
 from .ctc import ctc_loss
+from .foreach import FOREACH
 from .marks import ops
 from .recurrent import RECURRENT_LAYERS
 
@@ -59,6 +60,7 @@ def _grouped_mm_fallback(input: Any, weight: Any, offs: Any) -> Any:
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
+    **FOREACH,
     **RECURRENT_LAYERS,
     torch.combinations: _combinations,
     torch.corrcoef: _corrcoef,
