@@ -45,23 +45,28 @@ class Routing:
 
     def _survey(self, nodes: Sequence[Tensor]) -> None:
         """Finds the keys of the sorts with their numbers of groups, and what those and the sizes settle."""
-        waiting, sorted_ = list[Tensor](), set[Tensor]()
+        waiting = list[Tensor]()
         for node in nodes:
             args = self._operands(node)
             if node._op == "input" or not self._fed.isdisjoint(args):
                 self._fed.add(node)
-            if node._op == "sort" and len(node.shape) == 1 and args[0] not in sorted_:
-                waiting += [args[0]] * bool(args[0] in self._fed and self._per_token(args[0]))
-                sorted_.add(node)
+            is_sort = node._op == "sort" and len(node.shape) == 1 and self._per_token(args[0])
+            if is_sort and args[0] in self._fed and args[0] not in self._exact:
+                waiting.append(args[0])
+                self._exact.add(args[0])
             elif node._op == "grouped_matmul" and isinstance(groups := args[1].shape[0], int):
                 self._keys |= dict.fromkeys(waiting, groups)
-                waiting, sorted_ = [], set()
-            elif not sorted_.isdisjoint(args):
-                sorted_.add(node)
-        for node in nodes:
-            is_computed = (node._op in OPS and node._op != "grad") or node._op in _FIRST_OPERAND
-            if node in self._keys or (is_computed and self._exact.issuperset(self._operands(node))):
-                self._exact.add(node)
+                waiting = []
+            self._note_if_exact(node)
+        # Again, for what read the keys before they were known as such.
+        self._exact = set(self._keys)
+        for node in nodes if self._keys else ():
+            self._note_if_exact(node)
+
+    def _note_if_exact(self, node: Tensor) -> None:
+        is_computed = (node._op in OPS and node._op != "grad") or node._op in _FIRST_OPERAND
+        if is_computed and self._exact.issuperset(self._operands(node)):
+            self._exact.add(node)
 
     def _follow(self, nodes: Sequence[Tensor]) -> bool:
         texts = [_Text(self, seed, *each) for seed, each in enumerate(_TEXTS)]
@@ -69,6 +74,8 @@ class Routing:
         for node in nodes:
             if astray.isdisjoint(args := self._operands(node)):
                 continue
+            if node in self._keys:
+                return False
             for x in self._fed.intersection(args) - self.inner:
                 if not (count := self._per_token(x)):
                     return False

@@ -25,21 +25,21 @@ def test_a_mixture_of_experts_generates(any_device):
             assert_close(last_text(generator).scores()[row], expected, 2e-5, "logits")
 
 
-def routed(g, x, fault=None):
+def routed(g, x, fault=None, name="w"):
     tokens = g.reshape(x, (-1, 6))
     keys, order = g.sort(g.argmax(tokens[:, :3], -1))
-    experts, back = g.constant([0, 1, 2], "int32"), g.argsort(order)
+    experts = g.constant([0, 1, 2], "int32")
     starts = g.searchsorted(keys, experts)
     sizes = g.searchsorted(keys, experts, right=True) - starts
     rows = g.embedding(order, tokens)
-    y = g.grouped_matmul(rows, g.parameter("w", [3, 6, 6], 0.1), sizes[::-1] if fault == "groups" else sizes)
+    y = g.grouped_matmul(rows, g.parameter(name, [3, 6, 6], 0.1), sizes[::-1] if fault == "groups" else sizes)
     if fault == "capacity":
         y = g.where((g._iota(*keys.shape) - g._emit("take", starts, keys, axis=0) < 8)[:, None], y, 0.0)
     if fault == "mean":
         y = y - g.mean(y, 0, keepdims=True)
     if fault == "load":
         y = y / g.cast(g._emit("take", sizes, keys, axis=0), "float32")[:, None]
-    y = y if fault == "sorted" else g.embedding(order if fault == "order" else back, y)
+    y = y if fault == "sorted" else g.embedding(order if fault == "order" else g.argsort(order), y)
     return g.reshape(y, x.shape)
 
 
@@ -50,6 +50,6 @@ def pack(g):
 @pytest.mark.parametrize("use", [gk.Generator, pack])
 @pytest.mark.parametrize("fault", ["groups", "capacity", "mean", "load", "sorted", "order"])
 def test_a_routing_in_which_tokens_meet_is_refused(use, fault):
-    use(tiny(routed))
+    use(tiny(lambda g, x: routed(g, routed(g, x, name="v"))))
     with pytest.raises(gk.GraphError, match="its sort may mix positions"):
-        use(tiny(lambda g, x: routed(g, x, fault)))
+        use(tiny(lambda g, x: routed(g, routed(g, x, fault, "v"))))
