@@ -100,7 +100,7 @@ def test_adapters_past_the_limits(adapted, change, named):
 
 
 def test_a_stored_generation_config(folder):
-    found = configured(read_generation_config(Folder(folder)), VOCABULARY)
+    found = configured(read_generation_config(Folder(folder)), VOCABULARY, asked_for=False)
     assert found == Choice(0.7, 20, 0.9, 1.1, (2, 7), ((6, 1), (2, 3), (7, 3), (5, ALWAYS)))
 
 
@@ -109,7 +109,7 @@ def test_generation_configs(folder):
 
     def read(data):
         path.write_bytes(data)
-        choice = configured(read_generation_config(Folder(folder)), VOCABULARY)
+        choice = configured(read_generation_config(Folder(folder)), VOCABULARY, asked_for=False)
         assert chosen(choice, {}, VOCABULARY) == choice and 0 <= choice.top_k <= VOCABULARY
         assert all(0 <= token < VOCABULARY and 0 < count <= ALWAYS for token, count in choice.bans)
 
