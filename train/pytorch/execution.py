@@ -250,9 +250,11 @@ class Execution:
                 if bound.may_fault:
                     self._look_for_faults(results)
                 self._publish()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, SystemExit):
                 # A script may save the optimizer now, and the update may have been made.
-                self.settle()
+                # Another rank may have stopped before its launch, and then ours never ends.
+                if self._engine.state.ranks.size == 1:
+                    self.settle()
                 self._publish()
                 self._count_batches(counters.steps > counted)
                 raise

@@ -320,8 +320,10 @@ def test_a_table_that_the_loss_takes_from_numpy_follows_the_array():
     assert_same_script(script, "cpu")
 
 
-@pytest.mark.parametrize("moment", ["after the launch", "after counting"])
-def test_ctrl_c_leaves_the_counts_with_the_update(any_device, monkeypatch, moment):
+@pytest.mark.parametrize(
+    ("moment", "stop"), [("after the launch", KeyboardInterrupt), ("after counting", SystemExit)]
+)
+def test_a_signal_leaves_the_counts_with_the_update(any_device, monkeypatch, moment, stop):
     def stop_once(owner, name, is_due):
         method = getattr(owner, name)
 
@@ -329,7 +331,7 @@ def test_ctrl_c_leaves_the_counts_with_the_update(any_device, monkeypatch, momen
             result = method(*args)
             if is_due():
                 monkeypatch.undo()
-                raise KeyboardInterrupt
+                raise stop
             return result
 
         monkeypatch.setattr(owner, name, stopping)
@@ -344,7 +346,7 @@ def test_ctrl_c_leaves_the_counts_with_the_update(any_device, monkeypatch, momen
         else:
             count = optimizer.state[model[1].weight]["step"]
             stop_once(OptimizerReading, "_counter_marks", lambda: count == 2)
-        with contextlib.nullcontext() if make_step is EagerStep else pytest.raises(KeyboardInterrupt):
+        with contextlib.nullcontext() if make_step is EagerStep else pytest.raises(stop):
             step(*batch())
         monkeypatch.undo()
         yield snapshot(model, optimizer)
