@@ -63,6 +63,14 @@ def pytest_configure():
         raise pytest.UsageError("GRADKILN_TEST_REQUIRE asks for a card, and GRADKILN_TEST_EMULATE for none")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Other libraries log what a damaged file holds, and a worker cannot send a lone surrogate."""
+    report = yield
+    report.sections = [(name, text.encode(errors="replace").decode()) for name, text in report.sections]
+    return report
+
+
 def pytest_terminal_summary(terminalreporter):
     if EMULATED or _lacks_a_card():
         terminalreporter.line(f"Any CUDA kernels ran on an emulated {EMULATED or 'sm_90'}, not on a card.")
