@@ -41,7 +41,9 @@ def test_the_third_format_runs_without_the_compiler(tmp_path):
 def test_the_third_format_is_written_field_for_field(tmp_path):
     archive.write_module(tmp_path / "m", *read_module(KEPT_BOUNDED))
     kept, written = manifest_of(KEPT_BOUNDED), manifest_of(tmp_path / "m")
-    assert kept["version"] == 3 and written == kept | {"written_by": written["written_by"]}
+    kept["weights"] = [{"storage": None} | weight for weight in kept["weights"]]
+    assert kept["version"] == 3
+    assert written == {"generation": []} | kept | {"written_by": written["written_by"]}
 
 
 @runs_kept

@@ -96,6 +96,7 @@ def test_the_cases_cover_every_method():
         "scan",
         "full_precision",
         "freeze",
+        "unfreeze",
         "replace",
         "grad",
         "custom_gradient",
