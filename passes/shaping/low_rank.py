@@ -8,10 +8,11 @@ from collections import Counter
 
 from ...ir.copier import Copier
 from ...ir.program import IRModule, Value, read
+from ..context import PassContext
 
 # A thin axis is at most this long, and at most this share of the one that it stands beside.
 MOST_RANK, MOST_SHARE = 128, 0.25
-# Such a factor takes no half that is near its range's middle out of the range.
+# A factor beyond this, or its inverse, might take an operand out of its type's range.
 MOST_SCALE = 256
 
 
@@ -26,20 +27,26 @@ def updates(total: Value) -> bool:
     return _is_update(*total.args)
 
 
-def low_rank(ir_module: IRModule, context: object = None) -> IRModule:
+def low_rank(ir_module: IRModule, context: PassContext | None = None) -> IRModule:
     program = read(ir_module)
     uses = program.uses()
     found = {x: parts for x in program.values if x.op == "add" and (parts := _parts(x, uses))}
     if not found:
         return ir_module
-    b = Copier(program)
+    b, has_short_range = Copier(program), context and context.precision.dtype == "float16"
 
     def regrouped(total: Value) -> Value | None:
         if total not in found:
             return None
         whole, thin, scale, biases = found[total]
         u, factor = b.operands(thin)
-        update = b.emit("matmul", u if scale == 1 else u * scale, factor, **thin.attrs)
+        unscaled, own = _under_scales(thin.args[0], uses)
+        if has_short_range and 1 < abs(scale * own) <= MOST_SCALE:
+            # Scaling the activation needs no kernel of its own, but it may overflow where a weight does not.
+            u, factor = b.reshape(b.copies[unscaled], u.shape), factor * (scale * own)
+        elif scale != 1:
+            u *= scale
+        update = b.emit("matmul", u, factor, **thin.attrs)
         x = b.reshape(b.copies[whole] + update, total.shape)
         for shape, bias in biases:
             x = b.reshape(b.reshape(x, shape) + b.copies[bias], total.shape)

@@ -50,3 +50,14 @@ def test_the_two_products_are_added_first(total):
 def test_any_other_sum_is_left(total, rank):
     before = lowered(total, rank)
     assert low_rank(before) is before
+
+
+@pytest.mark.parametrize("update", [lambda u, b: (u @ b) * 32, lambda u, b: (u * 32) @ b])
+def test_a_scale_takes_no_float16_activation_out_of_range(any_device, update):
+    g = gk.Graph()
+    x = g.input("x", [3, 8])
+    w, a, b = (g.parameter(*each) for each in (("w", [8, 5], 0.5), ("a", [8, 2], 1.0), ("b", [2, 5], 2**-10)))
+    g.set_outputs([x @ w + update(x @ a, b)])
+    session = gk.build_inference_session(g, device=any_device, precision="fp16")
+    (found,) = session.run({"x": np.full((3, 8), 512, "float32")})
+    np.testing.assert_array_equal(found, np.full((3, 5), 2048 + 256))
