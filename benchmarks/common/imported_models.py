@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common.workloads import zipf_ids
+from benchmarks.common.workloads import decoder, zipf_ids
 
 Batch = dict[str, Tensor]
 
@@ -92,18 +92,6 @@ class Model:
             lengths = rng.integers(self.length // 2, self.length, (self.batch, 1), endpoint=True)
             batch["mask"] = torch.from_numpy(np.arange(self.length) < lengths).long()
         return batch
-
-
-def decoder(vocabulary: int, layers: int, width: int, inner: int, heads: int, shared: int) -> dict[str, Any]:
-    return {
-        "vocab_size": vocabulary,
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": shared,
-        "tie_word_embeddings": True,
-    }
 
 
 _LLAMA = decoder(49152, layers=12, width=576, inner=1536, heads=9, shared=3)

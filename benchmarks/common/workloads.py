@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -60,3 +61,19 @@ WORKLOADS = {
     "diffusion": Mlp((784, 256, 256, 256, 784), batch=64, classifies=False, large_rate=2.0),
     "mnist": Mlp((784, 128, 10), batch=32, classifies=True, large_rate=0.1),
 }
+
+
+def decoder(vocabulary: int, layers: int, width: int, inner: int, heads: int, shared: int) -> dict[str, Any]:
+    """The sizes of a Llama, or its like, as config.json names them."""
+    return {
+        "vocab_size": vocabulary,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": shared,
+        "tie_word_embeddings": True,
+    }
+
+
+LLAMA_1B = decoder(128256, layers=16, width=2048, inner=8192, heads=32, shared=8)

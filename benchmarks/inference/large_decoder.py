@@ -15,18 +15,9 @@ from gradkiln.train.session import engine_of
 from benchmarks.common.random_llama import random_llama
 from benchmarks.common.side_by_side import Fields
 from benchmarks.common.timing import Runner, in_turns
+from benchmarks.common.workloads import LLAMA_1B, decoder
 
-CONFIG: dict[str, Any] = {
-    **{"vocab_size": 128256, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    **{"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8},
-}
-TINY: dict[str, Any] = {
-    "vocab_size": 512,
-    "num_hidden_layers": 1,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+_TINY = decoder(512, layers=1, width=128, inner=256, heads=2, shared=1)
 SMALL_CAPACITY, LARGE_CAPACITY = 512, 32768
 PROMPT = [5, 100, 400]
 # The two storages hold the same weights but for rounding, so their logits differ by less than this share.
@@ -63,7 +54,7 @@ def heaviest_kernels(generator: gk.Generator) -> Iterator[str]:
 
 
 def measure(device: str, tiny: bool, profile: bool) -> Iterator[Fields]:
-    config, tokens, late = (CONFIG | TINY, 8, 600) if tiny else (CONFIG, 128, 3900)
+    config, tokens, late = (_TINY, 8, 600) if tiny else (LLAMA_1B, 128, 3900)
     start, row = time.perf_counter(), dict[str, Any]()
     sessions = {weights: _session(config, weights, device) for weights in ("bf16", "nf4")}
     row |= {"device": engine_of(sessions["bf16"]).device.spec.name, "weights_s": time.perf_counter() - start}

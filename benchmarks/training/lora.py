@@ -14,19 +14,18 @@ import torch
 from gradkiln.backends.devices import open_device
 
 from benchmarks.common import imported_jobs
-from benchmarks.common.imported_models import Model, decoder
+from benchmarks.common.imported_models import Model
 from benchmarks.common.side_by_side import Fields, Job, share_the_cores, side_by_side
+from benchmarks.common.workloads import LLAMA_1B, decoder
 from benchmarks.training.imported import COLUMNS, step_lines
 
-_LARGE = Model(
-    "CausalLM", "llama", 4, 2048, decoder(128256, 16, 2048, 8192, 32, 8), False, 16, torch.bfloat16
-)
+_LARGE = Model("CausalLM", "llama", 4, 2048, LLAMA_1B, lora_rank=16, dtype=torch.bfloat16)
 _TINY = Model("CausalLM", "llama", 2, 64, decoder(1000, 2, 128, 256, 4, 2), lora_rank=16)
 _PEERS = "PyTorch", "Liger"
 
 
 def _liger(model: Model) -> Iterator[Fields]:
-    """Its loss waits for the host, so no CUDA graph can hold the step."""
+    """Eager, with neither torch.compile nor a CUDA graph."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     apply_liger_kernel_to_llama()

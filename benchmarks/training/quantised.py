@@ -20,10 +20,11 @@ from gradkiln.train.session import engine_of
 from benchmarks.common.random_llama import random_llama
 from benchmarks.common.side_by_side import Fields, side_by_side
 from benchmarks.common.timing import microseconds, repeated
+from benchmarks.common.workloads import decoder
 
-_SIZES = "vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
-_LARGE = dict(zip(_SIZES, (128256, 32, 4096, 14336, 32), strict=True), num_key_value_heads=8)
-_TINY = dict(zip(_SIZES, (1000, 2, 256, 512, 4), strict=True), num_key_value_heads=2)
+_UNTIED = {"tie_word_embeddings": False}
+_LARGE = decoder(128256, layers=32, width=4096, inner=14336, heads=32, shared=8) | _UNTIED
+_TINY = decoder(1000, layers=2, width=256, inner=512, heads=4, shared=2) | _UNTIED
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _RANK = 16
 _HEAVIEST = 14
