@@ -20,6 +20,7 @@ Labelled = tuple[list[int], list[bool]]
 MOST_FILE_BYTES, MOST_LINE_BYTES, MOST_MESSAGES = 8 * 2**30, 16 * 2**20, 4096
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_UNREAD_KEYS = ("system", "chat_template_kwargs")
 
 
 def read_chats(path: PathLike, tokenizer: Any) -> list[dict[str, Any]]:
@@ -68,6 +69,10 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
 def _texts(record: Any, tokenizer: Any) -> list[Labelled]:
     match record:
         case {"messages": list(messages)}:
+            if found := [key for key in _UNREAD_KEYS if record.get(key)]:
+                raise ValueError(
+                    f'its "{found[0]}" would change the text, but only "messages" and "tools" are read'
+                )
             _check(messages)
             return _conversation(messages, record.get("tools"), tokenizer)
         case {"prompt": str(prompt), "completion": str(completion)}:
@@ -83,6 +88,10 @@ def _check(messages: list[Any]) -> None:
             raise ValueError(f'message {number} needs a "role" among {_ROLES}')
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
             raise ValueError(f'message {number} needs a text as its "content"')
+        if message.get("weight") not in (None, 1):
+            raise ValueError(
+                f'message {number} has a "weight", but every turn of the assistant is learnt alike'
+            )
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("the assistant says nothing in it")
     if messages[0]["role"] == "assistant":

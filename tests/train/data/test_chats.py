@@ -58,8 +58,10 @@ def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_would_be_said(t
         (b'{"messages": [{"role": "gpt", "content": "w4"}]}', 'message 1 needs a "role"'),
         (chat("w4", None).encode(), "message 2 needs a text"),
         (chat("w4").encode(), "the assistant says nothing"),
+        (b'{"system": "w4", "messages": []}', 'its "system" would change the text'),
+        (b'{"messages": [{"role": "assistant", "content": "w4", "weight": 0}]}', 'message 1 has a "weight"'),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_line_is_named_by_its_number(line, words, tmp_path):
     with pytest.raises(gk.DataError, match=rf"chat\.jsonl, line 3: {words}"):
