@@ -43,7 +43,8 @@ def load_adapter(
     path = source.find(CONFIG_FILE)
     if path is None:
         raise DataError(f"{source} has no {CONFIG_FILE}")
-    config = PeftConfig(read_json(path), f"the {CONFIG_FILE} of {source}")
+    layers = sorted(set(map(layer_of, Layout(graph).parameters)))
+    config = PeftConfig(read_json(path), f"the {CONFIG_FILE} of {source}", layers)
     if check_base:
         _check_base(source, config.base, provenance_of(graph).base)
     with undone_on_error(graph):

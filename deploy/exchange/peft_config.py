@@ -3,13 +3,14 @@
 import collections
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ...frontend.nn.adapters import Settings
 from ...frontend.pretrained.config import Config
 from ...frontend.provenance import Adapter, Base
 from ...ir.support.errors import DataError
+from .pattern_matching import full_matches
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -26,7 +27,9 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 class PeftConfig:
-    def __init__(self, options: Mapping[str, Any], place: str) -> None:
+    """Its methods answer for any of the model's `layers`."""
+
+    def __init__(self, options: Mapping[str, Any], place: str, layers: Sequence[str]) -> None:
         self._config, self._place = (config := Config(options, place)), place
         config.choice("peft_type", ["LORA"])
         self.base = config.get("base_model_name_or_path", "")
@@ -41,7 +44,6 @@ class PeftConfig:
         )
         self._targets, self._excluded = self._names("target_modules"), self._names("exclude_modules")
         self._saved = self._names("modules_to_save")
-        self._compiled = self._compile()
         self._in_all_layers = config.get("layers_to_transform", []) == []
         plain = config.get("init_lora_weights", True) in _PLAIN_STARTS
         config.need(
@@ -51,6 +53,7 @@ class PeftConfig:
         # That covers the options of later releases too, which are off unless they are given.
         for key in config.unread():
             config.need(options[key] in (False, {}, []), key, "gradkiln does not implement that")
+        self._matched = full_matches(self._patterns(), layers, place)
 
     def _by_pattern(self, key: str) -> dict[str, float]:
         given = self._config.get(key, {})
@@ -69,8 +72,7 @@ class PeftConfig:
         self._config.need(few, key, f"it may not have more than {MOST_NAMES:,} names")
         return given
 
-    def _compile(self) -> dict[str, re.Pattern[str]]:
-        """A large model has more patterns than `re` remembers."""
+    def _patterns(self) -> list[str]:
         patterns = [x for x in (self._targets, self._excluded) if isinstance(x, str)]
         patterns += map(_ending_in, self._ranks | self._alphas)
         if (count := sum(map(len, patterns))) > MOST_PATTERN_CHARACTERS:
@@ -78,22 +80,18 @@ class PeftConfig:
                 f"{self._place}: its patterns have {count:,} characters, "
                 f"past the limit of {MOST_PATTERN_CHARACTERS:,}"
             )
-        compiled = {}
         for pattern in patterns:
             try:
-                compiled[pattern] = re.compile(pattern)
+                re.compile(pattern)
             except (re.error, ValueError, OverflowError, RecursionError) as error:
                 raise DataError(
                     f"{self._place}: {pattern!r:.200} is no regular expression: {error}"
                 ) from None
-        return compiled
-
-    def _matches(self, pattern: str, layer: str) -> bool:
-        return self._compiled[pattern].fullmatch(layer) is not None
+        return patterns
 
     def _among(self, names: str | list[str], layer: str) -> bool:
         if isinstance(names, str):
-            return self._matches(names, layer)
+            return layer in self._matched[names]
         return any(f".{layer}".endswith(f".{name}") for name in names)
 
     def may_adapt(self, layer: str) -> bool:
@@ -105,7 +103,7 @@ class PeftConfig:
 
     def settings(self, layer: str) -> Settings:
         rank, alpha = (
-            next((x for key, x in patterns.items() if self._matches(_ending_in(key), layer)), usual)
+            next((x for key, x in patterns.items() if layer in self._matched[_ending_in(key)]), usual)
             for patterns, usual in ((self._ranks, self._rank), (self._alphas, self._alpha))
         )
         return Settings(int(rank), alpha * math.sqrt(rank) if self._by_root else alpha, self._dropout)

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import gradkiln as gk
+from gradkiln.deploy.exchange import pattern_matching
 from gradkiln.deploy.exchange.peft_config import PeftConfig
 from gradkiln.frontend.analysis import graph_digest, parameter_info
 
@@ -77,7 +78,7 @@ def test_peft_loads_ours_and_so_do_we(config, calls, tmp_path):
             LLAMA,
             {"layers_to_transform": [1], "rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\..*q_proj": 9}},
         ),
-        (LLAMA, {"target_modules": r".*\.(up|down)_proj", "exclude_modules": ["0.mlp.up_proj"]}),
+        (LLAMA, {"target_modules": r"(?!.*gate).*\.mlp\..*_proj", "exclude_modules": ["0.mlp.up_proj"]}),
         (LLAMA, {"target_modules": ["embed_tokens", "k_proj"], "ensure_weight_tying": True}),
         (LLAMA, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         (UNTIED, {"target_modules": ["embed_tokens", "lm_head", "q_proj"], "bias": "all"}),
@@ -154,10 +155,18 @@ def test_options_that_we_lack_are_refused_by_name(adapter, tmp_path):
         (adapter / "adapter_config.json").write_text(json.dumps(good | {key: value}))
         refused(tmp_path / "base", adapter, f": {key} is ")
     assert refusals(
-        lambda options: PeftConfig(options, "it").settings("q_proj"),
+        lambda options: PeftConfig(options, "it", ["q_proj"]).settings("q_proj"),
         (x for x in of_values(good) if isinstance(x, dict)),
     )
     assert {x.name for x in dataclasses.fields(peft.LoraConfig)} - set(good) <= {"runtime_config"}
+
+
+def test_a_pattern_that_backtracks_without_end_is_refused_by_name(adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(pattern_matching, "MOST_SECONDS", 0.3)
+    good, endless = json.loads((adapter / "adapter_config.json").read_text()), "((.*)*)*!"
+    for option in ({"target_modules": endless}, {"rank_pattern": {endless: 2}}):
+        (adapter / "adapter_config.json").write_text(json.dumps(good | option))
+        refused(tmp_path / "base", adapter, r"the pattern .*\*\)\*!.* backtracks")
 
 
 def test_an_adapter_for_another_base_is_refused_by_name(adapter, tmp_path):
