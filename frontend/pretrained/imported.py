@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.dtypes import DTYPES
-from ...ir.support.errors import DataError
+from ...ir.support.errors import DataError, GraphError
 from ..graph import Graph
 from ..importers import from_torch
 from ..provenance import provenance_of
@@ -45,7 +45,16 @@ def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool
     ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
     axes = {axis: size for axis, size in enumerate(sizes) if isinstance(size, str)}
     example = {"input_ids": ids, "use_cache": False, "return_dict": True}
-    g = from_torch(model, example, named_sizes={"input_ids": axes})
+    try:
+        g = from_torch(model, example, named_sizes={"input_ids": axes})
+    except GraphError as error:
+        for axis, keyword in enumerate(("batch", "seq")):
+            if f"axis {axis} of 'input_ids'" in str(error):
+                raise GraphError(
+                    f"{source} cannot take {keyword}={sizes[axis]!r}, since {type(model).__name__} fixes "
+                    f"that size, as a Python loop over it does: give load_pretrained an int as {keyword}"
+                ) from error
+        raise
     if changed := [name for name, values in in_files.items() if g._initial.get(name) is not values]:
         raise DataError(f"{source} cannot be imported, since its forward pass changes {changed[0]!r}")
     assert isinstance(g.outputs, dict)

@@ -96,3 +96,11 @@ def test_missing_or_pickled_weights_and_a_missing_package_are_named(tmp_path, mo
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(gk.DataError, match=r"model_type is 'opt'.*pip install torch transformers"):
         gk.load_pretrained(tmp_path)
+
+
+def test_a_model_that_loops_over_the_text_asks_for_a_fixed_length(tmp_path):
+    config = transformers.MambaConfig(vocab_size=VOCABULARY, hidden_size=4, num_hidden_layers=1, state_size=2)
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(gk.GraphError, match=r"cannot take seq='seq'.*give load_pretrained an int as seq"):
+        gk.load_pretrained(tmp_path)
+    assert gk.load_pretrained(tmp_path, seq=2).outputs["logits"].shape[1:] == (2, VOCABULARY)
