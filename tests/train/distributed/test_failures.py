@@ -1,5 +1,6 @@
 """One fit is cut short in one way after another, and each launch resumes the one before."""
 
+import json
 import re
 import shutil
 import signal
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 from gradkiln.train.checkpoint import contents
 
 from programs import rank_failures as script
+from programs import rank_interrupts
 from programs.rank_runs import BATCH
 from support import nccl
 from support.launch import command, launch
@@ -114,6 +116,15 @@ def test_one_process_resumes_the_sharded_checkpoint_of_two_in_the_middle_of_an_e
     )
     assert [record.train["rows"] for record in smaller.history()] == [script.SAMPLES] * script.EPOCHS
     assert [record.step for record in smaller.history()] == [21, 29 + 25, 54 + 41, 95 + 41]
+
+
+def test_ctrl_c_on_any_rank_stops_all_at_one_saved_step_and_loses_nothing(need, tmp_path):
+    need("cpu")
+    done = launch(rank_interrupts.__file__, tmp_path)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first["stops"] == [f"step-{step:09}.safetensors" for step in (3, 5, 10, 10)]
+    assert first == second and first["cut"] == first["whole"]
 
 
 def test_a_rank_that_ends_before_it_builds_anything_ends_the_job(runs, tmp_path):
