@@ -1,5 +1,6 @@
 import dataclasses
 import logging
+import random
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.analysis.size_info import tensor_type
 from gradkiln.train.build.bounds import Bounds
 from gradkiln.train.data.sources import BatchSource
+from gradkiln.train.learner.digests import digest_of
 from gradkiln.train.session import engine_of
 
 from programs import ragged_fit
@@ -234,6 +236,29 @@ def test_a_resumed_epoch_has_no_more_threads_on_the_data_set_than_it_was_given(a
     source = BatchSource(gk.build_session(tagger(), device=any_device), loader)
     assert len(list(source.epoch(0, 8, lambda: 1))) == 5
     assert set(alive) == {1}
+
+
+def test_batches_that_are_only_looked_at_use_up_no_global_random_numbers(any_device):
+    generators = [(random.seed, random.random), (np.random.seed, np.random.random)]
+    if torch := sys.modules.get("torch"):
+        generators.append((torch.manual_seed, lambda: torch.rand(()).item()))
+
+    def restart():
+        for seed, _ in generators:
+            seed(0)
+
+    def batcher(items):
+        drawn.append([draw() for _, draw in generators])
+        return batch_of(4, 5, items[0])
+
+    loader, drawn = gk.DataLoader.from_dataset(range(28), batcher, batch_size=4), []
+    restart()
+    list(loader)
+    wanted = drawn[:5]
+    restart()
+    digest_of(loader, "training", "x", "labels", {})
+    list(BatchSource(gk.build_session(tagger(), device=any_device), loader).epoch(0, 8, lambda: 1))
+    assert drawn[-5:] == wanted
 
 
 def test_a_ragged_fit_that_is_killed_resumes_to_the_same_bits(fit, tmp_path, any_device):

@@ -9,6 +9,7 @@ from ...frontend.sizes import name_of
 from ...ir.types import Shape
 from ..engine.engine import Engine
 from .loader import Batch, DatasetLoader
+from .probing import probing
 
 _FIRST_BATCHES = 4
 
@@ -35,7 +36,8 @@ def marked_exact(
         usual, batches = _usual(engine, first), itertools.chain(first, batches)
     else:
         # The threads that make the first batches must end before others start on the same data set.
-        usual = _usual(engine, loader.batches(itertools.islice(rows, _FIRST_BATCHES)))
+        with probing():
+            usual = _usual(engine, loader.batches(itertools.islice(rows, _FIRST_BATCHES)))
         batches = loader.batches(rest)
     for batch in batches:
         yield batch, _samples(engine, batch) == usual

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...ir.types import ceil_div
 from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
+from ..data.probing import probing
 
 Digest = dict[str, str]
 
@@ -28,7 +29,8 @@ def digest_of(loader: DataLoader, split: str, data_input: str, label_input: str,
     A part that is not as `expected` is looked at harder, in case it is random.
     """
     if isinstance(loader, DatasetLoader):
-        parts = _of_dataset(loader, {part.removeprefix(f"{split} "): expected[part] for part in expected})
+        with probing():
+            parts = _of_dataset(loader, {part.removeprefix(f"{split} "): x for part, x in expected.items()})
     else:
         arrays = arrays_of(loader, data_input, label_input)
         parts = {repr(name): _of_array(array) for name, array in arrays.items()}
