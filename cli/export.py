@@ -18,12 +18,13 @@ from ..frontend.graph import Graph
 from ..frontend.importers.torch_names import names_of
 from ..frontend.provenance import provenance_of
 from ..ir.state.precision import PRECISIONS
+from ..ir.support.checks import listed
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path
 from ..ir.types import TensorType
 from ..train.build import options
 from ..train.build.tuning_records import records_for_build
-from ..train.engine.arrays import as_held, listed
+from ..train.engine.arrays import as_held
 from . import text
 from .model import add_model_argument, add_tuning_argument, bounds_of, load_model, values_by_name
 from .run import describe, print_description

@@ -8,10 +8,10 @@ import numpy as np
 from ..frontend.analysis import fault_info, size_info
 from ..frontend.graph import Graph
 from ..ir.dtypes import DTYPES, is_integer
+from ..ir.support.checks import check_name, listed, whole_number
 from ..ir.support.errors import InputError
 from ..ir.types import TensorType
 from ..train.build.compiler import Entry
-from ..train.engine.arrays import check_name, listed, whole_number
 from ..train.engine.engine import Engine
 from ..train.session import Session, engine_of
 

@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ..ir.plan import ExecutionPlan
+from ..ir.support.checks import check_flag, check_name, listed, real_number, whole_number
 from ..ir.support.errors import InputError
 from ..ir.support.files import PathLike, as_path
 from .build.compiler import BACKWARD
 from .build.options import output_index, output_indices
 from .checkpoint import saving
 from .data.padding import repadded
-from .engine.arrays import check_flag, check_name, listed, real_number, whole_number
 from .engine.engine import Engine
 from .engine.memory_summary import MemorySummary, memory_of
 from .engine.named_memory import DeviceArray, check_present

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..ir.support.checks import real_number, type_name, whole_number
 from ..ir.support.errors import InputError
 from ..ir.support.progress import Bar, progress_bar
 from .callbacks import EpochStats, MetricCallback, TrainHistory
 from .data.loader import DataLoader
 from .data.sources import FeedStore, source_for
 from .distributed.agreement import describe_loader
-from .engine.arrays import real_number, type_name, whole_number
 from .loop import Loop, Steps, Watcher, check_callbacks
 from .optim.optimizer import Optimizer, check_optimizer
 from .session import Session, runner_of

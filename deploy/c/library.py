@@ -12,9 +12,9 @@ from pathlib import Path
 from ...backends.cpu import host
 from ...backends.cpu.binary import unpack
 from ...ir.device import DeviceSpec
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, DeviceError, InputError
 from ...ir.support.files import file_errors, replacing
-from ...train.engine.arrays import listed
 from ..module.contents import Contents, Values
 from . import device_tables
 from .header import FIRST_WORDS, header, literal

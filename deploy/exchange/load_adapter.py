@@ -14,11 +14,11 @@ from ...frontend.importers.torch_names import COUNT_OF_BATCHES
 from ...frontend.nn.adapters import add_adapters, factor_names
 from ...frontend.pretrained.source import Source, open_source, read_json
 from ...frontend.provenance import Base, provenance_of
+from ...ir.support.checks import listed, type_name
 from ...ir.support.errors import DataError, GraphError, InputError
 from ...ir.support.files import PathLike, file_errors
 from ...ir.types import show
 from ...train.checkpoint.tensor_file import Tensors, read_tensors
-from ...train.engine.arrays import listed, type_name
 from .peft_config import CONFIG_FILE, WEIGHTS_FILE, PeftConfig
 from .peft_layout import OF_LAYERS, OF_TABLES, PREFIX, WRAPPED, Factors, Layout, layer_of
 

@@ -12,10 +12,10 @@ from ...frontend.nn.adapters import factor_names
 from ...frontend.pretrained.source import read_json, source_of
 from ...frontend.pretrained.weights import list_weights
 from ...frontend.provenance import Base, provenance_of
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, GraphError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...train.checkpoint.tensor_file import Outline, Tensors, read_tensors
-from ...train.engine.arrays import listed
 from ...train.session import Session
 from .peft_config import CONFIG_FILE, WEIGHTS_FILE
 from .writing import as_json, write_by_leader, write_folder

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...frontend.graph import Graph
+from ...ir.support.checks import type_name
 from ...ir.support.errors import InputError, TrainingError
 from ...ir.support.files import file_errors, replacing
 from ...train.checkpoint.tensor_file import Tensors, write_tensors
-from ...train.engine.arrays import type_name
 from ...train.session import Session, engine_of, runner_of
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from ...frontend.bounded.survey import NeedsExactSizes, Survey
 from ...frontend.sizes import Size, names_in
+from ...ir.support.checks import check_name, one_or_several, whole_number
 from ...ir.support.errors import InputError
 from ...ir.types import MAX_INDEX
 from ...train.build.bounds import Bounds, GivenBounds, next_bound
-from ...train.engine.arrays import check_name, one_or_several, whole_number
 from .signature import Signature
 
 log = logging.getLogger("gradkiln")

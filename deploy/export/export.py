@@ -9,12 +9,13 @@ from ...frontend.importers.torch_names import names_of
 from ...ir.device import DeviceSpec
 from ...ir.state import slots
 from ...ir.state.precision import Precision
+from ...ir.support.checks import check_name
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...train.build.bounds import GivenBounds
 from ...train.build.tuning_records import Records
 from ...train.checkpoint.finite import broken_among, check_replaceable
-from ...train.engine.arrays import check_name, read_word
+from ...train.engine.arrays import read_word
 from ...train.session import Session, engine_of, runner_of
 from ..generate.generator import Generator, Parts, parts_of
 from ..module import contents as names

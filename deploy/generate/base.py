@@ -7,8 +7,9 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
+from ...ir.support.checks import check_name, listed, whole_number
 from ...ir.support.errors import InputError
-from ...train.engine.arrays import as_array, check_name, listed, whole_number
+from ...train.engine.arrays import as_array
 from ..module.generation import Layout
 from .choices import Keywords, check_tokens, chosen
 from .text import BoundStages, Request, Text

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from ...ir.support.checks import check_name, listed, one_or_several, real_number, whole_number
 from ...ir.support.errors import InputError
-from ...train.engine.arrays import check_name, listed, one_or_several, real_number, whole_number
 from ..module.generation import ALWAYS, Choice
 
 log = logging.getLogger("gradkiln")

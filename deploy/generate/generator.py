@@ -19,12 +19,13 @@ from ...frontend.graph import Graph
 from ...frontend.provenance import provenance_of
 from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import InputError
 from ...train.build import options
 from ...train.build.bounds import Bounds
 from ...train.build.compiler import RUN, Compiler, Entry
 from ...train.build.sessions import BuildOptions, TrainingOptions, build_engine
-from ...train.engine.arrays import whole_number, word
+from ...train.engine.arrays import word
 from ...train.engine.named_memory import InputChecker
 from ...train.session import Session, engine_of, runner_of
 from ..module.contents import FAULT

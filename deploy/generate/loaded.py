@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...frontend.generation import state
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
-from ...train.engine.arrays import whole_number, word
+from ...train.engine.arrays import word
 from ..module.archive import opened_module
 from ..module.contents import FAULT, Contents
 from ..module.module import Module, holdings_of, placed

@@ -13,11 +13,12 @@ from ...frontend.recorder import range_problem
 from ...ir.dtypes import DTYPES, is_padded
 from ...ir.state.packed import words_of
 from ...ir.support import dlpack
+from ...ir.support.checks import check_name, listed
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.types import Shape
 from ...train.build.options import output_indices
-from ...train.engine.arrays import as_array, check_name, check_values, listed, read_word, to_storage, word
+from ...train.engine.arrays import as_array, check_values, read_word, to_storage, word
 from .archive import opened_module
 from .bound import BoundPlan, bound_plan
 from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used, values_of

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from ...frontend.importers.torch_names import TorchNames
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.types import TensorType
 from ...train.checkpoint import contents
 from ...train.checkpoint.torch_weights import converted
 from ...train.data.numpy_files import check_unpacked_size, numpy_errors
-from ...train.engine.arrays import as_held, listed
+from ...train.engine.arrays import as_held
 from .contents import Values, Weight, values_of
 
 Weights = Mapping[str, Any] | PathLike

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.dtypes import DTYPES
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, GraphError
 from ..graph import Graph
 from ..importers import from_torch
@@ -21,7 +22,6 @@ log = logging.getLogger("gradkiln")
 
 _EXAMPLE_SIZES = 2, 7
 _OFFLINE = {"trust_remote_code": False, "local_files_only": True}
-_NAMES_SHOWN = 20
 
 
 def import_model(source: Source, batch: int | str, seq: int | str, dropout: bool, lacking: str) -> Graph:
@@ -153,9 +153,5 @@ def _loaded(source: Source, config: Any, tensors: dict[str, Any]) -> Any:
         raise DataError(f"transformers cannot load {source}: {type(error).__name__}: {error}") from error
     # transformers would go on with random values.
     if missing := sorted(found["missing_keys"]):
-        more = len(missing) - _NAMES_SHOWN
-        raise DataError(
-            f"the weights of {source} do not fit its config.json\n  missing: {missing[:_NAMES_SHOWN]}"
-            + f" and {more} more" * (more > 0)
-        )
+        raise DataError(f"the weights of {source} do not fit its config.json\n  missing: {listed(missing)}")
     return model

@@ -1,9 +1,8 @@
 """A model's safetensors files. Their headers are checked against the graph before any values are read."""
 
-import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,9 @@ import numpy as np
 
 from ...ir.dtypes import DTYPES
 from ...ir.state.packed import InMemory, Streamed
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError
+from ...ir.support.tensor_header import read_entries
 from ...ir.types import Shape, show
 from .mapped_file import MappedFile
 from .source import Source, read_json
@@ -22,7 +23,6 @@ _SHARD_NAME = re.compile(r"[^/\\:\0]+\.safetensors")
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Older files hold these, which follow from the configuration.
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
-_NAMES_SHOWN = 20
 _COMPARED = 2**22  # elements at a time
 
 
@@ -78,8 +78,8 @@ def _shards(source: Source, index: Path) -> list[Path]:
         if not isinstance(name, str) or not _SHARD_NAME.fullmatch(name):
             raise DataError(f"{index} names the shard {name!r}, which is no safetensors file in its folder")
     shards = {name: source.find(name) for name in sorted(set(homes.values()))}
-    if missing := [repr(name) for name, path in shards.items() if path is None]:
-        raise DataError(f"{source} lacks the shard {_listed(missing)}")
+    if missing := [name for name, path in shards.items() if path is None]:
+        raise DataError(f"{source} lacks the shard {listed(missing)}")
     return [path for path in shards.values() if path]
 
 
@@ -87,14 +87,11 @@ def _contents(path: Path) -> dict[str, Stored]:
     import safetensors
 
     try:
-        # The library checks the header against the file, but has no NumPy type to give bfloat16 in.
-        with safetensors.safe_open(path, "np"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+        with path.open("rb") as file:
+            header, _, start = read_entries(file)
         mapped = MappedFile(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise DataError(f"{path} is damaged or is not safetensors: {error}") from None
-    header.pop("__metadata__", None)
     return {
         name: Stored(
             mapped,
@@ -123,7 +120,7 @@ def fitting_weights(
             f"{name!r} is {stored[name].dtype}" for name in both if stored[name].dtype not in DTYPES
         ],
     }
-    if lines := [f"\n  {kind}: {_listed(names)}" for kind, names in problems.items() if names]:
+    if lines := [f"\n  {kind}: {listed(names, str)}" for kind, names in problems.items() if names]:
         raise DataError(f"the weights of {source} do not fit its config.json{''.join(lines)}")
     return {name: stored[name] for name in shapes}
 
@@ -135,9 +132,3 @@ def is_copy(first: Stored, second: Stored) -> bool:
     return alike and all(
         np.array_equal(first.elements(*at), second.elements(*at), equal_nan=True) for at in spans
     )
-
-
-def _listed(items: Iterable[str]) -> str:
-    items = list(items)
-    more = len(items) - _NAMES_SHOWN
-    return ", ".join(items[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -11,6 +11,7 @@ from ...frontend.analysis import graph_info, parameter_info
 from ...frontend.graph import Graph
 from ...ir.state import slots
 from ...ir.state.precision import PRECISIONS
+from ...ir.support.checks import real_number
 from ...ir.support.imports import import_compiler
 from ...ir.support.origins import describe
 from ...ir.types import Origin, in_words
@@ -18,7 +19,6 @@ from ...train.build import options
 from ...train.build.bounds import EXACT
 from ...train.build.compiler import BACKWARD, RUN
 from ...train.build.sessions import TrainingOptions, build_engine
-from ...train.engine.arrays import real_number
 from ...train.optim.optimizer import Optimizer
 from ...train.session import Session
 from ..sample_inputs import all_sizes, entry_for, random_inputs, set_missing_parameters

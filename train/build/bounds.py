@@ -13,9 +13,9 @@ from ...frontend.analysis.traversal import ordered
 from ...frontend.graph import Graph
 from ...frontend.sizes import Dims, name_of, names_in, resolve
 from ...ir.device import DeviceSpec
+from ...ir.support.checks import check_name, one_or_several, whole_number
 from ...ir.support.errors import InputError, ShapeError
 from ...ir.types import TensorType
-from ..engine.arrays import check_name, one_or_several, whole_number
 
 AUTO, EXACT = "auto", "exact"
 GivenBounds = str | Mapping[str, str | int | Sequence[int]] | None

@@ -10,8 +10,8 @@ from ...frontend.analysis import graph_info, parameter_info
 from ...frontend.graph import Graph
 from ...frontend.provenance import provenance_of
 from ...ir.state.precision import FIRST_SCALE, PRECISIONS, SCALE_RANGE, Precision
+from ...ir.support.checks import check_name, listed, one_or_several, real_number
 from ...ir.support.errors import GraphError, InputError
-from ..engine.arrays import check_name, listed, one_or_several, real_number
 
 
 def check_graph(graph: Any) -> Graph:

@@ -10,13 +10,13 @@ from ...backends.runtime import Memory
 from ...frontend.analysis import parameter_info, size_info
 from ...frontend.graph import Graph
 from ...ir.state.schema import StateSchema
+from ...ir.support.checks import check_name, real_number, whole_number
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ..distributed import job
 from ..distributed.placement import device_for
 from ..distributed.ranks import ALONE, Ranks
 from ..engine import trace
-from ..engine.arrays import check_name, real_number, whole_number
 from ..engine.engine import Engine
 from ..engine.state import State
 from ..optim.optimizer import Optimizer, check_optimizer, check_reduction

@@ -13,13 +13,14 @@ import numpy as np
 
 from ...ir.state import slots, update_rule
 from ...ir.state.precision import SCALE, SKIPPED, STREAK
+from ...ir.support.checks import listed, real_number, whole_number
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import file_errors, replacing
 from ...ir.support.limits import parse_json
 from ...ir.types import TensorType, show
 from ..build.options import check_loss_scale
 from ..distributed.shards import read_moment, write_moment
-from ..engine.arrays import listed, read_word, real_number, to_storage, whole_number, word
+from ..engine.arrays import read_word, to_storage, word
 from ..engine.state import State
 from ..optim.optimizer import Optimizer
 from ..optim.traced import rule_of

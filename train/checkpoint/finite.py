@@ -11,8 +11,8 @@ from ...frontend.analysis import parameter_info
 from ...frontend.graph import Graph
 from ...ir.state import slots, update_rule
 from ...ir.state.packed import Streamed
+from ...ir.support.checks import listed
 from ...ir.support.errors import TrainingError
-from ..engine.arrays import listed
 from ..engine.engine import Engine
 
 log = logging.getLogger("gradkiln")

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from ...ir.support.checks import real_number
 from ...ir.support.errors import DataError
-from ..engine.arrays import real_number
 from ..optim.optimizer import Group, Optimizer, parts_of
 from ..optim.own_rules import OwnRule, checked_numbers
 

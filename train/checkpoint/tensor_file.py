@@ -16,11 +16,11 @@ from ...ir.state.storage import STORAGES, stored_type
 from ...ir.support.errors import DataError
 from ...ir.support.files import file_errors
 from ...ir.support.limits import check_size, parse_json
+from ...ir.support.tensor_header import METADATA, read_entries
 from ...ir.types import Shape, round_up
 
 Metadata = dict[str, str]
 
-_METADATA = "__metadata__"
 # In the metadata: the storage and the shape of each Packed.
 _STORED = "gradkiln_stored"
 _MOST_HEADER_BYTES = 100_000_000
@@ -104,7 +104,7 @@ def write_tensors(
 
     def header(checksums: dict[str, int]) -> bytes:
         metadata = (metadata_for(checksums) or {}) | ({_STORED: json.dumps(stored)} if stored else {})
-        fields = ({_METADATA: metadata} if metadata else {}) | entries
+        fields = ({METADATA: metadata} if metadata else {}) | entries
         return json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
 
     def written(name: str) -> int:
@@ -126,8 +126,6 @@ def read_tensors(path: Path) -> tuple[Tensors, Metadata]:
 
     A damaged one raises the library's SafetensorError.
     """
-    import safetensors
-
     file = open(path, "rb")  # noqa: SIM115
 
     def read(name: str) -> np.ndarray | Packed:
@@ -143,10 +141,7 @@ def read_tensors(path: Path) -> tuple[Tensors, Metadata]:
         return (from_memory(raw, size, "bfloat16") if is_bfloat16 else raw.view(dtype)[:size]).reshape(shape)
 
     weakref.finalize(read, file.close)
-    # The library checks the header against the file.
-    with safetensors.safe_open(path, "np"):
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    start, metadata, outlines = file.tell(), entries.pop(_METADATA, None) or {}, {}
+    (entries, metadata, start), outlines = read_entries(file), {}
     for name, entry in entries.items():
         if entry["dtype"] not in (*_DTYPES, "BF16"):
             raise DataError(f"{name!r} in {path} is {entry['dtype']}: save it with at least 16 bits")

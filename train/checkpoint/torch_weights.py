@@ -7,9 +7,9 @@ import numpy as np
 
 from ...frontend.importers.torch_names import COUNT_OF_BATCHES, TorchNames, digest
 from ...ir.state.storage import STORAGES
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError
 from ...ir.types import Shape
-from ..engine.arrays import listed
 from .contents import Checkpoint
 from .tensor_file import Outline, Tensors
 

@@ -10,8 +10,8 @@ from ...frontend.analysis import parameter_info
 from ...frontend.importers.torch_names import shared_weights
 from ...frontend.provenance import provenance_of
 from ...ir.state import update_rule
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError
-from ..engine.arrays import listed
 from ..engine.engine import Engine
 from ..optim.traced import rule_of
 from .contents import STATE, Checkpoint

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.support.checks import type_name
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors
 from ...ir.support.limits import check_size, parse_json
-from ..engine.arrays import type_name
 from .pad_values import IGNORED_LABEL
 
 Labelled = tuple[list[int], list[bool]]

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...ir.support.checks import type_name, whole_number
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.threads import Workers
 from ...ir.types import show
-from ..engine.arrays import as_array, type_name, whole_number
+from ..engine.arrays import as_array
 from .packing import packed_rows
 from .padding import Padding
 from .sampler import Sampler

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir.support.checks import type_name, whole_number
 from ...ir.support.errors import DataError, InputError
-from ..engine.arrays import as_array, type_name, whole_number
+from ..engine.arrays import as_array
 from .pad_values import IGNORED_LABEL
 
 log = logging.getLogger("gradkiln")

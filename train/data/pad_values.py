@@ -12,9 +12,9 @@ from ...frontend.analysis.special_values import inputs_of, special_values
 from ...frontend.analysis.stand_in import StandIn
 from ...frontend.sizes import name_of
 from ...ir.dtypes import is_integer
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, GraphError, InputError, ShapeError
 from ..build.options import is_loss
-from ..engine.arrays import listed
 from ..metrics.classification import Classification
 
 if TYPE_CHECKING:

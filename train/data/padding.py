@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...frontend.sizes import name_of
+from ...ir.support.checks import check_name, whole_number
 from ...ir.support.errors import InputError
-from ..engine.arrays import as_array, check_name, whole_number
+from ..engine.arrays import as_array
 from .pad_values import IGNORED_LABEL, Arrays, Search, lengthened
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import DataError
 from ...ir.types import ceil_div
 from ..distributed import job
-from ..engine.arrays import whole_number
 
 
 class Sampler:

@@ -9,12 +9,13 @@ import numpy as np
 
 from ...frontend.analysis import fault_info, size_info
 from ...ir.dtypes import is_integer
+from ...ir.support.checks import check_name
 from ...ir.support.errors import DataError, InputError
 from ...ir.types import Shape, TensorType, ceil_div, show
 from ..build.compiler import STEP
 from ..distributed.agreement import agree_on_data
 from ..engine import trace
-from ..engine.arrays import check_name, check_values, is_read_only, to_storage
+from ..engine.arrays import check_values, is_read_only, to_storage
 from ..engine.engine import BoundPlan, Engine
 from ..engine.feed import Feed, rows_that_fit
 from ..engine.named_memory import check_present

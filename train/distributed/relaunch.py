@@ -8,8 +8,8 @@ import sysconfig
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ...ir.support.checks import listed
 from ...ir.support.errors import DeviceError, InputError
-from ..engine.arrays import listed
 from . import job
 from .terminal import RELAUNCHED
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...ir.state import update_rule
 from ...ir.state.precision import SKIPPED
-from .arrays import whole_number, word
+from ...ir.support.checks import whole_number
+from .arrays import word
 from .update_count import UpdateCount
 
 if TYPE_CHECKING:

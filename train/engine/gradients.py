@@ -16,9 +16,10 @@ import numpy as np
 
 from ...backends.runtime import Device, Memory, bind
 from ...ir.state import slots
+from ...ir.support.checks import check_name, listed
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
-from .arrays import check_name, from_bytes, listed, stored
+from .arrays import from_bytes, stored
 from .engine import Engine
 from .replay import Replay
 

@@ -12,9 +12,10 @@ from ...frontend.graph import Graph
 from ...frontend.sizes import names_in
 from ...ir.dtypes import is_integer
 from ...ir.state import slots
+from ...ir.support.checks import check_name, listed
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
-from .arrays import as_array, check_name, listed, stored
+from .arrays import as_array, stored
 from .state import allocate
 
 # From an input's name and type to the type of its memory. It refuses sizes that are past their bounds.

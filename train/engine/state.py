@@ -13,13 +13,14 @@ from ...ir.state.packed import words_of
 from ...ir.state.precision import SCALE, SKIPPED, STREAK, half_copy
 from ...ir.state.ranks import RANK, SLOTS
 from ...ir.state.schema import StateSchema
+from ...ir.support.checks import listed
 from ...ir.support.errors import DeviceError, InputError
 from ...ir.types import TensorType
 from ..distributed.ranks import ALONE, Ranks
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import Schedule, check_schedule
 from ..optim.traced import check_patterns, kinds_of, own_states, put_rates, rule_of, settings_of, structure_of
-from .arrays import as_held, from_bytes, listed, word
+from .arrays import as_held, from_bytes, word
 from .counters import Counters
 from .faults import Faults
 from .parameters import Parameter

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...frontend.graph import Graph
+from ...ir.support.checks import check_flag, listed, one_or_several, real_number, whole_number
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ..callbacks import MetricCallback
 from ..distributed.relaunch import own_device
-from ..engine.arrays import check_flag, listed, one_or_several, real_number, whole_number
 from ..loop import check_callbacks
 from ..metrics.metric import AnyMetric, check_metrics
 from ..optim.optimizer import Optimizer

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...ir.state.precision import PRECISIONS
+from ...ir.support.checks import check_name, real_number, whole_number
 from ...ir.support.errors import DataError, GradkilnError, InputError
 from ...ir.support.files import PathLike, as_path, file_errors, replacing
 from ..build.options import check_loss_scale
-from ..engine.arrays import check_name, real_number, whole_number
 from ..optim.optimizer import Optimizer, check_reduction
 from ..optim.schedules import Schedule, check_schedule, is_pure
 from . import config_file, schedule_text

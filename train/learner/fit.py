@@ -7,13 +7,13 @@ import math
 import time
 from collections.abc import Mapping
 
+from ...ir.support.checks import check_name
 from ...ir.support.errors import InputError, TrainingError
 from ...ir.support.progress import Bar, progress_bar
 from ..callbacks import EpochStats
 from ..data.loader import DataLoader, sampler_of
 from ..data.sources import ArraySource, BatchSource, Source
 from ..distributed.saving import read_together
-from ..engine.arrays import check_name
 from ..engine.throttle import Throttle
 from ..loop import Loop, Steps, Tally, Watcher
 from ..metrics.meter import Meter, Totals

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.support.checks import type_name
 from ...ir.support.errors import InputError
 from ..data.loader import DataLoader, sampler_of
 from ..data.mnist import MnistDataset
-from ..engine.arrays import type_name
 from .settings import Settings
 
 log = logging.getLogger("gradkiln")

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from ...ir.support.checks import real_number, whole_number
 from ...ir.support.errors import InputError
-from ..engine.arrays import real_number, whole_number
 
 TRAIN, VALID = "train", "valid"
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...frontend.analysis import parameter_info
+from ...ir.support.checks import listed
 from ...ir.support.errors import TrainingError
 from ..checkpoint import contents, finite
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.upgrading import upgraded
 from ..distributed.saving import read_together, write_together
-from ..engine.arrays import listed
 from ..session import Session, runner_of
 from . import artifacts
 from .artifacts import MODEL_FILE, SUMMARY_FILE, UNFINISHED_FILE

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...backends.devices import name_of
 from ...frontend.graph import Graph
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.types import ceil_div
@@ -17,7 +18,6 @@ from ..data.loader import sampler_of, with_sampler
 from ..data.sources import FeedStore, source_for
 from ..distributed import job, shards
 from ..distributed.agreement import describe_loader
-from ..engine.arrays import whole_number
 from ..engine.gradients import Gradients, GradientStore
 from ..metrics.meter import Meter
 from ..metrics.metric import AnyMetric, LearningRateMetric, LossMetric, ThroughputMetric, check_metrics

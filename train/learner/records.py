@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import as_path
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint, Header
 from ..checkpoint.saving import read_for
-from ..engine.arrays import as_array, listed
+from ..engine.arrays import as_array
 from ..engine.engine import Engine
 from ..optim.optimizer import Optimizer
 

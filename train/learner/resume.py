@@ -6,13 +6,13 @@ import logging
 from pathlib import Path
 
 from ...frontend.analysis import graph_digest
+from ...ir.support.checks import listed
 from ...ir.support.errors import DataError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.stored_optimizer import has_functions
 from ..checkpoint.upgrading import upgraded
 from ..data.loader import DataLoader, sampler_of
-from ..engine.arrays import listed
 from ..engine.state import State
 from ..optim.optimizer import Optimizer
 from ..optim.schedules import describe_schedule

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from ...ir.support.checks import check_name
 from ...ir.support.errors import InputError
-from ..engine.arrays import check_name
 from ..optim import schedules
 from ..optim.schedules import Schedule
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import InputError
-from ..engine.arrays import whole_number
 from .metric import Batches, BuiltIn, Context, ratio
 
 

@@ -28,11 +28,12 @@ from ...frontend.bounded.survey import NeedsExactSizes, Survey
 from ...frontend.sizes import name_of
 from ...frontend.tensor import Tensor
 from ...ir.state import slots
+from ...ir.support.checks import check_name
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
 from ..build.options import output_index
 from ..distributed.ranks import Ranks
-from ..engine.arrays import check_name, from_bytes
+from ..engine.arrays import from_bytes
 from ..engine.named_memory import DeviceArray
 from .classification import Classification
 from .metric import (

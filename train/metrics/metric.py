@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from ...ir.support.checks import one_or_several
 from ...ir.support.errors import InputError
-from ..engine.arrays import one_or_several
 
 
 @runtime_checkable

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ...frontend.rule_tracing import Rule
 from ...ir.state.ranks import REDUCTIONS
+from ...ir.support.checks import real_number, whole_number
 from ...ir.support.errors import InputError
-from ..engine.arrays import real_number, whole_number
 from .own_rules import OwnRule, StateShapes, checked_numbers, own_rule, signed_number
 from .rules import RATE_ADJUSTMENTS
 

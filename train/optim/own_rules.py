@@ -10,9 +10,9 @@ import numpy as np
 
 from ...frontend.rule_tracing import HEAD_START, Numbers, Rule
 from ...ir.state.update_rule import ACCUMULATED, LEARNING_RATE
+from ...ir.support.checks import whole_number
 from ...ir.support.errors import InputError
 from ...ir.types import Shape
-from ..engine.arrays import whole_number
 
 StateShapes = Sequence[str] | Callable[[Shape], Mapping[str, Sequence[int]]]
 

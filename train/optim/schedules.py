@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ...ir.support.checks import real_number, whole_number
 from ...ir.support.errors import InputError
-from ..engine.arrays import real_number, whole_number
 
 __all__ = [
     "Schedule",

@@ -13,9 +13,9 @@ from ...frontend.rule_tracing import HEAD_START, Numbers, RuleGraph, trace_rule
 from ...frontend.tensor import Tensor
 from ...ir.state.rule_body import HORIZON, NUMBER_FORMS, SHARE, VALUE, Operand, RuleBody
 from ...ir.state.update_rule import AVERAGE_SHARE, LEARNING_RATE, ParameterRule, Setting, UpdateRule
+from ...ir.support.checks import listed
 from ...ir.support.errors import GradkilnError, InputError
 from ...ir.types import Shape, TensorType
-from ..engine.arrays import listed
 from . import rules
 from .optimizer import Optimizer, parts_of, rates_of
 from .own_rules import OwnRule

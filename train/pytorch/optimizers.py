@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ...ir.state import update_rule
+from ...ir.support.checks import listed
 from ...ir.support.errors import InputError
-from ..engine.arrays import listed
 from ..optim.optimizer import Group, Optimizer, at_rate, unchecked_copy
 from ..optim.rules import VELOCITY
 from ..optim.traced import terms_of

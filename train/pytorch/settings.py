@@ -9,12 +9,12 @@ import torch
 
 from ...backends.devices import open_device
 from ...backends.runtime import Device
+from ...ir.support.checks import check_name, type_name, whole_number
 from ...ir.support.errors import DeviceError, InputError
 from ..build import options
 from ..build.sessions import BuildOptions, TrainingOptions
 from ..distributed import job
 from ..distributed.placement import device_for
-from ..engine.arrays import check_name, type_name, whole_number
 from ..optim.optimizer import Optimizer, check_reduction
 from .sizes import StatedSizes
 from .tensors import device_of, shares_memory

@@ -6,9 +6,9 @@ from typing import Any
 
 from ...frontend.graph import Graph
 from ...frontend.importers.common.named_axes import check_rank, checked_axes
+from ...ir.support.checks import check_name
 from ...ir.support.errors import InputError
 from ..build.bounds import Bounds, GivenBounds
-from ..engine.arrays import check_name
 
 Shapes = Mapping[str, Sequence[int]]
 Axes = dict[str, dict[int, str]]
