@@ -14,11 +14,11 @@ from ..ir.support.files import as_path
 from ..train.distributed import job
 from ..train.distributed.relaunch import own_device
 from ..train.learner.config import TrainingConfig
-from ..train.learner.data_files import load_data
 from ..train.learner.history import EpochRecord
 from ..train.learner.learner import Learner
 from ..train.metrics import classification
 from . import text
+from .data_files import load_data
 from .model import add_model_argument, add_tuning_argument, load_for_training
 
 EXAMPLES = """\

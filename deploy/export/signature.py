@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from ...frontend.analysis import graph_info
-from ...frontend.analysis.independent_rows import Interaction, batch_axes
+from ...frontend.analysis.rows.independent_rows import Interaction, batch_axes
 from ...frontend.graph import Graph
 from ...frontend.sizes import is_int, named, names_in
 from ...frontend.tensor import Tensor

@@ -17,8 +17,8 @@ from ...ir.support.origins import describe
 from ...ir.support.reachable import reachable
 from ...ir.types import Constant, TensorType, in_words, show
 from ..analysis import fault_info, graph_info, size_info
-from ..analysis.loss_forms import Use
-from ..analysis.loss_terms import LossTerms
+from ..analysis.losses.loss_forms import Use
+from ..analysis.losses.loss_terms import LossTerms
 from ..analysis.ranges import Ranges
 from ..analysis.segments import OUTSIDE, segments
 from ..analysis.traversal import live_operands, lowered, operands, source_of

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from gradkiln.cli import main
+from gradkiln.cli.data_files import load_data
 from gradkiln.ir.support.errors import DataError
-from gradkiln.train.learner.data_files import load_data
 
 from programs.killed_fit import blobs
 

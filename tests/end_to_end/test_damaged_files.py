@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
+from gradkiln.cli.data_files import load_data
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.plan import Buffer, Dispatch, ExecutionPlan, KernelCode
 from gradkiln.ir.types import TensorType
@@ -20,7 +21,6 @@ from gradkiln.train.build import plan_file
 from gradkiln.train.build.tuning_records import Records
 from gradkiln.train.checkpoint import contents
 from gradkiln.train.learner import schedule_text
-from gradkiln.train.learner.data_files import load_data
 
 from support.mutations import (
     COUNT,

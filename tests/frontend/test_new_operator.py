@@ -5,7 +5,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.deploy.export.signature import Signature
-from gradkiln.frontend.analysis.loss_terms import loss_terms
+from gradkiln.frontend.analysis.losses.loss_terms import loss_terms
 from gradkiln.frontend.generation.causality import Causality
 from gradkiln.frontend.generation.model import LanguageModel
 from gradkiln.ir.kernel import Kernel, Node

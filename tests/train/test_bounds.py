@@ -13,7 +13,7 @@ from gradkiln.backends.cuda.runtime.discovery import spec_for
 from gradkiln.frontend.analysis.size_info import tensor_type
 from gradkiln.train.build.bounds import Bounds
 from gradkiln.train.data.sources import BatchSource
-from gradkiln.train.learner.digests import digest_of
+from gradkiln.train.learner.folder.digests import digest_of
 from gradkiln.train.session import engine_of
 
 from programs import ragged_fit

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...backends import compile_launches
 from ...frontend.analysis import graph_digest, graph_info, parameter_info, segments
-from ...frontend.analysis.loss_terms import LossTerms, label_counts, loss_terms
+from ...frontend.analysis.losses.loss_terms import LossTerms, label_counts, loss_terms
 from ...frontend.analysis.traversal import ordered
 from ...frontend.analysis.unrolled import hint_about_scan
 from ...frontend.bounded.survey import NeedsExactSizes, Survey

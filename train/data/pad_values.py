@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...frontend.analysis import size_info
-from ...frontend.analysis.special_values import inputs_of, special_values
-from ...frontend.analysis.stand_in import StandIn
+from ...frontend.analysis.losses.special_values import inputs_of, special_values
+from ...frontend.analysis.losses.stand_in import StandIn
 from ...frontend.sizes import name_of
 from ...ir.dtypes import is_integer
 from ...ir.support.checks import listed

@@ -18,19 +18,19 @@ from ..engine.throttle import Throttle
 from ..loop import Loop, Steps, Tally, Watcher
 from ..metrics.meter import Meter, Totals
 from ..session import Session, engine_of
-from . import artifacts
-from .artifacts import NEW_DATA
-from .checkpoints import Place
-from .curves import draw_curves
+from .folder import artifacts
+from .folder.artifacts import NEW_DATA
+from .folder.checkpoints import Place
+from .folder.kept_work import KeptWork
+from .folder.resume import read_latest, resume
 from .history import TRAIN, VALID, EpochRecord, Goal
 from .interrupts import Interrupted, Interrupts
-from .kept_work import KeptWork
-from .logs import Logs
-from .resume import read_latest, resume
+from .reports.curves import draw_curves
+from .reports.logs import Logs
+from .reports.summary import closing_summary, epoch_lines, number
+from .reports.view import View
 from .settings import Settings
-from .summary import closing_summary, epoch_lines, number
 from .validation import Validation
-from .view import View
 
 log = logging.getLogger("gradkiln")
 

@@ -26,12 +26,12 @@ from ..optim.schedules import Schedule
 from ..session import Session, engine_of, runner_of
 from . import records, schedule_text
 from .config import TrainingConfig, keywords_of, optimizer_of
-from .digests import TRAINING, VALIDATION
 from .fit import Fit, settled_goal
+from .folder.digests import TRAINING, VALIDATION
+from .folder.resume import NO_SPLIT, describe, describe_updates
 from .given_data import as_batch, as_loader
 from .history import EpochRecord, Goal
 from .records import OptimizerRecord, SchedulerRecord
-from .resume import NO_SPLIT, describe, describe_updates
 from .settings import Settings
 from .validation import Validation, validation_meter
 

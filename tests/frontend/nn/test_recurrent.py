@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis.independent_rows import batch_axes
-from gradkiln.frontend.analysis.loss_terms import loss_terms
+from gradkiln.frontend.analysis.losses.loss_terms import loss_terms
+from gradkiln.frontend.analysis.rows.independent_rows import batch_axes
 
 torch = pytest.importorskip("torch")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis.independent_rows import batch_axes
+from gradkiln.frontend.analysis.rows.independent_rows import batch_axes
 from gradkiln.ir.support.errors import GradkilnError, ShapeError
 
 from support.operators import evaluate

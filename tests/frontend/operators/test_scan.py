@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis.stand_in import StandIn
+from gradkiln.frontend.analysis.losses.stand_in import StandIn
 from gradkiln.frontend.analysis.unrolled import hint_about_scan
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir.state import slots

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.analysis.loss_terms import loss_terms
+from gradkiln.frontend.analysis.losses.loss_terms import loss_terms
 from gradkiln.train.session import engine_of
 
 WIDTH = 4

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import gradkiln as gk
-from gradkiln.train.learner.digests import differing, digest_of
+from gradkiln.train.learner.folder.digests import differing, digest_of
 from gradkiln.train.learner.history import EpochRecord, Goal
 
 from programs.killed_fit import BATCH, At, blobs, classifier
@@ -50,7 +50,7 @@ def fail():
 
 HOLDER = """
 import pathlib, sys
-from gradkiln.train.learner.artifacts import holding
+from gradkiln.train.learner.folder.artifacts import holding
 with holding(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()

@@ -7,7 +7,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.train.build.compiler import Compiler
-from gradkiln.train.learner.checkpoints import CheckpointFolder
+from gradkiln.train.learner.folder.checkpoints import CheckpointFolder
 from gradkiln.train.session import engine_of
 
 from programs.killed_fit import BATCH, At, blobs, classifier, resumable

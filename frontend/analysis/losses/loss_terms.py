@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from ...ir.state.ranks import COUNT, DIVISOR, LABELS, MEAN, PENALTY, RATIO, SUM, WEIGHT
-from ...ir.support.errors import GraphError
-from ...ir.support.origins import describe
-from ..graph import Graph
-from ..tensor import Tensor
+from ....ir.state.ranks import COUNT, DIVISOR, LABELS, MEAN, PENALTY, RATIO, SUM, WEIGHT
+from ....ir.support.errors import GraphError
+from ....ir.support.origins import describe
+from ...graph import Graph
+from ...tensor import Tensor
 from .loss_forms import LossForms, Term, Use, cause
 
 _REMEDY = (

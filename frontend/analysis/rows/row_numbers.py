@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..recorder import known_values
-from ..sizes import Dim, names_in, terms_of
-from ..tensor import Tensor
+from ...recorder import known_values
+from ...sizes import Dim, names_in, terms_of
+from ...tensor import Tensor
 
 _MOVES = ("alias", "as_integer", "reshape", "transpose", "broadcast_to")
 

@@ -5,22 +5,22 @@ import hashlib
 import logging
 from pathlib import Path
 
-from ...frontend.analysis import graph_digest
-from ...ir.support.checks import listed
-from ...ir.support.errors import DataError
-from ..checkpoint import contents
-from ..checkpoint.contents import Checkpoint
-from ..checkpoint.stored_optimizer import has_functions
-from ..checkpoint.upgrading import upgraded
-from ..data.loader import DataLoader, sampler_of
-from ..engine.state import State
-from ..optim.optimizer import Optimizer
-from ..optim.schedules import describe_schedule
-from ..session import Session, engine_of
+from ....frontend.analysis import graph_digest
+from ....ir.support.checks import listed
+from ....ir.support.errors import DataError
+from ...checkpoint import contents
+from ...checkpoint.contents import Checkpoint
+from ...checkpoint.stored_optimizer import has_functions
+from ...checkpoint.upgrading import upgraded
+from ...data.loader import DataLoader, sampler_of
+from ...engine.state import State
+from ...optim.optimizer import Optimizer
+from ...optim.schedules import describe_schedule
+from ...session import Session, engine_of
+from ..settings import Settings
 from .artifacts import NEW_DATA, other_data
 from .checkpoints import Place
 from .digests import VALIDATION, Digest, differing
-from .settings import Settings
 
 log = logging.getLogger("gradkiln")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...ir.support.files import replacing
-from .history import EpochRecord
+from ....ir.support.files import replacing
+from ..history import EpochRecord
 
 log = logging.getLogger("gradkiln")
 

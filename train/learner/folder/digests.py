@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.types import ceil_div
-from ..data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
-from ..data.probing import probing
+from ....ir.types import ceil_div
+from ...data.loader import DataLoader, DatasetLoader, arrays_of, sampler_of
+from ...data.probing import probing
 
 Digest = dict[str, str]
 

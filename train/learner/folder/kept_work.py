@@ -5,19 +5,19 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...frontend.analysis import parameter_info
-from ...ir.support.checks import listed
-from ...ir.support.errors import TrainingError
-from ..checkpoint import contents, finite
-from ..checkpoint.contents import Checkpoint
-from ..checkpoint.upgrading import upgraded
-from ..distributed.saving import read_together, write_together
-from ..session import Session, runner_of
+from ....frontend.analysis import parameter_info
+from ....ir.support.checks import listed
+from ....ir.support.errors import TrainingError
+from ...checkpoint import contents, finite
+from ...checkpoint.contents import Checkpoint
+from ...checkpoint.upgrading import upgraded
+from ...distributed.saving import read_together, write_together
+from ...session import Session, runner_of
+from ..history import EpochRecord
+from ..settings import Settings
 from . import artifacts
 from .artifacts import MODEL_FILE, SUMMARY_FILE, UNFINISHED_FILE
 from .checkpoints import CheckpointFolder, Place
-from .history import EpochRecord
-from .settings import Settings
 
 log = logging.getLogger("gradkiln")
 

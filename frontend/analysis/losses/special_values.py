@@ -4,9 +4,9 @@ import itertools
 from collections import defaultdict
 from typing import Any
 
-from ...ir.support.reachable import reachable
-from ..recorder import known_values
-from ..tensor import Tensor
+from ....ir.support.reachable import reachable
+from ...recorder import known_values
+from ...tensor import Tensor
 from .stand_in import StandIn
 
 ByInput = defaultdict[str, list[Any]]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from ...ir.support.progress import Bar
+from ....ir.support.progress import Bar
 from .summary import number
 
 log = logging.getLogger("gradkiln.fit")

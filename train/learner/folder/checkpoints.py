@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...ir.support.checks import real_number, whole_number
-from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import file_errors, replacing
-from ..checkpoint import contents
-from ..checkpoint.contents import Checkpoint
-from ..loop import Tally
-from ..metrics.meter import Totals
-from .history import EpochRecord
+from ....ir.support.checks import real_number, whole_number
+from ....ir.support.errors import DataError, InputError
+from ....ir.support.files import file_errors, replacing
+from ...checkpoint import contents
+from ...checkpoint.contents import Checkpoint
+from ...loop import Tally
+from ...metrics.meter import Totals
+from ..history import EpochRecord
 
 FOLDER, BEST_FILE = "checkpoints", "best.safetensors"
 

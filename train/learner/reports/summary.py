@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .history import TRAIN, VALID, EpochRecord
+from ..history import TRAIN, VALID, EpochRecord
 
 _SHORT = {"learning_rate": "lr {}", "throughput": "{} samples/s"}
 

@@ -6,17 +6,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ...ir.support.errors import DataError, InputError
-from ...ir.support.files import file_errors, replacing
-from ...ir.support.limits import parse_json
-from ..checkpoint import contents
-from ..checkpoint.upgrading import upgraded
-from ..data.loader import DataLoader
-from ..engine.engine import Engine
+from ....ir.support.errors import DataError, InputError
+from ....ir.support.files import file_errors, replacing
+from ....ir.support.limits import parse_json
+from ...checkpoint import contents
+from ...checkpoint.upgrading import upgraded
+from ...data.loader import DataLoader
+from ...engine.engine import Engine
+from ..reports.logs import EPOCHS_FILE
+from ..settings import Settings
 from .checkpoints import FOLDER, CheckpointFolder, Place
 from .digests import Digest, differing, digest_of
-from .logs import EPOCHS_FILE
-from .settings import Settings
 
 MODEL_FILE, UNFINISHED_FILE, SUMMARY_FILE = "model.safetensors", "unfinished.safetensors", "summary.txt"
 NEW_DATA = "new_data=True (--new-data)"

@@ -7,17 +7,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.ops import OPS
-from ...ir.ops.axes import APART
-from ..graph import Graph
-from ..operators.loops import LOOP_NODES
-from ..sizes import Dim, Dims, names_in
-from ..tensor import Tensor
-from .loops import passed_on
+from ....ir.ops import OPS
+from ....ir.ops.axes import APART
+from ...graph import Graph
+from ...operators.loops import LOOP_NODES
+from ...sizes import Dim, Dims, names_in
+from ...tensor import Tensor
+from ..loops import passed_on
+from ..size_info import called
+from ..traversal import fates, operands, ordered
 from .row_numbers import Span, counted_axis, span_of, unwrapped
 from .row_verdicts import verdict_of
-from .size_info import called
-from .traversal import fates, operands, ordered
 
 
 class Rows(NamedTuple):

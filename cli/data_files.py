@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ...ir.support.checks import listed
-from ...ir.support.errors import DataError
-from ...ir.support.files import file_errors
-from ..data.mnist import MnistDataset
-from ..data.numpy_files import check_unpacked_size, numpy_errors
+from ..ir.support.checks import listed
+from ..ir.support.errors import DataError
+from ..ir.support.files import file_errors
+from ..train.data.mnist import MnistDataset
+from ..train.data.numpy_files import check_unpacked_size, numpy_errors
 
 log = logging.getLogger("gradkiln")
 

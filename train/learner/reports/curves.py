@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...ir.support.files import replacing
-from .history import TRAIN, VALID, EpochRecord
+from ....ir.support.files import replacing
+from ..history import TRAIN, VALID, EpochRecord
 from .logs import CURVES_FILE, read_steps
 
 log = logging.getLogger("gradkiln")

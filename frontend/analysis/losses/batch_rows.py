@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ...ir.ops import OPS, Kind
-from ...ir.ops.axes import Role
-from ..sizes import Dim, names_in
-from ..tensor import Tensor
-from .loops import passed_on
-from .traversal import fates
+from ....ir.ops import OPS, Kind
+from ....ir.ops.axes import Role
+from ...sizes import Dim, names_in
+from ...tensor import Tensor
+from ..loops import passed_on
+from ..traversal import fates
 
 LOSSES = ("cross_entropy_loss", "bce_loss", "bce_with_logits_loss", "mse_loss", "l1_loss")
 # The operators whose divisions of a sum are by its number of elements.

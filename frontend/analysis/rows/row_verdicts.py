@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..recorder import known_values
-from ..tensor import Tensor
+from ...recorder import known_values
+from ...tensor import Tensor
 
 # "any" and "all" are never negative, and are above zero if a value of each row's own is in any, or in all.
 # "max" and "min" are the extremes of such values.

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.ops import OPS
-from ...ir.support.errors import GraphError, InputError, ShapeError
-from ...ir.support.origins import describe
-from ..graph import Graph
-from ..operators.attention import rope_table
-from ..operators.loops import LOOP_NODES
-from ..recorder import range_problem
-from ..resampling import resampling_table
-from ..sizes import names_in, resolve
-from ..tensor import Tensor
-from . import size_info
-from .loops import Trips
-from .traversal import operands, ordered
+from ....ir.ops import OPS
+from ....ir.support.errors import GraphError, InputError, ShapeError
+from ....ir.support.origins import describe
+from ...graph import Graph
+from ...operators.attention import rope_table
+from ...operators.loops import LOOP_NODES
+from ...recorder import range_problem
+from ...resampling import resampling_table
+from ...sizes import names_in, resolve
+from ...tensor import Tensor
+from .. import size_info
+from ..loops import Trips
+from ..traversal import operands, ordered
 
 _SAME = ("alias", "by_mode", "read_state", "write_state", "stop_gradient", "surrogate", "asserted")
 # A weight of more elements than this is never read, and a product with it is of low rank.

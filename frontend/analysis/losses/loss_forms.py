@@ -4,16 +4,16 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from ...ir.ops import OPS, Kind
-from ...ir.support.reachable import reachable
-from ...ir.types import Origin
-from ..graph import Graph
-from ..operators.loops import LOOP_NODES
-from ..recorder import known_values
-from ..sizes import Dim, Size, name_of, names_in, resolve
-from ..tensor import Tensor
+from ....ir.ops import OPS, Kind
+from ....ir.support.reachable import reachable
+from ....ir.types import Origin
+from ...graph import Graph
+from ...operators.loops import LOOP_NODES
+from ...recorder import known_values
+from ...sizes import Dim, Size, name_of, names_in, resolve
+from ...tensor import Tensor
+from ..traversal import operands, ordered
 from .batch_rows import LOSSES, MEANS, REDUCERS, BatchRows
-from .traversal import operands, ordered
 
 # A node, and the place of one of its operands. With no node, it is the loss itself.
 Use = tuple[Tensor | None, int]

@@ -1,0 +1,1 @@
+"""What becomes of a loss when batches are joined or padded."""

@@ -1,0 +1,1 @@
+"""Whether a graph treats the rows of a batch independently."""
