@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..deploy.module.archive import read_module
+from ..deploy.module.array_files import read_arrays
 from ..deploy.module.contents import Contents
 from ..deploy.module.module import load
 from ..deploy.module.routes import exact_sizes, needs, served
-from ..deploy.module.weights import read_arrays
 from ..ir.support.errors import InputError
 from ..ir.support.files import as_path, file_errors, replacing
 from ..ir.support.origins import printable

@@ -1,7 +1,7 @@
 """A plan as JSON data, for plan caches, modules and ranks.
 
 The names of the fields are those of the plan's classes. A module keeps only what running needs, and
-deploy/module/manifest.py pins those.
+deploy/module/forms.py pins those.
 """
 
 from collections.abc import Callable

@@ -9,10 +9,10 @@ from ...frontend.generation.state import SIZES, fixed_state
 from ...ir.dtypes import DTYPES
 from ...ir.plan import ExecutionPlan, KernelCode
 from ...train.checkpoint.tensor_file import bytes_of
+from ..module.consistency import MOST_ELEMENTS, MOST_MAP_AXES
 from ..module.contents import DRAWS, FAULT, SEED, WEIGHT, Contents, Port, Values, Variant, slot
 from ..module.formulas import MOST_DEPTH, OPERATORS, Formula
 from ..module.generation import CHUNK, PROMPT, SHORT_REST, STEPS_BETWEEN_LOOKS, TOKEN, Layout, text_slot
-from ..module.manifest import MOST_ELEMENTS, MOST_MAP_AXES
 from ..module.routes import RUN_COST, exact_sizes, preferred, served
 from .header import literal
 

@@ -21,8 +21,8 @@ from ...passes.fold_weights import FoldedWeights
 from ...passes.pipeline import run_passes
 from ...passes.plan.planning import draft_plan
 from ...train.build.compiler import compile_tuned
+from ..module.consistency import MOST_ELEMENTS
 from ..module.contents import FOLDED, NO_PLAN, slot, slots_used
-from ..module.manifest import MOST_ELEMENTS
 from .combinations import Combination
 
 

@@ -23,6 +23,7 @@ from ...ir.support.version import __version__
 from ...train.checkpoint.tensor_file import bytes_of
 from . import manifest
 from .contents import Contents, Values, values_of
+from .forms import FORMAT, VERSION
 
 MOST_MANIFEST_BYTES = 64 * 2**20
 MOST_MEMBERS = 100_000
@@ -123,13 +124,13 @@ def _read(archive: zipfile.ZipFile, size: int, path: Path) -> tuple[Contents, Va
 
 
 def _check_version(fields: Any, path: Path) -> None:
-    if not isinstance(fields, dict) or fields.get("format") != manifest.FORMAT:
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise DataError(f"{path} is not a gradkiln module")
     version = fields.get("version")
     if type(version) is not int or version < 1:
         raise ValueError("it has no format version")
-    if version > manifest.VERSION:
+    if version > VERSION:
         raise DataError(
             f"the module {path} has format version {version}, but gradkiln {__version__} reads up to "
-            f"{manifest.VERSION}: upgrade gradkiln"
+            f"{VERSION}: upgrade gradkiln"
         )
