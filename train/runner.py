@@ -8,7 +8,8 @@ from ..ir.support.errors import InputError
 from .build.compiler import RUN
 from .data.loader import Filler
 from .data.padding import Padded, repadded
-from .engine.engine import BoundPlan, Engine
+from .engine.binding import BoundPlan
+from .engine.engine import Engine
 from .engine.named_memory import CheckedInput, check_present
 from .engine.replay import Backlog
 from .metrics.meter import Meter

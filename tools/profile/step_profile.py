@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import InputError
-from ...train.engine.engine import BoundPlan
+from ...train.engine.binding import BoundPlan
 from ...train.session import Session, engine_of, runner_of
 from ..sample_inputs import fill_randomly
 from .timeline import covered

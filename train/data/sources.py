@@ -2,26 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 import numpy as np
 
-from ...frontend.analysis import fault_info, size_info
+from ...frontend.analysis import fault_info
 from ...ir.dtypes import is_integer
-from ...ir.support.checks import check_name
-from ...ir.support.errors import DataError, InputError
-from ...ir.types import Shape, TensorType, ceil_div, show
+from ...ir.types import TensorType, ceil_div
 from ..build.compiler import STEP
 from ..distributed.agreement import agree_on_data
 from ..engine import trace
 from ..engine.arrays import check_values, is_read_only, to_storage
-from ..engine.engine import BoundPlan, Engine
+from ..engine.binding import BoundPlan
+from ..engine.engine import Engine
 from ..engine.feed import Feed, rows_that_fit
 from ..engine.named_memory import check_present
 from ..session import Session, engine_of, runner_of
-from .loader import Batch, DataLoader, DatasetLoader, arrays_of, made_ahead, sampler_of
-from .mnist import MnistLoader
+from .loader import Batch, DataLoader, DatasetLoader, made_ahead, sampler_of
+from .loader_inputs import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from .one_length import marked_exact
 
 # Steps are queued in runs of about this many dispatches, and the loop looks at losses between runs.
@@ -45,15 +44,6 @@ class Queued(NamedTuple):
 Epoch = Generator[Queued, None, None]
 # Asked before each run for the most steps that it may have.
 Limit = Callable[[], int]
-
-
-def all_batches_fixed(engine: Engine, inputs: list[str]) -> bool:
-    return all(isinstance(size, int) for name in inputs for size in engine.graph.inputs[name].shape[:1])
-
-
-def any_batch_fixed(engine: Engine, inputs: Iterable[str]) -> bool:
-    shapes = (engine.graph.inputs[name].shape for name in inputs)
-    return any(not shape or isinstance(shape[0], int) for shape in shapes)
 
 
 class BatchSource:
@@ -257,48 +247,3 @@ def source_for(
         else ArraySource(session, loader, data_input, label_input, store)
     )
     return own if sampler_of(loader).ranks == 1 else RankSource(session, own)
-
-
-def arrays_for(
-    engine: Engine, loader: DataLoader, data_input: str, label_input: str, needed: list[str]
-) -> Batch:
-    """The loader's arrays for the inputs that are needed, by name."""
-    inputs = engine.graph.inputs
-    if label_input in inputs and isinstance(loader, MnistLoader):
-        loader.encode_labels(tuple(inputs[label_input].shape[1:]), inputs[label_input].dtype)
-    arrays = arrays_of(loader, data_input, label_input)
-    for name in arrays:
-        try:
-            check_name(name, inputs, "input")
-        except InputError as error:
-            raise InputError(
-                f"the loader feeds an {error}. Name its arrays in a dict, or set data_input and label_input"
-            ) from None
-    if not set(needed).intersection(arrays):
-        raise DataError("the step reads none of the inputs that the loader supplies")
-    return {name: arrays[name] for name in needed if name in arrays}
-
-
-def batch_types(engine: Engine, arrays: Batch, batch: int) -> dict[str, TensorType]:
-    """A sample has the shape that its input declares after the first axis, or is flat."""
-    inputs, types = engine.graph.inputs, {}
-    shapes: dict[str, Shape] = {}
-    for name, array in arrays.items():
-        declared, shape = inputs[name].shape, (batch, *array.shape[1:])
-        flat = len(shape) != len(declared) and (len(shape) <= 2 or len(declared) == 1)
-        shapes[name] = (math.prod(shape),) if flat else shape
-        if len(declared) > 1 and isinstance(declared[0], int) and declared[0] != batch:
-            raise DataError(
-                f"the loader's batches have {batch} samples, but input {name!r} takes {declared[0]}"
-            )
-    varying = {name: shape for name, shape in shapes.items() if name not in engine.checker.fixed}
-    sizes = size_info.match_sizes(engine.graph, varying) if varying else {}
-    for name, shape in shapes.items():
-        type = types[name] = size_info.tensor_type(inputs[name], sizes)
-        rows_fit = len(type.shape) < 2 or type.shape[0] == batch
-        if not rows_fit or shape not in (type.shape, (type.size,)):
-            raise DataError(
-                f"the loader's batches for {name!r} have shape {show((batch, *arrays[name].shape[1:]))}, "
-                f"but that input takes {show(type.shape)}"
-            )
-    return types

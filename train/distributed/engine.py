@@ -11,7 +11,8 @@ from ...backends.devices import name_of
 from ...ir.state.ranks import PRESENT
 from ...ir.types import TensorType
 from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler
-from ..engine.engine import BoundPlan, Engine
+from ..engine.binding import BoundPlan
+from ..engine.engine import Engine
 from ..engine.named_memory import SizedMemory
 from ..engine.replay import Replay
 from ..engine.state import State

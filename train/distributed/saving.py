@@ -9,6 +9,7 @@ from ...ir.state.storage import STORAGES, stored_type
 from ...ir.support.errors import GradkilnError
 from ..checkpoint import contents
 from ..checkpoint.contents import Checkpoint
+from ..checkpoint.header import header_of, metadata_of
 from ..checkpoint.tensor_file import Outline, Tensors
 from ..engine.state import State
 from .ranks import Ranks
@@ -51,7 +52,7 @@ def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkp
         return saved
     told = saved and {
         "tensors": Tensors.of(saved.tensors).outlines,
-        "metadata": contents.metadata_of(saved.header),
+        "metadata": metadata_of(saved.header),
     }
     told = ranks.collect(_LOADING, told)[0]
     if not told:
@@ -69,5 +70,5 @@ def read_together(ranks: Ranks, read: Callable[[], Checkpoint | None]) -> Checkp
         ranks.broadcast(_LOADING, array)
         return array
 
-    header = saved.header if saved else contents.header_of(told["metadata"] or {}, "from the leader")
+    header = saved.header if saved else header_of(told["metadata"] or {}, "from the leader")
     return Checkpoint(Tensors(outlines, shared), header)

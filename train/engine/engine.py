@@ -1,4 +1,4 @@
-"""Binding plans to a Session's memory and launching them. Session and the training loop both drive this."""
+"""Finding the bound plan for a Session's inputs, and launching it. Session and the loop both drive this."""
 
 import contextlib
 import logging
@@ -6,28 +6,25 @@ import threading
 import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ...backends.runtime import Memory, bind
-from ...frontend.analysis import fault_info, graph_info, size_info
-from ...frontend.sizes import name_of, resolve
-from ...ir.plan import ExecutionPlan
+from ...backends.runtime import Memory
+from ...frontend.analysis import fault_info, graph_info
+from ...frontend.sizes import name_of
 from ...ir.state import slots, update_rule
 from ...ir.support.errors import InputError
 from ...ir.types import TensorType
-from ..build.compiler import APPLY, BACKWARD, RUN, STEP, Compiler, Entry
-from ..metrics.meter import Accumulators, Meter
+from ..build.compiler import APPLY, RUN, STEP, Compiler, Entry
+from ..metrics.meter import Meter
 from .arrays import from_bytes
+from .binding import BoundPlan, bound_plan, resized
 from .half_copies import HalfCopies
 from .named_memory import DeviceArray, InputChecker, SizedMemory
-from .parameters import Parameter
-from .replay import Replay, replay_of
+from .replay import Replay
 from .scratch import Scratch
-from .state import State, allocate
-from .true_sizes import TrueSizes
+from .state import State
 
 log = logging.getLogger("gradkiln")
 
@@ -35,27 +32,6 @@ log = logging.getLogger("gradkiln")
 _MOST_BOUND = 32
 _MOST_SIZES = 1024
 _SIZES_BEFORE_WARNING = 8
-
-
-@dataclass(eq=False)
-class BoundPlan:
-    """An entry point on its memory. `parameters` are those that it reads or writes.
-
-    Those that differ only in sizes within the same bounds share the plan, its replay and all memory.
-    """
-
-    entry: Entry
-    plan: ExecutionPlan
-    replay: Replay
-    outputs: dict[int, DeviceArray]
-    parameters: list[str]
-    may_fault: bool
-    inputs: dict[str, DeviceArray]
-    accumulators: Accumulators
-    written: list[tuple[Parameter, str | None]]
-    true_sizes: TrueSizes | None
-    arenas: list[Memory]
-    checked: bool = False
 
 
 class Engine:
@@ -193,24 +169,15 @@ class Engine:
 
     def _at_other_sizes(self, purpose: tuple[Any, ...], entry: Entry) -> BoundPlan | None:
         """On the memory of a bound plan that serves the entry too."""
-        sizes, built = dict(entry.sizes), entry.built
+        built = entry.built
         for key, other in reversed(self.bound.items()) if entry.bounds else ():
             if (
                 other.entry.bounds == entry.bounds
                 and other.entry.built == built
                 and key[: len(purpose)] == purpose
             ):
-                inputs = {
-                    name: DeviceArray(size_info.tensor_type(self.graph.inputs[name], sizes), held.memory)
-                    for name, held in other.inputs.items()
-                }
-                outputs = {n: self._output(n, sizes, held.memory) for n, held in other.outputs.items()}
-                return replace(other, entry=entry, inputs=inputs, outputs=outputs)
+                return resized(self, other, entry)
         return None
-
-    def _output(self, index: int, sizes: Mapping[str, int], memory: Memory) -> DeviceArray:
-        output = self.output_tensors[index]
-        return DeviceArray(TensorType(resolve(output.shape, sizes), output.dtype), memory)
 
     def prepare(
         self,
@@ -249,49 +216,7 @@ class Engine:
     def _bind(self, entry: Entry, sized: SizedMemory) -> BoundPlan:
         self._note_sizes(tuple(each for each in entry.sizes if each[0] not in dict(entry.bounds)))
         plan = self.compiler.plan(entry, self.state.schema)
-        sizes, used = dict(entry.sizes), {buffer.slot for buffer in plan.buffers}
-        true_sizes = TrueSizes(self.device, entry) if entry.bounds else None
-        memory = self.state.memory | (true_sizes.memory if true_sizes else {})
-        if entry.kind == RUN:
-            memory[slots.DRAWS] = self.state.evaluation_draws
-        inputs = {}
-        for name in self.needed(entry.kind, entry.outputs, entry.meter):
-            type = size_info.tensor_type(self.graph.inputs[name], sizes)
-            inputs[name] = DeviceArray(type, sized.for_input(name, type))
-            memory[slots.input(name)] = inputs[name].memory
-        statistics = {
-            buffer.slot: DeviceArray(buffer.type, allocate(self.device, buffer.type, "a metric's statistics"))
-            for buffer in plan.buffers
-            if buffer.slot and buffer.slot.startswith(slots.STATISTICS)
-        }
-        memory |= {slot: held.memory for slot, held in statistics.items()}
-        if entry.kind == APPLY:
-            memory |= {slots.gradient(name): each for name, each in self.applied.items()}
-        outputs = {}
-        for index in entry.outputs:
-            room = size_info.tensor_type(self.output_tensors[index], entry.built)
-            outputs[index] = self._output(index, sizes, sized.memory(slots.output(index), room))
-            memory[slots.output(index)] = outputs[index].memory
-        if entry.kind == BACKWARD:
-            self.gradients = self.gradients or self.state.allocate_gradients()
-            memory |= {slots.gradient(name): each for name, each in self.gradients.items()}
-        parameters = [name for name in self.state.parameters if slots.parameter(name) in used]
-        arenas = self.scratch.arenas(plan, self._unbind_from)
-        replay = replay_of(self.device, bind(self.device, plan, memory, self.exchanger, arenas))
-        written = self.half_copies.written_by(plan)
-        return BoundPlan(
-            entry,
-            plan,
-            replay,
-            outputs,
-            parameters,
-            slots.FAULT in used,
-            inputs,
-            Accumulators(statistics, entry.samples_vary),
-            written,
-            true_sizes,
-            arenas,
-        )
+        return bound_plan(self, entry, plan, sized, self._unbind_from)
 
     def _unbind_from(self, arena: Memory) -> None:
         for key in [key for key, bound in self.bound.items() if arena in bound.arenas]:

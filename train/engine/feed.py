@@ -15,7 +15,8 @@ from ...backends.runtime import Call, Memory, Region, bind
 from ...ir.state import slots, update_rule
 from ...ir.types import MAX_INDEX, TensorType
 from .arrays import to_storage, word
-from .engine import BoundPlan, Engine
+from .binding import BoundPlan
+from .engine import Engine
 from .replay import Replay, replay_of
 
 ORDER = "feed:order"  # int32 [rows]: the rows in the order that they are visited

@@ -9,7 +9,8 @@ from ...ir.support.checks import listed
 from ...ir.support.errors import DataError, InputError
 from ...ir.support.files import as_path
 from ..checkpoint import contents
-from ..checkpoint.contents import Checkpoint, Header
+from ..checkpoint.contents import Checkpoint
+from ..checkpoint.header import Header
 from ..checkpoint.saving import read_for
 from ..engine.arrays import as_array
 from ..engine.engine import Engine

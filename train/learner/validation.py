@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ...ir.support.errors import DataError
 from ..build.compiler import RUN
 from ..data.loader import Batch, DataLoader, DatasetLoader, sampler_of, with_sampler
+from ..data.loader_inputs import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from ..data.one_length import marked_exact
-from ..data.sources import all_batches_fixed, any_batch_fixed, arrays_for, batch_types
 from ..distributed.agreement import agree_on_data
 from ..engine.named_memory import check_present
 from ..engine.throttle import Throttle

@@ -51,7 +51,8 @@ from .metric import (
 
 if TYPE_CHECKING:
     from ..build.compiler import Entry
-    from ..engine.engine import BoundPlan, Engine
+    from ..engine.binding import BoundPlan
+    from ..engine.engine import Engine
 
 # Batches that may be on their way to a user's metric while more steps are queued.
 _BATCHES_IN_FLIGHT = 2

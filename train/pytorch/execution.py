@@ -21,7 +21,7 @@ from ..build.bounds import AUTO, EXACT, GivenBounds
 from ..build.compiler import STEP
 from ..build.sessions import TrainingOptions, build_engine
 from ..distributed.ranks import ALONE
-from ..engine.engine import BoundPlan
+from ..engine.binding import BoundPlan
 from ..engine.scratch import Scratch
 from ..engine.state import State, allocate
 from ..optim.traced import kinds_of

@@ -12,7 +12,8 @@ from ...ir.dtypes import DTYPES
 from ...ir.types import TensorType
 from ..build.compiler import RUN
 from ..engine.arrays import from_bytes
-from ..engine.engine import BoundPlan, Engine
+from ..engine.binding import BoundPlan
+from ..engine.engine import Engine
 from ..engine.named_memory import DeviceArray, Room, SizedMemory
 from .sleep import put_to_sleep
 from .tensors import blank, borrow
