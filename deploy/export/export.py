@@ -168,10 +168,7 @@ def build(
         seed=source.seed,
         draws=source.draws,
         # Without the second line, which quotes the model's source.
-        faults=tuple(
-            fault_info.fault_message(graph, code + 1).splitlines()[0]
-            for code in range(fault_info.fault_count(graph))
-        ),
+        faults=tuple(message.splitlines()[0] for message in fault_info.fault_messages(graph)),
         unused_inputs=tuple(name for name in graph.inputs if name not in signature.input_names),
         unused_weights=tuple(name for name in graph.parameters if name not in used),
         torch_names=names_of(graph),

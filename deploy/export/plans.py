@@ -25,6 +25,8 @@ from ..module.consistency import MOST_ELEMENTS
 from ..module.contents import FOLDED, NO_PLAN, slot, slots_used
 from .combinations import Combination
 
+_Draft = tuple[ExecutionPlan, Sequence[Launch]]
+
 
 class Plans(NamedTuple):
     """`folded` has the bytes of each slot that `folding` writes."""
@@ -48,8 +50,7 @@ def compile_plans(
     context = PassContext(spec, precision=precision, guarded=True, folded=folded)
     with progress_bar("Exporting", len(combinations) + 1) as bar:
         for each in combinations:
-            module = lower(graph, sizes=each.sizes, training=False, outputs=outputs, bounded=each.bounded)
-            drafts.append(draft_plan(run_passes(module, context), context))
+            drafts.append(_drafted(graph, outputs, each, context))
             bar.show(1)
         if folded.slots:
             drafts.append(draft_plan(run_passes(folded.finish(), context, "fold_weights"), context))
@@ -75,8 +76,7 @@ def compile_stages(
     with progress_bar("Exporting", len(stages) + 1) as bar:
         for graph, each, own in stages:
             context, outputs = PassContext(own, precision=precision), range(len(graph.outputs))
-            module = lower(graph, sizes=each.sizes, training=False, outputs=outputs, bounded=each.bounded)
-            drafts.append(draft_plan(run_passes(module, context), context))
+            drafts.append(_drafted(graph, outputs, each, context))
             bar.show(1)
         b, used = Builder(), set().union(*(slots_used(plan) for plan, _ in drafts))
         copies = {
@@ -92,8 +92,13 @@ def compile_stages(
         return _with_shared_code(drafts, spec, settings)
 
 
+def _drafted(graph: Graph, outputs: Sequence[int], sizes: Combination, context: PassContext) -> _Draft:
+    module = lower(graph, sizes=sizes.sizes, training=False, outputs=outputs, bounded=sizes.bounded)
+    return draft_plan(run_passes(module, context), context)
+
+
 def _with_shared_code(
-    drafts: Sequence[tuple[ExecutionPlan, Sequence[Launch]]], spec: DeviceSpec, settings: Mapping[str, str]
+    drafts: Sequence[_Draft], spec: DeviceSpec, settings: Mapping[str, str]
 ) -> list[ExecutionPlan]:
     """It is generated together, so that no symbol is defined twice."""
     for plan, _ in drafts:

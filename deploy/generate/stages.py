@@ -95,6 +95,5 @@ class Stages:
             renamed |= {
                 x: text_slot(x.removeprefix(prefix)) for x in slots_used(plan) if x.startswith(prefix)
             }
-        count = fault_info.fault_count(graph) if slots.FAULT in slots_used(plan) else 0
-        faults = tuple(fault_info.fault_message(graph, code + 1) for code in range(count))
+        faults = tuple(fault_info.fault_messages(graph)) if slots.FAULT in slots_used(plan) else ()
         return StagePlan(with_slots(plan, renamed), faults)

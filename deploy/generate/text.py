@@ -10,6 +10,7 @@ from ...frontend.generation import sampling, state
 from ...ir.support.errors import InputError
 from ...train.engine.arrays import word
 from ...train.engine.replay import Replay
+from ..module.bound import check_fault
 from ..module.contents import FAULT
 from ..module.generation import (
     ALWAYS,
@@ -59,10 +60,8 @@ class BoundStages:
 
     def check_faults(self, stage: Stage) -> None:
         """Waits for the device, if the stage can meet any."""
-        faults = self.plans[stage].faults
-        if faults and (code := int(self.device.read(self.memory[FAULT])[:4].view("<i4")[0])):
-            self.device.write(self.memory[FAULT], word(0))
-            raise InputError(dict(enumerate(faults, 1)).get(code, "an index is out of range"))
+        if faults := self.plans[stage].faults:
+            check_fault(self.device, self.memory[FAULT], faults)
 
 
 class Request(NamedTuple):

@@ -1,7 +1,7 @@
 """One of a module's plans on its memory, and the way that NumPy arrays get in and out of it."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from ...backends.cpu.runtime.device import CpuDevice, Recording
 from ...backends.runtime import Device, Memory, bind
 from ...ir.dtypes import DTYPES
+from ...ir.support.errors import InputError
 from ...ir.types import Shape, TensorType
+from ...train.engine.arrays import read_word, word
 from .contents import FAULT, INPUT, OUTPUT, SIZES, Arrays, Contents, slot, slots_used
 from .routes import Run
 
@@ -108,3 +110,10 @@ def _start_of(room: np.ndarray, shape: Shape) -> np.ndarray:
 
 def bound_plan(device: Device, contents: Contents, number: int, lasting: Mapping[str, Memory]) -> BoundPlan:
     return (HostPlan if isinstance(device, CpuDevice) else BoundPlan)(device, contents, number, lasting)
+
+
+def check_fault(device: Device, memory: Memory, messages: Sequence[str]) -> None:
+    """Waits for the device. `messages` has that of each code that the fault slot may hold, from 1."""
+    if code := read_word(device, memory):
+        device.write(memory, word(0))
+        raise InputError(dict(enumerate(messages, 1)).get(code, "an index is out of range"))

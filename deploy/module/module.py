@@ -18,9 +18,9 @@ from ...ir.support.errors import InputError
 from ...ir.support.files import PathLike, as_path
 from ...ir.types import Shape
 from ...train.build.options import output_indices
-from ...train.engine.arrays import as_array, check_values, read_word, to_storage, word
+from ...train.engine.arrays import as_array, check_values, to_storage, word
 from .archive import opened_module
-from .bound import BoundPlan, bound_plan
+from .bound import BoundPlan, bound_plan, check_fault
 from .contents import DRAWS, FAULT, SEED, WEIGHT, Arrays, Contents, Port, Values, slot, slots_used, values_of
 from .routes import Route, Run, find_route
 from .targets import device_for
@@ -161,7 +161,7 @@ class Module:
             route = self._checked_route(arrays, runner.read)
             results = runner.run(route, arrays, self._plan)
             if self._bound[route.pieces[0][0].number].may_fault:
-                self._check_fault()
+                check_fault(self._device, self._memory[FAULT], self._contents.faults)
         return results
 
     def _checked_route(self, arrays: Sequence[Any], on_host: Callable[[Any], np.ndarray]) -> Route:
@@ -199,13 +199,8 @@ class Module:
         plan = self._bound.get(run.number) or self._plan(run.number)
         results = plan.run(run, arrays)
         if plan.may_fault:
-            self._check_fault()
+            check_fault(self._device, self._memory[FAULT], self._contents.faults)
         return results
-
-    def _check_fault(self) -> None:
-        if code := read_word(self._device, self._memory[FAULT]):
-            self._device.write(self._memory[FAULT], word(0))
-            raise InputError(dict(enumerate(self._contents.faults, 1)).get(code, "an index is out of range"))
 
     def _run_in_pieces(self, route: Route, arrays: Arrays) -> Arrays:
         """Padding repeats the last row, which is valid wherever the real ones are."""

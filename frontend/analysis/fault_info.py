@@ -56,8 +56,10 @@ def fault_message(graph: Graph, code: int) -> str:
     return f"{problem} for {node._operator}\n  {describe(node._origin)}"
 
 
-def fault_count(graph: Graph) -> int:
-    return len(range_checks(graph)) + len(later_faults(graph))
+def fault_messages(graph: Graph) -> list[str]:
+    """Of every code, from 1."""
+    count = len(range_checks(graph)) + len(later_faults(graph))
+    return [fault_message(graph, code + 1) for code in range(count)]
 
 
 def id_ranges(graph: Graph, outputs: Sequence[Tensor]) -> Iterable[tuple[Tensor, dict[str, Any]]]:

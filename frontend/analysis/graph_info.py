@@ -3,23 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ...ir.support.errors import GradkilnError, GraphError
-from ...ir.types import Origin
 from ..graph import Graph
 from ..sizes import names_in
 from ..tensor import Tensor
-from .traversal import lowered, ordered, remembered
-
-
-class UserTensor(NamedTuple):
-    """A tensor that a Graph method gave to the user."""
-
-    tensor: Tensor
-    operator: str
-    origin: Origin | None
-    scope: tuple[str, ...]
+from .traversal import lowered, remembered
 
 
 def snapshot(graph: Graph) -> Graph:
@@ -48,13 +37,6 @@ def output_tensors(graph: Graph) -> list[Tensor]:
 def output_names(graph: Graph) -> list[str | None]:
     """One for each output: its name, or None if the outputs were given as a list."""
     return [*graph._output_names] if graph._output_names else [None] * len(graph._outputs)
-
-
-def user_tensors(graph: Graph, training: bool | None = None) -> list[UserTensor]:
-    """The user's tensors that the outputs depend on, in that mode or in either, operands first."""
-    published = set(graph._values)
-    nodes = (node for node in ordered(graph, output_tensors(graph), training) if node in published)
-    return [UserTensor(node, node._operator, node._origin, node._scope) for node in nodes]
 
 
 def loops_along_a_first_axis(graph: Graph) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from gradkiln.frontend import initializers
 from gradkiln.frontend.analysis import graph_digest, graph_info, parameter_info
+from gradkiln.frontend.analysis.traversal import ordered
 from gradkiln.frontend.graph import Graph
 from gradkiln.ir.state import slots
 
@@ -77,13 +78,13 @@ def test_values_know_their_operator_line_and_scope():
         y = g.softmax(x)
     g.exp(x)
     g.set_outputs([y * 2])
-    found = graph_info.user_tensors(g)
-    assert [(v.operator, v.scope) for v in found] == [
+    found = [x for x in ordered(g, g.outputs) if x in set(g._values)]
+    assert [(v._operator, v._scope) for v in found] == [
         ("input", ()),
         ("softmax", ("block", "inner")),
         ("mul", ()),
     ]
-    assert (found[1].tensor, found[1].origin) == (y, (__file__, line))
+    assert (found[1], found[1]._origin) == (y, (__file__, line))
 
 
 def test_initial_values_depend_on_the_seed_and_the_name_alone():
@@ -122,7 +123,7 @@ for _ in range(10_000):
     x = -g.tanh(x)
 g.set_outputs([g.sum(x)])
 graph_digest.fingerprint(graph_info.snapshot(g))
-told = parameter_info.reached(g, 0), len(graph_info.user_tensors(g))
+told = parameter_info.reached(g, 0), len(set(g._values))
 print(*told, {"tvm", "egglog.bindings", "scipy"} & set(sys.modules))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

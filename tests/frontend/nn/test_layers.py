@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from gradkiln.frontend import nn
-from gradkiln.frontend.analysis import graph_info, parameter_info
+from gradkiln.frontend.analysis import parameter_info
+from gradkiln.frontend.analysis.traversal import ordered
 from gradkiln.frontend.graph import Graph
 from gradkiln.frontend.lowering import lower
 from gradkiln.ir import reference
@@ -105,7 +106,7 @@ def test_initial_values_are_seeded_and_scaled():
 def test_blocks_mark_their_scopes():
     g = Graph()
     g.set_outputs([nn.TransformerBlock(g, "b", 8, 2)(g.constant(TOKENS))])
-    assert {value.scope for value in graph_info.user_tensors(g)} == {
+    assert {x._scope for x in ordered(g, g.outputs)} == {
         (),
         ("b",),
         ("b", "b.self_attn"),
