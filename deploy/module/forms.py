@@ -14,7 +14,6 @@ from .formulas import NUMBERS, OPERATORS
 FORMAT = "gradkiln-module"
 VERSION = 3
 
-
 _COUNT, _POSITIVE, _WORD = range(2**48), range(1, 2**31), range(-(2**31), 2**31)
 
 # A dict is a record, a list is a list of its one element, and a tuple gives alternatives.

@@ -2,38 +2,19 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from ...ir.counts import labelled
-from ...ir.ops import OPS, Kind
-from ...ir.ops.full_precision import FULL
 from ...ir.program import Builder, IRModule, Value
 from ...ir.state import slots
 from ...ir.state.ranks import LABELS
-from ...ir.support.errors import GradientError, ShapeError
+from ...ir.support.errors import GradientError
 from ...ir.support.origins import describe
-from ...ir.support.reachable import reachable
-from ...ir.types import Constant, TensorType, in_words, show
-from ..analysis import fault_info, graph_info, size_info
-from ..analysis.losses.loss_forms import Use
+from ..analysis import graph_info
 from ..analysis.losses.loss_terms import LossTerms
-from ..analysis.ranges import Ranges
-from ..analysis.segments import OUTSIDE, segments
-from ..analysis.traversal import live_operands, lowered, operands, source_of
-from ..arguments import INT_MAX, INT_MIN, check_countable
 from ..bounded.rules import Rules
 from ..bounded.survey import Survey
 from ..graph import Graph
-from ..operators.attention import rope_table
-from ..operators.loops import LOOP_NODES
-from ..recorder import known_values, range_problem
-from ..resampling import resampling_table
-from ..sizes import Dim, Size, resolve
 from ..tensor import Tensor
-from .integers import Integers
-from .loops import Loops
 from .nodes import Lowering, true_size
 
 
