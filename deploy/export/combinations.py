@@ -139,7 +139,7 @@ class Combinations:
 
     def _missing(self, name: str) -> str:
         has_loss = any(output.shape in ((), (1,)) for output in self._signature.output_tensors)
-        advice = "\nIf one output is a loss, choose the others (outputs= or --outputs)" * has_loss
+        advice = ". If one output is a loss, choose the others (outputs= or --outputs)" * has_loss
         return (
             f"give the values of the size {name!r} to build for (sizes= or --size), or its bound (bounds= or "
             f"--bounds). No other can be served, because {self._signature.interactions[name]}{advice}"
