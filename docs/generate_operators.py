@@ -57,6 +57,9 @@ GROUPS: dict[str, type] = {
     "Losses": losses.Losses,
 }
 
+# Where the module's docstring is for those who work on it.
+LEADS = {"Loops": "A loop's body is recorded and compiled once, whatever its length."}
+
 INTRODUCTION = """\
 # Operators
 
@@ -111,8 +114,7 @@ An id, index or class out of range raises an error and touches no other memory.
 differ between them. A random draw depends on the seed, the number of earlier draws in the same mode, and
 the operator's place among the graph's random ones. Its bits are the same on every device.
 
-Every method can be differentiated any number of times except `attention`, which can be once. A second
-derivative through it raises a `GradientError` that lists each such line.
+A gradient from `g.grad` can be differentiated again, any number of times.
 """
 
 
@@ -148,7 +150,8 @@ def _primitives() -> Iterator[str]:
 def render() -> str:
     lines = [INTRODUCTION]
     for title, group in GROUPS.items():
-        lines += _section(title, inspect.getdoc(inspect.getmodule(group)), dict(vars(group)))
+        lead = LEADS.get(title) or inspect.getdoc(inspect.getmodule(group))
+        lines += _section(title, lead, dict(vars(group)))
     makers: list[Callable[..., Any]] = [
         initializers.normal,
         initializers.uniform,
