@@ -31,8 +31,11 @@ def compile_launches(
     On CUDA and Vulkan, `tensor_cores` counts each distinct contraction and attention under its instruction,
     or under the reason why it has none. Only what is not in the `cache` is compiled.
     """
-    settings = _settings_from(launches, spec, chosen)
-    code = back_end_of(spec).codegen().compile_launches(launches, spec, settings, cache)
+    settings, codegen = _settings_from(launches, spec, chosen), back_end_of(spec).codegen()
+    if cache:
+        code = codegen.compile_cached(launches, spec, settings, cache)
+    else:
+        code = codegen.compile_launches(launches, spec, settings)
     if tensor_cores is not None and back_end_of(spec).has_tensor_cores:
         tensor_cores.update(_tensor_core_use(launches, spec, settings))
     return code

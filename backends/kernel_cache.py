@@ -5,11 +5,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..ir.device import DeviceSpec
 from ..ir.kernel import Kernel, Launch
 from ..ir.plan import KernelCode
 from ..ir.plan_codec import decode_kernel, encode_kernel
 from ..ir.support.cache_folder import KERNEL, CacheFolder, Stored
 
+# For each launch, the settings of each of its kernels. None stands for the defaults.
+Choices = Sequence[Sequence[Any] | None] | None
 Compiled = tuple[list[bytes], list[KernelCode]]
 
 
@@ -20,17 +23,18 @@ def symbol(*kernels: Kernel) -> str:
 
 
 def compile_missing(
-    cache: CacheFolder,
+    compile: Callable[[Sequence[Launch], DeviceSpec, Choices], Compiled],
     launches: Sequence[Launch],
-    choices: Sequence[Any] | None,
-    compile: Callable[[list[Launch], list[Any]], Compiled],
+    spec: DeviceSpec,
+    choices: Choices,
+    cache: CacheFolder,
 ) -> Compiled:
-    """`compile` takes launches and their settings, and gives a binary for each."""
+    """`compile` must give each launch a binary of its own."""
     choices = choices or [None] * len(launches)
     keys = [([kernel.digest for kernel in each], own) for each, own in zip(launches, choices, strict=True)]
     found = {n: stored for n, key in enumerate(keys) if (stored := cache.read(KERNEL, key))}
     if missing := [n for n in range(len(launches)) if n not in found]:
-        binaries, codes = compile([launches[n] for n in missing], [choices[n] for n in missing])
+        binaries, codes = compile([launches[n] for n in missing], spec, [choices[n] for n in missing])
         for n, binary, code in zip(missing, binaries, codes, strict=True):
             found[n] = Stored(encode_kernel(code), [binary])
             cache.write(KERNEL, keys[n], found[n])

@@ -10,9 +10,9 @@ from .vulkan.glslang import prefers_spirv
 
 
 class BackEnd(NamedTuple):
-    """`codegen` has `compile_launches` and `program_source`, and `runtime` has `survey` and `open_device`.
-
-    `compilers` gives the distributions that make its code, beyond TVM, and the module that each installs.
+    """codegen    has `compile_launches`, `compile_cached` and `program_source`
+    runtime    has `survey` and `open_device`
+    compilers  the distributions that make its code, beyond TVM, and the module that each installs
     """
 
     language: str

@@ -11,7 +11,7 @@ from ...ir.kernel import Kernel, Launch
 from ...ir.plan import KernelCode
 from ...ir.support.cache_folder import KERNEL, CacheFolder, Stored
 from ...ir.support.threads import Workers
-from ..kernel_cache import symbol
+from ..kernel_cache import Choices, Compiled, symbol
 from ..templates import template_for
 from ..tir.index import Index, at_least, below
 from . import objects
@@ -111,11 +111,8 @@ def _cached_objects(
 
 
 def compile_launches(
-    launches: Sequence[Launch],
-    spec: DeviceSpec,
-    choices: Sequence[Sequence[Any] | None] | None = None,
-    cache: CacheFolder | None = None,
-) -> tuple[list[bytes], list[KernelCode]]:
+    launches: Sequence[Launch], spec: DeviceSpec, choices: Choices = None, cache: CacheFolder | None = None
+) -> Compiled:
     if not launches:
         return [], []
     isa = INSTRUCTION_SETS[spec.arch]
@@ -150,6 +147,9 @@ def compile_launches(
         KernelCode(entries[launch].name, 0, entries[launch].tasks, 1, tuple(range(_operand_count(launch))))
         for launch in launches
     ]
+
+
+compile_cached = compile_launches
 
 
 def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Any]) -> str:

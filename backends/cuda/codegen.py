@@ -11,68 +11,26 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.ops import Kind
 from ...ir.plan import KernelCode
-from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError, DeviceError
 from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Settings
 from ..gpu.c_source import c_source
 from ..gpu.launch import DeviceFunction, device_function
-from ..kernel_cache import compile_missing, symbol
-from ..tir.scalar import Math
-from ..tir.writer import Expr, Writer, dtype_of, extern, integer, pure_extern
+from ..kernel_cache import Choices, Compiled, compile_missing, symbol
+from ..tir.writer import Writer, extern, integer
 from . import nvrtc
 from .kernels import instructions
+from .kernels.scalar import FUNCTIONS, CudaMath
 
 # In place of TVM's preamble, whose headers these kernels never use and which take most of a second to parse.
-_PREAMBLE = r"""
+_TYPES = r"""
 typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned long long Stamp;
 struct __align__(64) CUtensorMap { unsigned long long opaque[16]; };
+"""
 
-__device__ __forceinline__ uint narrow_bfloat16(float x) {
-#if __CUDA_ARCH__ >= 800
-  ushort bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-#else
-  uint bits = __float_as_uint(x);
-  return x != x ? 0x7fc0u : (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-#endif
-}
-
-__device__ __forceinline__ uint narrow_float16(float x) {
-  ushort bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-  return bits;
-}
-
-__device__ __forceinline__ float widen_bfloat16(uint bits) { return __uint_as_float(bits << 16); }
-
-__device__ __forceinline__ float widen_float16(uint bits) {
-  float x;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((ushort)bits));
-  return x;
-}
-
-__device__ __forceinline__ float exp2_or_zero(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ __forceinline__ float coarse_sigmoidf(float x) {
-  return __fdividef(1.0f, 1.0f + exp2_or_zero(-1.44269504f * x));
-}
-
-// Minimax fits of erf(x) / x and of log2(1 - erf(x)). Each is within 4e-7 of erf, relatively.
-__device__ __forceinline__ float coarse_erff(float x) {
-  float a = fabsf(x), s = x * x;
-  float near = x * (((-0.0243893204f * s + 0.112456296f) * s - 0.376107341f) * s + 1.12837902f);
-  float power = ((-0.00246954938f * a + 0.0270250688f) * a - 0.143506577f) * a - 0.923329927f;
-  float far = 1.0f - exp2_or_zero((power * a - 1.62579206f) * a - 0.000342256671f);
-  return a < 0.5f ? near : copysignf(far, x);
-}
-
+_WAITS_AND_STAMPS = r"""
 __device__ __forceinline__ Stamp nanoseconds() {
   Stamp now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) : : "memory");
@@ -101,36 +59,6 @@ __device__ __forceinline__ void stamp_end(Stamp* stamps) {
 _LONG_TYPES = "typedef long long int64_t;\ntypedef unsigned long long uint64_t;\n"
 
 _LAUNCHES_PER_PROGRAM = 16
-
-
-class CudaMath(Math):
-    def from_bits(self, bits: Expr) -> Expr:
-        return pure_extern("float32", "__uint_as_float", bits)
-
-    def to_bits(self, x: Expr, dtype: str = "uint32") -> Expr:
-        if dtype_of(x) != "float32":
-            # C++'s conversion, which keeps the bits. TVM would take its own to keep the sign.
-            return pure_extern(dtype, dtype.removesuffix("32"), x)
-        return self.cast(pure_extern("uint32", "__float_as_uint", x), dtype)
-
-    def _narrow(self, x: Expr, dtype: str) -> Expr:
-        return pure_extern("uint32", f"narrow_{dtype}", x)
-
-    def _widen(self, bits: Expr, dtype: str) -> Expr:
-        return pure_extern("float32", f"widen_{dtype}", bits)
-
-    def exp(self, x: Expr) -> Expr:
-        return self.call("__exp" if self.coarse else "exp", x)
-
-    def sigmoid(self, x: Expr) -> Expr:
-        return self.call("coarse_sigmoid", x) if self.coarse else super().sigmoid(x)
-
-    def erf(self, x: Expr) -> Expr:
-        return self.call("coarse_erf" if self.coarse else "erf", x)
-
-    def call(self, function: str, *args: Expr) -> Expr:
-        """By their C names, since TVM would pick the inexact intrinsic for some."""
-        return pure_extern("float32", f"{function}f", *args)
 
 
 def _await_inputs(cores: int, writer: Writer, blocks: int) -> None:
@@ -166,11 +94,11 @@ def _source(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> str:
     target = _target(spec)
     kernels = "".join(_with_stamps(c_source(name, made.function, target)) for name, made in functions.items())
     longs = _LONG_TYPES if "int64_t" in kernels else ""
-    return f"{_PREAMBLE}{longs}\n{instructions.definitions(kernels)}{kernels}"
+    return f"{_TYPES}{FUNCTIONS}{_WAITS_AND_STAMPS}{longs}\n{instructions.definitions(kernels)}{kernels}"
 
 
 def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings] | None) -> str:
-    name = launch[0].name
+    name = symbol(*launch)
     with Workers(1) as pool:
         return pool.submit(_source, {name: _function(launch, spec, name, choices)}, spec).result()
 
@@ -181,24 +109,8 @@ def _cubin(functions: Mapping[str, DeviceFunction], spec: DeviceSpec) -> bytes:
 
 
 def compile_launches(
-    launches: Sequence[Launch],
-    spec: DeviceSpec,
-    choices: Sequence[Sequence[Settings] | None] | None = None,
-    cache: CacheFolder | None = None,
-) -> tuple[list[bytes], list[KernelCode]]:
-    if cache:
-        return compile_missing(
-            cache, launches, choices, lambda new, own: _compile(new, spec, own, apart=True)
-        )
-    return _compile(launches, spec, choices, apart=False)
-
-
-def _compile(
-    launches: Sequence[Launch],
-    spec: DeviceSpec,
-    choices: Sequence[Sequence[Settings] | None] | None,
-    apart: bool,
-) -> tuple[list[bytes], list[KernelCode]]:
+    launches: Sequence[Launch], spec: DeviceSpec, choices: Choices = None, apart: bool = False
+) -> Compiled:
     """Launches that are not kept `apart` share programs, which saves NVRTC a little time."""
     workers = core_count()
     size = 1 if apart else max(1, min(_LAUNCHES_PER_PROGRAM, len(launches) // (2 * workers)))
@@ -216,6 +128,9 @@ def _compile(
                 kernels[number] = KernelCode(name, program, *shape)
             programs[program] = pool.submit(_cubin, functions, spec)
         return [programs[n].result() for n in sorted(programs)], [kernels[n] for n in sorted(kernels)]
+
+
+compile_cached = functools.partial(compile_missing, functools.partial(compile_launches, apart=True))
 
 
 def _effort(launch: Launch) -> int:

@@ -8,12 +8,11 @@ from ...ir.device import DeviceSpec, MatrixShape
 from ...ir.kernel import Kernel, Launch
 from ...ir.ops import OPS
 from ...ir.plan import KernelCode
-from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.threads import Workers, core_count
 from ..gpu.block import Settings
 from ..gpu.c_source import c_source
 from ..gpu.launch import DeviceFunction, device_function
-from ..kernel_cache import compile_missing
+from ..kernel_cache import Choices, Compiled, compile_missing
 from ..shaders.functions import functions_called
 from ..shaders.grid import fold
 from ..shaders.limits import check_limits
@@ -126,14 +125,7 @@ def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings]
         return pool.submit(_source, launch, _function(launch, spec, choices), spec).result()
 
 
-def compile_launches(
-    launches: Sequence[Launch],
-    spec: DeviceSpec,
-    choices: Sequence[Sequence[Settings] | None] | None = None,
-    cache: CacheFolder | None = None,
-) -> tuple[list[bytes], list[KernelCode]]:
-    if cache:
-        return compile_missing(cache, launches, choices, lambda new, own: compile_launches(new, spec, own))
+def compile_launches(launches: Sequence[Launch], spec: DeviceSpec, choices: Choices = None) -> Compiled:
     binaries, kernels = [], []
     with Workers(min(4, core_count())) as pool:
         for number, launch in enumerate(launches):
@@ -143,3 +135,6 @@ def compile_launches(
                 KernelCode(f"{launch[0].name}_kernel", number, made.blocks, made.threads, made.arguments)
             )
         return [binary.result() for binary in binaries], kernels
+
+
+compile_cached = functools.partial(compile_missing, compile_launches)

@@ -1,5 +1,6 @@
 """Launches to WGSL, through TVM's generator. It needs no adapter: the driver compiles the text on loading."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -9,11 +10,10 @@ from tvm import tirx
 from ...ir.device import DeviceSpec
 from ...ir.kernel import Launch
 from ...ir.plan import KernelCode
-from ...ir.support.cache_folder import CacheFolder
 from ...ir.support.errors import CompileError
 from ..gpu.block import THREADS, Settings
 from ..gpu.launch import LONE_HALVES, DeviceFunction, device_function
-from ..kernel_cache import compile_missing
+from ..kernel_cache import Choices, Compiled, compile_missing
 from ..shaders.grid import fold
 from ..shaders.limits import check_limits
 from .kernels.functions import link
@@ -69,14 +69,7 @@ def program_source(launch: Launch, spec: DeviceSpec, choices: Sequence[Settings]
     return compile_launches([launch], spec, [choices])[0][0].decode()
 
 
-def compile_launches(
-    launches: Sequence[Launch],
-    spec: DeviceSpec,
-    choices: Sequence[Sequence[Settings] | None] | None = None,
-    cache: CacheFolder | None = None,
-) -> tuple[list[bytes], list[KernelCode]]:
-    if cache:
-        return compile_missing(cache, launches, choices, lambda new, own: compile_launches(new, spec, own))
+def compile_launches(launches: Sequence[Launch], spec: DeviceSpec, choices: Choices = None) -> Compiled:
     binaries, kernels = [], []
     for number, launch in enumerate(launches):
         name = f"{launch[0].name}_kernel"
@@ -84,3 +77,6 @@ def compile_launches(
         binaries.append(source.encode())
         kernels.append(KernelCode(name, number, made.blocks, THREADS, made.arguments))
     return binaries, kernels
+
+
+compile_cached = functools.partial(compile_missing, compile_launches)

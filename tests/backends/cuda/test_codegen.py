@@ -35,6 +35,13 @@ def test_functions_are_approximated_only_where_every_result_rounds_them(sums_hal
     assert ("coarse_erf" in source.partition("__global__")[2]) == sums_halves
 
 
+def test_the_source_that_is_shown_compiles_though_its_operator_is_named_like_a_builtin():
+    launch = case("max", lambda b, x: b.emit("max", x, axes=(1,)), (5, 67)).launch
+    source = launch_source(launch, spec_for("sm_90"))
+    assert " max(" not in source.partition("__global__")[2].partition("\n")[0]
+    assert nvrtc.compile_cubin(source, "sm_90").startswith(b"\x7fELF")
+
+
 def test_cards_without_overlapped_launches_compile():
     binaries, _ = compile_launches([cases("matmul")[0].launch], spec_for("sm_75"))
     assert binaries[0].startswith(b"\x7fELF")
