@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Of a GPU's block, in every template that can share a launch.
+BLOCK_THREADS = 256
+
 
 class MatrixShape(NamedTuple):
     """A product that a subgroup's tensor cores take: [m, k] by [k, n] of `dtype`, summed in float32."""

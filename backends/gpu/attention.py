@@ -6,12 +6,10 @@ from the saved log-sum-exp. One block makes all of a result row, so nothing is s
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import tirx
 
 from ...ir.device import DeviceSpec
@@ -19,52 +17,24 @@ from ...ir.kernel import Kernel
 from ...ir.support.errors import DeviceError
 from ...ir.types import ceil_div
 from ..tir.attention_pairs import Pair
-from ..tir.index import Index, below, flatten, unflatten, within
+from ..tir.index import Index, below, flatten, within
 from ..tir.views import Attention
-from ..tir.writer import Array, Expr, Writer, integer
+from ..tir.writer import Array, Expr
+from .attention_blocks import LOWEST, block_count, other_length, rows_of, tiles_in_reach, typical_trips
 from .attention_tiles import Matrix, Patch, Tiles, Tiling
 from .block import Block
-
-# Where a running maximum starts. Being finite, it can be subtracted from itself.
-LOWEST = float(np.finfo("float32").min)
-
-
-def owns_keys(view: Attention) -> bool:
-    return not view.forward and "attention_dq" not in view.anchors
-
-
-def tiles_in_reach(view: Attention, writer: Writer, start: Index, own: int, size: int) -> tuple[Index, Index]:
-    """The first of the other side's tiles that `own` rows from `start` on may meet, and their number."""
-    count = ceil_div(view.queries if owns_keys(view) else view.keys, size)
-    reach = max(view.queries, view.keys)
-    reach = min(view.window or reach, reach) - 1
-    back, ahead = (0 if view.causal and side == owns_keys(view) else reach for side in (True, False))
-
-    def bounded(tile: Index) -> Index:
-        if tile.hi <= 0 or tile.lo >= count:
-            return Index.of(0 if tile.hi <= 0 else count)
-        clamped = tirx.Max(tirx.Min(writer.index(tile), integer(count)), integer(0))
-        return Index.variable(writer.let(clamped), count + 1)
-
-    first = bounded((start - back) // size)
-    trips = bounded((start + (own - 1 + ahead)) // size + 1) - first
-    return first, Index.variable(writer.let(writer.index(trips)), count + 1) if trips.terms else trips
 
 
 @dataclass(frozen=True)
 class FlashAttention(Tiling):
-    def grid(self, view: Attention) -> tuple[int, int, int]:
-        heads, length = (view.kv_heads, view.keys) if owns_keys(view) else (view.heads, view.queries)
-        return view.batch, heads, ceil_div(length, self.own)
-
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(Attention(kernel)))
+        return block_count(Attention(kernel), self.own)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         emitter = _Emitter(self, Attention(kernel), block)
         if emitter.view.forward:
             emitter.forward()
-        elif owns_keys(emitter.view):
+        elif emitter.view.owns_keys:
             emitter.key_gradients()
         else:
             emitter.query_gradient()
@@ -75,12 +45,8 @@ class _Emitter:
         self.settings, self.view = settings, view
         self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
         self.tiles = Tiles(settings, block, max(view.dim, view.value_dim))
-        self.owns_keys, self.sharing = owns_keys(view), view.heads // view.kv_heads
-        grid = settings.grid(view)
-        self.batch, self.head, tile = unflatten(block.number, grid)
-        # Under a causal mask the last queries have the most to do, so they start first.
-        self.start = (tile if self.owns_keys else grid[2] - 1 - tile) * settings.own
-        self.length = view.keys if self.owns_keys else view.queries
+        self.batch, self.head, self.start = rows_of(block.number, view, settings.own)
+        self.length = view.keys if view.owns_keys else view.queries
 
     def forward(self) -> None:
         view, tiles, math, let = self.view, self.tiles, self.math, self.writer.let
@@ -102,7 +68,7 @@ class _Emitter:
                         sums[at] = math.mul(sums[at], fade)
             if sums is not None:
                 weights = self._dropped(weights, self.head, self.start, start)
-                tiles.accumulate(sums, weights, self._matrix(view.v, self.head // self.sharing, start))
+                tiles.accumulate(sums, weights, self._matrix(view.v, self.head // view.sharing, start))
         # A query that saw no key has sums of zero and keeps them.
         found = tiles.across_lanes([totals[i] for i in rows], tirx.Add)
         blind = [let(math.equal(total, math.real(0))) for total in found]
@@ -130,7 +96,7 @@ class _Emitter:
         with self._other_tiles() as start:
             weights, slopes = self._weights(self.head, self.start, start)
             gradients = self._score_gradients(weights, slopes, self.head, self.start, start)
-            self.tiles.accumulate(sums, gradients, self._matrix(view.k, self.head // self.sharing, start))
+            self.tiles.accumulate(sums, gradients, self._matrix(view.k, self.head // view.sharing, start))
         self._store("attention_dq", sums, columns)
 
     def key_gradients(self) -> None:
@@ -138,8 +104,8 @@ class _Emitter:
         widths = {"attention_dk": view.dim, "attention_dv": view.value_dim}
         columns = {name: tiles.columns(widths[name]) for name in view.anchors}
         sums = {name: tiles.filled(self.settings.rows * len(columns[name])) for name in columns}
-        with self.writer.loop(self.sharing) as member, self._other_tiles() as start:
-            head = self.head * self.sharing + member
+        with self.writer.loop(view.sharing) as member, self._other_tiles() as start:
+            head = self.head * view.sharing + member
             weights, slopes = self._weights(head, start, self.start)
             if "attention_dv" in sums:
                 dropped = self._dropped(weights, head, start, self.start)
@@ -155,7 +121,7 @@ class _Emitter:
         """A loop over the starts of the other side's tiles, less those that causal and window hide."""
         writer, size = self.writer, self.settings.other
         first, trips = tiles_in_reach(self.view, writer, self.start, self.settings.own, size)
-        count = ceil_div(self.view.queries if self.owns_keys else self.view.keys, size)
+        count = ceil_div(other_length(self.view), size)
         with writer.loop(trips) as trip:
             yield Index.variable(writer.let(writer.index(first + trip)), count) * size
 
@@ -169,14 +135,14 @@ class _Emitter:
         )
 
     def _product(self, by_query: int, by_key: int, head: Index, query: Index, key: Index) -> Patch:
-        key_head = self.head if self.owns_keys else head // self.sharing
+        key_head = self.head if self.view.owns_keys else head // self.view.sharing
         sides = [self._matrix(by_query, head, query), self._matrix(by_key, key_head, key)]
-        return self.tiles.scores(*(sides[::-1] if self.owns_keys else sides))
+        return self.tiles.scores(*(sides[::-1] if self.view.owns_keys else sides))
 
     def _pairs(self, query: Index, key: Index) -> list[list[tuple[Index, Index]]]:
         """The query and the key of each entry of a patch, in tiles that start at these."""
         rows, positions = self.tiles.rows, self.tiles.positions
-        if self.owns_keys:
+        if self.view.owns_keys:
             return [[(query + position, key + row) for position in positions] for row in rows]
         return [[(query + row, key + position) for position in positions] for row in rows]
 
@@ -283,9 +249,5 @@ def _cycles(settings: FlashAttention, view: Attention, spec: DeviceSpec) -> floa
     stages = ceil_div(quads, settings.depth) + len(summed) + 1
     work = products + 6 * reads + 24 * loads + 100 * rows + 150 * stages
     spilling = max(1, (4 * rows * sum(summed) + 12 * rows) / 112) ** 2
-    other: float = view.queries if owns_keys(view) else view.keys
-    # Tiles that the diagonal crosses are partly wasted.
-    if view.causal or view.window:
-        other = min(other, min(other / 2, view.window or other) + (settings.own + settings.other) / 2)
-    waves = ceil_div(math.prod(settings.grid(view)), spec.cores)
-    return waves * math.ceil(other / settings.other) * work * spilling
+    waves = ceil_div(block_count(view, settings.own), spec.cores)
+    return waves * typical_trips(view, settings.own, settings.other) * work * spilling

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 
 from tvm import tirx
 
+from ...ir.device import BLOCK_THREADS
 from ...ir.dtypes import is_float, is_half
 from ...ir.kernel import Kernel
 from ...ir.plan import TensorMap
@@ -17,7 +18,7 @@ from ..tir.skips import branches
 from ..tir.writer import Array, Expr, Writer, integer
 
 # One size for every template but a SoloSettings, so that any kernels can share a launch.
-THREADS = 256
+THREADS = BLOCK_THREADS
 
 
 @dataclass

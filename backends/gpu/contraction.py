@@ -55,7 +55,7 @@ def _microseconds(
     settings: TiledContraction, view: Contraction, along_k: tuple[bool, bool], spec: DeviceSpec
 ) -> float:
     """The time of the busiest multiprocessor. The weights are fitted to timings on an H100 and an H200."""
-    share, trips = math.prod(settings.grid(view)) / spec.cores, ceil_div(view.k, settings.depth)
+    share, trips = math.prod(view.grid(settings.tile)) / spec.cores, ceil_div(view.k, settings.depth)
     blocks, sums = math.ceil(share), settings.patch[0] * settings.patch[1]
     waves = ceil_div(
         blocks, max(1, 256 // (settings.registers + 24 + settings.staged * 4 * sum(settings.patch)))

@@ -4,10 +4,12 @@ A tile holds whole runs of rows. A team of threads shares four columns of one ru
 for each stage of the reductions.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ...ir.kernel import Kernel
-from ..tir.index import Guard, Index, below, flatten
+from ..tir.contraction import Contraction
+from ..tir.index import Guard, Index, below, flatten, unflatten, within
 from ..tir.views import Reduction
 from ..tir.writer import Expr
 from .block import Block
@@ -70,3 +72,43 @@ class TileSums:
 
     def _sources(self, output: int) -> frozenset[int]:
         return self.kernel.sources[self.kernel.outputs[output]]
+
+
+def _teams(kernel: Kernel, tile: tuple[int, int]) -> tuple[int, int]:
+    """The runs of rows in a tile, and the quads of columns. Each pair has a team."""
+    return tile[0] // summed_rows(kernel), tile[1] // LANES
+
+
+def can_sum_stored(kernel: Kernel, tile: tuple[int, int], threads: int) -> bool:
+    """Whether the kernel has no reductions, or `sum_stored` can make them for such a tile."""
+    whole = tile[0] % summed_rows(kernel) == 0
+    return not kernel.reductions or (whole and threads % math.prod(_teams(kernel, tile)) == 0)
+
+
+def sum_stored(
+    view: Contraction,
+    block: Block,
+    threads: int,
+    tile: tuple[int, int],
+    corner: Sequence[Index],
+    read: Callable[[Index, Index], Sequence[Expr]],
+    together: Callable[[int], int],
+) -> None:
+    """The epilogue of a tile whose products lie in shared memory, as tensor cores leave them.
+
+    `read(row, quad)` gives four of them, and `together(rows)` how many of a thread's rows to take at once.
+    """
+    kernel = view.kernel
+    teams, length = _teams(kernel, tile), summed_rows(kernel)
+    team = Team(block, threads // math.prod(teams), block.shared(Team.CELLS, "float32x4"))
+    run, quad = unflatten(team.seat, teams)
+    count = together(length // team.size)
+
+    def sweep() -> Iterator[list[tuple[Index, Sequence[Expr]]]]:
+        with block.writer.loop(length // team.size // count) as trip:
+            own = ((trip * count + i) * team.size + team.member for i in range(count))
+            yield [(row, read(run * length + row, quad)) for row in own]
+
+    down, guard = within(corner[0] // length + run, view.m // length)
+    across, guard = within(corner[1] // LANES + quad, view.n // LANES, guard)
+    TileSums(kernel, block, team).finish(down, across * LANES, guard, sweep)

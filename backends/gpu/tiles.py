@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...ir.kernel import Kernel
-from ...ir.types import ceil_div
-from ..tir.contraction import Contraction, Reader
+from ..tir.contraction import Reader
 from ..tir.index import Guard, Index, below, unflatten, within
 from ..tir.skips import trips_of
 from ..tir.views import contraction_of
@@ -70,11 +69,8 @@ class TiledContraction:
         """Reductions need a tile of one run, whose products stay in the threads that made them."""
         return not kernel.reductions or (self.tile[0] == summed_rows(kernel) and self.groups == 1)
 
-    def grid(self, view: Contraction) -> tuple[int, int, int]:
-        return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
-
     def blocks(self, kernel: Kernel) -> int:
-        batch, rows, columns = self.grid(contraction_of(kernel))
+        batch, rows, columns = contraction_of(kernel).grid(self.tile)
         return batch * rows * columns
 
     def emit(self, kernel: Kernel, block: Block) -> None:
@@ -109,7 +105,7 @@ class _Emitter:
         self.writer, self.evaluator = block.writer, block.evaluator
         self.view = view = contraction_of(kernel)
         tile, patch = settings.tile, settings.patch
-        self.batch, *corner = unflatten(block.number, settings.grid(view))
+        self.batch, *corner = unflatten(block.number, view.grid(tile))
         self.group, *seats = unflatten(
             block.thread, (settings.groups, tile[0] // patch[0], tile[1] // patch[1])
         )

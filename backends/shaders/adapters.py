@@ -5,14 +5,12 @@ import os
 import re
 from typing import NamedTuple
 
-from ...ir.device import DeviceSpec
+from ...ir.device import BLOCK_THREADS, DeviceSpec
 from ...ir.support.cgroups import memory_limit
 from ...ir.support.errors import DeviceError, OutOfMemory
 
 _ASSUMED_HOST_BYTES = 8 * 2**30
 
-# The largest block that the templates ask for.
-THREADS = 256
 
 # Each buffer of a dispatch costs host time and a barrier, so more would not pay where they are allowed.
 MOST_OPERANDS = 64
@@ -43,8 +41,8 @@ def iteration_limit(name: str, driver: str) -> int:
 
 
 def threads_problem(name: str, threads: int) -> str:
-    if threads < THREADS:
-        return f"{name} runs {threads} threads in a block and {THREADS} are needed: try a newer driver"
+    if threads < BLOCK_THREADS:
+        return f"{name} runs {threads} threads in a block and {BLOCK_THREADS} are needed: try a newer driver"
     return ""
 
 

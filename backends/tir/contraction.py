@@ -33,6 +33,22 @@ class Contraction:
         self.operands = self.left, self.right
         self.shapes = [kernel.nodes[arg].type.shape for arg in self.node.args]
 
+    def grid(self, tile: tuple[int, int]) -> tuple[int, int, int]:
+        """The batch, and the tiles of that size down and across one result."""
+        return self.batch, ceil_div(self.m, tile[0]), ceil_div(self.n, tile[1])
+
+    def tile_at(self, number: Index, tile: tuple[int, int]) -> tuple[Index, list[Index]]:
+        """The batch, and the first row and column of that tile of the grid.
+
+        Neighbouring numbers sweep the smaller operand, so the larger one is read from memory once.
+        """
+        batches, rows, columns = self.grid(tile)
+        if self.m >= self.n:
+            batch, row, column = unflatten(number, (batches, rows, columns))
+        else:
+            batch, column, row = unflatten(number, (batches, columns, rows))
+        return batch, [row * tile[0], column * tile[1]]
+
     def enter(self, e: Evaluator, batch: Index) -> None:
         """Loads whatever says where one product of the batch lies. All that follows is about that one."""
 

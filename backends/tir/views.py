@@ -171,14 +171,17 @@ _CONTRACTIONS: dict[str, type[Contraction]] = {
 class Attention:
     """The operands (as nodes) and sizes of an attention kernel.
 
-    anchors   the node of each result that the kernel makes, by its name
-    outputs   for each of those names, the outputs that follow its order
+    anchors    the node of each result that the kernel makes, by its name
+    outputs    for each of those names, the outputs that follow its order
+    owns_keys  whether the results have a row for each key, and not for each query
+    sharing    the heads of queries for each head of keys
     """
 
     def __init__(self, kernel: Kernel) -> None:
         node = kernel.nodes[kernel.anchors[0]]
         self.anchors = {kernel.nodes[n].name: n for n in kernel.anchors}
         self.forward = node.op == "attention"
+        self.owns_keys = node.op == "attention_dkv"
         self.q, self.k, self.v, *rest = node.args
         if not self.forward:
             self.gradient, self.lse, self.delta, *rest = rest
@@ -191,6 +194,7 @@ class Attention:
         self.scale, self.causal, self.window = (node.attr[name] for name in ("scale", "causal", "window"))
         self.batch, self.heads, self.queries, self.dim = kernel.nodes[self.q].type.shape
         _, self.kv_heads, self.keys, self.value_dim = kernel.nodes[self.v].type.shape
+        self.sharing = self.heads // self.kv_heads
         follows = [min(kernel.sources[n], default=kernel.anchors[0]) for n in kernel.outputs]
         self.outputs = {
             name: [output for output, anchor in enumerate(follows) if anchor == n]

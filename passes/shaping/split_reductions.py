@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from ...ir.copier import Copier
-from ...ir.device import DeviceSpec
+from ...ir.device import BLOCK_THREADS, DeviceSpec
 from ...ir.ops import Kind
 from ...ir.ops.base import with_size
 from ...ir.ops.reduce import CUMULATIVE
@@ -22,7 +22,6 @@ from ..cost import on_tensor_cores
 from .split_scans import SCANS, compact_operands, fills, scanned_in_parts
 
 MANY_CORES = 8
-THREADS = 256  # in a block
 COLUMNS = 8  # neighbouring results that share a block when the last axis is not reduced
 TILES = (16, 32, 64)
 TENSOR_TILE = 128
@@ -102,15 +101,15 @@ def _reduction_parts(shape: Shape, axes: Shape, spec: DeviceSpec) -> int:
     length = math.prod(shape[axis] for axis in axes)
     columns = min(math.prod(shape[long_axes[-1] + 1 :]), COLUMNS)
     blocks = ceil_div(math.prod(shape) // length, columns)
-    parts = parts_within_limit(length, THREADS // columns, spec)
+    parts = parts_within_limit(length, BLOCK_THREADS // columns, spec)
     if columns > 1 and spec.has_blocks:
         # Down columns a thread waits for memory on every trip, so only many more threads make it faster.
-        enough = min(spec.cores * THREADS * length // math.prod(shape), length // SHORTEST_COLUMN)
+        enough = min(spec.cores * BLOCK_THREADS * length // math.prod(shape), length // SHORTEST_COLUMN)
         return max(parts, enough) if _pays(length / COLUMN_ROWS_PER_US, 0, spec) else parts
     whole_us = _block_us(4 * length * columns, 0, spec)
     if _pays(whole_us, whole_us * blocks / spec.cores, spec):
         enough = ceil_div(4 * spec.cores, blocks)
-        parts = max(parts, min(enough, length * columns // (16 * THREADS)))
+        parts = max(parts, min(enough, length * columns // (16 * BLOCK_THREADS)))
     return parts
 
 

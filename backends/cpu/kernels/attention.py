@@ -70,13 +70,13 @@ class _Task:
         self.other_axis = Axis(f.w, other, other, settings.streamed)
         grid = view.batch, view.heads if owns_queries else view.kv_heads, self.own_axis.blocks
         self.batch, self.head, number = unflatten(f.task(math.prod(grid)), grid)
-        self.own, self.group = self.own_axis.block(number), view.heads // view.kv_heads
+        self.own = self.own_axis.block(number)
         self._added: Matrix | None = None
 
     def forward(self) -> None:
         view, w, m, own = self.view, self.w, self.m, self.own
         wants_values = "attention" in view.anchors
-        queries, kv_head = self._owned(view.q), self.head // self.group
+        queries, kv_head = self._owned(view.q), self.head // view.sharing
         peaks, totals = self._filled(view.lse_parts, -math.inf), self._filled(1, 0)
         result = self._filled(view.value_dim, 0)
         with self._stream(self.head) as keys:
@@ -113,7 +113,7 @@ class _Task:
         self._finish("attention_lse", peaks)
 
     def query_gradient(self) -> None:
-        view, kv_head = self.view, self.head // self.group
+        view, kv_head = self.view, self.head // self.view.sharing
         queries, gradient = self._owned(view.q), self._owned(view.gradient)
         result = self._filled(view.dim, 0)
         with self._stream(self.head) as keys:
@@ -131,8 +131,8 @@ class _Task:
         view = self.view
         keys, values = self._owned(view.k), self._owned(view.v)
         dk, dv = self._filled(view.dim, 0), self._filled(view.value_dim, 0)
-        with self.w.loop(self.group) as member, self._stream(self.head * self.group + member) as queries:
-            head = self.head * self.group + member
+        with self.w.loop(view.sharing) as member, self._stream(self.head * view.sharing + member) as queries:
+            head = self.head * view.sharing + member
             q_block, g_block = (self._operand(n, head, queries) for n in (view.q, view.gradient))
             scores = self._product(q_block, keys, queries, view.dim)
             slopes = self._product(g_block, values, queries, view.value_dim)

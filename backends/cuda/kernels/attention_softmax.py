@@ -5,18 +5,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from tvm import tirx
 
 from ....ir.ops.pair_dropout import COLUMN, ROW, is_kept, survivor_factor, word
+from ...gpu.attention_blocks import LOWEST
 from ...tir.index import ALWAYS, Index, below, flatten, within
 from ...tir.writer import Expr
 from .attention_rows import OwnRows, Source, StreamedRows
 from .attention_scores import LOG2_E, Scores
 from .attention_sweep import Sweep
-
-# Where a running maximum starts. Being finite, it can be subtracted from itself.
-_LOWEST = float(np.finfo("float32").min)
 
 
 class _Rows:
@@ -61,7 +58,7 @@ def _combined(sweep: Sweep, combine: Callable[[Expr, Expr], Expr], values: list[
 def forward(sweep: Sweep) -> None:
     view, writer, m, real = sweep.view, sweep.writer, sweep.math, sweep.math.real
     total, peak, larger = sweep.panels.zeros(2), writer.array(2), functools.partial(m.call, "fmax")
-    peak[0] = peak[1] = real(_LOWEST)
+    peak[0] = peak[1] = real(LOWEST)
     rules, rows, biased = Scores(sweep), _Rows(sweep, {}), view.bias is not None
     # A positive scale keeps the order of the scores, so it can wait for the exponent. Biased scores may be
     # too large for any factor, so theirs waits until the peak has been subtracted.

@@ -44,7 +44,7 @@ class Geometry:
 
     def __init__(self, settings: Streaming, kernel: Kernel) -> None:
         self.settings, self.kernel, self.view = settings, kernel, (view := Attention(kernel))
-        self.keys_own = not view.forward and "attention_dq" not in view.anchors
+        self.keys_own = view.owns_keys
         queries, keys = [view.q] if view.forward else [view.q, view.gradient], [view.k, view.v]
         self.own_nodes, self.streamed_nodes = (keys, queries) if self.keys_own else (queries, keys)
         _, self.heads, own_length, _ = kernel.nodes[self.own_nodes[0]].type.shape
@@ -95,8 +95,7 @@ class Route:
         tile, self.batch, self.head = unflatten(number, (geometry.own_tiles, view.batch, geometry.heads))
         # Under a causal mask the first keys and the last queries have the most to do, so they start first.
         self.first = (tile if geometry.keys_own else geometry.own_tiles - 1 - tile) * settings.rows
-        self._sharing = view.heads // view.kv_heads
-        self.repeats = self._sharing if geometry.keys_own else 1
+        self.repeats = view.sharing if geometry.keys_own else 1
         # A kernel waits once, and as late as it can.
         self.await_inputs = functools.cache(block.await_inputs)
         if view.skips is not None:
@@ -146,5 +145,5 @@ class Route:
         tile = within(self._high - tile if geometry.keys_own else self._low + tile, self._high.hi + 1)[0]
         stage = trip % geometry.settings.stages * 2 * nbytes + geometry.stages_at
         head = self.head * self.repeats + member
-        streamed_head = head if geometry.keys_own else head // self._sharing
+        streamed_head = head if geometry.keys_own else head // geometry.view.sharing
         return Step(head, streamed_head, tile * geometry.settings.width, (stage, stage + nbytes))

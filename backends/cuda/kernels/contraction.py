@@ -1,5 +1,6 @@
 """Matmuls and convolutions on tensor cores: wgmma on Hopper, and mma.sync from sm_80 on."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,8 +12,7 @@ from ....ir.ops import OPS, Kind
 from ....ir.types import ceil_div, round_up
 from ...gpu.block import THREADS, Block
 from ...gpu.chunks import is_copied, product_format
-from ...gpu.columns import Team
-from ...gpu.tile_sums import TileSums, summed_rows
+from ...gpu.tile_sums import can_sum_stored, sum_stored
 from ...tir.contraction import Contraction, Reader
 from ...tir.evaluator import Evaluator
 from ...tir.index import NEVER, Guard, Index, below, unflatten, within
@@ -38,11 +38,8 @@ class TensorContraction:
     def instruction(self) -> str:
         return "wgmma" if self.wgmma else "mma.sync"
 
-    def grid(self, view: Contraction) -> tuple[int, int, int]:
-        return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
-
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(contraction_of(kernel)))
+        return math.prod(contraction_of(kernel).grid(self.tile))
 
     @property
     def shared_bytes(self) -> int:
@@ -61,13 +58,8 @@ class TensorContraction:
         """Whether each operand passes through the multiprocessor's own cache."""
         return False, False
 
-    def teams(self, kernel: Kernel) -> tuple[int, int]:
-        """For reductions: the runs of rows in a tile, and the quads of columns. Each pair has a team."""
-        return self.tile[0] // summed_rows(kernel), self.tile[1] // 4
-
     def can_finish(self, kernel: Kernel) -> bool:
-        whole = self.tile[0] % summed_rows(kernel) == 0
-        return not kernel.reductions or (whole and THREADS % math.prod(self.teams(kernel)) == 0)
+        return can_sum_stored(kernel, self.tile, THREADS)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         TensorEmitter(self, contraction_of(kernel), block).emit()
@@ -105,16 +97,9 @@ class TensorEmitter:
     def __init__(self, settings: TensorContraction, view: Contraction, block: Block) -> None:
         self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
         self.format = product_format(view.kernel) or ""
-        batches, rows, columns = settings.grid(view)
-        # Blocks that run together sweep the smaller operand, so the larger one is read from memory once.
-        if view.m >= view.n:
-            self.batch, *corner = unflatten(block.number, (batches, rows, columns))
-        else:
-            self.batch, *corner = unflatten(block.number, (batches, columns, rows))
-            corner.reverse()
+        self.batch, corner = view.tile_at(block.number, settings.tile)
         self.sides = [
-            _Side(view, i, size, self.format, self.batch, corner[i] * size)
-            for i, size in enumerate(settings.tile)
+            _Side(view, i, size, self.format, self.batch, corner[i]) for i, size in enumerate(settings.tile)
         ]
         self.panels = Panels(block, settings.shared_bytes, settings.resident)
         self.trips, self.start_of = trips_of(
@@ -168,20 +153,13 @@ class TensorEmitter:
             self.panels.finish(self.settings.tile, patches, self.view.anchor, outputs, self._place)
 
     def _finish_with_reductions(self) -> None:
-        kernel, (rows, columns) = self.view.kernel, self.sides
-        teams, length = self.settings.teams(kernel), summed_rows(kernel)
-        team = Team(self.block, THREADS // math.prod(teams), self.block.shared(Team.CELLS, "float32x4"))
-        run, quad = unflatten(team.seat, teams)
-        together = self.panels.together(length // team.size, self.view.anchor)
+        tile, corner = self.settings.tile, [side.start for side in self.sides]
 
-        def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
-            with self.writer.loop(length // team.size // together) as trip:
-                own = ((trip * together + i) * team.size + team.member for i in range(together))
-                yield [(row, self.panels.spilled(4 * teams[1], run * length + row, quad)) for row in own]
+        def together(rows: int) -> int:
+            return self.panels.together(rows, self.view.anchor)
 
-        down, guard = within(rows.start // length + run, self.view.m // length)
-        across, guard = within(columns.start // 4 + quad, self.view.n // 4, guard)
-        TileSums(kernel, self.block, team).finish(down, across * 4, guard, sweep)
+        read = functools.partial(self.panels.spilled, tile[1])
+        sum_stored(self.view, self.block, THREADS, tile, corner, read, together)
 
     def _place(self, row: Index, column: Index) -> tuple[Index, Guard]:
         m, guard = within(self.sides[0].start + row, self.view.m)
@@ -288,7 +266,7 @@ def cycles_of(
     settings: TensorContraction, view: Contraction, trips: int, epilogue: float, spec: DeviceSpec
 ) -> float:
     """The time of the busiest multiprocessor, whose resident blocks hide one another's waits."""
-    (rows, columns), blocks = settings.tile, ceil_div(math.prod(settings.grid(view)), spec.cores)
+    (rows, columns), blocks = settings.tile, ceil_div(math.prod(view.grid(settings.tile)), spec.cores)
     resident = min(blocks, settings.resident, spec.dynamic_shared_bytes // (settings.shared_bytes + 2048))
     work = max(rows * columns / (32 if settings.wgmma else 16), (rows + columns) * 2.5)
     ahead = settings.stages - 1 - (settings.wgmma and settings.stages >= 4)

@@ -91,7 +91,7 @@ class HaloConvolution(TensorContraction):
         return 3 if few else super().resident
 
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(Cells(kernel)))
+        return math.prod(Cells(kernel).grid(self.tile))
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         _Emitter(self, Cells(kernel), block).emit()

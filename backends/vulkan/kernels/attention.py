@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 
 from ....ir.device import DeviceSpec
 from ....ir.kernel import Kernel
 from ....ir.types import ceil_div, round_up
-from ...gpu.attention import owns_keys
+from ...gpu.attention_blocks import block_count, other_length, typical_trips
 from ...gpu.block import THREADS, Block
 from ...tir.views import Attention
 from .attention_sweeps import Sweeps
@@ -29,7 +28,7 @@ class MatrixAttention(Tiling):
         return "cooperative matrices"
 
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(Attention(kernel)))
+        return block_count(Attention(kernel), self.own)
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         Sweeps(self, Attention(kernel), block).emit()
@@ -40,7 +39,7 @@ def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixAttention]:
     matrix = spec.matrix_for(kernel.nodes[view.q].type.dtype)
     if matrix is None or max(view.dim, view.value_dim) > WIDEST_HEAD:
         return
-    length = view.queries if owns_keys(view) else view.keys
+    length = other_length(view)
     sizes = (
         (THREADS // 4, THREADS // 2, THREADS),
         (matrix.m, 2 * matrix.m),
@@ -92,19 +91,15 @@ def _cycles(settings: Tiling, view: Attention, spec: DeviceSpec) -> float:
     )
     # Cards with matrices of eight rows have few registers for a subgroup.
     spilling = max(1.0, registers / (232 if settings.shape[0] == 16 else 128)) ** 3
-    blocks = ceil_div(math.prod(settings.grid(view)), spec.cores)
+    blocks = ceil_div(block_count(view, settings.own), spec.cores)
     resident = min(blocks, resident_blocks(settings.cells(view), registers, threads, spec))
     moved = (2 * step * (scored + summed) + 14 * rows * step * patches + 128 * rows * view.forward) / 128
     moved += 2 * settings.team
     steps = settings.other // step
     busy = subgroups * steps * moved + settings.other * both / 24
     trip = max(resident * busy, busy + steps * (300 + 2 * moved) + 150) + 0.1 * resident * (steps * 300 + 150)
-    other: float = view.queries if owns_keys(view) else view.keys
-    # Tiles that the diagonal crosses are partly wasted.
-    if view.causal or view.window:
-        other = min(other, min(other / 2, view.window or other) + (settings.own + settings.other) / 2)
     idling = 1.0
     if blocks > resident:
         # Subgroups mostly wait, so many should be resident. On an H200 they did best in blocks of this size.
         idling = (1 + 4 / (resident * subgroups)) * (1 if threads == THREADS // 2 else 1.15)
-    return blocks / resident * math.ceil(other / settings.other) * trip * spilling * idling
+    return blocks / resident * typical_trips(view, settings.own, settings.other) * trip * spilling * idling

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ....ir.device import MatrixShape
 from ....ir.types import ceil_div
-from ...gpu.attention import owns_keys
 from ...gpu.block import Block, pack
 from ...tir.index import Guard, Index, within
 from ...tir.views import Attention
@@ -28,7 +27,7 @@ class Products:
         self.tiling, self.block, self.writer, self.math = tiling, block, block.writer, block.math
         self.shape = MatrixShape(block.evaluator.kernel.nodes[view.q].type.dtype, *tiling.shape)
         self.matrices = Matrices(block, self.shape, tiling.lanes, tiling.cells(view))
-        self._patch, self._turned = tiling.patch(view), owns_keys(view)
+        self._patch, self._turned = tiling.patch(view), view.owns_keys
         before = sum(tile.cells for tile in tiling.others(view))
         self._scratch = self.matrices.subgroup * tiling.scratch(view) + before
         self._rows = range(0, tiling.rows, self.shape.m)

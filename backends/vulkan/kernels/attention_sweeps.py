@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from ....ir.types import ceil_div
-from ...gpu.attention import LOWEST, owns_keys, tiles_in_reach
+from ...gpu.attention_blocks import LOWEST, other_length, rows_of, tiles_in_reach
 from ...gpu.block import Block
 from ...gpu.chunks import is_copied
 from ...shaders.scalar import LOG2_E
 from ...tir.attention_pairs import Pair
 from ...tir.evaluator import Evaluator
-from ...tir.index import Guard, Index, below, flatten, unflatten, within
+from ...tir.index import Guard, Index, below, flatten, within
 from ...tir.views import Attention
 from ...tir.writer import Array, Expr
 from .attention_products import Patch, Products
@@ -31,17 +31,13 @@ class Sweeps:
         self.tiling, self.view, self.block = tiling, view, block
         self.writer, self.math, self.evaluator = block.writer, block.math, block.evaluator
         self.products, self.tiles = Products(tiling, view, block), tiling.others(view)
-        self.owns_keys, self.sharing = owns_keys(view), view.heads // view.kv_heads
-        grid = tiling.grid(view)
-        self.batch, self.head, tile = unflatten(block.number, grid)
-        # Under a causal mask the last queries have the most to do, so they start first.
-        self.block_start = (tile if self.owns_keys else grid[2] - 1 - tile) * tiling.own
+        self.batch, self.head, self.block_start = rows_of(block.number, view, tiling.own)
         self.start = self.block_start + self.products.matrices.subgroup * tiling.rows
 
     def emit(self) -> None:
         if self.view.forward:
             self._forward()
-        elif self.owns_keys:
+        elif self.view.owns_keys:
             self._key_gradients()
         else:
             self._query_gradient()
@@ -54,7 +50,7 @@ class Sweeps:
             tops[i], totals[i] = math.real(LOWEST), math.real(0)
         sums = products.zeros(view.value_dim) if "attention" in view.anchors else None
         nodes = [view.k] if sums is None else [view.k, view.v]
-        with self._steps(nodes, self.head // self.sharing) as (first, key):
+        with self._steps(nodes, self.head // view.sharing) as (first, key):
             (dots,) = products.dots([(own, self.tiles[0])], first)
             weights, fades = [], []
             for i, pairs in enumerate(self._pairs(self.head, self.start, key)):
@@ -100,7 +96,7 @@ class Sweeps:
         view, products = self.view, self.products
         own, sums = [self._own_rows(view.q), self._own_rows(view.gradient)], products.zeros(view.dim)
         statistics = self._statistics(self.head, self.start)
-        with self._steps([view.k, view.v], self.head // self.sharing) as (first, key):
+        with self._steps([view.k, view.v], self.head // view.sharing) as (first, key):
             dots = products.dots(list(zip(own, self.tiles, strict=True)), first)
             made = self._gradients(self._pairs(self.head, self.start, key), statistics, *dots)
             products.publish([made["attention_dk"]])
@@ -112,8 +108,8 @@ class Sweeps:
         own = [self._own_rows(node) for node in [view.k, view.v][: 1 + ("attention_dk" in view.anchors)]]
         factors = dict(zip(("attention_dk", "attention_dv"), self.tiles, strict=True))
         sums = {name: products.zeros(factors[name].columns) for name in view.anchors}
-        with self.writer.loop(self.sharing, kind="rolled") as member:
-            head = self.head * self.sharing + member
+        with self.writer.loop(view.sharing, kind="rolled") as member:
+            head = self.head * view.sharing + member
             with self._steps([view.q, view.gradient], head) as (first, query):
                 statistics = self._statistics(head, query)
                 dots = products.dots(list(zip(own, self.tiles, strict=False)), first)
@@ -192,7 +188,7 @@ class Sweeps:
         No subgroup skips a step that others take: lavapipe would lose count of their barriers.
         """
         writer, size, step = self.writer, self.tiling.other, self.tiling.step
-        count = ceil_div(self.view.queries if self.owns_keys else self.view.keys, size)
+        count = ceil_div(other_length(self.view), size)
         first, trips = tiles_in_reach(self.view, writer, self.block_start, self.tiling.own, size)
         cargoes = [self._cargo(node, tile) for node, tile in zip(nodes, self.tiles, strict=False)]
 

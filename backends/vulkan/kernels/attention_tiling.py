@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from ....ir.types import ceil_div, round_up
-from ...gpu.attention import owns_keys
+from ....ir.types import round_up
 from ...tir.views import Attention
 from .tiles import FLOATS, Tile
 
@@ -38,13 +37,9 @@ class Tiling:
     def own(self) -> int:
         return self.subgroups * self.rows
 
-    def grid(self, view: Attention) -> tuple[int, int, int]:
-        heads, length = (view.kv_heads, view.keys) if owns_keys(view) else (view.heads, view.queries)
-        return view.batch, heads, ceil_div(length, self.own)
-
     def patch(self, view: Attention) -> tuple[int, int]:
         """The queries and the keys that a subgroup scores at once."""
-        return (self.step, self.rows) if owns_keys(view) else (self.rows, self.step)
+        return (self.step, self.rows) if view.owns_keys else (self.rows, self.step)
 
     def others(self, view: Attention) -> tuple[Tile, Tile]:
         """The keys and the values, or the queries and the result's gradient."""

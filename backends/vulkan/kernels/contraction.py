@@ -19,7 +19,7 @@ from ....ir.types import ceil_div
 from ...gpu.block import THREADS, Block
 from ...gpu.chunks import is_copied, product_format
 from ...gpu.columns import Team
-from ...gpu.tile_sums import TileSums, summed_rows
+from ...gpu.tile_sums import can_sum_stored, sum_stored
 from ...tir.contraction import Contraction
 from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, at_least, below, unflatten, within
@@ -77,22 +77,12 @@ class MatrixContraction:
     def cells(self, turned: tuple[bool, bool]) -> int:
         return max(self.stages * sum(tile.cells for tile in self.operands(turned)), self.results.cells)
 
-    def teams(self, kernel: Kernel) -> tuple[int, int]:
-        """For reductions: the runs of rows in a strip, and the quads of columns. Each pair has a team."""
-        return self.tile[0] // summed_rows(kernel), self.strip // FLOATS
-
     def can_finish(self, kernel: Kernel) -> bool:
-        if kernel.reductions and (
-            self.tile[0] % summed_rows(kernel) or self.size % math.prod(self.teams(kernel))
-        ):
-            return False
-        return self.tile[0] * self.strip % (FLOATS * self.size) == 0
-
-    def grid(self, view: Contraction) -> tuple[int, int, int]:
-        return view.batch, ceil_div(view.m, self.tile[0]), ceil_div(view.n, self.tile[1])
+        whole_quads = self.tile[0] * self.strip % (FLOATS * self.size) == 0
+        return whole_quads and can_sum_stored(kernel, (self.tile[0], self.strip), self.size)
 
     def blocks(self, kernel: Kernel) -> int:
-        return math.prod(self.grid(contraction_of(kernel)))
+        return math.prod(contraction_of(kernel).grid(self.tile))
 
     def emit(self, kernel: Kernel, block: Block) -> None:
         _Emitter(self, contraction_of(kernel), block).emit()
@@ -135,14 +125,7 @@ def _together(view: Contraction, quads: int) -> int:
 class _Emitter:
     def __init__(self, settings: MatrixContraction, view: Contraction, block: Block) -> None:
         self.settings, self.view, self.block, self.writer = settings, view, block, block.writer
-        batches, rows, columns = settings.grid(view)
-        # Blocks that run together sweep the smaller operand, so the larger one is read from memory once.
-        if view.m >= view.n:
-            self.batch, *corner = unflatten(block.number, (batches, rows, columns))
-        else:
-            self.batch, *corner = unflatten(block.number, (batches, columns, rows))
-            corner.reverse()
-        self.corner = [at * side for at, side in zip(corner, settings.tile, strict=True)]
+        self.batch, self.corner = view.tile_at(block.number, settings.tile)
         dtype, turned = product_format(view.kernel) or "", _turned(view)
         shape = MatrixShape(dtype, *settings.shape)
         self.matrices = matrices = Matrices(block, shape, settings.lanes, settings.cells(turned))
@@ -232,21 +215,13 @@ class _Emitter:
             evaluator.flush()
 
     def _finish_with_reductions(self, first_column: Index) -> None:
-        kernel, results = self.view.kernel, self.settings.results
-        teams, length = self.settings.teams(kernel), summed_rows(kernel)
-        cells = self.block.shared(Team.CELLS, "float32x4")
-        team = Team(self.block, self.settings.size // math.prod(teams), cells)
-        run, quad = unflatten(team.seat, teams)
-        together = _together(self.view, length // team.size)
+        settings, corner = self.settings, (self.corner[0], first_column)
 
-        def sweep() -> Iterator[list[tuple[Index, list[Expr]]]]:
-            with self.writer.loop(length // team.size // together) as trip:
-                own = ((trip * together + i) * team.size + team.member for i in range(together))
-                yield [(row, self.matrices.floats(results, run * length + row, quad * FLOATS)) for row in own]
+        def read(row: Index, quad: Index) -> list[Expr]:
+            return self.matrices.floats(settings.results, row, quad * FLOATS)
 
-        down, guard = within(self.corner[0] // length + run, self.view.m // length)
-        across, guard = within(first_column // FLOATS + quad, self.view.n // FLOATS, guard)
-        TileSums(kernel, self.block, team).finish(down, across * FLOATS, guard, sweep)
+        strip, together = (settings.tile[0], settings.strip), functools.partial(_together, self.view)
+        sum_stored(self.view, self.block, settings.size, strip, corner, read, together)
 
 
 def _candidates(kernel: Kernel, spec: DeviceSpec) -> Iterator[MatrixContraction]:
@@ -310,7 +285,7 @@ def _cycles(
     A block's loads, products and epilogue hardly overlap, so only the blocks beside it hide its waits.
     """
     (rows, columns), depth, threads = settings.tile, settings.depth, settings.size
-    blocks, trips = ceil_div(math.prod(settings.grid(view)), spec.cores), ceil_div(view.k, depth)
+    blocks, trips = ceil_div(math.prod(view.grid(settings.tile)), spec.cores), ceil_div(view.k, depth)
     cells = settings.cells(turned) + Team.CELLS * bool(view.kernel.reductions)
     registers = (rows * columns + (rows + columns) * depth // 2) / threads + 8 * settings.share[0] + 48
     resident = min(blocks, resident_blocks(cells, registers, threads, spec))

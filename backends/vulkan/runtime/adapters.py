@@ -4,9 +4,9 @@ import functools
 from ctypes import byref, c_uint64, pointer
 from typing import Any
 
-from ....ir.device import DeviceSpec, MatrixShape
+from ....ir.device import BLOCK_THREADS, DeviceSpec, MatrixShape
 from ....ir.support.errors import DeviceError
-from ...shaders.adapters import KINDS, MOST_OPERANDS, THREADS, iteration_limit, threads_problem
+from ...shaders.adapters import KINDS, MOST_OPERANDS, iteration_limit, threads_problem
 from ..glslang import VARIABLE
 from . import api
 
@@ -107,7 +107,7 @@ class Adapter:
             control.subgroupSizeControl and control.computeFullSubgroups,
             operations & _BASIC_AND_SHUFFLE == _BASIC_AND_SHUFFLE,
             not self.pins_subgroups or sizes.requiredSubgroupSizeStages & api.COMPUTE_SHADER,
-            not self.pins_subgroups or size * sizes.maxComputeWorkgroupSubgroups >= THREADS,
+            not self.pins_subgroups or size * sizes.maxComputeWorkgroupSubgroups >= BLOCK_THREADS,
         )
         return size if all(needed) else 0
 
