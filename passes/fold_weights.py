@@ -51,7 +51,7 @@ def _fixed_values(program: Program) -> dict[Value, int]:
     for value in program.values:
         if value.op == "slot":
             name = value.attrs["slot"]
-            if name.startswith(slots.parameter("")) and name not in program.results:
+            if name.startswith(slots.PARAMETERS) and name not in program.results:
                 fixed[value] = value.type.size
         elif value.kind is Kind.LEAF:
             fixed[value] = value.type.size

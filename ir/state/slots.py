@@ -6,6 +6,9 @@ FAULT = "fault"  # int32 scalar; set to the code of an index that was found out 
 FAULT_ELSEWHERE = 2**31 - 1  # the code of a fault that only another rank met
 SIZES = "sizes"  # int32 vector; the true values of the names that a plan has bounds for, in their order
 SAMPLES = "samples"  # float32 scalar; how many the batch has, where that is such a size
+INPUTS = "input:"  # how the names of inputs start
+PARAMETERS = "parameter:"  # how the names of parameters start
+GRADIENTS = "gradient:"  # how the names of gradients start
 OUTPUTS = "output:"  # how the names of outputs start
 INCOMING = "input:gradient of "  # how the names of the outputs' gradients start, where a caller gives them
 RULES = "rule:"  # how the names of users' gradient rules start
@@ -13,16 +16,16 @@ STATISTICS = "statistic:"  # how the names of accumulators start
 
 
 def input(name: str) -> str:
-    return f"input:{name}"
+    return f"{INPUTS}{name}"
 
 
 def parameter(name: str) -> str:
     """Trainable or not: running statistics and key/value caches are parameters too."""
-    return f"parameter:{name}"
+    return f"{PARAMETERS}{name}"
 
 
 def gradient(name: str) -> str:
-    return f"gradient:{name}"
+    return f"{GRADIENTS}{name}"
 
 
 def incoming(index: int) -> str:

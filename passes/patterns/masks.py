@@ -98,9 +98,7 @@ def may_hide(bias: Value) -> bool:
 
     def sources(x: Value) -> Sequence[Value]:
         is_table = (
-            x.op == "take"
-            and x.args[0].op == "slot"
-            and x.args[0].attrs["slot"].startswith(slots.parameter(""))
+            x.op == "take" and x.args[0].op == "slot" and x.args[0].attrs["slot"].startswith(slots.PARAMETERS)
         )
         ends = is_table or x.kind is Kind.CONTRACTION
         return () if ends else [arg for arg in x.args if arg.dtype == "float32"]

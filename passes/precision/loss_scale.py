@@ -64,7 +64,7 @@ class Overflow:
             STREAK: b.emit("where", b.emit("and", finite, b.emit("not", grows)), streak + 1, 0),
             SKIPPED: b.emit("where", finite, skipped, skipped + 1),
         }
-        statistics = {slot: x for slot, x in written.items() if slot.startswith(slots.parameter(""))}
+        statistics = {slot: x for slot, x in written.items() if slot.startswith(slots.PARAMETERS)}
         return self._only_if(self._due, new) | self._only_if(finite, statistics)
 
     def _only_if(self, condition: Value | None, new: dict[str, Value]) -> dict[str, Value]:

@@ -51,7 +51,7 @@ def precision(ir_module: IRModule, context: PassContext) -> IRModule:
 
     results = b.run(in_half)
     for slot, value in results.items():
-        if context.precision.scaled and value.op == "grad" and slot.startswith(slots.gradient("")):
+        if context.precision.scaled and value.op == "grad" and slot.startswith(slots.GRADIENTS):
             b.origin = value.origin
             results[slot] = scaled_gradient(b, *value.args)
     return b.finish(results)

@@ -54,7 +54,7 @@ def _weights(values: list[Value]) -> set[Value]:
     found: set[Value] = set()
     for x in values:
         if x.op == "slot":
-            is_weight = x.attrs["slot"].startswith(slots.parameter(""))
+            is_weight = x.attrs["slot"].startswith(slots.PARAMETERS)
         else:
             is_weight = x.kind not in ANCHORS and all(arg in found for arg in x.args)
         if is_weight:

@@ -92,7 +92,7 @@ class _Parts:
 
         objective = self._again(loss, in_group)
         for slot, gradient in program.results.items():
-            if slot.startswith(slots.gradient("")):
+            if slot.startswith(slots.GRADIENTS):
                 b.origin = gradient.origin
                 results[slot] = b.emit("grad", objective, self.b.copies[gradient.args[1]])
         return results

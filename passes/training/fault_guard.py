@@ -31,7 +31,7 @@ def guard(ir_module: IRModule, context: PassContext) -> IRModule:
 
 
 def _is_state(slot: str) -> bool:
-    answers = slots.OUTPUTS, slots.gradient("")
+    answers = slots.OUTPUTS, slots.GRADIENTS
     return slot != slots.FAULT and not slot.startswith(answers)
 
 

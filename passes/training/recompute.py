@@ -9,17 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ...ir.copier import Copier
-from ...ir.program import IRModule, Program, Value, needed, read
+from ...ir.program import IRModule, Program, Value, read
 from ...ir.state import slots
 from ...ir.support.reachable import reachable
+from .forward_pass import forward_values
 
 
 def recompute(ir_module: IRModule, context: object = None) -> IRModule:
     program = read(ir_module)
     if not any(value.op == "edge" for value in program.values):
         return ir_module
-    roots = (value for slot, value in program.results.items() if not slot.startswith(slots.gradient("")))
-    forward = needed(roots)
+    forward = forward_values(program)
     inner = _inner_values(program, forward)
     segment_of = {value: segment for segment, values in inner.items() for value in values}
 
@@ -90,5 +90,5 @@ def _second_copy(b: Copier, values: list[Value], gradient: Value) -> dict[Value,
 def _varies(value: Value) -> bool:
     """Whether it differs from batch to batch. What comes from weights and constants alone is not copied."""
     if value.op == "slot":
-        return value.attrs["slot"] == slots.SEED or value.attrs["slot"].startswith(slots.input(""))
+        return value.attrs["slot"] == slots.SEED or value.attrs["slot"].startswith(slots.INPUTS)
     return bool(value.args)

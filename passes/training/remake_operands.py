@@ -6,10 +6,10 @@ element from values that are kept anyway, the kernel that reads those for their 
 
 from ...ir.copier import Copier
 from ...ir.ops import Kind
-from ...ir.program import IRModule, Value, needed, read
-from ...ir.state import slots
+from ...ir.program import IRModule, Value, read
 from ...ir.support.reachable import reachable
 from ..shaping.low_rank import is_thin, updates
+from .forward_pass import forward_values
 
 LEAST_ELEMENTS = 2**20
 MOST_OPERATORS = 16
@@ -21,7 +21,7 @@ def remake_operands(ir_module: IRModule, context: object = None) -> IRModule:
     # With no adapter, such a product is a lone narrow head, whose input is not worth writing twice.
     if not products or not any(map(updates, program.values)):
         return ir_module
-    forward = needed(x for slot, x in program.results.items() if not slot.startswith(slots.gradient("")))
+    forward = forward_values(program)
     users, place = program.users(), {x: n for n, x in enumerate(program.values)}
     thin = set(products) - forward
     readers = {x: [user for user in users[x] if user not in forward] for x in forward}

@@ -44,7 +44,7 @@ class Phases:
     def __init__(self, fused: IRModule, fleeting: Collection[str] = ()) -> None:
         program = self._program = read(fused)
         calls = self._calls = _calls(program)
-        self._gradients = {s: x for s, x in program.results.items() if s.startswith(slots.gradient(""))}
+        self._gradients = {s: x for s, x in program.results.items() if s.startswith(slots.GRADIENTS)}
         results = self._results = {s: x for s, x in program.results.items() if s not in self._gradients}
         self._early = reachable(results.values(), lambda x: (*x.args, *calls.get(x, ())))
         if any(x.attrs.get("slot", "").startswith(slots.INCOMING) for x in self._early):

@@ -21,7 +21,7 @@ def update(ir_module: IRModule, context: PassContext) -> IRModule:
     """A gradient may be any value: returning gradient slots to themselves makes a bare update."""
     if context.update is None:
         return ir_module
-    program, prefix = read(ir_module), slots.gradient("")
+    program, prefix = read(ir_module), slots.GRADIENTS
     gradients = {
         slot.removeprefix(prefix): x for slot, x in program.results.items() if slot.startswith(prefix)
     }

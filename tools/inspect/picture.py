@@ -105,7 +105,7 @@ def _is_setting(tensor: "Tensor") -> bool:
 
 def _slots_used(task: "Task") -> list[str]:
     """Those that the user named, without the optimizer's."""
-    own = slots.input(""), slots.parameter(""), "output:"
+    own = slots.INPUTS, slots.PARAMETERS, slots.OUTPUTS
     uses = {x.slot: "reads" for x in task.inputs if not x.writer} | {x.slot: "writes" for x in task.outputs}
     return [f"{use} {slot}" for slot, use in uses.items() if slot and slot.startswith(own)]
 
