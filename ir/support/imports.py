@@ -19,6 +19,7 @@ from typing import Any
 from .forks import loading
 
 _hiding = threading.RLock()
+# Private names of the release of TVM that is pinned. test_quick_imports.py holds what is assumed of them.
 _AUTOLOAD, _PRINTER_NAMES = "tvm.backend._autoload_backends", "_register_script_namespace_printer_names"
 
 
@@ -108,8 +109,11 @@ def _load_backends() -> None:
         builder[_PRINTER_NAMES] = register
 
 
-def import_extension(name: str) -> Any:
-    """A compiled module, without the Python of the packages around it. They find it if they are imported."""
+def _import_extension(name: str) -> Any:
+    """A compiled module, without the Python of the packages around it.
+
+    If they are imported later, `from package import module` finds it, but it is no attribute of theirs.
+    """
     with uninterrupted(), _hiding:
         if name not in sys.modules:
             top, *inner, _ = name.split(".")
@@ -129,4 +133,4 @@ def import_egglog() -> Any:
     # It logs thousands of lines for a build at INFO, the level that shows gradkiln's own progress.
     if (logger := logging.getLogger("egglog")).level == logging.NOTSET:
         logger.setLevel(logging.WARNING)
-    return import_extension("egglog.bindings")
+    return _import_extension("egglog.bindings")
