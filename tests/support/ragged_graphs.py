@@ -7,6 +7,8 @@ import numpy as np
 import gradkiln as gk
 from gradkiln.frontend.sizes import Size, named, resolve
 
+from support.choices import Choices
+
 NAMES = ("a", "b", "c")
 LEAST, MOST = 2, 9
 LARGEST = 6000
@@ -38,11 +40,12 @@ GROUPS = {
 }
 
 
-class RaggedGraph:
+class RaggedGraph(Choices):
     """`graph` works at any sizes from LEAST to MOST. Its first output is a loss."""
 
     def __init__(self, *seed):
-        self.random, self.graph = np.random.default_rng(seed), gk.Graph()
+        super().__init__(*seed)
+        self.graph = gk.Graph()
         self.names, self.draws, self.groups = NAMES[: self.between(1, 3)], {}, []
         shape = [*map(named, self.names), *(self.between(1, 5) for _ in range(self.between(0, 2)))]
         x = self.input([shape[n] for n in self.random.permutation(len(shape))])
@@ -66,15 +69,6 @@ class RaggedGraph:
             name: np.asarray(draw(resolve(self.graph.inputs[name].shape, sizes), sizes))
             for name, draw in self.draws.items()
         }
-
-    def pick(self, *options):
-        return options[self.random.integers(len(options))]
-
-    def between(self, low, high):
-        return int(self.random.integers(low, high + 1))
-
-    def chance(self, p):
-        return bool(self.random.random() < p)
 
     def least(self, size):
         return resolve(size, dict.fromkeys(NAMES, LEAST))

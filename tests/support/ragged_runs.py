@@ -6,7 +6,6 @@ PYTHONPATH=tests python -m support.ragged_runs --device cpu --seeds 0:1000
 import argparse
 import contextlib
 import os
-import traceback
 from unittest import mock
 
 import numpy as np
@@ -22,10 +21,9 @@ from gradkiln.passes.plan import skipping
 from gradkiln.passes.training.autodiff import autodiff
 from gradkiln.train.session import engine_of
 
-from support.cuda_emulator import emulated
 from support.ragged_graphs import MOST, RaggedGraph
 from support.random_graphs import NOISY_RUNS, TOLERANCE, noisy_trace, norm, rounding_decides
-from support.seed_runs import report_and_exit, seeds_of
+from support.seed_runs import failure_text, report_and_exit, seeds_of
 
 RUNS = 3
 
@@ -127,15 +125,6 @@ def mismatches(seed, device=None):
     return found
 
 
-def failure(seed, device):
-    arch = os.environ.get("GRADKILN_TEST_EMULATE")
-    try:
-        with emulated(arch) if arch else contextlib.nullcontext():
-            return "\n".join(mismatches(seed, device)[:3])
-    except Exception:
-        return traceback.format_exc(limit=-3)[-1200:]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", help="by default the reference runs the bounded program too")
@@ -143,7 +132,8 @@ def main():
     args = parser.parse_args()
     os.environ["GRADKILN_CACHE"] = "off"
     seeds = seeds_of(args.seeds)
-    report_and_exit(args.device or "reference", seeds, (failure(seed, args.device) for seed in seeds))
+    failures = (failure_text(mismatches, seed, args.device) for seed in seeds)
+    report_and_exit(args.device or "reference", seeds, failures)
 
 
 if __name__ == "__main__":

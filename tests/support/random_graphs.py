@@ -4,12 +4,10 @@ PYTHONPATH=tests python -m support.random_graphs --device cpu --seeds 0:2000 --j
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
 import multiprocessing
 import os
-import traceback
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -26,9 +24,8 @@ from gradkiln.passes.training.update import update
 from gradkiln.train.build.compiler import STEP, Entry
 from gradkiln.train.build.sessions import build_engine
 
-from support.cuda_emulator import emulated
 from support.graph_generator import RandomGraph
-from support.seed_runs import report_and_exit, seeds_of
+from support.seed_runs import failure_text, report_and_exit, seeds_of
 
 # A result may be off by TOLERANCE in relative norm, plus as far as the reference itself moves when every
 # operator errs by NOISE. The second term is what lets a sum cancel.
@@ -158,15 +155,6 @@ def mismatches(seed, device):
     ]
 
 
-def failure(seed, device):
-    arch = os.environ.get("GRADKILN_TEST_EMULATE")
-    try:
-        with emulated(arch) if arch else contextlib.nullcontext():
-            return "\n".join(mismatches(seed, device)[:6])
-    except Exception:
-        return traceback.format_exc(limit=-4)[-1500:]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
@@ -175,8 +163,9 @@ def main():
     args = parser.parse_args()
     os.environ["GRADKILN_CACHE"] = "off"
     seeds = seeds_of(args.seeds)
+    failure = functools.partial(failure_text, mismatches, device=args.device)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        report_and_exit(args.device, seeds, pool.map(functools.partial(failure, device=args.device), seeds))
+        report_and_exit(args.device, seeds, pool.map(failure, seeds))
 
 
 if __name__ == "__main__":

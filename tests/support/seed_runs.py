@@ -1,6 +1,11 @@
 """What the commands that check a range of seeds share."""
 
+import contextlib
+import os
 import sys
+import traceback
+
+from support.cuda_emulator import emulated
 
 
 def seeds_of(text):
@@ -20,3 +25,13 @@ def report_and_exit(where, seeds, failures):
             print(f"{done} done, {len(failed)} failed", flush=True)
     print(f"{where}: {len(failed)} of {len(seeds)} graphs failed", *failed)
     sys.exit(bool(failed))
+
+
+def failure_text(mismatches, seed, device):
+    """The first lines that `mismatches(seed, device)` gives, or the error that it raises."""
+    arch = os.environ.get("GRADKILN_TEST_EMULATE")
+    try:
+        with emulated(arch) if arch else contextlib.nullcontext():
+            return "\n".join(mismatches(seed, device)[:6])
+    except Exception:
+        return traceback.format_exc(limit=-4)[-1500:]

@@ -1,6 +1,8 @@
-"""The operator cases that sort, scatter and scan: a name, our function, PyTorch's and the operands."""
+"""The cases of operators that sort, scatter and scan, and of einsum."""
 
 import numpy as np
+
+from .pieces import paired
 
 
 def _both(pair):
@@ -12,8 +14,8 @@ def _ours(g, pair):
     return _both([pair[0], g.cast(pair[1], "float32")])
 
 
-def _paired(name, x, *args, **theirs):
-    return (
+def _with_positions(name, x, *args, **theirs):
+    return paired(
         f"{name} {args}",
         lambda g, x: _ours(g, getattr(g, name)(x, *args)),
         lambda t, x: _both(getattr(t, name)(x, **theirs) if theirs else getattr(t, name)(x, *args)),
@@ -22,30 +24,32 @@ def _paired(name, x, *args, **theirs):
 
 
 def ordering(r, a, b, c):
-    yield _paired("sort", r.tied(a, b, c), 1, dim=1, stable=True)
-    yield _paired("sort", r.tied(b, c), -1, True, descending=True, stable=True)
-    yield "argsort", lambda g, i: g.argsort(i), lambda t, i: i.argsort(stable=True), r.ids(-3, 3, b, c)
-    yield _paired("topk", r(b, c), min(c, 2))
-    yield _paired("topk", r(c, b), c // 2 + 1, 0, False)
-    yield _paired("kthvalue", r(a, b, c), b // 2 + 1, 1)
-    yield _paired("median", r.tied(a, b + 1, c), 1, True)
-    yield _paired("mode", r.tied(b, c), 0)
-    yield "median of all", lambda g, x: g.median(x), lambda t, x: x.median(), r.tied(b, c + 1)
+    yield _with_positions("sort", r.tied(a, b, c), 1, dim=1, stable=True)
+    yield _with_positions("sort", r.tied(b, c), -1, True, descending=True, stable=True)
+    yield paired(
+        "argsort", lambda g, i: g.argsort(i), lambda t, i: i.argsort(stable=True), r.ids(-3, 3, b, c)
+    )
+    yield _with_positions("topk", r(b, c), min(c, 2))
+    yield _with_positions("topk", r(c, b), c // 2 + 1, 0, False)
+    yield _with_positions("kthvalue", r(a, b, c), b // 2 + 1, 1)
+    yield _with_positions("median", r.tied(a, b + 1, c), 1, True)
+    yield _with_positions("mode", r.tied(b, c), 0)
+    yield paired("median of all", lambda g, x: g.median(x), lambda t, x: x.median(), r.tied(b, c + 1))
     for way in ("linear", "lower", "higher", "nearest", "midpoint"):
-        yield (
+        yield paired(
             f"quantile {way}",
             lambda g, x, way=way: g.quantile(x, [0, 0.25, 0.3125, 1], 1, interpolation=way),
             lambda t, x, way=way: x.quantile(t.tensor([0, 0.25, 0.3125, 1]).double(), 1, interpolation=way),
             r(a, c, 2),
         )
-    yield (
+    yield paired(
         "searchsorted",
         lambda g, *xs: g.searchsorted(*xs, right=True),
         lambda t, *xs: t.searchsorted(*xs, right=True),
         np.sort(r.tied(a, c)),
         r.tied(a, b),
     )
-    yield (
+    yield paired(
         "bucketize",
         lambda g, *xs: g.bucketize(*xs),
         lambda t, *xs: t.bucketize(*xs),
@@ -56,11 +60,15 @@ def ordering(r, a, b, c):
 
 def cumulative(r, a, b, c):
     with_zeros = r.between(0.7, 1.3, a, c, b) * (r(a, c, b) < 1.5)
-    yield "cumprod", lambda g, x: g.cumprod(x, 1), lambda t, x: x.cumprod(1), with_zeros
-    yield "cumprod of ints", lambda g, i: g.cumprod(i, 0), lambda t, i: i.cumprod(0), r.ids(-2, 4, b, c)
-    yield _paired("cummax", r.tied(b, c), 1)
-    yield _paired("cummin", r.tied(a, b, c), 1)
-    yield "logcumsumexp", lambda g, x: g.logcumsumexp(x, -1), lambda t, x: x.logcumsumexp(-1), r(b, c) * 3
+    yield paired("cumprod", lambda g, x: g.cumprod(x, 1), lambda t, x: x.cumprod(1), with_zeros)
+    yield paired(
+        "cumprod of ints", lambda g, i: g.cumprod(i, 0), lambda t, i: i.cumprod(0), r.ids(-2, 4, b, c)
+    )
+    yield _with_positions("cummax", r.tied(b, c), 1)
+    yield _with_positions("cummin", r.tied(a, b, c), 1)
+    yield paired(
+        "logcumsumexp", lambda g, x: g.logcumsumexp(x, -1), lambda t, x: x.logcumsumexp(-1), r(b, c) * 3
+    )
 
     def in_turn(t, factors, terms):
         states = [terms[-1]]
@@ -68,7 +76,7 @@ def cumulative(r, a, b, c):
             states.insert(0, factors[n] * states[0] + terms[n])
         return t.stack(states)
 
-    yield (
+    yield paired(
         "linear_recurrence",
         lambda g, *xs: g.linear_recurrence(*xs, 0, reverse=True),
         in_turn,
@@ -81,7 +89,7 @@ def _scatters(r, a, b, c):
     for reduce in ("sum", "prod", "mean", "amax", "amin"):
         for keeps in (True, False):
             draw = r.tied if reduce in ("amax", "amin") else r
-            yield (
+            yield paired(
                 f"scatter {reduce} {keeps}",
                 lambda g, *xs, how=(reduce, keeps): g.scatter(*xs, 1, *how),
                 lambda t, x, *rest, r=reduce, k=keeps: x.scatter_reduce(1, *rest, r, include_self=k),
@@ -90,7 +98,7 @@ def _scatters(r, a, b, c):
                 draw(a, b + 3),
             )
     for reduce in ("mean", "amin"):
-        yield (
+        yield paired(
             f"scatter {reduce} of ints",
             lambda g, *xs, reduce=reduce: g.scatter(*xs, 0, reduce),
             lambda t, x, *rest, reduce=reduce: x.scatter_reduce(0, *rest, reduce),
@@ -98,7 +106,7 @@ def _scatters(r, a, b, c):
             r.ids(0, b, c, a),
             r.ids(-9, 9, c, a),
         )
-    yield (
+    yield paired(
         "scatter",
         lambda g, *xs: g.scatter(*xs, -1),
         lambda t, x, *rest: x.scatter(-1, *rest),
@@ -106,7 +114,7 @@ def _scatters(r, a, b, c):
         r.ids(0, c, a, b),
         r(a, b),
     )
-    yield (
+    yield paired(
         "scatter of a flag",
         lambda g, m, i: g.scatter(m, i, True, 0),
         lambda t, m, i: m.scatter(0, i, True),
@@ -117,21 +125,21 @@ def _scatters(r, a, b, c):
 
 def indexing(r, a, b, c):
     for count in (2, 11):
-        yield (
+        yield paired(
             f"gather {count}",
             lambda g, x, i: g.gather(x, i, 1),
             lambda t, x, i: x.gather(1, i),
             r(a + 1, b, c),
             r.ids(0, b, a, count, c),
         )
-    yield (
+    yield paired(
         "one_hot",
         lambda g, i: g.one_hot(i, c),
         lambda t, i: t.nn.functional.one_hot(i, c),
         r.ids(0, c, a, b),
     )
     yield from _scatters(r, a, b, c)
-    yield (
+    yield paired(
         "index_reduce",
         lambda g, *xs: g.index_reduce(*xs, 1, "amax"),
         lambda t, x, i, y: x.scatter_reduce(1, i[:, None].expand(y.shape), y, "amax"),
@@ -139,7 +147,7 @@ def indexing(r, a, b, c):
         r.ids(0, b, c),
         r.tied(a, c, 2),
     )
-    yield (
+    yield paired(
         "index_put",
         lambda g, x, i, j, y: g.index_put(x, [i, j], y),
         lambda t, x, i, j, y: x.index_put((i, j), y),
@@ -148,7 +156,7 @@ def indexing(r, a, b, c):
         r.ids(-b, b, 2),
         r(3, 2, c),
     )
-    yield (
+    yield paired(
         "masked_scatter",
         lambda g, *xs: g.masked_scatter(*xs),
         lambda t, x, *rest: x.masked_scatter(*rest),
@@ -158,7 +166,7 @@ def indexing(r, a, b, c):
     )
     for mode in ("sum", "mean", "max"):
         for offsets in ([], [np.array([0, 0, c // 3, c], "int32")]):
-            yield (
+            yield paired(
                 f"embedding_bag {mode} {len(offsets)}",
                 lambda g, *xs, mode=mode: g.embedding_bag(*xs, mode=mode, padding_idx=-1),
                 # PyTorch's has no second derivative.
@@ -177,7 +185,7 @@ def _bags(t, mode, ids, table, offsets=None):
 
 
 def einsum(r, a, b, c):
-    yield "stack", lambda g, *xs: g.stack(xs, -2), lambda t, *xs: t.stack(xs, -2), r(b, c), r(b, c)
+    yield paired("stack", lambda g, *xs: g.stack(xs, -2), lambda t, *xs: t.stack(xs, -2), r(b, c), r(b, c))
     for equation, *operands in [
         ("bij, bkj -> kbi", r(a, b, c), r(a, 2, c)),
         ("ij,jk,k", r(b, c), r(c, a), r(a)),
@@ -186,12 +194,9 @@ def einsum(r, a, b, c):
         ("iji,k->kj", r(b, a, b), r(c)),
         ("ij,jk", r.ids(-3, 4, a, b), r.ids(-3, 4, b, c)),
     ]:
-        yield (
+        yield paired(
             f"einsum {equation}",
             lambda g, *xs, equation=equation: g.einsum(equation, *xs),
             lambda t, *xs, equation=equation: t.einsum(equation, *xs),
             *operands,
         )
-
-
-GROUPS = ordering, cumulative, indexing, einsum
