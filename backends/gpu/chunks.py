@@ -6,8 +6,9 @@ from tvm import tirx
 
 from ...ir.dtypes import is_half
 from ...ir.kernel import Kernel
-from ..tir.evaluator import Evaluator, Load, Operands
+from ..tir.evaluator import Evaluator, Operands
 from ..tir.index import ALWAYS, Guard, Index
+from ..tir.probes import Load
 from ..tir.writer import Expr, integer
 from .block import Block
 

@@ -13,8 +13,8 @@ from ...ir.device import DeviceSpec
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
 from ..settings import nearest_first
-from ..tir.evaluator import loads_of
 from ..tir.index import Index, within
+from ..tir.probes import loads_of
 from .block import THREADS, Block
 
 _SIDE = 4

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ...ir.kernel import Kernel
 from ...ir.types import ceil_div
-from .evaluator import Evaluator, stride_along
+from .evaluator import Evaluator
 from .index import Guard, Index, flatten, unflatten
+from .probes import stride_along
 from .writer import Expr, Writer
 
 # An operand of a contraction at (batch, its row or column of the result, k). Zero where the guard fails.

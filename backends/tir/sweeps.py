@@ -13,8 +13,9 @@ from ...ir.ops.base import RESULT
 from ...ir.ops.sweeps import Cutting, Summary
 from ...ir.program import kernel_of, read
 from ...ir.types import ceil_div
-from .evaluator import Evaluator, Load, Operands
+from .evaluator import Evaluator, Operands
 from .index import ALWAYS, Guard, Index, flatten, unflatten, within
+from .probes import Load
 from .writer import Expr, integer
 
 

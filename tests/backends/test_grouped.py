@@ -7,7 +7,7 @@ import pytest
 
 from gradkiln.backends import settings_space
 from gradkiln.backends.devices import open_device
-from gradkiln.tools.tune import bench
+from gradkiln.tools.tune import samples
 
 from support.kernels import Half, case, check_forced, compile_forced, execute
 
@@ -86,5 +86,5 @@ def test_wild_ends_touch_no_other_memory(need_or_emulate, backend):
 
 def test_the_tuner_shares_all_the_rows_among_the_groups():
     for each in cases(300, 8, 8, np.zeros(5, "int32"), half=False):
-        ends = bench.inputs(each.launch[0])[2]
+        ends = samples.inputs(each.launch[0])[2]
         assert ends[-1] == 300 and (np.diff(ends, prepend=0) > 30).all()

@@ -11,7 +11,7 @@ from gradkiln.backends import compile_launches, settings_space
 from gradkiln.backends.devices import open_device
 from gradkiln.ir.device import DeviceSpec
 from gradkiln.ir.support.errors import DeviceError
-from gradkiln.tools.tune import bench
+from gradkiln.tools.tune import bench, samples
 
 from support.kernel_cases import GROUPS, cases
 from support.kernels import compare, execute, part
@@ -55,9 +55,9 @@ def test_bench_inputs_keep_outputs_finite_and_varied():
         return w - gradient / b.emit("sqrt", moment)
 
     kernel = part(update, (30, 2000), (2000, 20), (30, 20), (30, 20)).kernel
-    x, g, _, _ = bench.inputs(kernel)
+    x, g, _, _ = samples.inputs(kernel)
     assert 0.5 < (x @ g).std() < 2
-    assert np.isfinite(np.frombuffer(*bench.reference(kernel), "float32")).all()
+    assert np.isfinite(np.frombuffer(*samples.reference(kernel), "float32")).all()
 
 
 def test_bench_inputs_give_partial_variances_a_positive_total():
@@ -65,8 +65,8 @@ def test_bench_inputs_give_partial_variances_a_positive_total():
         return b.emit("rsqrt", b.emit("sum", squares + means * means, axes=(0,)) / 4096.0 + 1e-5)
 
     kernel = part(scale, (3, 200), (3, 200)).kernel
-    assert np.isfinite(np.frombuffer(*bench.reference(kernel), "float32")).all()
-    assert bench.inputs(kernel)[1].min() < 0
+    assert np.isfinite(np.frombuffer(*samples.reference(kernel), "float32")).all()
+    assert samples.inputs(kernel)[1].min() < 0
 
 
 def test_one_bad_element_is_found():

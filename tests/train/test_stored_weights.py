@@ -9,7 +9,7 @@ from gradkiln.deploy.module.archive import read_module
 from gradkiln.ir.program import Builder, kernel_of
 from gradkiln.ir.state.packed import Packed, Streamed
 from gradkiln.ir.state.storage import NF4_LEVELS, stored_type
-from gradkiln.tools.tune import bench
+from gradkiln.tools.tune import samples
 
 RANDOM = np.random.default_rng(0)
 # Groups of 32, 16 and 8 words, and a row that is padded.
@@ -173,7 +173,7 @@ def test_the_tuner_tries_kernels_on_codes_that_matter():
     b = Builder()
     words = b.slot("words", stored_type((9, 70), "nf4"))
     wide = b.emit("unpack", words, shape=(9, 70), storage="nf4", dtype="float32")
-    (drawn,) = bench.inputs(kernel_of([words], [wide], [wide]))
+    (drawn,) = samples.inputs(kernel_of([words], [wide], [wide]))
     assert 0.3 < np.asarray(Packed.from_bytes(drawn, (9, 70), "nf4")).std() < 3
 
 

@@ -16,8 +16,8 @@ from ...ir.kernel import Kernel
 from ...ir.types import show
 from ...passes.plan.ordering import busy_us
 from ...train.build.tuning_records import Records
-from .bench import reference_seconds
 from .jobs import UNHURRIED, JobPool, Plan
+from .samples import reference_seconds
 from .workers import Failure, result, wait
 
 log = logging.getLogger("gradkiln")

@@ -18,7 +18,7 @@ from ...ir.plan import ExecutionPlan
 from ...ir.support.errors import CompileError
 from ...ir.support.imports import import_compiler
 from ...train.build.variants import apply_variant
-from . import bench
+from . import bench, samples
 from .measurer import Code, Measurer
 from .workers import send
 
@@ -55,7 +55,7 @@ class Compiler:
         return Code(binary, code)
 
     def reference(self, kernel: Kernel) -> list[bytes]:
-        return bench.reference(kernel)
+        return samples.reference(kernel)
 
 
 def _end_with(parent: int) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ....ir.kernel import Kernel
 from ...tir.contraction import Contraction
-from ...tir.evaluator import before_moves, loads_of
+from ...tir.evaluator import before_moves
 from ...tir.index import ALWAYS, Guard, Index, flatten
+from ...tir.probes import loads_of
 from ...tir.views import contraction_of
 from ...tir.writer import Expr
 from .axes import anywhere

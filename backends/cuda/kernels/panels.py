@@ -15,8 +15,8 @@ from ....ir.support.errors import CompileError
 from ....ir.types import ceil_div
 from ...gpu.block import Block
 from ...gpu.chunks import Element, chunk_sources
-from ...tir.evaluator import Load
 from ...tir.index import Guard, Index, Integer, unflatten, within
+from ...tir.probes import Load
 from ...tir.writer import Array, Expr, dtype_of, integer
 from .instructions import address, do, get
 

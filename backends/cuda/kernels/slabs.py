@@ -11,8 +11,9 @@ from tvm import tirx
 from ....ir.dtypes import is_float, is_half
 from ....ir.kernel import Kernel
 from ...gpu.block import Block, OctetOperands, QuadOperands
-from ...tir.evaluator import Evaluator, loads_of
+from ...tir.evaluator import Evaluator
 from ...tir.index import Guard, Index, Integer
+from ...tir.probes import loads_of
 from ...tir.writer import Array, Expr, integer
 from .instructions import address, do, get
 from .panels import ROW_BYTES

@@ -13,7 +13,7 @@ from gradkiln.ir.program import read
 from gradkiln.passes.context import PassContext
 from gradkiln.passes.pipeline import run_passes
 from gradkiln.passes.plan.planning import draft_plan
-from gradkiln.tools.tune import bench
+from gradkiln.tools.tune import samples
 
 torch = pytest.importorskip("torch")
 
@@ -139,6 +139,6 @@ def test_the_tuner_compares_states_that_do_not_explode(summed):
     kernels = [each for launch in draft_plan(fused(g), PassContext(spec_for("sm_90")))[1] for each in launch]
     assert any(node.op == "sweep" for kernel in kernels for node in kernel.nodes) == summed
     for kernel in kernels:
-        for raw in bench.reference(kernel):
+        for raw in samples.reference(kernel):
             sizes = abs(np.frombuffer(raw, "float32")).astype("float64")
             assert np.sqrt(np.mean(sizes**2)) <= 10 * np.median(sizes)
