@@ -1,4 +1,4 @@
-"""One of the ranks of a draw. The arguments are its seed, its features as JSON, and a folder for results."""
+"""One of the ranks of a draw. The arguments are its attributes as JSON, and a folder for results."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ from support.combinations.draws import Draw
 from support.combinations.training import observed
 
 if __name__ == "__main__":
-    seed, features, folder = sys.argv[1:]
-    seen = observed(Draw(int(seed), **json.loads(features)), Path(folder))
+    (attributes, folder), draw = sys.argv[1:], object.__new__(Draw)
+    vars(draw).update(json.loads(attributes))
+    seen = observed(draw, Path(folder))
     np.savez(Path(folder, f"rank{job.current().rank}.npz"), **seen)

@@ -6,10 +6,12 @@ PYTHONPATH=tests python -m support.combinations --device cpu,vulkan --seeds 0:50
 import argparse
 import multiprocessing
 import os
+import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
-from ..seed_runs import report_and_exit, seeds_of
-from .comparison import failure
+from ..seed_runs import seeds_of
+from . import worker
 from .draws import FEATURES, Draw, all_pairs, pairs_of
 
 PAIRS_SHOWN = 40
@@ -40,12 +42,23 @@ def main():
         "--set", type=setting, nargs="+", default=[], metavar="FEATURE=VALUE", help="not drawn"
     )
     args = parser.parse_args()
-    os.environ |= {"GRADKILN_CACHE": "off", "OMP_NUM_THREADS": "1"}
+    os.environ["OMP_NUM_THREADS"] = "1"
     seeds, devices = seeds_of(args.seeds), args.device.split(",")
     draws = [Draw(seed, devices[seed % len(devices)], **dict(args.set)) for seed in seeds]
     report_pairs(draws, devices)
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        report_and_exit(args.device, seeds, pool.map(failure, draws))
+    failed, spawn = [], multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(args.jobs, spawn, worker.start, [scratch]) as pool,
+    ):
+        for draw, (found, seconds) in zip(draws, pool.map(worker.run, draws), strict=True):
+            failed += [draw.seed] * bool(found)
+            verdict = "FAILED" if found else "ok"
+            print(
+                f"seed {draw.seed} {verdict} in {seconds:.1f} CPU s: {draw}", *found, sep="\n  ", flush=True
+            )
+    print(f"{args.device}: {len(failed)} of {len(seeds)} draws failed", *failed)
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

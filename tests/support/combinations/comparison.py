@@ -1,11 +1,9 @@
 """Holds what the ranks of a draw saw against PyTorch. Each update starts from the weights that they had."""
 
-import contextlib
 import json
 import os
 import sys
 import tempfile
-import traceback
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,12 +11,11 @@ import numpy as np
 
 from gradkiln.frontend.analysis import parameter_info
 
-from ..cuda_emulator import emulated
 from ..launch import launch
 from ..paths import TESTS
-from . import twin
-from .draws import EMULATED
-from .model import BALANCE, balances, graph_of
+from . import module, twin
+from .draws import DROPOUT, IGNORED
+from .model import graph_of
 from .training import observed
 from .twin import torch
 
@@ -36,16 +33,22 @@ def _by_label(seen):
     return dict(groups)
 
 
-def _seen_by_ranks(draw, folder):
+def _observed_by_ranks(draw, folder):
     if draw.rank_count == 1:
         return [observed(draw, folder)]
     program, variables = (
         TESTS / "programs" / "combined_rank.py",
         os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
-    done = launch(program, draw.seed, json.dumps(draw.features), folder, env=variables)
+    done = launch(program, json.dumps(vars(draw)), folder, env=variables)
     assert done.returncode == 0, (done.stdout + done.stderr)[-2000:]
     return [dict(np.load(folder / f"rank{rank}.npz")) for rank in range(draw.rank_count)]
+
+
+def _seen_by_ranks(draw):
+    torch.compiler.reset()
+    with tempfile.TemporaryDirectory() as folder:
+        return list(map(_by_label, _observed_by_ranks(draw, Path(folder))))
 
 
 def _off(what, got, want, tolerance, slack=0.0):
@@ -74,11 +77,20 @@ def _bits(ranks):
                 yield from _unequal(f"the ranks' {label}", arrays, ranks[0][label])
 
 
-def _start(draw, g, weights):
-    storages = parameter_info.storages(g)
-    for name in (name for name in weights if ".lora_B." not in name):
-        declared = parameter_info.initial_value(g, name, draw.seed)
-        yield from _off(f"the initial {name}", weights[name], declared, STORAGE_ERRORS[storages.get(name)])
+def _initial(draw):
+    """The values as they were declared, and the names of those that are stored."""
+    if draw.source != "graph":
+        return module.initial_values(draw), module.stored_names(draw)
+    g = graph_of(draw)
+    values = {name: parameter_info.initial_value(g, name, draw.seed) for name in g.parameters}
+    return values, list(parameter_info.storages(g))
+
+
+def _start(draw, weights, initial, stored):
+    for name in initial.keys() & weights.keys():
+        if ".lora_B." not in name:
+            error = STORAGE_ERRORS[draw.storage if name in stored else None]
+            yield from _off(f"the initial {name}", weights[name], initial[name], error)
 
 
 def _outputs(draw, what, seen, want):
@@ -95,7 +107,9 @@ class _Updates:
         # Muon rounds to bfloat16 in any precision.
         self._own_tolerance = TOLERANCES["bf16"] if twin.is_muon(draw, name) else self._tolerance
         self._weights = [torch.zeros(shape, dtype=torch.float64) for _ in range(3)]
-        self._optimizers = [twin.optimizer_of(draw, name, each) for each in self._weights]
+        self._optimizers = [
+            twin.optimizer_of(draw, [each], twin.is_muon(draw, name)) for each in self._weights
+        ]
         self._signs = torch.tensor(np.random.default_rng(0).choice([-1.0, 1.0], shape))
 
     def mismatches(self, what, before, after):
@@ -110,25 +124,71 @@ class _Updates:
         return _off(what, torch.tensor(after) - start, want - start, self._own_tolerance, slack)
 
 
-def _training(draw, g, ranks):
+def _is_statistic(name):
+    return name.startswith("conv.norm.") and not name.endswith(("weight", "bias"))
+
+
+def _step(draw, w, ranks, step):
+    """Yields what is wrong, and returns the ranks' loss with how much it counts in its update."""
+    seen, batches = [x[f"outputs {step}"] for x in ranks], [draw.batch(step, n) for n in range(len(ranks))]
+    before, after = (ranks[0][f"weights {n}"] for n in (step, step + 1))
+    moved = [
+        {name: torch.tensor(x).double() for name, x in before.items() if _is_statistic(name)} for _ in ranks
+    ]
+    wanted = [twin.forward(draw, w | own, *given) for own, *given in zip(moved, batches, seen, strict=True)]
+    counts, tolerance = [int((x["labels"] != IGNORED).sum()) for x in batches], TOLERANCES[draw.precision]
+    loss = sum(want["loss"] * count for want, count in zip(wanted, counts, strict=True)) / sum(counts)
+    for got, want in zip(seen, wanted, strict=True):
+        yield from _off(f"the loss of step {step}", got["loss"], loss, tolerance / 10)
+        yield from _outputs(draw, f"of step {step}", got, want)
+    for name in moved[0]:
+        mean = sum(own[name] for own in moved) / len(moved)
+        yield from _off(f"{name} after step {step}", after[name], mean, tolerance)
+    return loss, 1 if draw.is_script else sum(counts)
+
+
+def _eager_gradients(draw, w, ranks, steps):
+    total = weight = 0
+    for step in steps:
+        loss, count = yield from _step(draw, w, ranks, step)
+        total, weight = total + loss * count, weight + count
+    (total / weight).backward()
+
+
+def _gradients_without_recomputation(draw, w, ranks, steps):
+    """PyTorch cannot know hidden masks, so the gradients come from a plainer run that draws the same."""
+    plain = draw.revealing_gradients()
+    seen = _seen_by_ranks(plain)[0]
+    for step in steps:
+        yield from _outputs(draw, f"of step {step}", ranks[0][f"outputs {step}"], seen[f"outputs {step}"])
+        losses = (each[f"outputs {step}"]["loss"] for each in (ranks[0], seen))
+        yield from _off(f"the loss of step {step}", *losses, TOLERANCES[draw.precision] / 10)
+    for name, x in w.items():
+        x.grad = (x.detach() - torch.tensor(seen[f"weights {plain.steps}"][name])) / plain.rate
+
+
+def _masks(ranks):
+    masks = [x["dropped"] != 0 for seen in ranks for label, x in seen.items() if label.startswith("outputs")]
+    kept = np.concatenate([mask.ravel() for mask in masks])
+    if abs(kept.mean() - (1 - DROPOUT)) > 5 * (DROPOUT * (1 - DROPOUT) / kept.size) ** 0.5:
+        yield f"dropout kept {kept.mean():.3f} of {kept.size} elements"
+    if len({mask[0, :2].tobytes() for mask in masks}) < len(masks):
+        yield "two steps or ranks drew the same mask"
+
+
+def _training(draw, ranks, stored):
     weights = [ranks[0][f"weights {step}"] for step in range(draw.steps + 1)]
-    updates = {name: _Updates(draw, name, weights[0][name].shape) for name in parameter_info.trainable(g)}
-    for first in range(0, draw.steps, draw.accumulation):
-        w, total, count, end = _tensors(weights[first]), 0, 0, first + draw.accumulation
-        for step in range(first, end):
-            seen = [each[f"outputs {step}"] for each in ranks]
-            wanted = [twin.forward(draw, w, draw.batch(step, n), x.get("routed")) for n, x in enumerate(seen)]
-            losses, labels = (sum(each[name] for each in wanted) for name in ("total", "count"))
-            losses = losses + (BALANCE * wanted[0]["imbalance"] * labels if balances(draw) else 0)
-            total, count = total + losses, count + labels
-            for got, want in zip(seen, wanted, strict=True):
-                yield from _off(
-                    f"the loss of step {step}", got["loss"], losses / labels, TOLERANCES[draw.precision] / 10
-                )
-                yield from _outputs(draw, f"of step {step}", got, want)
-            still = {name: x for name, x in weights[step].items() if step < end - 1 or name not in updates}
-            yield from _unequal(f"after step {step}", weights[step + 1], still)
-        (total / count).backward()
+    names = [name for name in weights[0] if not _is_statistic(name)]
+    trained = [name for name in names if (".lora_" in name if draw.lora else name not in stored)]
+    updates = {name: _Updates(draw, name, weights[0][name].shape) for name in trained}
+    for step in range(draw.steps):
+        still = [name for name in names if (step + 1) % draw.accumulation or name not in updates]
+        yield from _unequal(f"after step {step}", weights[step + 1], {x: weights[step][x] for x in still})
+    hidden = draw.dropout == "hidden"
+    for first in range(0, 1 if hidden else draw.steps, draw.accumulation):
+        w, end = _tensors(weights[first]), first + draw.accumulation
+        gradients = _gradients_without_recomputation if hidden else _eager_gradients
+        yield from gradients(draw, w, ranks, range(first, end))
         if draw.clip:
             torch.nn.utils.clip_grad_norm_([w[name] for name in updates], draw.clip)
         for name, update in updates.items():
@@ -139,22 +199,14 @@ def _training(draw, g, ranks):
 
 def mismatches(draw):
     """A line for each result that is wrong."""
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = list(map(_by_label, _seen_by_ranks(draw, Path(folder))))
-    g, inferred, trained = graph_of(draw), ranks[0]["inferred"], _tensors(ranks[0][f"weights {draw.steps}"])
-    want = twin.forward(draw, trained, draw.batch(draw.steps, 0), inferred.get("routed"))
+    ranks, (initial, stored) = _seen_by_ranks(draw), _initial(draw)
+    inferred, last = ranks[0]["inferred"], ranks[0][f"weights {draw.steps}"]
+    trained = {name: torch.tensor(x).double() for name, x in last.items()}
+    want = twin.forward(draw, trained, draw.batch(draw.steps, 0), inferred, training=False)
     return [
-        *_start(draw, g, ranks[0]["weights 0"]),
-        *_training(draw, g, ranks),
+        *_start(draw, ranks[0]["weights 0"], initial, stored),
+        *_training(draw, ranks, stored),
         *_bits(ranks),
+        *(_masks(ranks) if draw.dropout == "shown" else ()),
         *_outputs(draw, f"at {draw.last_shape} after training", inferred, want),
     ]
-
-
-def failure(draw):
-    try:
-        with emulated(EMULATED) if EMULATED else contextlib.nullcontext():
-            found = mismatches(draw)[:5]
-    except Exception:
-        found = [traceback.format_exc(limit=-5)[-2200:]]
-    return "\n".join([str(draw), *found]) if found else ""

@@ -1,12 +1,14 @@
 """What a seed decides: the features, the sizes and the batches."""
 
+import copy
 import itertools
 import os
 
 import numpy as np
 
 MOST_BATCH, MOST_SEQ, UPDATES = 3, 21, 2
-IGNORED = -100
+BOUNDS = {"batch": MOST_BATCH + 1, "seq": MOST_SEQ + 3}
+IGNORED, RATE, DROPOUT = -100, 0.02, 0.25
 EMULATED = os.environ.get("GRADKILN_TEST_EMULATE")
 
 # The first value of each is the plain one. One that is repeated is drawn more often.
@@ -27,6 +29,19 @@ FEATURES = {
     "export": (None, None, "module", "module", "library"),
     # The passes that wait for large tensors act on small ones too.
     "large": (False, True),
+    "source": ("graph", "from_torch", "compile", "back_end"),
+    # A mask that an output shows is given to PyTorch. Hidden ones are in attention, scans and adapters too.
+    "dropout": (None, None, "shown", "hidden"),
+    "batch_norm": (False, False, True),
+}
+# What a source has no way to ask for. Another value is drawn in its place.
+_NOT_IN_PYTORCH = {"loop": ["recurrence"], "storage": ["int8", "nf4"], "ranks": ["sharded"]}
+LACKS = {
+    "graph": {},
+    "from_torch": {"loop": ["recurrence"]},
+    "compile": _NOT_IN_PYTORCH,
+    # The tensors stay on the CPU, where PyTorch has no tf32.
+    "back_end": _NOT_IN_PYTORCH | {"ranks": ["two", "sharded"], "device": ["vulkan"], "precision": ["tf32"]},
 }
 
 
@@ -34,28 +49,52 @@ class Draw:
     """`chosen` overrides what the seed gives a feature, and leaves the others as they were."""
 
     def __init__(self, seed, device, **chosen):
-        self.seed, self._random = seed, np.random.default_rng(seed)
-        drawn = {name: self.pick(*values) for name, values in FEATURES.items()}
+        self.seed, random = seed, np.random.default_rng(seed)
+
+        def pick(*values):
+            return values[random.integers(len(values))]
+
+        drawn = {name: pick(*values) for name, values in FEATURES.items()}
+        drawn = {"device": device} | drawn
+        for name, lacking in LACKS[chosen.get("source", drawn["source"])].items():
+            other = pick(*(x for x in FEATURES.get(name, ["cpu"]) if x not in lacking))
+            drawn[name] = other if drawn[name] in lacking else drawn[name]
         if EMULATED and device == "cuda":
             # Ranks pass plans to each other, and the emulator's kernels serve one process.
             drawn["ranks"] = "one"
-        self.features = {"device": device} | drawn | chosen
+        self.features = drawn | chosen
         vars(self).update(self.features)
-        self.width, self.rank = self.pick(24, 40, 64), self.pick(1, 3, 8)
+        self.is_script, self.rate, self.infers = self.source in ("compile", "back_end"), RATE, True
+        self.hidden_dropout = DROPOUT * (self.dropout == "hidden")
+        # Logits that are an output are never cut in pieces.
+        shown = {"logits": not self.large, "routed": self.experts, "dropped": self.dropout == "shown"}
+        self.outputs = ["loss", *(name for name in shown if shown[name])]
+        self.width, self.rank = pick(24, 40, 64), pick(1, 3, 8)
         self.vocabulary = 4 * self.width + 5 if self.large else 37
-        shapes = [(self.pick(1, 2, MOST_BATCH), self.pick(2, 5, 16, 19, MOST_SEQ)) for _ in range(9)]
+        shapes = [(pick(1, 2, MOST_BATCH), pick(2, 5, 16, 19, MOST_SEQ)) for _ in range(9)]
         # Experts get a plan for each shape, whatever the bounds.
         distinct = 1 if self.sizes == "fixed" else 2 if self.sizes == "exact" or self.experts else len(shapes)
         self._shapes = shapes[:distinct]
-        self.last_shape = shapes[0] if self.sizes == "fixed" else self.pick((1, 1), *shapes[-2:])
-        self.steps, self.rank_count = UPDATES * self.accumulation, 1 if self.ranks == "one" else 2
-        self.saved_after = self.pick(*range(1, self.steps))
+        self.last_shape = shapes[0] if self.sizes == "fixed" else pick((1, 1), *shapes[-2:])
+        # A script's first two sizes may get exact plans.
+        self.steps = 4 if self.is_script and self.sizes == "bounds" else UPDATES * self.accumulation
+        self.rank_count = 1 if self.ranks == "one" else 2
+        # No `state_dict` holds gradients that are half accumulated.
+        stride = self.accumulation if self.is_script else 1
+        self.saved_after = pick(*range(stride, self.steps, stride))
 
     def __str__(self):
-        return ", ".join(f"{name}={value}" for name, value in self.features.items())
+        return " ".join(
+            f"{name}={x}" for name, x in self.features.items() if x != FEATURES.get(name, [None])[0]
+        )
 
-    def pick(self, *values):
-        return values[self._random.integers(len(values))]
+    def revealing_gradients(self):
+        """The same model and masks, not recomputed. Its one update is a large multiple of the gradient."""
+        plain = copy.copy(self)
+        changes = {"recompute": None, "optimizer": "sgd", "clip": None, "resume": None}
+        vars(plain).update(changes, features=self.features | changes, rate=1024.0, steps=self.accumulation)
+        plain.saved_after, plain.infers = plain.steps, False
+        return plain
 
     def some(self, names, purpose):
         """At least one of them, and the same at each call."""
@@ -77,4 +116,5 @@ def pairs_of(features):
 
 def all_pairs(devices):
     values = itertools.combinations(({"device": devices} | FEATURES).items(), 2)
-    return {((a, x), (b, y)) for (a, xs), (b, ys) in values for x in xs for y in ys}
+    pairs = {((a, x), (b, y)) for (a, xs), (b, ys) in values for x in xs for y in ys}
+    return {((a, x), (b, y)) for (a, x), (b, y) in pairs if b != "source" or x not in LACKS[y].get(a, ())}

@@ -12,10 +12,8 @@ from gradkiln.passes.training import remake_operands
 from gradkiln.train.distributed import job
 
 from ..libraries import Library
-from .draws import EMULATED, MOST_BATCH, MOST_SEQ
+from .draws import BOUNDS, EMULATED
 from .model import graph_of, optimizer_of
-
-BOUNDS = {"batch": MOST_BATCH + 1, "seq": MOST_SEQ + 3}
 
 
 @contextlib.contextmanager
@@ -39,9 +37,21 @@ def _keywords(draw):
     }
 
 
+def _graph(draw, with_logits=True):
+    """A rank imports PyTorch only if it needs it."""
+    if draw.source == "graph":
+        return graph_of(draw, with_logits)
+    from . import module
+
+    return module.graph_of(draw, with_logits)
+
+
 def _built(draw, folder):
-    """Logits that are an output are never cut in pieces."""
-    g, plans = graph_of(draw, with_logits=not draw.large), folder / f"plans{job.current().rank}"
+    if draw.is_script:
+        from .own_loop import Script
+
+        return Script(draw)
+    g, plans = _graph(draw, with_logits=not draw.large), folder / f"plans{job.current().rank}"
     learner = gk.Learner(g, optimizer_of(draw), recompute=draw.recompute, cache=plans, **_keywords(draw))
     if draw.ranks == "sharded":
         assert learner.grad_sharded()
@@ -56,7 +66,7 @@ def _steps(draw, session, steps, label):
     seen = {}
     for step in steps:
         session.step(draw.batch(step, job.current().rank))
-        for name in ("loss", *["logits"] * (not draw.large), *["routed"] * draw.experts):
+        for name in draw.outputs:
             seen[f"{label}outputs {step}/{name}"] = session.read_output(name)
         seen |= _weights(session, f"{label}weights {step + 1}")
     return seen
@@ -65,8 +75,10 @@ def _steps(draw, session, steps, label):
 def _inferred(draw, session, folder):
     names, given = ["logits", *["routed"] * draw.experts], {"ids": draw.batch(draw.steps, 0)["ids"]}
     sizes = {} if draw.sizes == "fixed" else dict(zip(BOUNDS, draw.last_shape, strict=True))
-    if draw.large:
-        session = gk.build_inference_session(graph_of(draw), share=session, **_keywords(draw))
+    if draw.is_script and (draw.large or draw.export):
+        session = gk.build_inference_session(session.graph(), **_keywords(draw))
+    elif draw.large:
+        session = gk.build_inference_session(_graph(draw), share=session, **_keywords(draw))
     if not draw.export:
         return dict(zip(names, session.run(given, names), strict=True))
     served = {"sizes": {name: [size] for name, size in sizes.items()} or None, "bounds": "exact"}
@@ -104,7 +116,7 @@ def _observed(draw, folder):
             session.save_checkpoint(folder / "saved", frozen=draw.resume == "whole")
         later = range(draw.saved_after, draw.steps)
         seen |= _steps(draw, session, later, "")
-        if job.current().leads:
+        if job.current().leads and draw.infers:
             seen |= {f"inferred/{name}": x for name, x in _inferred(draw, session, folder).items()}
     if draw.resume:
         with _built(draw, folder) as session:

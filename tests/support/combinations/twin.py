@@ -5,20 +5,35 @@ import types
 
 import pytest
 
-from .draws import IGNORED
-from .model import ALPHA, DECAY, EPSILON, EXPERTS, HEAD, MUON_STEPS, RATE, STATE, TOP, lamb, muon_takes
+from . import module
+from .draws import DROPOUT
+from .model import (
+    ALPHA,
+    BALANCE,
+    DECAY,
+    EPSILON,
+    EXPERTS,
+    HEAD,
+    MUON_STEPS,
+    NORM_EPSILON,
+    STATE,
+    TOP,
+    balances,
+    lamb,
+    muon_takes,
+)
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
 
-def _adapted(weights, rank):
-    """Only `gk.nn`'s layers and tables, whose names end in "weight", have their inputs first."""
-    merged = dict(weights)
+def _adapted(draw, weights):
+    """Only tables and `gk.nn`'s layers, whose names end in "weight", have their inputs first."""
+    merged, turned = dict(weights), ".weight" if draw.source == "graph" else "tokens.weight"
     for name, weight in weights.items():
         if (first := f"{name.removesuffix('.weight')}.lora_A.weight") in weights:
-            change = weights[first.replace("lora_A", "lora_B")] @ weights[first] * ALPHA / rank
-            merged[name] = weight + (change.T if name.endswith(".weight") else change.reshape(weight.shape))
+            change = weights[first.replace("lora_A", "lora_B")] @ weights[first] * ALPHA / draw.rank
+            merged[name] = weight + (change.T if name.endswith(turned) else change.reshape(weight.shape))
     return merged
 
 
@@ -74,24 +89,34 @@ def _experts(w, x, routed):
     return mixed, EXPERTS * (chosen.mean((0, 1)) / TOP * scores.mean((0, 1))).sum()
 
 
-def forward(draw, weights, batch, routed):
-    """The outputs, with `total`, the sum of the losses of `count` labels."""
-    w, outputs = _adapted(weights, draw.rank), {}
+def _declared(draw, w, batch, routed, factors, training):
     x = w["tokens.weight"][torch.tensor(batch["ids"])]
     hidden = F.rms_norm(x, x.shape[2:], w["mlp.norm.weight"], 1e-5) @ w["mlp.up.weight"] + w["mlp.up.bias"]
-    x = x + F.silu(hidden) @ w["mlp.down"].T
+    outputs = {"dropped": F.silu(hidden) * (1 if factors is None else factors)}
+    x = x + outputs["dropped"] @ w["mlp.down"].T
+    if draw.batch_norm:
+        own = (w[f"conv.norm.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
+        x = x + F.batch_norm(x.mT, *own, training, eps=NORM_EPSILON).tanh().mT
     if draw.loop:
         x = x + _LOOPS[draw.loop](w, x)
     if draw.attention:
         x = x + _attention(w, x)
     if draw.experts:
         outputs["routed"] = x
-        mixed, outputs["imbalance"] = _experts(w, x, torch.tensor(routed).double())
+        mixed, imbalance = _experts(w, x, routed)
         x = x + mixed
     logits = F.layer_norm(x, x.shape[2:], w["head.norm.weight"], w["head.norm.bias"]) @ w["head.out"].T
     labels = torch.tensor(batch["labels"]).long().flatten()
-    total = F.cross_entropy(logits.flatten(0, 1), labels, reduction="sum")
-    return outputs | {"logits": logits, "total": total, "count": (labels != IGNORED).sum()}
+    loss = F.cross_entropy(logits.flatten(0, 1), labels) + (BALANCE * imbalance if balances(draw) else 0)
+    return outputs | {"logits": logits, "loss": loss}
+
+
+def forward(draw, weights, batch, seen, training=True):
+    """The outputs, with the experts and the mask of those `seen`. Running statistics move in place."""
+    routed = torch.tensor(seen["routed"]).double() if draw.experts else None
+    factors = torch.tensor(seen["dropped"] != 0).double() / (1 - DROPOUT) if "dropped" in seen else None
+    run = _declared if draw.source == "graph" else module.eager
+    return run(draw, _adapted(draw, weights), batch, routed, factors, training)
 
 
 def _lion(g, weight, gradient, state, numbers):
@@ -101,29 +126,35 @@ def _lion(g, weight, gradient, state, numbers):
     }
 
 
-class _Rule:
-    def __init__(self, rule, weight):
-        self._rule, self._weight, self._state = rule, weight, {"mean": torch.zeros_like(weight)}
+class _Rule(torch.optim.Optimizer):
+    def __init__(self, rule, weights, lr):
+        super().__init__(weights, {"lr": lr})
+        self._rule = rule
 
-    def step(self):
-        weight, numbers = self._weight, types.SimpleNamespace(lr=RATE)
-        new, self._state = self._rule(torch, weight, weight.grad, self._state, numbers)
-        weight.copy_(new)
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            state = self.state[weight] or {"mean": torch.zeros_like(weight)}
+            new, self.state[weight] = self._rule(
+                torch, weight, weight.grad, state, types.SimpleNamespace(**group)
+            )
+            weight.copy_(new)
 
 
 def is_muon(draw, name):
     return draw.optimizer == "muon" and fnmatch.fnmatch(name, muon_takes(draw))
 
 
-def optimizer_of(draw, name, weight):
-    make = torch.optim
-    if is_muon(draw, name):
-        return make.Muon([weight], RATE, ns_steps=MUON_STEPS)
+def optimizer_of(draw, weights, muon):
+    make, rate = torch.optim, draw.rate
+    if muon:
+        return make.Muon(weights, rate, ns_steps=MUON_STEPS)
     return {
-        "sgd": lambda: make.SGD([weight], RATE),
-        "momentum": lambda: make.SGD([weight], RATE, momentum=0.9, nesterov=True, weight_decay=DECAY),
-        "rmsprop": lambda: make.RMSprop([weight], RATE, alpha=0.5, eps=EPSILON, momentum=0.5, centered=True),
-        "adagrad": lambda: make.Adagrad([weight], RATE, lr_decay=0.5, eps=EPSILON),
-        "lion": lambda: _Rule(_lion, weight),
-        "lamb": lambda: _Rule(lamb, weight),
-    }.get(draw.optimizer, lambda: make.AdamW([weight], RATE, eps=EPSILON, weight_decay=DECAY))()
+        "sgd": lambda: make.SGD(weights, rate),
+        "momentum": lambda: make.SGD(weights, rate, momentum=0.9, nesterov=True, weight_decay=DECAY),
+        "rmsprop": lambda: make.RMSprop(weights, rate, alpha=0.5, eps=EPSILON, momentum=0.5, centered=True),
+        "adagrad": lambda: make.Adagrad(weights, rate, lr_decay=0.5, eps=EPSILON),
+        "lion": lambda: _Rule(_lion, weights, rate),
+        "lamb": lambda: _Rule(lamb, weights, rate),
+    }.get(draw.optimizer, lambda: make.AdamW(weights, rate, eps=EPSILON, weight_decay=DECAY))()
