@@ -12,12 +12,17 @@ CASES = {
     | {"optimizer": "adamw", "accumulation": 2, "resume": "unfrozen", "export": "module"},
     "layers": {"loop": "recurrence", "experts": True, "recompute": 1, "optimizer": "lion", "clip": 0.1},
     "ranks": {"ranks": "sharded", "storage": "nf4", "optimizer": "momentum", "resume": "whole"},
+    "imported": {"source": "from_torch", "dropout": "hidden", "recompute": 1, "attention": True}
+    | {"lora": True, "storage": "nf4", "resume": "unfrozen"},
+    "compiled": {"source": "compile", "dropout": "shown", "batch_norm": True, "storage": "bf16"}
+    | {"optimizer": "adamw", "accumulation": 2, "clip": 0.1, "resume": "whole"},
+    "back end": {"source": "back_end", "dropout": "shown", "recompute": 1, "precision": "bf16", "lora": True},
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_features_work_together(any_device, name):
-    device = "cpu" if name == "ranks" else any_device
+    device = "cpu" if name in ("ranks", "back end") else any_device
     assert mismatches(Draw(1, device, **PLAIN | CASES[name])) == []
 
 

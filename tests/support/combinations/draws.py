@@ -29,7 +29,7 @@ FEATURES = {
     "export": (None, None, "module", "module", "library"),
     # The passes that wait for large tensors act on small ones too.
     "large": (False, True),
-    "source": ("graph", "from_torch", "compile", "back_end"),
+    "source": ("graph", "graph", "from_torch", "compile", "back_end"),
     # A mask that an output shows is given to PyTorch. Hidden ones are in attention, scans and adapters too.
     "dropout": (None, None, "shown", "hidden"),
     "batch_norm": (False, False, True),

@@ -6,6 +6,7 @@ from unittest import mock
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
+from gradkiln.train.distributed import job
 
 from .draws import BOUNDS
 from .module import HALVES, NAMED, imported, module_of, tensors_of, torch
@@ -31,7 +32,8 @@ class _BackEndStep:
         half, device = HALVES.get(self._draw.precision), open_device(self._draw.device)
         with (
             torch.autocast("cpu", half, enabled=bool(half)),
-            torch._dynamo.config.patch(allow_rnn=True),
+            # Dynamo cannot check a symbolic dropout rate inside a scan.
+            torch._dynamo.config.patch(allow_rnn=True, specialize_float=self._draw.loop == "scan"),
             mock.patch("gradkiln.train.pytorch.backend.compiled.device_of", return_value=device),
         ):
             return _loss(self._model, **batch)
@@ -77,7 +79,8 @@ class Script(contextlib.AbstractContextManager):
         self._optimizers = [optimizer_of(draw, weights, muon) for muon, weights in groups.items()]
         make = _compiled_step if draw.source == "compile" else _BackEndStep
         self._step, self._outputs = make(draw, self._model, self._optimizers), {}
-        torch.manual_seed(draw.seed)
+        # As in PyTorch, ranks that have one seed would draw the same masks.
+        torch.manual_seed(draw.seed + job.current().rank)
 
     def __exit__(self, *_):
         pass

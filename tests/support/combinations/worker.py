@@ -26,6 +26,9 @@ def run(draw):
     try:
         with emulated(EMULATED) if EMULATED else contextlib.nullcontext():
             found = mismatches(draw)[:5]
-    except Exception:
-        found = [traceback.format_exc(limit=-5)[-2200:]]
+    except Exception as error:
+        found = [
+            f"{type(error).__name__}: {str(error)[:2500]}",
+            "".join(traceback.format_tb(error.__traceback__, -5)),
+        ]
     return found, _cpu_seconds() - before
