@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import numbers
-import operator
 import pickle
 import random
 from collections.abc import Iterator
@@ -18,10 +17,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ....ir.support.reachable import reachable
 from ..common.refusals import UnsupportedError, refuse_unless
 from .feeds import feeds_closed
 from .places import GENERATORS, MOST_ENTRIES, places, restoring, shown
+from .repeats import same_each_time
 from .state import on_copies
 
 # A count past any warm-up, at which most things that happen every so many calls do.
@@ -90,37 +89,6 @@ class _Repeated(torch.nn.Module):
         return results
 
 
-def _is_idle_cast(node: Any) -> bool:
-    """It returns its operand itself, which the trace then knows by this node."""
-    is_cast = getattr(node.target, "overloadpacket", None) is torch.ops.aten.to
-    return is_cast and node.meta["val"].dtype is node.args[0].meta["val"].dtype
-
-
-def _same_each_time(program: Any, count: int) -> bool:
-    """`count` is how many tensors a call returns."""
-    nodes, signature = list(program.graph.nodes), program.graph_signature
-    inputs = len(signature.user_inputs)
-    copies = [node for node in nodes if node.target is torch.ops.aten.clone.default][:inputs]
-    kinds: dict[Any, int] = {}
-    numbered: dict[Any, int] = {}
-    for node in nodes:
-        constant = program.constants.get(signature.inputs_to_lifted_tensor_constants.get(node.name))
-        if node in copies or _is_idle_cast(node):
-            numbered[node] = numbered[node.args[0]]
-            continue
-        if constant is not None:
-            what = constant.shape, constant.detach().cpu().double().numpy().tobytes()
-        elif node.op == "get_attr":
-            inner = getattr(program.graph_module, node.target).graph.nodes
-            what = tuple(each.target for each in inner if each.op == "call_function")
-        else:
-            what = node.target, repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda x: [numbered[x]]))
-        numbered[node] = kinds.setdefault(what, len(kinds))
-    results = program.graph.output_node().args[0]
-    remembers = not reachable(results[count:], operator.attrgetter("all_input_nodes")).isdisjoint(copies)
-    return not remembers and all(numbered[x] == numbered[results[n % count]] for n, x in enumerate(results))
-
-
 def refuse_if_remembered(flat: Any, examples: tuple[Any, ...], changed: list[str], count: int) -> None:
     problem = f"it changes {', '.join(map(repr, changed[:3]))}, and a later call gives other results"
     repeated = _Repeated(flat)
@@ -130,5 +98,5 @@ def refuse_if_remembered(flat: Any, examples: tuple[Any, ...], changed: list[str
     except Exception as error:
         raise UnsupportedError(f"{problem} or cannot be traced: make that state an input") from error
     refuse_unless(
-        _same_each_time(program, count + len(repeated.written)), f"{problem}: make that state an input"
+        same_each_time(program, count + len(repeated.written)), f"{problem}: make that state an input"
     )

@@ -191,12 +191,22 @@ def _centred_once(m, x):
     return x - m.kept
 
 
+def _in_a_view(n, x):
+    y = x.clone()
+    y.chunk(2)[1].mul_(n)
+    return y
+
+
 @pytest.mark.parametrize(
     ("forward", "kept"),
     [
         (_counting(lambda n, x: x * n), 0),
         (_counting(lambda n, x: x * 2 if n > 5000 else x + 1), 0),
         (_counting(lambda n, x: x * 2 if n % 100 == 0 else x + 1), 0),
+        (_counting(torch.no_grad()(lambda n, x: x * n)), 0),
+        (_counting(torch.autocast("cpu", enabled=False)(lambda n, x: x * n)), 0),
+        (_counting(lambda n, x: torch.cond(x.sum() > 0, lambda x: x * n, lambda x: x + 1, (x,))), 0),
+        (_counting(_in_a_view), 0),
         (_summed, None),
         (_centred_once, None),
     ],
@@ -212,12 +222,26 @@ def test_python_state_that_does_not_matter_is_kept():
     def forward(m, x):
         if m.table is None:
             m.table = torch.arange(3.0) * torch.tensor([2.0])
-        m.calls, m.last = m.calls + 1, m.drop(m.norm(x)) + m.table
-        return m.last * 2
+            m.table[1:].add_(1)
+        m.calls, m.last = m.calls + 1, m.drop(m.norm(x)) + m.table.expand_as(x)
+        m.last[:, 0] *= 3
+        return m.last * m.table.int().add_(1) + m.table.expand(4, 3).contiguous().mul_(2)
 
     module = Lambda(forward, table=None, calls=0, last=None, norm=nn.BatchNorm1d(3), drop=nn.Dropout())
     x = torch.randn(4, 3)
     assert_evaluates_alike(gk.from_torch(module, x), module, [x])
+
+
+def test_a_recurrent_layer_beside_a_block_that_casts_a_weight():
+    """The layer refreshes its list of weights in a trace, and the cast gives the weight itself."""
+
+    def forward(m, x):
+        with torch.autocast("cpu", enabled=False):
+            y = x @ m.mix.weight.to(x.dtype)
+        return m.rnn(y)[0]
+
+    module, x = Lambda(forward, mix=nn.Linear(3, 3, bias=False), rnn=nn.GRU(3, 5)), torch.randn(4, 2, 3)
+    assert_trains_alike(gk.from_torch(module, x, named_sizes={}), module, [x])
 
 
 @pytest.mark.parametrize("draw", [lambda m: random.random(), lambda m: m.rng.random()])
