@@ -15,7 +15,7 @@ from .groups import Kernels, Steps
 from .repeats import Layers, Wiring, find_layers, seeds, wiring_of
 from .survey import Survey
 
-MARGIN = 2  # alike layers that stay on each side of the one that is stamped
+MARGIN = 1  # alike layers that stay on each side of the one that is stamped
 LEAST_LEFT_OUT = 1500  # values; fewer are solved sooner than the layers are found
 LEAST_SHARE = 1 / 3  # of the values, since the time is lost where the stamps do not fit
 
