@@ -79,7 +79,7 @@ def from_torch(
     """
     _import_extra("torch")
     from .pytorch.graph import graph_of
-    from .pytorch.saved import note_saved_names
+    from .pytorch.saved_names import note_saved_names
     from .pytorch.short_slices import read_for_any_length
     from .pytorch.trace import trace
 

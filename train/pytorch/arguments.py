@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...frontend.importers.pytorch.live_call import NUMBERS, is_input
-from ...frontend.importers.pytorch.nests import Form, paths
-from ...frontend.importers.pytorch.places import is_feed
-from ...frontend.importers.pytorch.varying import can_vary
+from ...frontend.importers.pytorch.live.call import NUMBERS, is_input
+from ...frontend.importers.pytorch.live.nests import Form, paths
+from ...frontend.importers.pytorch.live.varying_numbers import can_vary
+from ...frontend.importers.pytorch.state_places import is_feed
 from ...ir.support.errors import InputError
+from .python_changes import Changed, are_equal
 from .sizes import Axes, Shapes
-from .watch import Changed, are_equal
 
 
 def argument_names(form: Form, function: Callable[..., Any], skipped: int) -> list[str]:

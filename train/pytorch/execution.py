@@ -26,13 +26,13 @@ from ..engine.scratch import Scratch
 from ..engine.state import State, allocate
 from ..optim.traced import kinds_of
 from ..session import Session, runner_of
-from .holdings import InPlace
-from .mirrors import Mirrored
+from .batch_transfer import TensorMemory, Transfer, TransferInPlace, main_plan
+from .fetch_on_use import is_asleep
+from .lent_tensors import Lent
+from .mirrored_tensors import Mirrored
 from .optimizers import Change
-from .ports import Ports, PortsInPlace, TensorMemory, main_plan
 from .settings import Settings
 from .sizes import Spread, names_of
-from .sleep import is_asleep
 from .tensors import borrow, ordered
 from .updates import OwnUpdate, Update, update_for
 from .variant import Match, Variant
@@ -102,8 +102,8 @@ class Execution:
         self._update: Update | None = update_for(settings, self.trained, 0) if self._is_training else None
         # The engine decides how long a plan stays bound, and so holds memory.
         self._bound = weakref.WeakValueDictionary[Any, BoundPlan]()
-        self._ports = weakref.WeakKeyDictionary[BoundPlan, Ports]()
-        self._current: Ports | None = None
+        self._transfers = weakref.WeakKeyDictionary[BoundPlan, Transfer]()
+        self._current: Transfer | None = None
         self._calls = self._made = self._counted = 0
         self._earlier_faults: Callable[[], None] | None = None
         keywords = self._keywords(settings.sizes.bounds_for(self.variant.axes))
@@ -138,9 +138,9 @@ class Execution:
         self._kinds = {id(x): (x.shape, x.device) for x in self._tensors.values()}
         storages = parameter_info.storages(self.variant.graph)
         halves = {slots.parameter(name): HALVES[storage] for name, storage in storages.items()}
-        self._holdings: InPlace | Mirrored
+        self._holdings: Lent | Mirrored
         if self._settings.in_place:
-            self._holdings = InPlace(self._device, self._tensors, halves, self._restless)
+            self._holdings = Lent(self._device, self._tensors, halves, self._restless)
         else:
             self._holdings = Mirrored(self._device, self._tensors, halves, self._weak_settle())
         return self._holdings.memory | self._common
@@ -207,26 +207,26 @@ class Execution:
         if state.schema.update is not rule:
             self._hold_again()
 
-    def _ports_for(self, bound: BoundPlan) -> Ports:
-        ports = self._ports[bound]
-        if ports is not self._current:
-            ports.make_current()
-            if not self._current or self._current.written != ports.written:
-                self._draws = slots.DRAWS in ports.written and "seed" not in self._settings.keywords
+    def _transfer_for(self, bound: BoundPlan) -> Transfer:
+        transfer = self._transfers[bound]
+        if transfer is not self._current:
+            transfer.make_current()
+            if not self._current or self._current.written != transfer.written:
+                self._draws = slots.DRAWS in transfer.written and "seed" not in self._settings.keywords
                 among_ranks = self._engine.state.ranks.size > 1
-                self._holdings.expect_writes(self._tensors if among_ranks else ports.written)
-            self._current = ports
-        return ports
+                self._holdings.expect_writes(self._tensors if among_ranks else transfer.written)
+            self._current = transfer
+        return transfer
 
     def _bind(self, match: Match) -> BoundPlan:
-        engine, kind = self._engine, PortsInPlace if self._settings.in_place else Ports
+        engine, kind = self._engine, TransferInPlace if self._settings.in_place else Transfer
         if engine.compiler.bounds.extend_to(self._spread.ragged_with(match.sizes)):
             self._unbind()
         bound = self._bound[match.shapes] = main_plan(engine, match.sizes)
         self.bounded_sizes += bool(bound.entry.bounds)
-        known = [ports.written for other, ports in self._ports.items() if other.plan is bound.plan]
+        known = [transfer.written for other, transfer in self._transfers.items() if other.plan is bound.plan]
         written = known[0] if known else frozenset(written_slots(bound.plan))
-        self._ports[bound] = kind(engine, bound, written, self._weak_settle())
+        self._transfers[bound] = kind(engine, bound, written, self._weak_settle())
         return bound
 
     def run(self, leaves: Sequence[Any], match: Match) -> Any:
@@ -238,13 +238,13 @@ class Execution:
             if self._update:
                 self._follow_optimizer(self._update)
             bound = self._bound.get(match.shapes) or self._bind(match)
-            ports = self._ports_for(bound)
-            ports.take(variant.inputs(leaves, match))
+            transfer = self._transfer_for(bound)
+            transfer.take(variant.inputs(leaves, match))
             counters = self._engine.state.counters
             counted = counters.steps
             try:
                 self._on_the_tensors(self._launch, bound)
-                results = ports.give(variant.dtypes)
+                results = transfer.give(variant.dtypes)
                 counted += 1
                 self._count_batches(1)
                 if bound.may_fault:

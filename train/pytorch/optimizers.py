@@ -18,7 +18,7 @@ from ..optim.optimizer import Group, Optimizer, at_rate, unchecked_copy
 from ..optim.rules import VELOCITY
 from ..optim.traced import terms_of
 from .optimizer_options import MEANINGS, Meaning, read_group, values_of
-from .versioned import Versioned
+from .versioned_tensor import Versioned
 
 TorchOptimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 

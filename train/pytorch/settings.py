@@ -16,9 +16,9 @@ from ..build.sessions import BuildOptions, TrainingOptions
 from ..distributed import job
 from ..distributed.placement import device_for
 from ..optim.optimizer import Optimizer, check_reduction
+from .python_changes import kind_of
 from .sizes import StatedSizes
 from .tensors import device_of, shares_memory
-from .watch import kind_of
 
 log = logging.getLogger("gradkiln")
 

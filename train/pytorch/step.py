@@ -11,20 +11,20 @@ import torch
 
 from ...backends.runtime import Memory
 from ...frontend.graph import Graph
-from ...frontend.importers.pytorch.live_call import is_input
-from ...frontend.importers.pytorch.nests import Form, flatten
+from ...frontend.importers.pytorch.live.call import is_input
+from ...frontend.importers.pytorch.live.nests import Form, flatten
 from ...ir.support.errors import InputError
 from ..build.report import OptimizeReport
 from ..build.sessions import TrainingOptions
 from ..engine.scratch import Scratch
 from ..session import Session, engine_of
 from .execution import Execution
+from .fetch_on_use import contents_of, wake_all
+from .python_changes import Changed
 from .settings import Settings
-from .sleep import contents_of, wake_all
 from .tracer import Tracer
 from .updates import drop_gradients
 from .variant import Match
-from .watch import Changed
 
 _MOST_KEPT = 8
 # After so many sets of sizes, the first is taken to be just one of many.

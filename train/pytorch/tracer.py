@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...frontend.analysis.graph_info import loops_along_a_first_axis
-from ...frontend.importers.pytorch.live_call import Request
-from ...frontend.importers.pytorch.nests import Form
-from ...frontend.importers.pytorch.surroundings import Spot
-from ...frontend.importers.pytorch.varying import can_vary
+from ...frontend.importers.pytorch.live.call import Request
+from ...frontend.importers.pytorch.live.nests import Form
+from ...frontend.importers.pytorch.live.surroundings import Spot
+from ...frontend.importers.pytorch.live.varying_numbers import can_vary
 from ...ir.support.errors import GraphError, InputError
 from .arguments import argument_names, check_argument, shapes_of
+from .python_changes import Changed
 from .settings import Settings, models_loss
 from .sizes import Axes, Shapes, Spread, in_words, names_of, without
 from .variant import SHAPE, Variant
-from .watch import Changed
 
 log = logging.getLogger("gradkiln")
 

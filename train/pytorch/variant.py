@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...frontend.importers.pytorch.live_call import NUMBERS, Request, Returned, is_input
-from ...frontend.importers.pytorch.live_graph import live_graph
-from ...frontend.importers.pytorch.nests import Form, rebuilt
-from ...frontend.importers.pytorch.varying import MOST_NUMBERS, evaluated, value_for
+from ...frontend.importers.pytorch.live.call import NUMBERS, Request, Returned, is_input
+from ...frontend.importers.pytorch.live.graph import live_graph
+from ...frontend.importers.pytorch.live.nests import Form, rebuilt
+from ...frontend.importers.pytorch.live.varying_numbers import MOST_NUMBERS, evaluated, value_for
 from .arguments import Signature, check_detached
+from .fetch_on_use import contents_of
+from .python_changes import Changed, Watch
 from .sizes import Axes, names_of
-from .sleep import contents_of
-from .watch import Changed, Watch
 
 SHAPE = "a shape"
 

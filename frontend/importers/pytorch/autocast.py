@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .aten.nodes import FULL_PRECISION, in_full_precision
-from .writes import written_by
+from .private_writes import written_by
 
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled

@@ -18,10 +18,10 @@ from ....ir.types import Origin
 from ..common.refusals import refuse_unless
 from .check_sites import check_at, may_catch
 from .marks import ops
-from .places import is_own_file
+from .state_places import is_own_file
 
 _NOT_THE_MODULES = (torch.__path__[0], str(ROOT / "frontend"))
-_TRACER = str(Path(__file__).with_name("trace.py"))
+_CALLER = str(Path(__file__).with_name("flat_module.py"))
 # Whether each comparison holds for a draw that is below the bound.
 _BELOW = {"lt": True, "le": True, "less": True, "gt": False, "ge": False, "greater": False}
 _DRAWS = (torch.rand, torch.rand_like)
@@ -94,7 +94,7 @@ class Branches:
     def _may_be_caught(self, frame: FrameType) -> bool:
         """By the user's own code, whose branch it then is."""
         for each, _ in traceback.walk_stack(frame):
-            if each.f_code.co_filename == _TRACER:
+            if each.f_code.co_filename == _CALLER:
                 break
             if is_own_file(each.f_code.co_filename) and may_catch(each):
                 return True

@@ -6,15 +6,19 @@ import logging
 import os
 import traceback
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
 
 from ....ir.support.origins import describe, printable
 from ....ir.support.source_tree import PACKAGES, ROOT
-from ..common.refusals import first_line
+from ..common.refusals import UnsupportedError, first_line
 from .aten.nodes import own_line
-from .places import is_own_file
+from .branches import real_branch
+from .shared_memory import shared_state
+from .state_places import is_own_file
+from .tensor_state import cumulative_norms
 
 _NOT_THE_USERS = (contextlib.__file__, *(os.path.join(ROOT, each, "") for each in PACKAGES))
 
@@ -53,3 +57,17 @@ def failure_of_export(error: BaseException) -> str:
     if ".numpy()" in reason:
         reason = "it hands a tensor to NumPy, which a trace cannot follow: compute with PyTorch's operators"
     return f"{reason}\n  {printable(describe(own_line(frames)))}"
+
+
+def cause_of(error: Exception, module: Any, written: list[str]) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    if branch := real_branch(error):
+        return branch
+    if isinstance(module, torch.jit.ScriptModule):
+        return "TorchScript is not supported: give the module that it was made from"
+    if norms := cumulative_norms(module):
+        return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
+    if shared := shared_state(module, written):
+        return shared
+    return failure_of_export(error)

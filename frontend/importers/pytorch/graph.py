@@ -14,33 +14,33 @@ from ..common.dtypes import held_as
 from ..common.refusals import Refusals
 from ..common.values import Value, as_output, hides_only, is_empty, nothing
 from ..common.widths import checked_long_inputs, declared_input, in_output_dtype, needs_64_bits
+from ..torch_names import COUNT_OF_BATCHES
 from .aten.call import arguments, array_of, dtype_name
+from .aten.nodes import inputs_of, outputs_of
 from .aten.reader import Reader, is_statistic, operands_of
 from .buffers import declared_state, with_write
-from .state import CHANGES_STATE
-from .storage import View, refuse_shared_state, viewed, views_among
+from .shared_memory import View, refuse_shared_state, viewed, views_among
+from .tensor_state import CHANGES_STATE
 from .trace import Trace, Traced
 from .weights import declared_weight
 
 _USERS_OWN = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
 
 
-def _writes(program: Traced) -> list[tuple[str, Any]]:
+def kept_writes(program: Traced) -> list[tuple[str, Any]]:
     """The name and the new value of each tensor that the module keeps and changes."""
-    exported = program.exported
-    ends = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
-    kept = ((spec.target, node) for spec, node in ends if spec.kind not in _USERS_OWN)
+    kept = ((spec.target, node) for spec, node in outputs_of(program.exported) if spec.kind not in _USERS_OWN)
     return [(program.weights.get(target, str(target)), node) for target, node in kept]
 
 
-def _is_moved_by_norm(node: Any) -> bool:
+def is_moved_by_norm(node: Any) -> bool:
     """Such a write is left to Graph's own operator, so it need not be among the trace's outputs."""
     calls = (arguments(user) for user in node.users if hasattr(user.target, "_schema"))
     return any(x.get("training") and node in (x.get("running_mean"), x.get("running_var")) for x in calls)
 
 
-def _is_count(name: str) -> bool:
-    return name.endswith("num_batches_tracked")
+def is_count(name: str) -> bool:
+    return name.endswith(COUNT_OF_BATCHES)
 
 
 class Importer:
@@ -102,11 +102,10 @@ class Importer:
             names.setdefault(x, name)
         views = self._views(dict(names))
         self._refuse_shared_state(held, names)
-        programs = filter(None, (self.trace.training, self.trace.evaluation))
         changed = {
             held.get(name)
-            for program in programs
-            for name, node in _writes(program)
+            for program in self.trace.programs
+            for name, node in kept_writes(program)
             if not is_statistic(node)
         }
         for x, name in names.items():
@@ -115,7 +114,7 @@ class Importer:
                     array = array_of(x)
                     is_double = x.dtype is torch.float64
                     fixed = name in buffers and (name not in saved or hides_only(array) or is_double)
-                    if x in changed and not (x.requires_grad or _is_count(name)):
+                    if x in changed and not (x.requires_grad or is_count(name)):
                         held_as(dtype_name(x.dtype))
                         self.declared[x] = declared_state(self.g, name, x)
                         self.written |= {alias: name for alias, each in held.items() if each is x}
@@ -132,21 +131,20 @@ class Importer:
     def _refuse_shared_state(self, held: dict[str, Any], names: dict[Any, str]) -> None:
         used: dict[Any, str] = {}
         updated = set()
-        for program in filter(None, (self.trace.training, self.trace.evaluation)):
-            exported, written = program.exported, {name for name, _ in _writes(program)}
-            nodes = exported.graph.find_nodes(op="placeholder")
-            for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
+        for program in self.trace.programs:
+            exported, written = program.exported, {name for name, _ in kept_writes(program)}
+            for spec, node in inputs_of(exported):
                 name = program.weights.get(spec.target, spec.target)
                 x = held.get(name, exported.constants.get(spec.target))
                 if isinstance(x, torch.Tensor) and (node.users or name in written):
                     used.setdefault(x, names.get(x, name))
-                    if name in written or _is_moved_by_norm(node):
+                    if name in written or is_moved_by_norm(node):
                         updated.add(x)
         refuse_shared_state(used, updated, self.refusals)
 
     def _views(self, names: dict[Any, str]) -> dict[Any, View]:
         """A plain attribute may be one too, as after `self.kept = weight.detach()`."""
-        for program in filter(None, (self.trace.training, self.trace.evaluation)):
+        for program in self.trace.programs:
             for target, x in program.exported.constants.items():
                 if isinstance(x, torch.Tensor):
                     names.setdefault(x, program.weights.get(target, target))
@@ -154,10 +152,7 @@ class Importer:
 
     def _read(self, program: Traced, evaluating: bool) -> dict[str, Tensor]:
         exported, symbols = program.exported, {symbol: named(name) for symbol, name in program.names.items()}
-        ends = list(
-            zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
-        )
-        results = [node for spec, node in ends if spec.kind is OutputKind.USER_OUTPUT]
+        results = [node for spec, node in outputs_of(exported) if spec.kind is OutputKind.USER_OUTPUT]
         live, values = reachable(results, operands_of), self._placeholders(program)
         writes = self._state_writes(program, live)
         reader = Reader(self.g, self.refusals, symbols, self.example_sizes, evaluating)
@@ -185,25 +180,24 @@ class Importer:
     def _state_writes(self, program: Traced, live: Container[Any]) -> dict[str, Any]:
         """By parameter. Batch norm moves its own statistics."""
         writes = {}
-        for name, node in _writes(program):
+        for name, node in kept_writes(program):
             if is_statistic(node) and name not in self.written:
                 continue
             sources = reachable([node], operands_of)
             if name in self.written and not any(map(is_statistic, sources)):
                 writes[self.written[name]] = node
-            elif name in self.written or (_is_count(name) and any(x in live for x in sources)):
+            elif name in self.written or (is_count(name) and any(x in live for x in sources)):
                 self.refusals.add(
                     "weights", "only batch norm may use its count or change its statistics", repr(name)
                 )
-            elif not _is_count(name) and self.state.get(name, name) is not None:
+            elif not is_count(name) and self.state.get(name, name) is not None:
                 self.refusals.add("weights", CHANGES_STATE, repr(name))
         return writes
 
     def _placeholders(self, program: Traced) -> dict[Any, Value]:
         values: dict[Any, Value] = {}
         exported, names = program.exported, iter(self.trace.examples)
-        nodes = exported.graph.find_nodes(op="placeholder")
-        for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
+        for spec, node in inputs_of(exported):
             if spec.kind is InputKind.USER_INPUT:
                 values[node] = self.inputs.get(next(names))
             elif spec.kind is InputKind.CONSTANT_TENSOR:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .state import tensors_held
+from .tensor_state import tensors_held
 
 
 def backward_steps(outputs: list[Any]) -> set[Any]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensor
@@ -16,13 +17,13 @@ from ..common.refusals import UnsupportedError
 from .branches import Branches
 from .freezing import Freezing
 from .hooks import hooks_refused
+from .item_checks import Scalars, kept_from_size_solver
 from .marks import ops
 from .own_gradients import Hooks, applied, gradients_of, name_of, needs_gradient, takes_context
-from .places import places
-from .scalars import Scalars, kept_from_size_solver
 from .scans import scan_replacement
 from .size_questions import Questions
 from .stand_ins import stand_in_for
+from .state_places import places
 
 _COND, _INFERENCE_MODE = torch.cond, torch._C._InferenceMode
 _FORK_RNG = torch.random.fork_rng.__wrapped__.__code__
@@ -32,16 +33,6 @@ _COMPARISONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), torch.isclose),
 }
 _UNIQUES = (torch.unique, torch.unique_consecutive, torch.Tensor.unique, torch.Tensor.unique_consecutive)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
-    old = vars(owner).get(name)
-    setattr(owner, name, new)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if old is None else setattr(owner, name, old)
 
 
 def _set_grad_unseen(enabled: bool) -> None:
@@ -240,8 +231,8 @@ def intercepting(
     mode = Intercepts(inputs, {id(trained[name]): x for name, x in traced if name in trained})
     with contextlib.ExitStack() as stack:
         for each in mode.replacements():
-            stack.enter_context(_replaced(*each))
-        stack.enter_context(_replaced(torch, "cond", mode.cond))
+            stack.enter_context(mock.patch.object(*each))
+        stack.enter_context(mock.patch.object(torch, "cond", mode.cond))
         for write in _names_of_cond(module):
             stack.callback(write, _COND)
             write(mode.cond)

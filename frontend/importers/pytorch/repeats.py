@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .stops import shared_operand
+from .gradient_marks import shared_operand
 
 # What `torch.export` makes of a `with` block. It runs in line, on its operands themselves.
 _BLOCKS = (torch.ops.higher_order.wrap_with_autocast, torch.ops.higher_order.wrap_with_set_grad_enabled)

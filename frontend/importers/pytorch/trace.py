@@ -1,16 +1,13 @@
 """Tracing a module with `torch.export`, in both of its modes."""
 
 import contextlib
-import dataclasses
 import functools
-import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
-from torch.utils import _pytree as pytree
 
 from ....ir.support.errors import GraphError, InputError
 from ...sizes import Size, named
@@ -20,30 +17,24 @@ from .aten.advice import SPARSE
 from .aten.decomposition import decompose
 from .aten.sizes import all_hold, conditions, refuse_unproved, symbols_of
 from .aten.table import decompositions
-from .attributes import noting_changes, refuse_if_remembered
 from .autocast import has_halves, mark_full_precision, seeming_autocast
-from .branches import real_branch
-from .economies import economising
-from .failures import failure_of_export, noting_own_lines, quietly
-from .hooks import backward_steps, hooks_refused, is_hooked, standing_hooks, weight_hooks
-from .intercepts import intercepting
+from .comparison import outline, same_path
+from .failures import cause_of, noting_own_lines, quietly
+from .flat_module import FlatModule
+from .hooks import hooks_refused, standing_hooks
+from .kept_whole import prepare
 from .marks import ops
-from .modes import outline, prepare, same_path
-from .places import restoring
+from .private_writes import keep_idle_dropouts_as_views, writes_are_private
+from .python_state import refuse_if_remembered
 from .single_sizes import Axes, cut_to_one, same_results, size_groups
 from .size_questions import Questions, has_its_shapes
-from .state import (
-    assignments_as_writes,
-    cumulative_norms,
-    held_in_eval,
+from .skipped_work import skipping_needless_work
+from .state_places import restoring
+from .tensor_state import (
     refuse_if_modes_change_weights,
     refuse_if_read,
-    tensors_held,
     tracing,
-    versions,
 )
-from .storage import shared_state
-from .writes import keep_idle_dropouts_as_views, writes_are_private
 
 log = logging.getLogger("gradkiln.import")
 
@@ -76,87 +67,12 @@ class Trace(NamedTuple):
     # Whether `training` is the only trace, and serves evaluation alone.
     evaluating: bool = False
 
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """Of a dict, a named tuple or a dataclass."""
-    if isinstance(value, Mapping):
-        return value
-    if hasattr(value, "_asdict"):
-        return value._asdict()
-    return vars(value) if dataclasses.is_dataclass(value) else None
+    @property
+    def programs(self) -> list[Traced]:
+        return [self.training] if self.evaluation is None else [self.training, self.evaluation]
 
 
-def _tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """With their names. Whatever else a module returns, such as None or a cache, is left out."""
-    if isinstance(value, torch.Tensor):
-        yield ".".join(path), value
-    elif (fields := _fields(value)) is not None:
-        for key, each in fields.items():
-            yield from _tensors_in(each, (*path, str(key)))
-    elif isinstance(value, list | tuple):
-        for position, each in enumerate(value):
-            yield from _tensors_in(each, (*path, str(position)))
-
-
-class _Flat(torch.nn.Module):
-    """The module as a function from tensors to tensors."""
-
-    def __init__(self, module: Any, example_inputs: Any) -> None:
-        super().__init__()
-        args = example_inputs if isinstance(example_inputs, list | tuple) else (example_inputs,)
-        args, kwargs = ((), dict(example_inputs)) if isinstance(example_inputs, Mapping) else (args, {})
-        try:
-            bound = inspect.signature(module.forward).bind(*args, **kwargs)
-        except TypeError as error:
-            raise InputError(f"example_inputs do not fit {type(module).__name__}.forward: {error}") from None
-        paths, structure = pytree.tree_flatten_with_path(dict(bound.arguments))
-        keywords = [p.name for p in bound.signature.parameters.values() if p.kind is p.VAR_KEYWORD]
-        leaves = {}
-        for path, leaf in paths:
-            steps = [str(*dataclasses.astuple(step)) for step in path]
-            leaves[".".join(steps[steps[0] in keywords :])] = leaf
-        examples = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-        if not examples:
-            raise InputError("example_inputs must hold at least one torch.Tensor")
-        found: dict[str, Any] = {}
-        hooks = weight_hooks(module)
-        trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
-
-        def call(module: Any, tensors: tuple[Any, ...]) -> list[Any]:
-            given = leaves | dict(zip(examples, tensors, strict=True))
-            filled = inspect.BoundArguments(bound.signature, pytree.tree_unflatten(given.values(), structure))
-            before, found["changed"], counts = tensors_held(module), [], versions(module)
-            with (
-                found["autocast"](),
-                noting_changes(module, found["changed"]),
-                intercepting(module, tensors, hooks, trained) as mode,
-            ):
-                returned = module(*filled.args, **filled.kwargs)
-                outputs = dict(_tensors_in(returned))
-                results = mode.finish(list(outputs.values()))
-            results, after = assignments_as_writes(module, before, results), tensors_held(module)
-            found["written"] = [
-                name for name, count in versions(module).items() if counts.get(name, count) != count
-            ]
-            found["by_name"] = _fields(returned) is not None
-            found["replaced"] = [name for name, x in before.items() if after.get(name) is not x]
-            steps = backward_steps(list(outputs.values()))
-            own = {x._forward_cls for x in steps if hasattr(x, "_forward_cls")}
-            found["own_gradients"] = {each.__name__ for each in own - mode.functions}
-            found["hooks"] = sorted(f"a hook on {x.name()}" for x in steps if is_hooked(x))
-            found["outputs"], found["questions"] = list(outputs), mode.questions
-            return results
-
-        # Kept in closures, since `torch.export` inspects and restores a module's attributes.
-        self.module, self.call, self.examples, self.found = module, call, lambda: examples, lambda: found
-        frozen = held_in_eval(module)
-        self.frozen = lambda: frozen
-
-    def forward(self, *tensors: Any) -> list[Any]:
-        return self.call(self.module, tensors)
-
-
-def _exported(flat: _Flat, examples: dict[str, Any], axes: Axes, training: bool | None) -> Traced:
+def _exported(flat: FlatModule, examples: dict[str, Any], axes: Axes, training: bool | None) -> Traced:
     """With None for `training`, each submodule stays in the mode that it is in."""
     if training is not None:
         flat.train(training)
@@ -192,7 +108,7 @@ def _plainly_holds(program: Traced, sizes: dict[Any, int]) -> bool:
 
 
 def _with_ones_checked(
-    flat: _Flat, program: Traced, examples: dict[str, Any], axes: Axes, training: bool | None
+    flat: FlatModule, program: Traced, examples: dict[str, Any], axes: Axes, training: bool | None
 ) -> Traced:
     """With a condition against each size of 1 at which the module computes something else."""
     needs: dict[str, Any] = {}
@@ -250,7 +166,7 @@ def _for_graph(program: Traced) -> Traced:
     return program
 
 
-def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:
+def _fit_to_trace(flat: FlatModule, axes: Axes) -> dict[str, Any]:
     examples: dict[str, Any] = {}
     for name, x in flat.examples().items():
         refuse_unless(x.layout is torch.strided, SPARSE)
@@ -263,7 +179,7 @@ def _fit_to_trace(flat: _Flat, axes: Axes) -> dict[str, Any]:
     return examples
 
 
-def _traced(flat: _Flat, axes: Axes) -> Trace:
+def _traced(flat: FlatModule, axes: Axes) -> Trace:
     examples = _fit_to_trace(flat, axes)
     sizes = {size: flat.examples()[name].shape[axis] for name in axes for axis, size in axes[name].items()}
     refuse_if_modes_change_weights(flat.module)
@@ -294,32 +210,18 @@ def _axes_of(named_sizes: Any, examples: dict[str, Any]) -> Axes:
     return axes
 
 
-def _cause(error: Exception, module: Any, written: list[str]) -> str:
-    if isinstance(error, UnsupportedError):
-        return str(error)
-    if branch := real_branch(error):
-        return branch
-    if isinstance(module, torch.jit.ScriptModule):
-        return "TorchScript is not supported: give the module that it was made from"
-    if norms := cumulative_norms(module):
-        return f"batch norm with momentum=None is not supported (at {norms[0]!r}): give it a number"
-    if shared := shared_state(module, written):
-        return shared
-    return failure_of_export(error)
-
-
 @contextlib.contextmanager
-def _explaining(flat: _Flat) -> Iterator[None]:
+def _explaining(flat: FlatModule) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = _cause(error, flat.module, flat.found().get("written", []))
+        cause = cause_of(error, flat.module, flat.found().get("written", []))
         raise GraphError(f"{type(flat.module).__name__} cannot be imported: {cause}") from error
 
 
 @contextlib.contextmanager
 def _ready_to_trace(module: Any) -> Iterator[None]:
-    with tracing(module), quietly(), economising():
+    with tracing(module), quietly(), skipping_needless_work():
         if hooks := list(standing_hooks(module)):
             raise GraphError(f"{type(module).__name__} cannot be imported: {hooks_refused(hooks)}")
         yield
@@ -327,7 +229,7 @@ def _ready_to_trace(module: Any) -> Iterator[None]:
 
 def trace_one_mode(module: Any, example_inputs: Any, axes: Axes, evaluating: bool) -> Trace:
     """In `eval()`, or else with each submodule in the mode that it is in."""
-    flat, training = _Flat(module, example_inputs), False if evaluating else None
+    flat, training = FlatModule(module, example_inputs), False if evaluating else None
     with _ready_to_trace(module), _explaining(flat), noting_own_lines(), contextlib.ExitStack() as afterwards:
         if evaluating:
             refuse_if_modes_change_weights(module)
@@ -344,7 +246,7 @@ def _has_varying_loop(found: Trace) -> bool:
     """The first result of each of these calls has a row for each trip."""
     return any(
         not is_concrete_int(node.meta["val"][0].shape[0])
-        for program in filter(None, (found.training, found.evaluation))
+        for program in found.programs
         for part in program.exported.graph_module.modules()
         for node in part.graph.nodes
         if node.target in (ops.recurrent.default, ops.enter_scan.default)
@@ -354,7 +256,7 @@ def _has_varying_loop(found: Trace) -> bool:
 def trace(module: Any, example_inputs: Any, named_sizes: Axes | None) -> Trace:
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"from_torch needs a torch.nn.Module, but got a {type(module).__name__}")
-    flat = _Flat(module, example_inputs)
+    flat = FlatModule(module, example_inputs)
     axes = {} if named_sizes is None else _axes_of(named_sizes, flat.examples())
     rows = {name: x.shape[0] for name, x in flat.examples().items() if x.ndim}
     with _ready_to_trace(module):

@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import gradkiln as gk
-from gradkiln.train.pytorch.versioned import Versioned
+from gradkiln.train.pytorch.versioned_tensor import Versioned
 
 from support.compiled_cases import check
 from support.own_loop_scripts import batch, mlp, mse, tiny_bert, tiny_llama

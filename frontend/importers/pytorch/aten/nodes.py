@@ -21,6 +21,16 @@ def tensors_of(node: Any) -> list[Any]:
     return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
 
 
+def inputs_of(program: Any) -> list[tuple[Any, Any]]:
+    """Each spec of an exported program's signature, with its node."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
+
+
+def outputs_of(program: Any) -> list[tuple[Any, Any]]:
+    return list(zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True))
+
+
 def writes(node: Any) -> bool:
     return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 

@@ -14,7 +14,7 @@ from ....tensor import Tensor
 from ...common.values import Contents, Value
 from ..aten.halves import Halves
 from ..aten.nodes import tensors_of
-from ..stops import shared_operand
+from ..gradient_marks import shared_operand
 
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 

@@ -11,15 +11,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ...common.refusals import UnsupportedError, refuse_unless
 from ..aten.call import array_of
+from ..aten.nodes import inputs_of, outputs_of
 from ..aten.sizes import all_hold, conditions, symbols_of
 from ..aten.table import decompositions
-from ..economies import economising
 from ..failures import quietly
+from ..gradient_marks import mark_gradients
 from ..intercepts import intercepting
-from ..modes import keep_whole
+from ..kept_whole import keep_whole
+from ..private_writes import keep_idle_dropouts_as_views
 from ..scans import SCAN, traced
-from ..stops import mark_gradients
-from ..writes import keep_idle_dropouts_as_views
+from ..skipped_work import skipping_needless_work
 from .captured import CHECKPOINT, Captured
 from .sizes import Naming
 from .survey import Survey
@@ -54,7 +55,7 @@ def apart_from_caller() -> Iterator[None]:
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
             warnings.catch_warnings(),
             quietly(),
-            economising(),
+            skipping_needless_work(),
         ):
             warnings.simplefilter("ignore", FutureWarning)
             yield
@@ -148,9 +149,8 @@ def trace(
 
 
 def _parts(core: Any) -> Trace:
-    signature, graph = core.graph_signature, core.graph
     found = Trace(core.graph_module, [], {}, [], {})
-    for spec, node in zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True):
+    for spec, node in inputs_of(core):
         if spec.kind is InputKind.USER_INPUT:
             found.inputs.append(node)
         elif spec.kind is InputKind.CONSTANT_TENSOR:
@@ -158,14 +158,14 @@ def _parts(core: Any) -> Trace:
         else:
             raise UnsupportedError("it has an effect outside its tensors, such as printing")
     numbers = {node.name: n for n, node in enumerate(found.inputs)}
-    for spec, node in zip(signature.output_specs, graph.output_node().args[0], strict=True):
+    for spec, node in outputs_of(core):
         if spec.kind is OutputKind.USER_OUTPUT:
             found.results.append(node)
         else:
             refuse_unless(spec.kind is OutputKind.USER_INPUT_MUTATION, "it changes a constant")
             found.writes[numbers[spec.target]] = node
     # The reader makes a scope of each layer, and scopes are what is computed again.
-    for node in graph.nodes:
+    for node in core.graph.nodes:
         name = node.meta.get("custom", {}).get(CHECKPOINT)
         node.meta["nn_module_stack"] = {name: (f"module.{name}", None)} if name else {}
     return found

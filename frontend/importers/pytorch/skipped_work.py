@@ -11,7 +11,7 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 
 @contextlib.contextmanager
-def economising() -> Iterator[None]:
+def skipping_needless_work() -> Iterator[None]:
     """No tensor's memory format is worked out, and no Python code is written for a graph unless it runs."""
     without_format = functools.partial(_extract_tensor_metadata, include_contiguity=False)
     with (

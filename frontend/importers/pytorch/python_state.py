@@ -18,10 +18,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..common.refusals import UnsupportedError, refuse_unless
-from .feeds import feeds_closed
-from .places import GENERATORS, MOST_ENTRIES, places, restoring, shown
+from .iterators import feeds_closed
 from .repeats import same_each_time
-from .state import on_copies
+from .state_places import GENERATORS, MOST_ENTRIES, places, restoring, shown
+from .tensor_state import on_copies
 
 # A count past any warm-up, at which most things that happen every so many calls do.
 _LATE = math.lcm(*range(1, 17), 2**10, 10**6)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..common.refusals import UnsupportedError
-from .places import METHODS, Place, is_feed, shown
+from .state_places import METHODS, Place, is_feed, shown
 
 _TAKING = frozenset({"__next__", "send", "get", "get_nowait"})
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...frontend.importers.pytorch.live_call import is_plain
-from ...frontend.importers.pytorch.surroundings import Spot, Surroundings
-from ...frontend.importers.pytorch.varying import can_vary
+from ...frontend.importers.pytorch.live.call import is_plain
+from ...frontend.importers.pytorch.live.surroundings import Spot, Surroundings
+from ...frontend.importers.pytorch.live.varying_numbers import can_vary
 
 
 class Changed(NamedTuple):

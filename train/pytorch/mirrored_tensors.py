@@ -16,9 +16,9 @@ from ...ir.dtypes import to_memory
 from ...ir.types import TensorType
 from ..engine.arrays import from_bytes
 from ..engine.state import allocate
+from .fetch_on_use import is_asleep, is_private, put_to_sleep, wake
 from .foreign_memory import may_have_other_owner
-from .sleep import is_asleep, is_private, put_to_sleep, wake
-from .watch import kind_of
+from .python_changes import kind_of
 
 log = logging.getLogger("gradkiln")
 
@@ -68,7 +68,7 @@ def _mirror_of(device: Device, tensor: torch.Tensor, dtype: str) -> _Mirror:
 
 
 class Mirrored:
-    """As InPlace. `settle` raises if a step met a fault."""
+    """As Lent. `settle` raises if a step met a fault."""
 
     def __init__(
         self,

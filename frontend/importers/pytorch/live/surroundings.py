@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
-from .places import MOST_ENTRIES, is_own, is_own_file, names_used
-from .varying import Varying
+from ..state_places import MOST_ENTRIES, is_own, is_own_file, names_used
+from .varying_numbers import Varying
 
 ABSENT = object()
 

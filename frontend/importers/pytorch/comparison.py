@@ -1,35 +1,15 @@
-"""Comparing a module's traces, and keeping what decomposition would lose."""
+"""Whether two traces of a module, in other modes or at other sizes, compute the same."""
 
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from ..torch_names import COUNT_OF_BATCHES
 from .aten.call import arguments
-from .stops import mark_gradients
+from .kept_whole import DROPOUTS
 
 aten = torch.ops.aten
-
-# Whether each drops whole channels.
-_DROPOUTS = {
-    aten.dropout.default: False,
-    aten.dropout_.default: False,
-    aten.feature_dropout.default: True,
-    aten.feature_dropout_.default: True,
-}
-
-
-# Operators that PyTorch does not know survive its decomposition.
-_library = torch.library.Library("gradkiln", "FRAGMENT")
-_drop = _library.define("drop(Tensor x, float p, bool train, bool channels) -> Tensor")
-_library.impl(_drop, lambda x, *_: x.clone(), "CompositeExplicitAutograd")
-
-# PyTorch decomposes these whatever it is told, so they go under other names.
-_KEPT_WHOLE = {}
-for _op in (aten.multi_margin_loss.default, aten.multilabel_margin_loss.default):
-    _name = _library.define(str(_op._schema).replace("aten::", "whole_"))
-    _library.impl(_name, _op, "CompositeExplicitAutograd")
-    _KEPT_WHOLE[_op] = getattr(torch.ops.gradkiln, _name).default
 
 
 def outline(program: Any, training: bool) -> list[Any]:
@@ -38,8 +18,8 @@ def outline(program: Any, training: bool) -> list[Any]:
     lines: list[Any] = []
     for node in program.graph.nodes:
         given = arguments(node)
-        drops = node.target in _DROPOUTS and (training or not given["train"])
-        counts = node.target is aten.add_.Tensor and node.args[0].name.endswith("num_batches_tracked")
+        drops = node.target in DROPOUTS and (training or not given["train"])
+        counts = node.target is aten.add_.Tensor and node.args[0].name.endswith(COUNT_OF_BATCHES)
         if drops or counts or node.target is aten.contiguous.default:
             numbers[node] = numbers[node.args[0]]
             continue
@@ -102,34 +82,3 @@ def same_path(fixed: Any, varying: Any, sizes: dict[Any, int], squeezed: bool = 
 
     calls = [[*_steps(program), program.graph.output_node()] for program in (fixed, varying)]
     return len(calls[0]) == len(calls[1]) and all(map(same_call, *calls))
-
-
-def _renamed(program: Any) -> dict[str, str]:
-    """Decomposition pastes names into code, so the weights get plain ones. Returns the old by the new."""
-    names: dict[str, str] = {}
-    for spec in program.graph_signature.input_specs:
-        for store in (store for store in (program.state_dict, program.constants) if spec.target in store):
-            new = f"weight_{len(names)}"
-            names[new], store[new] = spec.target.removeprefix("module."), store.pop(spec.target)
-            spec.target = new
-            break
-    return names
-
-
-def keep_whole(program: Any) -> None:
-    """Renames the calls that decomposition must leave alone, such as dropout."""
-    for module in program.graph_module.modules():
-        for node in list(module.graph.nodes):
-            if node.target in _DROPOUTS:
-                node.args, node.kwargs = (*arguments(node).values(), _DROPOUTS[node.target]), {}
-                node.target = torch.ops.gradkiln.drop.default
-            elif node.target in _KEPT_WHOLE:
-                node.target = _KEPT_WHOLE[node.target]
-        module.recompile()
-
-
-def prepare(program: Any) -> dict[str, str]:
-    """Marks dropout and the results of `detach` and `no_grad`. Returns the module's name for each weight."""
-    mark_gradients(program)
-    keep_whole(program)
-    return _renamed(program)

@@ -13,12 +13,12 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
-from ....ir.support.errors import InputError
-from ..torch_names import COUNT_OF_BATCHES
-from .intercepts import Intercepts
+from .....ir.support.errors import InputError
+from ...torch_names import COUNT_OF_BATCHES
+from ..intercepts import Intercepts
 from .nests import Form, flatten, rebuilt
 from .surroundings import Spot, Surroundings
-from .varying import Formulas, Varying
+from .varying_numbers import Formulas, Varying
 
 NUMBERS = "numbers"
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, enum.Enum, torch.dtype, torch.device, range)

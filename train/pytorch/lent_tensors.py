@@ -12,7 +12,7 @@ from .tensors import blank, borrow, fits
 _MARKS = (torch.Tensor.data_ptr, torch.Tensor.is_contiguous, torch.Tensor.numel)
 
 
-class InPlace:
+class Lent:
     """A tensor that kernels cannot use where it lies has a copy, which each call brings up to date.
 
     So have those whose ids are among the `restless`, whose `.data` keeps being replaced. Slots are float32,

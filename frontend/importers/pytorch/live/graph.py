@@ -5,25 +5,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....ir.support.errors import GraphError, InputError
-from ...graph import Graph
-from ...tensor import Tensor
-from .. import turn_to_trace
-from ..common.dtypes import held_as
-from ..common.widths import declared_input, needs_64_bits
-from .aten.call import array_of, dtype_name
-from .aten.reader import is_statistic
-from .buffers import declared_state
-from .graph import Importer, _is_count, _is_moved_by_norm, _writes
-from .live_call import FoundMoreError, LiveCall, Reached, Request, is_compiled_in
+from .....ir.support.errors import GraphError, InputError
+from ....graph import Graph
+from ....tensor import Tensor
+from ... import turn_to_trace
+from ...common.dtypes import held_as
+from ...common.widths import declared_input, needs_64_bits
+from ..aten.call import array_of, dtype_name
+from ..aten.nodes import inputs_of
+from ..aten.reader import is_statistic
+from ..buffers import declared_state
+from ..graph import Importer, is_count, is_moved_by_norm, kept_writes
+from ..shared_memory import refuse_shared_state
+from ..short_slices import read_for_any_length
+from ..single_sizes import Axes
+from ..trace import Trace, trace_one_mode
+from ..weights import declared_weight
+from .call import FoundMoreError, LiveCall, Reached, Request, is_compiled_in
 from .nests import Form
-from .short_slices import read_for_any_length
-from .single_sizes import Axes
-from .storage import refuse_shared_state
 from .surroundings import Surroundings
-from .trace import Trace, trace_one_mode
-from .varying import MOST_NUMBERS, Formulas
-from .weights import declared_weight
+from .varying_numbers import MOST_NUMBERS, Formulas
 
 _MOST_ATTEMPTS = 64
 
@@ -83,16 +84,15 @@ class _LiveImporter(Importer):
         module, program = self.trace.module, self.trace.training
         held = dict(module.named_parameters(remove_duplicate=False))
         held |= dict(module.named_buffers(remove_duplicate=False))
-        changed = {held.get(name) for name, node in _writes(program) if not is_statistic(node)}
+        changed = {held.get(name) for name, node in kept_writes(program) if not is_statistic(node)}
         names: dict[Any, str] = {}
         for name, x in held.items():
             names.setdefault(x, name.removeprefix("model."))
         used, updated = {x: names[x] for x in changed if x is not None}, set(changed)
-        nodes = program.exported.graph.find_nodes(op="placeholder")
-        for spec, node in zip(program.exported.graph_signature.input_specs, nodes, strict=True):
+        for spec, node in inputs_of(program.exported):
             if node.users and (x := held.get(program.weights.get(spec.target, ""))) is not None:
                 used[x] = names[x]
-                if _is_moved_by_norm(node) or self._trains(x):
+                if is_moved_by_norm(node) or self._trains(x):
                     updated.add(x)
         refuse_shared_state(used, updated, self.refusals)
         for x in (x for x in names if x in used):
@@ -111,7 +111,7 @@ class _LiveImporter(Importer):
         if is_compiled_in(x) and not (self._trains(x) and x.numel()):
             self.compiled_in.append(own)
             return array_of(x).copy()
-        if held_as(dtype_name(x.dtype)) != "float32" and (not changed or _is_count(name)):
+        if held_as(dtype_name(x.dtype)) != "float32" and (not changed or is_count(name)):
             self.held_inputs[name] = own
             return self._input(name, x, {})
         self.parameters[name] = own

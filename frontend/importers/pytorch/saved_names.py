@@ -8,7 +8,7 @@ from ...graph import Graph
 from ...provenance import provenance_of
 from ..common.refusals import Refusals
 from ..torch_names import COUNT_OF_BATCHES, Shared, digest
-from .storage import views_among
+from .shared_memory import views_among
 
 
 def note_saved_names(g: Graph, module: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ....ir.support.reachable import reachable
+from ..torch_names import COUNT_OF_BATCHES
 from .aten.call import arguments
 from .aten.nodes import tensors_of
 
@@ -28,7 +29,7 @@ def _unread_counts(graph: Any) -> set[Any]:
     """The additions to batch norms' counts of batches, where nothing else reads them."""
     found: set[Any] = set()
     for node in graph.find_nodes(op="placeholder"):
-        if node.name.endswith("num_batches_tracked"):
+        if node.name.endswith(COUNT_OF_BATCHES):
             later = set(reachable(list(node.users), lambda x: x.users))
             if all(x.target is aten.add_.Tensor and _memory(x) == _memory(node) for x in later):
                 found |= later

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..common.refusals import refuse_unless
+from .aten.nodes import inputs_of
 from .marks import ops
 
 CHANGES_STATE = "a forward pass may change only buffers and weights that do not train, in a fixed shape"
@@ -67,8 +68,7 @@ def _type_of(x: Any) -> str:
 
 def refuse_if_read(program: Any, replaced: Collection[str]) -> None:
     """The forward pass assigned to `replaced`, which is harmless if it never reads their old values."""
-    given = program.graph.find_nodes(op="placeholder")
-    for spec, node in zip(program.graph_signature.input_specs, given, strict=True):
+    for spec, node in inputs_of(program):
         name = str(spec.target).removeprefix("module.")
         refuse_unless(not (name in replaced and node.users), f"it assigns to {name!r}, but {CHANGES_STATE}")
 

@@ -10,7 +10,7 @@ import torch
 from ...graph import Graph
 from ...tensor import Tensor
 from ..common.refusals import Refusals, refuse_unless
-from .state import tensors_held
+from .tensor_state import tensors_held
 
 
 class View(NamedTuple):

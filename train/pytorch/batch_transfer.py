@@ -15,7 +15,7 @@ from ..engine.arrays import from_bytes
 from ..engine.binding import BoundPlan
 from ..engine.engine import Engine
 from ..engine.named_memory import DeviceArray, Room, SizedMemory
-from .sleep import put_to_sleep
+from .fetch_on_use import put_to_sleep
 from .tensors import blank, borrow
 
 # The tensor behind each input's or output's memory, which the plans for several sizes may share.
@@ -55,7 +55,7 @@ def main_plan(engine: Engine, sizes: Mapping[str, int]) -> BoundPlan:
     return engine.prepare(kind, outputs, types, _memory_of(engine))
 
 
-class Ports:
+class Transfer:
     """Of the engine's main plan at some sizes, on a device whose memory PyTorch cannot use.
 
     `written` are the slots that the plan writes. `settle` raises if a step met a fault.
@@ -95,7 +95,7 @@ def _fill(read: Callable[[], object], type: TensorType, settle: Callable[[], Non
     x.copy_(torch.from_numpy(from_bytes(read(), type)))  # type: ignore[arg-type]
 
 
-class PortsInPlace(Ports):
+class TransferInPlace(Transfer):
     """Where PyTorch itself copies to and from the slots, in its own stream."""
 
     def __init__(
