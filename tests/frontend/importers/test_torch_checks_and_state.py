@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 
 import torch.nn.functional as F
 from torch import cond, distributions, nn
+from torch._higher_order_ops.scan import scan
 
 import gradkiln as gk
 from gradkiln.frontend.analysis import fault_info
@@ -61,6 +62,15 @@ def test_a_check_is_made_on_the_device(check, message):
     assert fault_of(g, X) is None
     assert message in fault_of(g, X - 0.5)
     assert "test_torch_checks_and_state.py:" in fault_of(g, X - 0.5)
+
+
+def test_a_failed_check_names_its_own_line():
+    def in_a_loop(m, x):
+        return scan(lambda total, row: (total + raising(row), total * 2), x[0].clone(), x)
+
+    for forward in (lambda m, x: raising(x) * 2, in_a_loop):
+        g = gk.from_torch(Lambda(forward), X, named_sizes={})
+        assert fault_of(g, X - 0.5).endswith("if (x < 0).any() or x.isnan().any().item():")
 
 
 def test_a_check_of_an_item_may_read_a_named_size():

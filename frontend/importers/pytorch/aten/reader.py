@@ -27,6 +27,8 @@ from .sizes import size_of
 from .table import converter_of
 
 _BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
+# Each check that it makes has the line that asked for it.
+_TIES_CHECKS = "gradkiln.finish.default"
 operands_of = operator.attrgetter("all_input_nodes")
 
 
@@ -86,7 +88,7 @@ class Reader:
                     held = operator.attrgetter(node.target)(module)
                     values[node] = array_of(held) if isinstance(held, torch.Tensor) else held
             # They took the line that called the importer, which would be all that reports could name.
-            for made in self.g._nodes[start:]:
+            for made in () if label_of(node) == _TIES_CHECKS else self.g._nodes[start:]:
                 made._origin = line
 
     def _convert(self, node: Any, values: dict[Any, Value]) -> None:
