@@ -1,5 +1,7 @@
 """What an installed gradkiln must do outside its checkout, with no C compiler: train, cache, tune, export."""
 
+import importlib.metadata
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -24,10 +26,18 @@ def command(*arguments: str) -> dict:
     return json.loads(done.stdout)
 
 
+def check_files() -> None:
+    """All the source and its data are installed, and nothing else of the repository."""
+    wanted = {f"gradkiln/{name}" for name in Path("shipped.txt").read_text().split()}
+    listed = (file for file in importlib.metadata.files("gradkiln") if file.suffix != ".pyc")
+    installed = {str(file) for file in listed if not file.parts[0].endswith((".dist-info", ".."))}
+    assert installed == wanted, f"missing: {wanted - installed}, needless: {installed - wanted}"
+
+
 def main() -> None:
     assert "site-packages" in gk.__file__ and not any(map(shutil.which, ["cc", "gcc", "clang"]))
-    c_files = {path.name for path in Path(gk.__file__).with_name("deploy").glob("c/*")}
-    assert c_files >= {"model.c", "cpu.c", "cuda.c", "header.h.in"}, c_files
+    assert not importlib.util.find_spec("torch")
+    check_files()
     points = np.random.default_rng(0).normal(size=(4096, 20))
     classes = (points[:, 0] * points[:, 1] > 0).astype(int)
     options = {"device": "cpu", "optimizer": gk.Optimizer.adam(3e-3), "tuning": False}
