@@ -57,6 +57,13 @@ CASES = {
     "xlog1py": (special.xlog1py, PAIRS),
     "pow": (torch.pow, PAIRS),
     "equal bounds": (lambda x, y: x.clamp(y, y), PAIRS),
+    "both bounds": (torch.clamp, tuple(zip(*itertools.product([0, 1, 2], repeat=3), strict=True))),
+    "one bound": (lambda x, y: torch.stack([x.clamp(min=y), x.clamp(max=y), x.clamp_min(y)]), PAIRS),
+    "numbers as bounds": (
+        lambda x: torch.stack([x.clamp(-1, 3), x.clamp(1, 1), x.clamp(3, 0), x.clamp_min(0), x.clamp_max(1)]),
+        POINTS,
+    ),
+    "fmax": (lambda x, y: torch.stack([x.fmax(y), x.fmin(y)]), PAIRS),
     "huber": (_each(F.huber_loss, delta=0.5), PAIRS),
     "smooth l1": (_each(F.smooth_l1_loss, beta=2.0), PAIRS),
     "bce": (

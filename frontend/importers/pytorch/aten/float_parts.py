@@ -1,4 +1,4 @@
-"""PyTorch's operators on the sign, exponent and digits of a float, and those that pass over a NaN."""
+"""PyTorch's operators on the sign, exponent and digits of a float."""
 
 import math
 
@@ -26,13 +26,6 @@ def _sign_bit(g: Graph, x: Tensor) -> Tensor:
 def _copysign(c: Call) -> Tensor:
     g, (x, other) = c.g, _floats(c)
     return g.abs(x) * g.where(_sign_bit(g, other), -1.0, 1.0)
-
-
-def _extreme_number(c: Call) -> Tensor:
-    """A tie gives its whole gradient to the first."""
-    g, a, b = c.g, *(c.g._countable(c.tensor(name, c.dtype)) for name in ("self", "other"))
-    first = a >= b if c.target.__name__.startswith("fmax") else a <= b
-    return g.cast(g.where(first | ~g.equal(b, b), a, b), c.dtype)
 
 
 def _hypot(c: Call) -> Tensor:
@@ -94,7 +87,6 @@ def _angle(c: Call) -> Tensor:
 FLOAT_PARTS: dict[str, Converter] = {
     "signbit.default": lambda c: _sign_bit(c.g, c.tensor("self", "float32")),
     **each("copysign", _copysign, "Tensor", "Scalar"),
-    **each("fmax fmin", _extreme_number),
     "hypot.default": _hypot,
     "exp2.default": lambda c: _exp2(c.g, c.tensor("self", "float32")),
     "ldexp.Tensor": _ldexp,

@@ -12,6 +12,7 @@ from ...common import arithmetic, integers
 from ...common.values import Value, dtype_of
 from .bits import BITS
 from .call import Call, Converter, each
+from .clamps import CLAMPS
 
 Function = Callable[..., Tensor]
 
@@ -112,20 +113,6 @@ def _prelu(c: Call) -> Tensor:
     return g.where(x > 0.0, x, x * slopes)
 
 
-def _clamp(c: Call) -> Tensor:
-    g, low, high = c.g, c.optional("min", c.dtype), c.optional("max", c.dtype)
-    if isinstance(c["min"], Tensor) and low is not None and high is not None and c.dtype == "float32":
-        # PyTorch gives the lower bound a gradient only where it is below the upper.
-        low = g.where(low < high, low, g.stop_gradient(low))
-    return g.clip(c.tensor("self", c.dtype), low, high)
-
-
-def _hardtanh(c: Call) -> Tensor:
-    """Unlike a clamp, it has no gradient at its bounds."""
-    g, x, low, high = c.g, c.x, c.tensor("min_val", c.dtype), c.tensor("max_val", c.dtype)
-    return g.where(x <= low, low, g.where(x >= high, high, x))
-
-
 def _softplus(c: Call) -> Tensor:
     g, x, beta = c.g, c.x, float(c["beta"])
     return g.where(x * beta > float(c["threshold"]), x, g.softplus(x * beta) / beta)
@@ -133,6 +120,7 @@ def _softplus(c: Call) -> Tensor:
 
 POINTWISE: dict[str, Converter] = {
     **BITS,
+    **CLAMPS,
     **{f"{name}.default": _unary(function) for name, function in _UNARY.items()},
     **{
         f"{name}.{overload}": _binary(function)
@@ -149,13 +137,11 @@ POINTWISE: dict[str, Converter] = {
     "leaky_relu.default": lambda c: c.g.leaky_relu(c.x, c["negative_slope"]),
     "prelu.default": _prelu,
     **each("div", _rounded_division, "Tensor_mode", "Scalar_mode"),
-    **each("clamp", _clamp, "default", "Tensor"),
     **each(
         "pow",
         lambda c: arithmetic.power(c.g, c.tensor("self", c.dtype), c.tensor("exponent", c.dtype)),
         *("Scalar", "Tensor_Scalar", "Tensor_Tensor"),
     ),
-    "hardtanh.default": _hardtanh,
     "where.self": lambda c: c.g.where(
         c.tensor("condition", "bool"), c.tensor("self", c.dtype), c.tensor("other", c.dtype)
     ),
