@@ -14,15 +14,25 @@ from ..provenance import provenance_of
 
 __all__ = ["from_torch", "load_onnx"]
 
+OLDEST_TORCH = "2.10"
+
 # A trace replaces parts of PyTorch for the whole process. Two at once would put back each other's.
 _ONE_TRACE = threading.RLock()
 
 
-def _import_extra(package: str) -> None:
+def _import_extra(package: str) -> Any:
     try:
-        importlib.import_module(package)
+        return importlib.import_module(package)
     except ImportError as error:
         raise GradkilnError(f"{package} did not load ({error}): pip install {package}") from None
+
+
+def require_torch() -> None:
+    # Its `__version__` compares as a version does.
+    if (version := _import_extra("torch").__version__) < OLDEST_TORCH:
+        raise GradkilnError(
+            f"gradkiln needs PyTorch {OLDEST_TORCH} or later, but this is {version}: pip install -U torch"
+        )
 
 
 @contextlib.contextmanager
@@ -77,7 +87,7 @@ def from_torch(
     first axis is "batch", if the module allows any size there. `int64_inputs` names inputs whose values may
     need more than 32 bits, besides those whose examples do.
     """
-    _import_extra("torch")
+    require_torch()
     from .pytorch.graph import graph_of
     from .pytorch.saved_names import note_saved_names
     from .pytorch.short_slices import read_for_any_length

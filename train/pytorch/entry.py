@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
+from ...frontend.importers import require_torch
 from ...ir.support.errors import InputError
 from ..build.sessions import BuildOptions
 
@@ -34,6 +35,7 @@ def compile(
     """
     if "torch" not in sys.modules:
         raise InputError(f"gk.compile needs a torch.nn.Module, but got a {type(model).__name__}")
+    require_torch()
     from .settings import Settings
     from .step import CompiledStep
 

@@ -37,7 +37,8 @@ CASES = {
         lambda x, i: (
             torch.searchsorted(x[0], x, side="right", sorter=x[0].argsort()),
             torch.bucketize(i, x[1].sort()[0]),
-            torch.bucketize(1.5, i[1]),
+            # PyTorch 2.10 cannot trace it for a number.
+            torch.bucketize(1.5 if torch.__version__ >= "2.11" else x.new_full((), 1.5), i[1]),
         ),
         X,
         IDS,

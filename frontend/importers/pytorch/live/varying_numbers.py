@@ -16,7 +16,8 @@ MOST_NUMBERS = 256
 # A source's position, or a function and its operands. A constant is a tuple of itself.
 Formula = Any
 
-# These mean the same for a number as for a tensor with no axes. The last does by its stand-in.
+# These mean the same for a number as for a tensor with no axes, but for the gradient on a clamp's bound.
+# The last does by its stand-in.
 _ARITHMETIC = frozenset(
     "add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv "  # noqa: SIM905
     "divide true_divide lt le gt ge clamp clip clamp_min clamp_max where masked_fill lerp "
