@@ -3,22 +3,19 @@
 The builds of a whole suite share the card, so none keeps its activations while it waits for its turn.
 """
 
-import itertools
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import gradkiln as gk
-from gradkiln.ir.plan import counted
-from gradkiln.tools.profile.step_profile import profile_step
 from gradkiln.train.build.compiler import BACKWARD
 from gradkiln.train.build.sessions import build_engine
 from gradkiln.train.session import engine_of
 
+from benchmarks.common import heaviest
 from benchmarks.common.agreement import STEPS, TOLERANCE
 from benchmarks.common.imported_models import Batch, Model, Objective
 from benchmarks.common.peers import graphed, home
@@ -29,7 +26,6 @@ Tensors = dict[str, torch.Tensor]
 
 _RATE, _DECAY = 1e-4, 0.01
 _ROUND_SECONDS = 0.06
-_HEAVIEST = 25
 # The length of the check's first SGD step, over all weights.
 _STRIDE = 0.1
 # A gradient that is zero in exact arithmetic is all rounding, so it shrinks as much as the rounding does.
@@ -62,22 +58,6 @@ def _milliseconds(run: Runner) -> float:
     return microseconds(run, steps_in_a_round(run, _ROUND_SECONDS)) / 1e3
 
 
-def _heaviest_kernels(session: gk.Session) -> Fields:
-    (bound,) = engine_of(session).bound.values()
-    profile, groups = profile_step(session, bound, 0.1), defaultdict(list)
-    for dispatch, us in zip(bound.plan.dispatches, profile.dispatch_us.tolist(), strict=True):
-        groups[dispatch.kernel].append((dispatch, us))
-    kernels = list[Fields]()
-    for calls in groups.values():
-        first, us = calls[0][0], sum(us for _, us in calls)
-        label = f"{first.label}: {counted(list(itertools.chain(*first.operators)))}"
-        kernels.append(
-            {"us": us, "calls": len(calls), "bytes": first.nbytes, "flops": first.flops, "kernel": label}
-        )
-    kernels.sort(key=lambda kernel: -kernel["us"])
-    return {"kernels_us": profile.kernels_us, "kernels": kernels[:_HEAVIEST]}
-
-
 def ours(
     model: Model,
     device: str,
@@ -100,7 +80,7 @@ def ours(
         "dispatches": len(session.plan().dispatches),
     }
     if profile:
-        yield _heaviest_kernels(session)
+        yield {"kernels": heaviest.of_step(session)}
 
 
 def pytorch_eager(model: Model) -> Iterator[Fields]:

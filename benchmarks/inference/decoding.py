@@ -23,6 +23,7 @@ from torch.nn import functional
 import gradkiln as gk
 from gradkiln.deploy.generate.base import last_text
 
+from benchmarks.common import heaviest
 from benchmarks.common.peers import graphed
 from benchmarks.common.side_by_side import Fields, side_by_side
 from benchmarks.common.timing import Runner, in_turns, repeated
@@ -172,7 +173,7 @@ def measure(device: str, mode: str, profile: bool) -> Iterator[Fields]:
     yield row
     row |= in_turns({name: (run, TOKENS[device]) for name, run in runners.items()})
     if profile:
-        print(*large_decoder.heaviest_kernels(generator), sep="\n", flush=True)
+        print(*heaviest.of_last_token(generator), sep="\n", flush=True)
     yield row | {"ratio": row["pytorch_us"] / row["token_us"]}
 
 

@@ -1,7 +1,6 @@
 """The part of `decoding` that times a model of Llama-3.2-1B's shape, in NF4 beside bf16."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 
 import gradkiln as gk
 from gradkiln.deploy.generate.base import last_text
-from gradkiln.deploy.generate.generator import parts_of
 from gradkiln.train.session import engine_of
 
+from benchmarks.common import heaviest
 from benchmarks.common.random_llama import random_llama
 from benchmarks.common.side_by_side import Fields
 from benchmarks.common.timing import Runner, in_turns
@@ -22,7 +21,6 @@ SMALL_CAPACITY, LARGE_CAPACITY = 512, 32768
 PROMPT = [5, 100, 400]
 # The two storages hold the same weights but for rounding, so their logits differ by less than this share.
 _MOST_ERROR = 0.15
-_KERNELS_SHOWN = 12
 
 
 def _session(config: dict[str, Any], weights: str, device: str) -> gk.Session:
@@ -35,22 +33,6 @@ def _writing(generator: gk.Generator, prompt: list[int]) -> Runner:
         generator.generate(prompt, count)
 
     return run
-
-
-def heaviest_kernels(generator: gk.Generator) -> Iterator[str]:
-    """Of its last step. Kernels overlap on CUDA, so each is counted from the end of the one before."""
-    calls = last_text(generator).last_calls()
-    device = engine_of(parts_of(generator).session).device
-    timed, groups = device.record_timed(calls), defaultdict(list)
-    ends = np.median([np.diff(x[:, 1], prepend=x[0, 0]) for x in (timed()() for _ in range(9))], axis=0) / 1e3
-    for call, us in zip(calls, ends, strict=True):
-        assert call.dispatch
-        groups[call.dispatch.label].append((us, call.dispatch.nbytes))
-    for label, found in sorted(groups.items(), key=lambda each: -sum(us for us, _ in each[1]))[
-        :_KERNELS_SHOWN
-    ]:
-        us, nbytes = np.sum(found, axis=0)
-        yield f"{us:9.1f} us {len(found):3}x {nbytes / max(us, 1e-3) / 1e3:7.0f} GB/s  {label[:120]}"
 
 
 def measure(device: str, tiny: bool, profile: bool) -> Iterator[Fields]:
@@ -77,5 +59,5 @@ def measure(device: str, tiny: bool, profile: bool) -> Iterator[Fields]:
     row[f"after_{late}_tokens_us"] = (spans["more"] * (1 + tokens) - spans["one"]) / tokens
     row["prompt_tokens_per_s"] = late / spans["one"] * 1e6
     for name, generator in generators.items() if profile else ():
-        print(f"{name}:", *heaviest_kernels(generator), sep="\n", flush=True)
+        print(f"{name}:", *heaviest.of_last_token(generator), sep="\n", flush=True)
     yield row

@@ -74,7 +74,7 @@ def main() -> None:
     times = {}
     for name, row in side_by_side(jobs, args.deadline):
         kernels = row.pop("kernels", ())
-        print(name, json.dumps(row), *(f"\n  {json.dumps(each)}" for each in kernels), flush=True)
+        print(f"{name} {json.dumps(row)}", *kernels, sep="\n", flush=True)
         if "error" not in row:
             times[name] = row["ms"]
     for slow, fast in (("64 experts", "8 experts"), ("PyTorch", "moe")):

@@ -50,18 +50,7 @@ def check(models: Mapping[str, Model], args: argparse.Namespace) -> Iterator[tup
 
 def step_lines(row: Fields) -> str:
     cells = [(format(row[key], spec) if key in row else "-").rjust(len(head)) for head, key, spec in COLUMNS]
-    lines = [f"{row['workload']:<16}" + "  ".join(cells)]
-    for kernel in row.get("kernels", ()):
-        us, calls = kernel["us"], kernel["calls"]
-        rates = (
-            kernel[key] * calls / us / unit if us else 0 for key, unit in (("bytes", 1e3), ("flops", 1e6))
-        )
-        lines.append(
-            "  {:8,.0f} us {:3}x {:5,.0f} GB/s {:5.1f} TFLOP/s  {:.100}".format(
-                us, calls, *rates, kernel["kernel"]
-            )
-        )
-    return "\n".join(lines)
+    return "\n".join([f"{row['workload']:<16}" + "  ".join(cells), *row.get("kernels", ())])
 
 
 def paired(jobs: Mapping[tuple[str, str], Job], seconds: float) -> Iterator[Fields]:

@@ -14,9 +14,8 @@ import numpy as np
 
 import gradkiln as gk
 from gradkiln.backends.devices import open_device
-from gradkiln.tools.profile.step_profile import profile_step
-from gradkiln.train.session import engine_of
 
+from benchmarks.common import heaviest
 from benchmarks.common.random_llama import random_llama
 from benchmarks.common.side_by_side import Fields, side_by_side
 from benchmarks.common.timing import microseconds, repeated
@@ -27,7 +26,6 @@ _LARGE = decoder(128256, layers=32, width=4096, inner=14336, heads=32, shared=8)
 _TINY = decoder(1000, layers=2, width=256, inner=512, heads=4, shared=2) | _UNTIED
 _ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _RANK = 16
-_HEAVIEST = 14
 
 
 def adapted(sizes: dict[str, int], weights: str, tokens: int) -> gk.Graph:
@@ -61,19 +59,7 @@ def _job(sizes: dict[str, int], tokens: int, weights: str, device: str, profile:
         "host_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
     if profile:
-        yield {"kernels": _heaviest(session)}
-
-
-def _heaviest(session: gk.Session) -> list[str]:
-    (bound,) = engine_of(session).bound.values()
-    times = dict[str, list[float]]()
-    for dispatch, us in zip(
-        bound.plan.dispatches, profile_step(session, bound, 0.1).dispatch_us, strict=True
-    ):
-        widens = any("unpack" in operators for operators in dispatch.operators)
-        times.setdefault(dispatch.label + ", unpacking" * widens, []).append(us)
-    ranked = sorted(times.items(), key=lambda each: -sum(each[1]))[:_HEAVIEST]
-    return [f"  {sum(us):10,.0f} us {len(us):4}x  {label}" for label, us in ranked]
+        yield {"kernels": heaviest.of_step(session)}
 
 
 def main() -> None:
