@@ -141,8 +141,9 @@ def _step(draw, w, ranks, step):
     for got, want in zip(seen, wanted, strict=True):
         yield from _off(f"the loss of step {step}", got["loss"], loss, tolerance / 10)
         yield from _outputs(draw, f"of step {step}", got, want)
+    samples = [len(x["labels"]) for x in batches]
     for name in moved[0]:
-        mean = sum(own[name] for own in moved) / len(moved)
+        mean = sum(own[name] * count for own, count in zip(moved, samples, strict=True)) / sum(samples)
         yield from _off(f"{name} after step {step}", after[name], mean, tolerance)
     return loss, 1 if draw.is_script else sum(counts)
 
