@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -167,6 +168,23 @@ def test_a_pattern_that_backtracks_without_end_is_refused_by_name(adapter, tmp_p
     for option in ({"target_modules": endless}, {"rank_pattern": {endless: 2}}):
         (adapter / "adapter_config.json").write_text(json.dumps(good | option))
         refused(tmp_path / "base", adapter, r"the pattern .*\*\)\*!.* backtracks")
+
+
+def test_a_slow_start_does_not_count_against_a_pattern(monkeypatch):
+    monkeypatch.setattr(pattern_matching, "MOST_SECONDS", 0.3)
+    monkeypatch.setattr(pattern_matching, "_TIMES_BY_THE_CLOCK", 1000)
+    monkeypatch.setattr(
+        pattern_matching, "_PROGRAM", f"import time; time.sleep(0.5){pattern_matching._PROGRAM}"
+    )
+    assert pattern_matching.full_matches([".*_proj"], ["q_proj", "norm"], "it") == {".*_proj": {"q_proj"}}
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", None)])
+def test_a_program_with_no_interpreter_is_not_started_again(name, value, monkeypatch):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    assert pattern_matching.full_matches([], ["q_proj"], "it") == {}
+    with pytest.raises(gk.DataError, match="this program has none"):
+        pattern_matching.full_matches([".*"], ["q_proj"], "it")
 
 
 def test_an_adapter_for_another_base_is_refused_by_name(adapter, tmp_path):
