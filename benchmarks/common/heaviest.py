@@ -36,10 +36,12 @@ def _lines(dispatches: Iterable[Dispatch], microseconds: np.ndarray) -> list[str
     for each, us in zip(dispatches, microseconds, strict=True):
         label = f"{each.label}: {counted(list(itertools.chain(*each.operators)))}"
         groups[label].append((us, 1, each.nbytes, each.flops))
-    totals = sorted(((*np.sum(calls, axis=0), label) for label, calls in groups.items()), reverse=True)
+    totals = sorted(
+        ((np.sum(calls, axis=0).tolist(), label) for label, calls in groups.items()), reverse=True
+    )
     return [
         f"  {us:10,.1f} us {count:3.0f}x {nbytes / us / 1e3:5,.0f} GB/s"
         f" {flops / us / 1e6:5.1f} TFLOP/s  {label:.100}"
-        for us, count, nbytes, flops, label in totals[:_SHOWN]
+        for (us, count, nbytes, flops), label in totals[:_SHOWN]
         if us
     ]
