@@ -88,7 +88,7 @@ class Intercepts(torch.overrides.TorchFunctionMode):
         if stand_in := stand_in_for(func):
             with self:
                 return stand_in(*args, **kwargs)
-        if func is torch._assert_async:
+        if func is torch._assert_async or (func is torch._assert and isinstance(args[0], torch.Tensor)):
             return self.branches.check(args[0], "".join(args[1:]), sys._getframe(1))
         if func in _COMPARISONS and self._is_unknown(args[0]) and args[0].shape == args[1].shape:
             alike = _COMPARISONS[func](*args, **kwargs).all()

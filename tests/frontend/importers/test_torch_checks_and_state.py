@@ -51,7 +51,7 @@ def asserting(x):
         (lambda x: F.gaussian_nll_loss(x * 2, x, x, reduction="none"), "var has negative"),
         (
             lambda x: distributions.Normal(x, x, validate_args=True).log_prob(x * 2),
-            "Expected parameter scale",
+            "Expected parameter",
         ),
     ],
 )

@@ -12,11 +12,13 @@ from .call import Call, Converter, arguments, dtype_name, each
 
 # These work element by element too, though PyTorch does not say so.
 _UNTAGGED = ("div.", "floor_divide.", "__lshift__.", "__rshift__.")
+# They do in PyTorch 2.14, and not in 2.16.
+_BOUNDS_WRAP = bool(torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1))
 
 
 def in_common_dtype(g: Graph, node: Any, args: dict[str, Any]) -> dict[str, Any]:
     """A number, or a tensor with no axes, wraps to the dtype of the other operand."""
-    if node.target is torch.ops.aten.clamp.default:
+    if node.target is torch.ops.aten.clamp.default and _BOUNDS_WRAP:
         dtype = dtype_name(node.meta["val"].dtype)
         return args | {name: wrapped(g, args[name], dtype) for name in ("min", "max")}
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target.__name__.startswith(
