@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -27,9 +28,14 @@ def _import_extra(package: str) -> Any:
         raise GradkilnError(f"{package} did not load ({error}): pip install {package}") from None
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    """A build such as 2.10.0a0+abc, as NVIDIA's containers have, counts as the release that it leads to."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def require_torch() -> None:
-    # Its `__version__` compares as a version does.
-    if (version := _import_extra("torch").__version__) < OLDEST_TORCH:
+    version = _import_extra("torch").__version__
+    if release_of(version) < release_of(OLDEST_TORCH):
         raise GradkilnError(
             f"gradkiln needs PyTorch {OLDEST_TORCH} or later, but this is {version}: pip install -U torch"
         )

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 import gradkiln as gk
-from gradkiln.frontend.importers import OLDEST_TORCH
+from gradkiln.frontend.importers import OLDEST_TORCH, require_torch
 
 from support.paths import ROOT
 
@@ -28,6 +28,11 @@ def test_pip_and_the_docs_name_the_same_one():
 )
 def test_an_older_one_is_refused(use, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cu128"))
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(gk.GradkilnError, match=rf"PyTorch {OLDEST_TORCH} or later, but this is 2\.9\.1"):
         use()
+
+
+def test_a_containers_early_build_of_the_oldest_is_accepted(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("torch"), "__version__", f"{OLDEST_TORCH}.0a0+b558c98.nv25.11")
+    require_torch()

@@ -3,10 +3,11 @@
 import torch
 
 from ....tensor import Tensor
+from ... import release_of
 from .call import Call, Converter, each
 
 # Earlier releases give a tie's whole gradient to the first operand.
-_SPLITS_TIES = torch.__version__ >= "2.14"
+_SPLITS_TIES = release_of(torch.__version__) >= (2, 14)
 
 
 def _clamp(c: Call) -> Tensor:
