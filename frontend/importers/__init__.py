@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import re
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from ...ir.support.collector import collector_paused
 from ...ir.support.errors import GradkilnError
 from ..graph import Graph
 from ..provenance import provenance_of
+from .torch_release import release_of
 
 __all__ = ["from_torch", "load_onnx"]
 
@@ -26,11 +26,6 @@ def _import_extra(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise GradkilnError(f"{package} did not load ({error}): pip install {package}") from None
-
-
-def release_of(version: str) -> tuple[int, ...]:
-    """A build such as 2.10.0a0+abc, as NVIDIA's containers have, counts as the release that it leads to."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def require_torch() -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from ....tensor import Tensor
-from ... import release_of
+from ...torch_release import release_of
 from .call import Call, Converter, each
 
 # Earlier releases give a tie's whole gradient to the first operand.
