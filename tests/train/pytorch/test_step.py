@@ -96,6 +96,27 @@ def test_numbers_and_tensors_that_change_are_inputs(any_device, monkeypatch):
     assert len(traces) == 3
 
 
+def test_a_bound_that_changes_gives_a_tie_the_gradient_that_a_number_does(any_device, monkeypatch):
+    traces = counted_traces(monkeypatch)
+
+    def script(make_step):
+        model = nn.Linear(5, 3, bias=False)
+
+        def loss(model, edge):
+            w = model.weight
+            x = w - w.detach() + torch.arange(-7.0, 8).view(3, 5)
+            clamped = x.clamp(-edge, edge), torch.clip(min=-2, max=edge, input=x), (x * 1).clamp_min_(edge)
+            return sum(each.sum() * 2**n for n, each in enumerate(clamped))
+
+        step = make_step(model, torch.optim.SGD(model.parameters(), 0.1), loss)
+        for edge in range(1, 5):
+            yield step(float(edge))
+        yield snapshot(model)
+
+    assert_same_script(script, any_device)
+    assert len(traces) == 2
+
+
 def test_bad_input_is_refused_and_changes_nothing(any_device):
     model = nn.Sequential(nn.Embedding(4, 5), nn.Linear(5, 3))
     optimizer, make_step = torch.optim.Adam(model.parameters()), compiled_on(any_device)

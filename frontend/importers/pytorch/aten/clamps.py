@@ -7,7 +7,7 @@ from ...torch_release import release_of
 from .call import Call, Converter, each
 
 # Earlier releases give a tie's whole gradient to the first operand.
-_SPLITS_TIES = release_of(torch.__version__) >= (2, 14)
+SPLITS_TIES = release_of(torch.__version__) >= (2, 14)
 
 
 def _clamp(c: Call) -> Tensor:
@@ -15,7 +15,7 @@ def _clamp(c: Call) -> Tensor:
     low, high = c.optional("min", c.dtype), c.optional("max", c.dtype)
     if c.dtype != "float32":
         return g.clip(x, low, high)
-    if not _SPLITS_TIES:
+    if not SPLITS_TIES:
         if isinstance(c["min"], Tensor) and low is not None and high is not None:
             # PyTorch gives the lower bound a gradient only where it is below the upper.
             low = g.where(low < high, low, g.stop_gradient(low))
@@ -39,7 +39,7 @@ def _extreme_number(c: Call) -> Tensor:
     g, a, b = c.g, *(c.g._countable(c.tensor(name, c.dtype)) for name in ("self", "other"))
     first = a >= b if c.target.__name__.startswith("fmax") else a <= b
     chosen = g.where(first | ~g.equal(b, b), a, b)
-    if _SPLITS_TIES and c.dtype == "float32":
+    if SPLITS_TIES and c.dtype == "float32":
         chosen = g.where(g.equal(a, b), g.maximum(a, b), chosen)
     return g.cast(chosen, c.dtype)
 

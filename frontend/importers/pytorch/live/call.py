@@ -18,7 +18,7 @@ from ...torch_names import COUNT_OF_BATCHES
 from ..intercepts import Intercepts
 from .nests import Form, flatten, rebuilt
 from .surroundings import Spot, Surroundings
-from .varying_numbers import Formulas, Varying
+from .varying_numbers import Formulas, Varying, call_as_with_numbers
 
 NUMBERS = "numbers"
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, enum.Enum, torch.dtype, torch.device, range)
@@ -86,6 +86,8 @@ class _Substitutes(torch.overrides.TorchFunctionMode):
         given = [self._substitute(x, func, leaves) for x in leaves]
         if any(x is not y for x, y in zip(leaves, given, strict=True)):
             args, kwargs = pytree.tree_unflatten(given, structure)
+        if any(type(x) is Varying for x in leaves):
+            return call_as_with_numbers(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 

@@ -5,22 +5,25 @@ an element of an input. Any other use becomes a condition, which a call must mee
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from ..aten.clamps import SPLITS_TIES
 
 MOST_NUMBERS = 256
 
 # A source's position, or a function and its operands. A constant is a tuple of itself.
 Formula = Any
 
-# These mean the same for a number as for a tensor with no axes, but for the gradient on a clamp's bound.
-# The last does by its stand-in.
-_ARITHMETIC = frozenset(
+_CLAMPS = frozenset(("clamp", "clip", "clamp_min", "clamp_max"))
+# These mean the same for a number as for a tensor with no axes. A clamp does by `call_as_with_numbers`, and
+# the last by its stand-in.
+_ARITHMETIC = _CLAMPS | frozenset(
     "add radd iadd sub rsub isub subtract mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv "  # noqa: SIM905
-    "divide true_divide lt le gt ge clamp clip clamp_min clamp_max where masked_fill lerp "
+    "divide true_divide lt le gt ge where masked_fill lerp "
     "ctc_loss".split()
 )
 
@@ -35,6 +38,29 @@ def evaluated(formula: Formula, sources: Sequence[Any]) -> Any:
     if len(formula) == 1:
         return formula[0]
     return formula[0](*[evaluated(each, sources) for each in formula[1:]])
+
+
+def call_as_with_numbers(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call in which tensors may stand for numbers. A clamp needs both of its bounds to be of one kind."""
+    name = getattr(func, "__name__", "")
+    bounds = dict(zip(("min", "max"), args[1:], strict=False))
+    bounds |= {key: kwargs[key] for key in ("min", "max") if key in kwargs}
+    like = next((x for x in bounds.values() if isinstance(x, torch.Tensor)), None)
+    if name.strip("_") not in _CLAMPS or like is None:
+        return func(*args, **kwargs)
+
+    def tensor(x: Any) -> Any:
+        return like.new_full((), x) if isinstance(x, int | float) else x
+
+    held = result = func(
+        *map(tensor, args), **{key: tensor(x) if key in bounds else x for key, x in kwargs.items()}
+    )
+    if not (SPLITS_TIES and result.requires_grad):
+        return result
+    # A bound that is a number keeps the whole of a tie.
+    for bound in bounds.values():
+        held = held if bound is None else torch.where(held == bound, held.detach(), held)
+    return result.copy_(held) if name.endswith("_") else held
 
 
 class Formulas:
