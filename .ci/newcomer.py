@@ -53,7 +53,7 @@ def main() -> None:
     assert np.mean(np.load("scores.npy").argmax(axis=1) == classes) > 0.95
 
     report = command(
-        "tune", "train.py:model", "--device", "cpu", "--budget", "20s", "--tuning", "records.jsonl"
+        "tune", "train.py:model", "--device", "cpu", "--budget", "60s", "--tuning", "records.jsonl"
     )
     assert report["trials"] and not report["failures"], report
     gk.build_session(model(), device="cpu", tuning="records.jsonl").close()
