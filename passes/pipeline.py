@@ -32,6 +32,7 @@ from .shaping.chunk_recurrences import chunk_recurrences
 from .shaping.low_rank import low_rank
 from .shaping.pack_masks import pack_masks
 from .shaping.pad_rows import pad_rows
+from .shaping.place_masks import place_masks
 from .shaping.repeat_reductions import repeat_reductions
 from .shaping.row_products import row_products
 from .shaping.slice_early import slice_early
@@ -99,6 +100,7 @@ PASSES = (
     Pass("remake_operands", remake_operands, Stage.DIFFERENTIATED, serves=lambda c: not c.recompute),
     Pass("hoist_loops", hoist_loops, Stage.DIFFERENTIATED, serves=lambda c: c.loops),
     Pass("keep_halves", keep_halves, Stage.DIFFERENTIATED, serves=lambda c: c.precision.is_half),
+    Pass("place_masks", place_masks, Stage.DIFFERENTIATED),
     Pass("all_reduce", all_reduce, Stage.DIFFERENTIATED, serves=_among_ranks),
     # Before the rewrite, so that the optimizer's arithmetic is simplified too.
     Pass("update", update, Stage.DIFFERENTIATED),

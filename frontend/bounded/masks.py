@@ -5,8 +5,8 @@ is masked first, and a mask on a value masks its gradient too. The sums that onl
 a weight's gradient, are provided for here, so that no pass has to know of run-time sizes.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 from ...ir.ops import OPS, Kind
 from ...ir.ops.axes import APART, Role
@@ -28,6 +28,7 @@ class Masks:
     """active  the nodes that may get a gradient
     masked  those whose value is masked
     zero    those that hold zeros beyond the true sizes: the masked ones, and views of them
+    spared  the products, and their reshapes, whose whole gradient comes from a masked sum, as under a bias
     spread  by node, the places of the operands that are broadcast along a varying axis, and masked then
     carried by a loop's start, the places of the carries that are masked before they reach a trip
     """
@@ -45,8 +46,12 @@ class Masks:
         self.zero = set(self.masked)
         self.spread: dict[Tensor, list[int]] = {}
         self.carried: defaultdict[Tensor, set[int]] = defaultdict(set)
+        self._read_as_zeros: set[Tensor] = set()
         for node in survey.fates:
             self._visit(node)
+        self.spared = set(self._under_masked_sums())
+        self.masked -= self.spared
+        self.zero -= self.spared
 
     def _visit(self, node: Tensor) -> None:
         survey, kind = self._survey, OPS[node._op].kind if node._op in OPS else Kind.MARKER
@@ -74,7 +79,19 @@ class Masks:
             for x in given if sums_forward or gathering else ():
                 self._clear(x)
 
+    def _under_masked_sums(self) -> Iterator[Tensor]:
+        survey = self._survey
+        uses = Counter([*survey.roots, *(x for node in survey.nodes for x in survey.operands[node])])
+        for total in (node for node in survey.nodes if node._op == "add" and node in self.masked):
+            for path in ([x] for x in survey.operands[total] if x.shape == total.shape):
+                while (x := path[-1])._op == "reshape" and uses[x] == 1:
+                    path.append(survey.operands[x][0])
+                is_product = x._op in OPS and OPS[x._op].kind is Kind.CONTRACTION
+                if is_product and uses[x] == 1 and x not in self._read_as_zeros:
+                    yield from path
+
     def _clear(self, x: Tensor) -> None:
+        self._read_as_zeros.add(x)
         if x.dtype != "float32" or not varying_axes(self._survey.layouts[x]) or x in self.zero:
             return
         self.zero.add(x)

@@ -67,7 +67,7 @@ class Survey:
         exact = {name: size for name, size in sizes.items() if name not in bounded}
         self.free = functools.cache(functools.partial(substitute, sizes=exact))
         self.padded = functools.cache(functools.partial(resolve, sizes=sizes))
-        self.nodes, self._graph = lowered(graph, roots, training), graph
+        self.roots, self.nodes, self._graph = roots, lowered(graph, roots, training), graph
         live = set(self.nodes)
         self.operands = {node: live_operands(graph, node, training, live) for node in self.nodes}
         self.layouts: dict[Tensor, Layout] = {}

@@ -3,6 +3,7 @@ import pytest
 
 import gradkiln as gk
 from gradkiln.frontend.bounded import layouts, masks
+from gradkiln.frontend.bounded.survey import Survey
 from gradkiln.frontend.sizes import named, resolve, smaller, substitute
 
 from support import ragged_runs
@@ -39,6 +40,29 @@ def test_a_gradient_penalty_through_a_convolution_is_pytorchs():
     (slope,) = torch.autograd.grad(torch.conv1d(x, w, padding=1).sin().sum(), x, create_graph=True)
     ((slope - 1) ** 2).sum().backward()
     np.testing.assert_allclose(got["gradient:w"], w.grad, rtol=1e-4)
+
+
+@pytest.mark.parametrize("also", ["nothing", "a reader", "an output", "a penalty", "its own gradient"])
+def test_a_product_under_a_bias_has_a_mask_only_if_something_else_reads_it(also):
+    g = gk.Graph()
+    x = g.input("x", [2, "seq", 3])
+    product = g.sin(x) @ g.parameter("w", [3, 4], np.linspace(-1, 2, 12).reshape(3, 4))
+    loss = g.sum(g.sin(product + g.parameter("bias", [4], np.arange(4.0))))
+    loss += {
+        "a reader": lambda: g.sum(g.cos(product)),
+        "a penalty": lambda: g.sum((g.grad(loss, x) - 1) ** 2),
+        "its own gradient": lambda: g.sum((g.grad(loss, product) - 1) ** 2),
+    }.get(also, lambda: 0.0)()
+    g.set_outputs(roots := [loss, *[product] * (also == "an output")])
+    spared = masks.Masks(Survey(g, roots, True, {"seq": 8}, ["seq"]), g.parameters.values()).spared
+    assert any(node is product for node in spared) == (also in ("nothing", "a penalty"))
+
+    feed = {"x": np.random.default_rng(0).normal(size=(2, 5, 3))}
+    state = ragged_runs.state_of(g, feed, 0)
+    got = ragged_runs.on_reference(g, {"seq": 8})({"seq": 5}, feed, state)
+    wanted = ragged_runs.expected(ragged_runs.program_of(g, {"seq": 5}), state)
+    for slot in "gradient:w", "gradient:bias":
+        np.testing.assert_allclose(got[slot], wanted[slot][0], rtol=1e-6)
 
 
 def test_the_seeds_reach_every_group():

@@ -27,6 +27,7 @@ NAMES = [
     "low_rank",
     "autodiff",
     "remake_operands",
+    "place_masks",
     "update",
     "rewrite",
     "split_logits",

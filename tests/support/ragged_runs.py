@@ -40,6 +40,8 @@ def poisoned(only=None):
         x, inside = lowered(rules, node, args, fixed), rules.places.inside(rules.survey.layouts[node])
         if inside is None or x.dtype != "float32" or node in rules.masks.zero or only not in (None, node._op):
             return x
+        if node in rules.masks.spared:
+            return x + x.builder.emit("where", inside, 0.0, np.nan)
         return x * x.builder.emit("where", inside, 1.0, np.nan)
 
     with mock.patch.object(Rules, "lowered", with_nans):
