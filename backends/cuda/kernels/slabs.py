@@ -70,12 +70,15 @@ def _width(dtype: str) -> int:
 
 
 class _Queued(OctetOperands):
-    """`arrived` has the elements that came through shared memory."""
+    """`arrived` has the elements that came through shared memory.
 
-    arrived: dict[tuple[int, Index], Expr]
+    A position holds only under its guard: in a product of one row, all of a slab's rows have the same.
+    """
+
+    arrived: dict[tuple[int, Index, Guard], Expr]
 
     def load(self, operand: int, position: Index, guard: Guard) -> Expr:
-        found = self.arrived.get((operand, position))
+        found = self.arrived.get((operand, position, guard))
         return super().load(operand, position, guard) if found is None else found
 
 
@@ -179,7 +182,7 @@ class Slabs:
                 for number, (row, column) in group:
                     for n, dtype, source in self._queued(number):
                         for i, value in enumerate(self._read_run(source, dtype)):
-                            self._operands.arrived[n, place(row, column + i)[0]] = value
+                            self._operands.arrived[n, *place(row, column + i)] = value
                 self._enqueue(group, following)
             for number, (row, column) in group:
                 for i, value in enumerate(sums[number]):

@@ -151,6 +151,9 @@ CASES = [
     (("joined across", "half"), ((64, 192), 4, 1, 2, False)),
     (("shared by a batch", "bias"), ((64, 64), 3, 8, 132, False)),
     (("offset", "half"), ((64, 64), 3, 1, 132, False)),
+    # A single row, whose position all of a slab's rows have.
+    (("offset", "update"), ((64, 32), 2, 1, 132, True)),
+    (("offset", "residual"), ((64, 64), 3, 4, 132, True)),
 ]
 
 
