@@ -40,8 +40,9 @@ LACKS = {
     "graph": {},
     "from_torch": {"loop": ["recurrence"]},
     "compile": _NOT_IN_PYTORCH,
-    # The tensors stay on the CPU, where PyTorch has no tf32.
-    "back_end": _NOT_IN_PYTORCH | {"ranks": ["two", "sharded"], "device": ["vulkan"], "precision": ["tf32"]},
+    # The tensors stay on the CPU, where PyTorch has no tf32, and where only an emulated card can read them.
+    "back_end": _NOT_IN_PYTORCH
+    | {"ranks": ["two", "sharded"], "device": ["vulkan", *["cuda"] * (not EMULATED)], "precision": ["tf32"]},
 }
 
 
