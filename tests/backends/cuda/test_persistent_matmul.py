@@ -89,6 +89,7 @@ PRODUCTS = {
     ),
     "shared by a batch": (lambda b, x, w: x @ b.broadcast_to(w, (3, 72, 96)), (3, 70, 72), (72, 96)),
     "offset": (lambda b, x, w: first_columns(b, x, 90, start=16) @ w, (1, 120), (90, 48)),
+    "one row": in_layout("NN", 1, 64, 128),
 }
 
 
@@ -151,9 +152,9 @@ CASES = [
     (("joined across", "half"), ((64, 192), 4, 1, 2, False)),
     (("shared by a batch", "bias"), ((64, 64), 3, 8, 132, False)),
     (("offset", "half"), ((64, 64), 3, 1, 132, False)),
-    # A single row, whose position all of a slab's rows have.
-    (("offset", "update"), ((64, 32), 2, 1, 132, True)),
-    (("offset", "residual"), ((64, 64), 3, 4, 132, True)),
+    # All of a slab's rows have that row's position, where whole tiles fit across.
+    (("one row", "update"), ((64, 32), 2, 1, 132, True)),
+    (("one row", "residual"), ((64, 64), 3, 4, 132, True)),
 ]
 
 
