@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 
 import pytest
@@ -133,6 +134,7 @@ def nothing_is_left():
     with _until_the_test_ends:
         yield
     trace.switch(None)
+    logging.getLogger("gradkiln").setLevel(logging.NOTSET)
 
 
 @pytest.fixture
